@@ -1,0 +1,44 @@
+# The arithmetic, on raw pointers. It needs no Paddle, so other projects can add this folder alone.
+add_library(paddle_ext_kernels STATIC
+  comm/host_communicator.cc
+  cpu/convert.cc
+  cpu/lamb_backend.cc
+  cpu/machine.cc
+  lamb/layout.cc
+  lamb/step.cc)
+cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH root)
+target_include_directories(paddle_ext_kernels PUBLIC ${root})
+target_compile_options(paddle_ext_kernels PRIVATE -fopenmp)
+
+# OpenMP workers spin for a while after a parallel region, so a second pool would fight the first
+# for the cores. Share the runtime of Paddle's matrix library where it has one.
+if(PADDLE_OPENMP_RUNTIME)
+  target_link_libraries(paddle_ext_kernels PUBLIC ${PADDLE_OPENMP_RUNTIME})
+else()
+  target_link_options(paddle_ext_kernels PUBLIC -fopenmp)
+endif()
+
+set(levels baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND levels avx2 avx512)
+endif()
+set(avx2_flags -mavx2 -mf16c)
+set(avx512_flags -mavx512f)
+
+set(targets paddle_ext_kernels)
+foreach(level IN LISTS levels)
+  set(loops paddle_ext_loops_${level})
+  add_library(${loops} OBJECT cpu/loops.cc)
+  target_include_directories(${loops} PRIVATE ${root})
+  target_compile_definitions(${loops} PRIVATE PADDLE_EXT_VECTOR_LEVEL=${level})
+  target_compile_options(${loops} PRIVATE ${${level}_flags})
+  target_sources(paddle_ext_kernels PRIVATE $<TARGET_OBJECTS:${loops}>)
+  list(APPEND targets ${loops})
+endforeach()
+
+foreach(target IN LISTS targets)
+  # No fused multiply-add: results must not depend on the vector level.
+  target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
+  target_compile_features(${target} PUBLIC cxx_std_17)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+endforeach()

@@ -1,0 +1,227 @@
+// Sixteen floats, in as many registers as this file's vector level needs. Every level does the same
+// IEEE operations on the same lanes (the build turns off fused multiply-add), so all give the same
+// bits.
+//
+// Only for sources that CMake compiles once per level. They must not call inline functions that
+// other files share: the linker could keep the copy that needs AVX-512.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "kernels/span.h"
+
+namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL {
+
+#if defined(__AVX512F__)
+constexpr int kWidth = 16;
+#elif defined(__AVX2__)
+constexpr int kWidth = 8;
+#else
+constexpr int kWidth = 4;
+#endif
+
+constexpr int kLanes = 16;
+constexpr int kRegisters = kLanes / kWidth;
+
+using Vec = float __attribute__((vector_size(kWidth * sizeof(float))));
+
+inline Vec Sqrt(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xFFFF, x);  // the unmasked form trips GCC 12's -Wuninitialized
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#elif defined(__x86_64__)
+  return _mm_sqrt_ps(x);
+#elif defined(__aarch64__)
+  return vsqrtq_f32(x);
+#else
+  for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
+struct Float16 {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <typename T>
+constexpr bool kIsHalf = sizeof(T) == 2;
+
+using Words = uint32_t __attribute__((vector_size(kWidth * sizeof(uint32_t))));
+using Halves = uint16_t __attribute__((vector_size(kWidth * sizeof(uint16_t))));
+
+template <typename To, typename From>
+To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+// Whether a comparison held in any lane.
+template <typename Mask>
+bool Any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(BitCast<__m512i>(mask), BitCast<__m512i>(mask)) != 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(BitCast<Vec>(mask)) != 0;
+#else
+  return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+#endif
+}
+
+inline Words Extend(Halves x) {
+#if defined(__AVX512F__)
+  return BitCast<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, BitCast<__m256i>(x)));
+#elif defined(__AVX2__)
+  return BitCast<Words>(_mm256_cvtepu16_epi32(BitCast<__m128i>(x)));
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+// Widening is exact, and narrowing rounds to nearest even. Neither relies on denormal floats, which
+// the kernels flush.
+inline Vec Widen(Halves x, BFloat16 /*type*/) { return BitCast<Vec>(Extend(x) << 16); }
+
+// The nearest bfloat16, still in the upper half of each word.
+inline Words RoundToUpperHalf(Vec x) {
+  const auto bits = BitCast<Words>(x);
+  const Words rounded = bits + 0x7FFF + ((bits >> 16) & 1);
+  // NOLINTNEXTLINE(misc-redundant-expression): true unless NaN, which rounding could turn to zero
+  return (x == x ? rounded : bits | 0x400000) & 0xFFFF0000;
+}
+
+inline Halves Narrow(Vec x, BFloat16 /*type*/) {
+  return __builtin_convertvector(RoundToUpperHalf(x) >> 16, Halves);
+}
+
+inline Vec Widen(Halves x, Float16 /*type*/) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xFFFF, BitCast<__m256i>(x));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(BitCast<__m128i>(x));
+#else
+  const Words bits = Extend(x);
+  const Words magnitude = bits & 0x7FFF;
+  const Words normal = (magnitude << 13) + (112U << 23);  // 112 = 127 - 15, the change of bias
+  const Words special = normal + (112U << 23);
+  const auto subnormal = BitCast<Words>(BitCast<Vec>(magnitude | 0x3F000000) - 0.5F);
+  const Words value = magnitude < 0x400 ? subnormal : magnitude < 0x7C00 ? normal : special;
+  return BitCast<Vec>(value | ((bits & 0x8000) << 16));
+#endif
+}
+
+inline Halves Narrow(Vec x, Float16 /*type*/) {
+#if defined(__AVX512F__)
+  return BitCast<Halves>(_mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return BitCast<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const auto bits = BitCast<Words>(x);
+  const Words magnitude = bits & 0x7FFFFFFF;
+  // Beside 0.5, a float's last bit is worth 2^-24, exactly a subnormal half's.
+  const Words subnormal = BitCast<Words>(BitCast<Vec>(magnitude) + 0.5F) - 0x3F000000;
+  const Words normal = (magnitude - (112U << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+  const Words special = magnitude > 0x7F800000 ? Words{} + 0x7E00 : Words{} + 0x7C00;
+  const Words value = magnitude < (113U << 23)   ? subnormal
+                      : magnitude < (143U << 23) ? normal
+                                                 : special;
+  return __builtin_convertvector(value | ((bits >> 16) & 0x8000), Halves);
+#endif
+}
+
+inline Vec Round(Vec x, BFloat16 /*type*/) { return BitCast<Vec>(RoundToUpperHalf(x)); }
+inline Vec Round(Vec x, Float16 type) { return Widen(Narrow(x, type), type); }
+
+// One register's worth of every array in a loop. Missing lanes at the end load as zero.
+struct Cursor {
+  int64_t at;
+  int count;
+  int slot;  // which of the kRegisters this is
+
+  // The hardware's own prefetcher stops at every page, which costs small tensors a third.
+  template <typename... T>
+  void Prefetch(const T*... arrays) const {
+    constexpr uintptr_t kAhead = 1024;  // elements
+    if (slot != 0) return;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the array
+    (__builtin_prefetch(
+         reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(arrays + at) + kAhead * sizeof(T))),
+     ...);
+  }
+
+  Vec Load(const float* array) const {
+    Vec value{};
+    __builtin_memcpy(&value, array + at, count * sizeof(float));
+    return value;
+  }
+  void Store(float* array, Vec value) const {
+    __builtin_memcpy(array + at, &value, count * sizeof(float));
+  }
+
+  template <typename Half>
+  Vec Load(const Half* array) const {
+    Halves value{};
+    __builtin_memcpy(&value, array + at, count * sizeof(Half));
+    return Widen(value, Half{});
+  }
+  template <typename Half>
+  void Store(Half* array, Vec value) const {
+    const Halves narrow = Narrow(value, Half{});
+    __builtin_memcpy(array + at, &narrow, count * sizeof(Half));
+  }
+};
+
+// Calls body(Cursor) over [0, size).
+template <typename Body>
+[[gnu::always_inline]] inline void ForEachVec(int64_t size, const Body& body) {
+  int64_t at = 0;
+  for (; at + kLanes <= size; at += kLanes) {
+#pragma GCC unroll 4
+    for (int slot = 0; slot < kRegisters; ++slot) {
+      body(Cursor{at + int64_t{slot} * kWidth, kWidth, slot});
+    }
+  }
+#pragma GCC unroll 4
+  for (int slot = 0; slot < kRegisters; ++slot, at += kWidth) {
+    if (at < size)
+      body(Cursor{at, static_cast<int>(size - at < kWidth ? size - at : kWidth), slot});
+  }
+}
+
+// Calls `visit` with the span's data as a pointer to float, Float16 or BFloat16.
+template <typename Visitor>
+auto VisitFloats(Span span, const Visitor& visit) {
+  if (span.element == Element::kFloat16) return visit(static_cast<Float16*>(span.data));
+  if (span.element == Element::kBFloat16) return visit(static_cast<BFloat16*>(span.data));
+  return visit(static_cast<float*>(span.data));
+}
+
+class SquareSum {
+ public:
+  void Add(const Cursor& cursor, Vec value) { lanes_[cursor.slot] += value * value; }
+
+  double Total() const {
+    double total = 0;
+    for (const Vec lanes : lanes_) {
+      for (int i = 0; i < kWidth; ++i) total += lanes[i];
+    }
+    return total;
+  }
+
+ private:
+  Vec lanes_[kRegisters] =
+      {};  // NOLINT(modernize-avoid-c-arrays): std::array is shared inline code
+};
+
+}  // namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL

@@ -1,0 +1,53 @@
+// The inner loops, each over one block. Built once per vector level. Spans hold float32, float16
+// or bfloat16, and arithmetic is in float32.
+#pragma once
+
+#include "kernels/span.h"
+
+namespace paddle_ext::cpu {
+
+struct LambCoefficients {
+  float grad_scale;
+  float beta1;
+  float beta2;
+  float correction1;  // 1 / (1 - beta1_pow)
+  float correction2;  // 1 / sqrt(1 - beta2_pow)
+  float epsilon;
+  float decay;
+  bool use_master_norm;
+};
+
+struct LambBlock {
+  Span grad;
+  Span weight;    // what the model computes with
+  float* master;  // the same memory when that is float32
+  float* moment1;
+  float* moment2;
+  float* direction;  // keeps the update between the two passes; if null, it is computed again
+};
+
+struct SquaredNorms {
+  double weight;
+  double direction;
+};
+
+struct Loops {
+  // Infinite or NaN only if a value is.
+  double (*sum_squares)(Span values);
+  void (*scale)(Span to, Span from, float factor);
+  void (*add)(Span to, Span from);
+  SquaredNorms (*lamb_moments)(LambBlock block, LambCoefficients coefficients);
+  void (*lamb_weights)(LambBlock block, LambCoefficients coefficients, float step_size);
+};
+
+namespace baseline {
+extern const Loops kLoops;
+}
+namespace avx2 {
+extern const Loops kLoops;
+}
+namespace avx512 {
+extern const Loops kLoops;
+}
+
+}  // namespace paddle_ext::cpu

@@ -1,0 +1,115 @@
+// One LAMB step (accumulate, reduce, check, update, gather) over a device back end and
+// communicators.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/comm/communicator.h"
+#include "kernels/lamb/layout.h"
+#include "kernels/span.h"
+
+namespace paddle_ext::lamb {
+
+struct Options {
+  float beta1 = 0.9F;
+  float beta2 = 0.999F;
+  float epsilon = 1e-6F;
+  float max_grad_norm = 0;  // off when not positive
+  bool clip_after_reduce = true;
+  bool grad_scaled_by_nranks = false;
+  bool use_master_norm = true;
+  int accumulation_steps = 1;
+};
+
+// The flat buffers of the fp32 or of the half parameters. Those of an empty group are empty.
+struct GroupBuffers {
+  Span weights;
+  Span grads;
+  Span accumulated;          // only when accumulating
+  float* masters = nullptr;  // the weights themselves in the fp32 group
+  Range shard;               // the part that this rank updates
+  float* moment1 = nullptr;  // of the shard
+  float* moment2 = nullptr;
+};
+
+struct Param {
+  int64_t index = 0;  // in the caller's list, which per-parameter state follows
+  bool half = false;
+  Range elements;  // in its group's buffers, without padding
+  // Null when this rank has no gradient. It may lie outside `grads` unless that is to be reduced.
+  const void* grad = nullptr;
+  float rate = 1;  // multiplies the learning rate
+  float decay = 0;
+};
+
+// Everything that a step reads and writes. Pointers are in the back end's memory, unless noted.
+struct Problem {
+  Options options;
+  int64_t nranks = 1;
+  int64_t nshards = 1;        // fewer than the ranks when each node holds all of the state
+  std::vector<Param> params;  // in layout order, the same on every rank
+  std::array<GroupBuffers, 2> groups;
+
+  float* beta1_pow = nullptr;
+  float* beta2_pow = nullptr;
+  bool shared_beta_pow = true;  // one pair for all parameters, or a pair each
+  int64_t* step = nullptr;
+  const float* learning_rate = nullptr;
+  const float* loss_scale = nullptr;
+  bool* found_inf = nullptr;
+  bool* stop_update = nullptr;  // on the host
+
+  // Only when accumulating.
+  int64_t* calls = nullptr;         // on the host
+  bool* accumulated_any = nullptr;  // for each parameter
+
+  // Optional.
+  const bool* skip_update = nullptr;  // counts as a non-finite gradient
+  float* grad_norm = nullptr;
+  int64_t* skipped_steps = nullptr;  // in all, and in a row
+
+  bool accumulating() const { return options.accumulation_steps > 1; }
+  const GroupBuffers& GroupOf(const Param& param) const { return groups[param.half ? 1 : 0]; }
+  // The buffer that is reduced over ranks.
+  Span Reduced(const GroupBuffers& group) const {
+    return accumulating() ? group.accumulated : group.grads;
+  }
+  // Whether several ranks hold parts of the parameter, and so must add up its norms.
+  bool IsSplit(const Param& param) const {
+    const int64_t shard_size = GroupOf(param).shard.size();
+    return param.elements.begin / shard_size != (param.elements.end - 1) / shard_size;
+  }
+};
+
+// The device's side of one step. The driver never reads a result, so that a GPU back end need not
+// synchronise: a phase returns the partial sums that ranks must add before the next one, and the
+// back end itself leaves the state alone once it has seen a non-finite gradient.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Adds the gradients to the accumulated ones, or replaces those. Clears `found_inf`.
+  virtual void Accumulate(bool replace) = 0;
+  // Zeroes the gradients that this rank lacks, and clips the rest if that comes before reducing.
+  virtual void PrepareReduce() = 0;
+  // Returns the shard's sum of squares, and which parameters have a gradient here.
+  virtual Span MeasureGrads() = 0;
+  // Updates the shard's moments, and the weights of parameters that it holds whole. Returns its
+  // share of the squared norms of the split ones.
+  virtual Span Update() = 0;
+  // Updates the weights of split parameters, and advances the beta powers and the counters.
+  virtual void Finish() = 0;
+};
+
+// A communicator is null where it would have one rank.
+struct Topology {
+  Communicator* world = nullptr;
+  Communicator* shards = nullptr;    // the ranks that hold one copy of the state between them
+  Communicator* replicas = nullptr;  // those with the same shard; set to reduce in two stages
+};
+
+void Step(const Problem& problem, Backend* backend, const Topology& topology);
+
+}  // namespace paddle_ext::lamb
