@@ -1,0 +1,66 @@
+"""Runs a CMake build against the installed Paddle, and shows its progress."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from . import sources
+from .environment import BuildError, Paddle, find_compiler, find_python_headers, find_tool
+
+_MEMORY_PER_JOB = 2 << 30  # a file that includes Paddle's headers needs about half of this
+
+
+def run_cmake(
+    paddle: Paddle,
+    source: Path,
+    work: Path,
+    defines: Mapping[str, object] | None = None,
+    target: str = "all",
+) -> None:
+    """Configures and builds `source` in `work`. The products land in `work`/out."""
+    environment = {**os.environ, "CXX": find_compiler(), "NINJA_STATUS": "[%f/%t] "}
+    cmake = find_tool("cmake")
+    settings = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_MAKE_PROGRAM": find_tool("ninja"),
+        "PADDLE_ROOT": paddle.root,
+        "PADDLE_EXT_PYTHON": sys.executable,
+        "PADDLE_EXT_PYTHON_INCLUDE": find_python_headers(),
+        "PADDLE_EXT_GENERATOR": sources.GENERATOR,
+        **(defines or {}),
+    }
+    options = [f"-D{name}={value}" for name, value in settings.items()]
+    _run([cmake, "-G", "Ninja", "-S", str(source), "-B", str(work), *options], environment)
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(_affordable_jobs())
+    _run([cmake, "--build", str(work), "--parallel", jobs, "--target", target], environment)
+
+
+def _affordable_jobs() -> int:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return max(1, min(len(os.sched_getaffinity(0)), memory // _MEMORY_PER_JOB))
+
+
+def _run(command: Sequence[str], environment: Mapping[str, str]) -> None:
+    messages = []
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as process:
+        assert process.stdout is not None
+        for line in process.stdout:
+            if step := re.match(r"(\[\d+/\d+\]) .*?([^/\s]+?)(\.o)?$", line):
+                print(f"paddle_ext: {step[1]} {step[2]}", file=sys.stderr, flush=True)
+            else:
+                messages.append(line)
+    if process.returncode != 0:
+        raise BuildError(f"compiling paddle_ext failed:\n{''.join(messages)}")

@@ -1,0 +1,95 @@
+"""Finds Paddle and the tools that a build needs, without importing Paddle."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class BuildError(ImportError):
+    """paddle_ext cannot be built here. The message says what to install or change."""
+
+
+@dataclass(frozen=True)
+class Paddle:
+    root: Path
+    version: str
+    build_id: str
+
+
+def find_paddle() -> Paddle:
+    spec = importlib.util.find_spec("paddle")
+    root = Path(spec.origin).parent if spec and spec.origin else None
+    if root is None or not (root / "version" / "__init__.py").is_file():
+        raise BuildError(
+            "paddle_ext needs PaddlePaddle, which is not installed. Install it with "
+            "`pip install paddlepaddle==3.3.1`, or install a paddlepaddle-gpu 3.x build."
+        )
+    if sys.platform != "linux":
+        raise BuildError(f"paddle_ext runs on Linux only, and this is {sys.platform}.")
+    description = (root / "version" / "__init__.py").read_text(encoding="utf-8")
+    match = re.search(r"^full_version\s*=\s*'([^']*)'", description, re.MULTILINE)
+    version = match[1] if match else "unknown"
+    if version.startswith(("1.", "2.")):
+        raise BuildError(
+            f"paddle_ext needs PaddlePaddle 3, but {root} is version {version}. Install "
+            "`paddlepaddle==3.3.1`, or paddlepaddle-gpu 3.x from Paddle's own package index."
+        )
+    return Paddle(root, version, _build_id(root, description))
+
+
+def _build_id(root: Path, description: str) -> str:
+    """Wheels of one version differ by their options, so the libraries themselves count too."""
+    digest = hashlib.sha256(description.encode())
+    for library in sorted([*root.glob("base/libpaddle.so"), *root.glob("libs/libphi*.so")]):
+        with library.open("rb") as file:
+            # The first page holds the linker's hash of the whole library.
+            digest.update(file.read(4096) + str(library.stat().st_size).encode())
+    return digest.hexdigest()
+
+
+def find_compiler() -> str:
+    """The command in CXX, or else the first C++ compiler on PATH."""
+    if chosen := os.environ.get("CXX", "").strip():
+        if shutil.which(shlex.split(chosen)[0]) is None:
+            raise BuildError(
+                f"paddle_ext needs a C++ compiler, but CXX names '{chosen}', which is not "
+                "installed. Install it, or unset CXX and install g++."
+            )
+        return chosen
+    for name in ("g++", "c++", "clang++"):
+        if shutil.which(name):
+            return name
+    raise BuildError(
+        "paddle_ext must be compiled for your Paddle, but no C++ compiler was found. Install one "
+        "(`apt install g++` or `dnf install gcc-c++`), or name yours in CXX."
+    )
+
+
+def find_python_headers() -> Path:
+    folder = Path(sysconfig.get_path("include"))
+    if not (folder / "Python.h").is_file():
+        raise BuildError(
+            f"paddle_ext needs Python's headers, but {folder} has no Python.h. Install them "
+            "(`apt install python3-dev` or `dnf install python3-devel`)."
+        )
+    return folder
+
+
+def find_tool(name: str) -> str:
+    """cmake or ninja, preferably from the package that pip installed beside us."""
+    spec = importlib.util.find_spec(name)
+    folders = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
+    if spec and spec.origin:
+        folders.insert(0, str(Path(spec.origin).parent / "data" / "bin"))
+    if path := shutil.which(name, path=os.pathsep.join(folders)):
+        return path
+    raise BuildError(f"paddle_ext needs {name} to build. Install it with `pip install {name}`.")

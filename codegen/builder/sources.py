@@ -1,0 +1,35 @@
+"""The sources that a build needs, in a checkout or inside the installed package."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+GENERATOR = Path(__file__).resolve().parents[1]
+SHIPPED = "sources"  # the folder of the installed package that setup.py copies them to
+PREBUILT = "prebuilt"  # and the one that it compiles into, when it can see Paddle
+IN_CHECKOUT = not (GENERATOR / SHIPPED).is_dir()
+ROOT = GENERATOR.parent if IN_CHECKOUT else GENERATOR / SHIPPED
+
+_NATIVE = ("CMakeLists.txt", "ops.yaml", "cmake", "infermeta", "kernels", "ops", "runtime")
+_SUFFIXES = (".cc", ".h", ".txt", ".cmake", ".yaml", ".py", ".j2")
+
+
+def _files(path: Path) -> Iterator[Path]:
+    candidates = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return (file for file in candidates if file.suffix in _SUFFIXES)
+
+
+def native_files() -> list[Path]:
+    """Relative to ROOT."""
+    return [file.relative_to(ROOT) for entry in _NATIVE for file in _files(ROOT / entry)]
+
+
+def source_digest() -> str:
+    """Covers all that a build reads, and is the same for a checkout and a wheel made from it."""
+    generator = [*sorted(GENERATOR.glob("*.py")), *_files(GENERATOR / "templates")]
+    digest = hashlib.sha256()
+    for file in [*(ROOT / name for name in native_files()), *generator]:
+        digest.update(hashlib.sha256(file.name.encode() + b"\0" + file.read_bytes()).digest())
+    return digest.hexdigest()

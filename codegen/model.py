@@ -1,0 +1,140 @@
+"""What a spec says, as frozen values that know where they were written. No C++ appears here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .errors import Location
+
+
+@dataclass(frozen=True)
+class Located:
+    where: Location = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Text(Located):
+    """A name, or any other piece of the spec that is kept as it was written."""
+
+    value: str
+
+
+@dataclass(frozen=True)
+class Pair(Located):
+    key: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Input(Located):
+    name: str
+    is_list: bool
+
+
+@dataclass(frozen=True)
+class Attribute(Located):
+    name: str
+    type: str
+    default: str | None
+
+
+@dataclass(frozen=True)
+class Output(Located):
+    name: str
+    is_list: bool
+    size: str | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Input, ...]
+    attributes: tuple[Attribute, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def arguments(self) -> tuple[Input | Attribute, ...]:
+        return (*self.inputs, *self.attributes)
+
+
+@dataclass(frozen=True)
+class Forward(Located):
+    """A backward op's restatement of its forward op."""
+
+    name: str
+    signature: Signature
+
+
+@dataclass(frozen=True)
+class Term(Located):
+    """A number, a dtype or an attribute; or, with `function`, a property of an argument."""
+
+    text: str
+    function: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.text})" if self.function else self.text
+
+
+@dataclass(frozen=True)
+class Check(Located):
+    """A chain of comparisons, with one more term than operators."""
+
+    terms: tuple[Term, ...]
+    operators: tuple[str, ...]
+
+    def __str__(self) -> str:
+        links = zip(self.operators, self.terms[1:], strict=True)
+        return str(self.terms[0]) + "".join(f" {operator} {term}" for operator, term in links)
+
+
+@dataclass(frozen=True)
+class Like(Located):
+    """An output with the shape and dtype of an input."""
+
+    output: str
+    input: str
+
+
+@dataclass(frozen=True)
+class Shaped(Located):
+    output: str
+    dtype: str
+    dims: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class InferMeta:
+    func: Text | None = None
+    param: tuple[Text, ...] | None = None
+    checks: tuple[Check, ...] = ()
+    outputs: tuple[Like | Shaped, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    func: Text
+    data_type: Text | None
+    dtypes: tuple[Text, ...]
+
+
+@dataclass(frozen=True)
+class Op(Located):
+    name: str
+    signature: Signature
+    forward: Forward | None = None
+    backward: Text | None = None
+    infer_meta: InferMeta = InferMeta()
+    kernel: Kernel | None = None
+    optional: tuple[Text, ...] = ()
+    intermediate: tuple[Text, ...] = ()
+    no_need_buffer: tuple[Text, ...] = ()
+    skip_transform: tuple[Text, ...] = ()
+    inplace: tuple[Pair, ...] = ()  # input -> output
+    traits: tuple[Text, ...] = ()
+    legacy_names: tuple[Pair, ...] = ()
+    python_name: Text | None = None
+    positional: tuple[Text, ...] | None = None
+    doc: str = ""
+    arg_docs: tuple[Pair, ...] = ()
+    # Keys of Paddle's dialect that parse, but that nothing can be generated from.
+    unsupported: tuple[Pair, ...] = ()

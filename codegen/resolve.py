@@ -1,0 +1,247 @@
+"""Resolves every name in a parsed op, and checks that code can be generated from it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from . import model
+from .errors import Location, Problems, error, unknown
+from .grammar import NAME
+from .rule_checks import check_rules
+from .spelling import ATTRIBUTE_TYPES, DTYPES, AttributeType, Scalar
+
+SIDE_EFFECT = "pir::SideEffectTrait"
+FORWARD_ONLY = "paddle::dialect::ForwardOnlyTrait"
+COLLECTIVE = "paddle_ext::CollectiveTrait"
+_DEFAULT_DTYPES = ("float32", "float64")
+# Paddle's executors give attributes with these names a meaning of their own.
+_RESERVED = ("ring_id", "op_name", "stop_gradient", "persistable", "op_role", "op_device")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor input or output."""
+
+    name: str
+    legacy_name: str
+    is_list: bool
+    optional: bool
+    no_need_buffer: bool = False
+    skip_transform: bool = False
+    intermediate: bool = False
+    updates: int | None = None  # the input that this output changes in place
+    sized_by: int | None = None  # the input list that is as long as this output list
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    type: AttributeType
+    default: Scalar | tuple[Scalar, ...] | None
+
+
+@dataclass(frozen=True)
+class Op:
+    spec: model.Op
+    name: str  # without the underscore that marks an in-place op
+    inputs: tuple[Slot, ...]
+    attributes: tuple[Attribute, ...]
+    outputs: tuple[Slot, ...]
+    kernel: str
+    dtype_input: int
+    dtypes: tuple[str, ...]
+    traits: tuple[str, ...]
+
+    @property
+    def in_place(self) -> bool:
+        return bool(self.spec.inplace)
+
+    @property
+    def collective(self) -> bool:
+        return COLLECTIVE in self.traits
+
+    @property
+    def python_name(self) -> str:
+        return self.spec.python_name.value if self.spec.python_name else self.spec.name
+
+
+def resolve_op(spec: model.Op) -> Op:
+    if spec.kernel is None or not spec.signature.inputs or not spec.signature.outputs:
+        raise error(spec.where, f"'{spec.name}' needs a kernel, a tensor input and an output")
+    problems = Problems()
+    for key in spec.unsupported:
+        problems.add(key.where, f"'{key.key}' is valid in Paddle's specs, but not supported here")
+    _check_names(spec, problems)
+    _check_inplace(spec, problems)
+    _check_kernel(spec, spec.kernel, problems)
+    check_rules(spec, problems)
+    attributes = []
+    for attribute in spec.signature.attributes:
+        with problems.collecting():
+            attributes.append(_attribute(attribute))
+    outputs = []
+    for output in spec.signature.outputs:
+        with problems.collecting():
+            outputs.append(_output(spec, output))
+    problems.raise_if_any()
+
+    names = [tensor.name for tensor in spec.signature.inputs]
+    required = [name for name in names if not _has(spec.optional, name)]
+    dtype_input = spec.kernel.data_type.value if spec.kernel.data_type else (required or names)[0]
+    if dtype_input not in required:
+        raise error(spec.where, f"kernel.data_type must be a required input, not '{dtype_input}'")
+    return Op(
+        spec=spec,
+        name=spec.name.removesuffix("_"),
+        inputs=tuple(_input(spec, tensor) for tensor in spec.signature.inputs),
+        attributes=tuple(attributes),
+        outputs=tuple(outputs),
+        kernel=spec.kernel.func.value,
+        dtype_input=names.index(dtype_input),
+        dtypes=tuple(dict.fromkeys(dtype.value for dtype in spec.kernel.dtypes)) or _DEFAULT_DTYPES,
+        traits=tuple(dict.fromkeys(trait.value for trait in spec.traits)),
+    )
+
+
+def _has(texts: Iterable[model.Text], name: str) -> bool:
+    return any(text.value == name for text in texts)
+
+
+def _keys(pairs: Iterable[model.Pair]) -> list[model.Text]:
+    return [model.Text(pair.where, pair.key) for pair in pairs]
+
+
+def _require(
+    texts: Iterable[model.Text], kind: str, known: Collection[str], problems: Problems
+) -> None:
+    for text in texts:
+        if text.value not in known:
+            problems.add(text.where, unknown(kind, text.value, known))
+
+
+def _require_distinct(names: Iterable[tuple[Location, str]], kind: str, problems: Problems) -> None:
+    seen = set()
+    for where, name in names:
+        if name in seen:
+            problems.add(where, f"duplicate {kind} '{name}'")
+        seen.add(name)
+
+
+def _check_names(spec: model.Op, problems: Problems) -> None:
+    signature = spec.signature
+    inputs = [tensor.name for tensor in signature.inputs]
+    outputs = [tensor.name for tensor in signature.outputs]
+    arguments = [argument.name for argument in signature.arguments]
+    _require(spec.optional, "tensor", inputs + outputs, problems)
+    _require(_keys(spec.legacy_names), "tensor", inputs + outputs, problems)
+    _require(spec.intermediate, "output", outputs, problems)
+    _require(spec.no_need_buffer + spec.skip_transform, "input", inputs, problems)
+    _require(spec.infer_meta.param or (), "argument", arguments, problems)
+    _require(_keys(spec.arg_docs), "argument", arguments, problems)
+    _require(spec.traits, "trait", (SIDE_EFFECT, FORWARD_ONLY, COLLECTIVE), problems)
+
+    # An output may share its name with the input that it updates, and with nothing else.
+    own_names = [
+        t for t in signature.outputs if model.Pair(t.where, t.name, t.name) not in spec.inplace
+    ]
+    _require_distinct(
+        ((t.where, t.name) for t in (*signature.arguments, *own_names)), "name", problems
+    )
+    for tensors in (signature.inputs, signature.outputs):
+        slots = ((tensor.where, _legacy_name(spec, tensor.name)) for tensor in tensors)
+        _require_distinct(slots if spec.legacy_names else (), "legacy name", problems)
+    for pair in spec.legacy_names:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_@]*", pair.value):
+            problems.add(pair.where, f"'{pair.value}' cannot name a slot")
+    for position, text in enumerate(spec.positional or ()):
+        if arguments[position : position + 1] != [text.value]:
+            problems.add(text.where, "python.positional must list the first arguments, in order")
+    if "custom_op" in spec.name or "py_op" in spec.name:
+        problems.add(spec.where, "Paddle misroutes ops whose name contains 'custom_op' or 'py_op'")
+
+
+def _check_inplace(spec: model.Op, problems: Problems) -> None:
+    inputs = {tensor.name: tensor for tensor in spec.signature.inputs}
+    outputs = {tensor.name: tensor for tensor in spec.signature.outputs}
+    if spec.name.endswith("_") and not spec.inplace:
+        problems.add(spec.where, f"'{spec.name}' ends in an underscore, so it needs 'inplace'")
+    _require_distinct(((p.where, p.key) for p in spec.inplace), "in-place input", problems)
+    _require_distinct(((p.where, p.value) for p in spec.inplace), "in-place output", problems)
+    for pair in spec.inplace:
+        if pair.key not in inputs:
+            problems.add(pair.where, unknown("input", pair.key, inputs))
+        elif pair.value not in outputs:
+            problems.add(pair.where, unknown("output", pair.value, outputs))
+        elif inputs[pair.key].is_list != outputs[pair.value].is_list:
+            problems.add(
+                pair.where, f"'{pair.key}' and '{pair.value}' must both be lists, or neither"
+            )
+        elif not spec.name.endswith("_") or spec.backward:
+            problems.add(
+                pair.where,
+                "'inplace' is supported only for an op whose name ends in an underscore "
+                "and that has no backward",
+            )
+
+
+def _check_kernel(spec: model.Op, kernel: model.Kernel, problems: Problems) -> None:
+    if not re.fullmatch(NAME, kernel.func.value):
+        problems.add(kernel.func.where, f"expected one kernel name, found '{kernel.func.value}'")
+    inputs = [tensor.name for tensor in spec.signature.inputs]
+    _require(filter(None, [kernel.data_type]), "input", inputs, problems)
+    _require(kernel.dtypes, "dtype", DTYPES, problems)
+
+
+def _legacy_name(spec: model.Op, name: str) -> str:
+    slot = next((pair.value for pair in spec.legacy_names if pair.key == name), name)
+    # translate_to_pir looks the slots of any op named like a gradient op up in this form.
+    return slot.replace("_grad", "@GRAD") if "_grad" in spec.name else slot
+
+
+def _input(spec: model.Op, tensor: model.Input) -> Slot:
+    return Slot(
+        tensor.name,
+        _legacy_name(spec, tensor.name),
+        tensor.is_list,
+        optional=_has(spec.optional, tensor.name),
+        no_need_buffer=_has(spec.no_need_buffer, tensor.name),
+        skip_transform=_has(spec.skip_transform, tensor.name),
+    )
+
+
+def _output(spec: model.Op, tensor: model.Output) -> Slot:
+    inputs = {source.name: index for index, source in enumerate(spec.signature.inputs)}
+    source = next((pair.key for pair in spec.inplace if pair.value == tensor.name), "")
+    sizes = {f"{t.name}.size()": inputs[t.name] for t in spec.signature.inputs if t.is_list}
+    if tensor.is_list and tensor.size not in sizes:
+        raise error(tensor.where, f"list '{tensor.name}' needs an input's size, as in {{x.size()}}")
+    if tensor.size and not tensor.is_list:
+        raise error(tensor.where, f"'{tensor.name}' has a size, so it must be a Tensor[]")
+    return Slot(
+        tensor.name,
+        _legacy_name(spec, tensor.name),
+        tensor.is_list,
+        optional=_has(spec.optional, tensor.name) or _has(spec.optional, source),
+        intermediate=_has(spec.intermediate, tensor.name),
+        updates=inputs.get(source),
+        sized_by=sizes.get(tensor.size or ""),
+    )
+
+
+def _attribute(attribute: model.Attribute) -> Attribute:
+    where, name, default = attribute.where, attribute.name, attribute.default
+    if attribute.type not in ATTRIBUTE_TYPES:
+        raise error(
+            where, f"type '{attribute.type}' is valid in Paddle's specs, but not supported here"
+        )
+    if name in _RESERVED:
+        raise error(where, f"Paddle reserves the attribute name '{name}'")
+    type_ = ATTRIBUTE_TYPES[attribute.type]
+    try:
+        return Attribute(name, type_, None if default is None else type_.parse_default(default))
+    except ValueError:
+        raise error(
+            where, f"the default of '{name}' is not a valid {attribute.type}: {default}"
+        ) from None
