@@ -1,0 +1,85 @@
+# Builds op libraries against an installed Paddle. codegen/builder/cmake.py passes:
+#   PADDLE_ROOT            the folder of the `paddle` package
+#   PADDLE_EXT_PYTHON      the interpreter that runs the generator
+#   PADDLE_EXT_GENERATOR   the generator's package folder
+#   PADDLE_EXT_RUNTIME     (for other projects) the folder of paddle_ext's own build
+include_guard(GLOBAL)
+
+foreach(setting PADDLE_ROOT PADDLE_EXT_PYTHON PADDLE_EXT_GENERATOR)
+  if(NOT ${setting})
+    message(FATAL_ERROR "${setting} is not set. Build with `paddle-ext build`, which sets it.")
+  endif()
+endforeach()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/out)
+# Paddle's libraries are already loaded when ours are, so the binaries name no path of this machine.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+
+if(EXISTS ${PADDLE_ROOT}/libs/libiomp5.so)
+  set(PADDLE_OPENMP_RUNTIME ${PADDLE_ROOT}/libs/libiomp5.so)
+endif()
+
+# Code that includes Paddle's headers must keep default visibility: the singletons in their inline
+# functions have to resolve to Paddle's copies.
+cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH PADDLE_EXT_SOURCES)
+add_library(paddle INTERFACE)
+target_include_directories(paddle INTERFACE ${PADDLE_EXT_SOURCES})
+target_include_directories(paddle SYSTEM INTERFACE
+  ${PADDLE_ROOT}/include ${PADDLE_ROOT}/include/third_party ${PADDLE_EXT_SOURCES}/runtime/compat)
+target_link_libraries(paddle INTERFACE
+  ${PADDLE_ROOT}/base/libpaddle.so ${PADDLE_ROOT}/libs/libphi_core.so ${PADDLE_ROOT}/libs/libcommon.so)
+target_compile_options(paddle INTERFACE -Wall)
+
+if(PADDLE_EXT_RUNTIME)
+  add_library(paddle_ext_runtime SHARED IMPORTED)
+  set_target_properties(paddle_ext_runtime PROPERTIES
+    IMPORTED_LOCATION ${PADDLE_EXT_RUNTIME}/libpaddle_ext_runtime.so)
+endif()
+
+# paddle_ext_add_ops(<prefix> SPECS <yaml>... SOURCES <file>...)
+#
+# Generates the ops of the specs and builds them with their kernels and InferMeta rules. The target
+# <prefix>_ops puts lib<prefix>_ops.so and the Python module _<prefix>_ops.py in the output folder.
+function(paddle_ext_add_ops prefix)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SPECS;SOURCES")
+  set(target ${prefix}_ops)
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/${target}/generated)
+  set(generated ops.h infer_meta.h infer_meta.cc op_defs.cc pir_ops.h pir_ops.cc ops.py)
+  list(TRANSFORM generated PREPEND ${folder}/)
+  set(specs "")
+  foreach(spec IN LISTS arg_SPECS)
+    cmake_path(ABSOLUTE_PATH spec)
+    list(APPEND specs ${spec})
+  endforeach()
+
+  cmake_path(GET PADDLE_EXT_GENERATOR PARENT_PATH generator_parent)
+  cmake_path(GET PADDLE_EXT_GENERATOR FILENAME generator_package)
+  file(GLOB generator_files ${PADDLE_EXT_GENERATOR}/*.py ${PADDLE_EXT_GENERATOR}/templates/*)
+  add_custom_command(
+    OUTPUT ${generated}
+    COMMAND ${PADDLE_EXT_PYTHON} -m ${generator_package} generate ${specs} --prefix ${prefix} -o ${folder}
+    DEPENDS ${specs} ${generator_files}
+    WORKING_DIRECTORY ${generator_parent}
+    COMMENT "Generating ${target}"
+    VERBATIM)
+  set(module ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/_${target}.py)
+  add_custom_command(
+    OUTPUT ${module}
+    COMMAND ${CMAKE_COMMAND} -E copy ${folder}/ops.py ${module}
+    DEPENDS ${folder}/ops.py
+    VERBATIM)
+
+  add_custom_target(${target}_sources DEPENDS ${generated})
+
+  add_library(${target} MODULE ${generated} ${module} ${arg_SOURCES})
+  add_dependencies(${target} ${target}_sources)
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${target})
+  target_link_libraries(${target} PRIVATE paddle paddle_ext_runtime)
+  # A kernel that is declared but not defined is then an error here, and not at import.
+  target_link_options(${target} PRIVATE -Wl,--no-undefined -Wl,--allow-shlib-undefined)
+endfunction()

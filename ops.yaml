@@ -1,0 +1,199 @@
+# Every op of paddle_ext, declared once. docs/op-spec.md describes the keys.
+
+- op : distributed_fused_lamb_init_
+  doc : |
+    Lay parameters out in flat buffers, and create one rank's share of the LAMB state.
+
+    Every parameter and gradient becomes a view of a flat buffer, with its value kept. Nothing is
+    communicated. The result holds the state that `distributed_fused_lamb` takes, by the same names.
+  args : (Tensor[] param, Tensor[] grad, float beta1 = 0.9f, float beta2 = 0.999f,
+    int[] apply_weight_decay = {}, int alignment = 128, int rank = 0, int nranks = 1,
+    bool use_global_beta_pow = true)
+  arg_docs :
+    param : The parameters, with fully known shapes. They are float32, or one of float16 and
+      bfloat16, which get float32 masters.
+    grad : A gradient for each parameter. One that is unallocated (None in dygraph) becomes zeros.
+      With no list at all, gradients become views at their first update.
+    beta1 : Decay rate of the first moment.
+    beta2 : Decay rate of the second moment.
+    apply_weight_decay : 1 or 0 for each parameter. By default all are decayed.
+    alignment : Each parameter starts at a multiple of this many bytes, a power of two. Zero or less
+      means 128.
+    rank : The rank whose shard of the state to create.
+    nranks : How many ranks share the state.
+    use_global_beta_pow : Whether all parameters share one pair of beta powers. Otherwise each has
+      its own, which stands still on steps where it has no gradient.
+  output : Tensor(fp32_fused_param), Tensor(fp32_fused_grad), Tensor(fp16_fused_param),
+    Tensor(fp16_fused_grad), Tensor(moment1), Tensor(moment2), Tensor(beta1_pow), Tensor(beta2_pow),
+    Tensor(fused_param_offsets), Tensor(fp32_shard_fused_param_offsets),
+    Tensor(fp16_shard_fused_param_offsets), Tensor(param_info), Tensor(param_order),
+    Tensor[](param_out){param.size()}, Tensor[](master_param_out){param.size()},
+    Tensor[](grad_out){grad.size()}, Tensor(global_scale), Tensor(step)
+  infer_meta :
+    func : LambInitInferMeta
+    param : [param, grad, apply_weight_decay, alignment, rank, nranks, use_global_beta_pow]
+    checks :
+      - 0 <= beta1 < 1
+      - 0 <= beta2 < 1
+      - 0 <= rank < nranks
+      - len(grad) == len(param)
+    outputs :
+      param_info : int32[8]
+      param_order : int32[len(param)]
+      global_scale : float32[1]
+      step : int64[1]
+  kernel :
+    func : distributed_fused_lamb_init
+    data_type : param
+    dtypes : float32, float16, bfloat16
+  data_transform :
+    skip_transform : param, grad
+  optional : grad, fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad
+  inplace : (param -> param_out), (grad -> grad_out)
+  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
+  python :
+    name : distributed_fused_lamb_init
+  legacy_names : camel_case
+
+- op : distributed_fused_lamb_
+  doc : |
+    Take one LAMB step, in place, on the state from `distributed_fused_lamb_init`.
+
+    Gradients are reduced over the ranks, each rank updates its shard, and all receive the new
+    parameters. If any gradient is not finite, `found_inf` is set on every rank and the parameters
+    and the state stay as they were.
+    When accumulating, only every `acc_steps`-th call updates; the others report `stop_update`.
+  args : (Tensor[] param, Tensor[] grad, Tensor fp32_fused_param, Tensor fp32_fused_grad,
+    Tensor fp16_fused_param, Tensor fp16_fused_grad, Tensor moment1, Tensor moment2,
+    Tensor beta1_pow, Tensor beta2_pow, Tensor fused_param_offsets,
+    Tensor fp32_shard_fused_param_offsets, Tensor fp16_shard_fused_param_offsets, Tensor param_info,
+    Tensor param_order, Tensor learning_rate, Tensor global_scale, Tensor step,
+    Tensor fp32_acc_fused_grad, Tensor fp16_acc_fused_grad, Tensor acc_step, Tensor acc_has_grad,
+    Tensor skip_update, Tensor grad_norm, Tensor skipped_steps,
+    float beta1 = 0.9f, float beta2 = 0.999f, float epsilon = 1.0e-6f,
+    float max_global_grad_norm = -1.0f, float weight_decay = 0.01f,
+    bool clip_after_allreduce = true, int[] ring_ids = {0}, int acc_steps = 1,
+    bool use_master_param_norm = true, bool use_master_acc_grad = true,
+    bool is_grad_scaled_by_nranks = true, int rank = 0, int nranks = 1,
+    bool use_hierarchical_allreduce = false, float[] lr_ratios = {}, float[] weight_decays = {},
+    bool adopt_grad = true)
+  arg_docs :
+    param : The parameters given to the init op, in the same order. One that is no longer a view of
+      the flat buffer is copied in and made a view again.
+    grad : Their gradients. A parameter whose gradient is unallocated (None in dygraph) on every
+      rank is left alone. On several ranks, each gradient is left holding the mean over ranks.
+    learning_rate : One float32.
+    global_scale : The loss scale, which the gradients are divided by.
+    fp32_acc_fused_grad : When accumulating, float32 zeros shaped like `fp32_fused_grad`.
+    fp16_acc_fused_grad : When accumulating, zeros shaped like `fp16_fused_grad`.
+    acc_step : When accumulating, one int64 that counts the calls from 0.
+    acc_has_grad : When accumulating, one bool for each parameter.
+    skip_update : One bool. If true on any rank, the step is skipped like a non-finite one.
+    grad_norm : One float32, which receives the global norm of the reduced gradients.
+    skipped_steps : Two int64, which count skipped steps in all and in a row. A long row warns.
+    beta1 : Decay rate of the first moment.
+    beta2 : Decay rate of the second moment.
+    epsilon : Added to the root of the second moment.
+    max_global_grad_norm : Gradients are scaled down to this global norm. Off unless positive.
+    weight_decay : Decay of the parameters that the init op marked for it.
+    clip_after_allreduce : Whether to clip the reduced gradient, or each rank's own.
+    ring_ids : Ids of process groups. The first has all ranks. To shard within nodes, the second is
+      this rank's node (-1 if it is alone there), and the third, for a hierarchical reduction, is
+      the ranks with the same place in their nodes.
+    acc_steps : How many calls' gradients are summed for each update.
+    use_master_param_norm : Whether a half parameter's norm is its master's or its own.
+    use_master_acc_grad : Whether `fp16_acc_fused_grad` is float32, or half like the gradients.
+    is_grad_scaled_by_nranks : Whether each rank has divided its gradients by `nranks` already, so
+      that they are summed and not averaged.
+    rank : This process's rank in the first group.
+    nranks : The size of the first group.
+    use_hierarchical_allreduce : Whether to reduce within each node, and then only shards across.
+    lr_ratios : A multiplier of the learning rate for each parameter. By default all are 1.
+    weight_decays : A decay for each parameter, in place of `weight_decay`.
+    adopt_grad : Whether a gradient outside the flat buffer is copied in and made a view even when
+      it could be read where it is. That pays off when the next gradient is written to the same
+      tensor, as in a static graph.
+  output : Tensor(fp32_fused_param_out), Tensor(fp16_fused_param_out), Tensor(moment1_out),
+    Tensor(moment2_out), Tensor(beta1_pow_out), Tensor(beta2_pow_out),
+    Tensor[](param_out){param.size()}, Tensor[](grad_out){grad.size()}, Tensor(found_inf),
+    Tensor(step), Tensor(fp32_acc_fused_grad), Tensor(fp16_acc_fused_grad), Tensor(acc_step),
+    Tensor(stop_update), Tensor(acc_has_grad), Tensor(grad_norm), Tensor(skipped_steps)
+  infer_meta :
+    func : LambInferMeta
+    param : [param, grad, lr_ratios, weight_decays]
+    checks :
+      - 0 <= beta1 < 1
+      - 0 <= beta2 < 1
+      - 0 <= epsilon < inf
+      - -inf <= max_global_grad_norm <= inf
+      - -inf < weight_decay < inf
+      - 0 <= rank < nranks
+      - acc_steps >= 1
+      - len(grad) == len(param)
+      - numel(param_order) == len(param)
+      - numel(param_info) == 8
+      - dtype(moment2) == dtype(beta1_pow) == dtype(beta2_pow) == float32
+      - shape(moment2) == shape(moment1)
+      - shape(beta2_pow) == shape(beta1_pow)
+      - dtype(learning_rate) == dtype(global_scale) == float32
+      - numel(learning_rate) == numel(global_scale) == 1
+      - dtype(step) == int64
+      - numel(step) == 1
+      - dtype(acc_step) == int64
+      - numel(acc_step) == 1
+      - dtype(acc_has_grad) == bool
+      - dtype(skip_update) == bool
+      - numel(skip_update) == 1
+      - dtype(grad_norm) == float32
+      - numel(grad_norm) == 1
+      - dtype(skipped_steps) == int64
+      - numel(skipped_steps) == 2
+    outputs :
+      found_inf : bool[1]
+      stop_update : bool[1]
+  kernel :
+    func : distributed_fused_lamb
+    data_type : moment1
+    dtypes : float32
+  data_transform :
+    skip_transform : param, grad
+  optional : fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
+    fp32_acc_fused_grad, fp16_acc_fused_grad, acc_step, acc_has_grad, skip_update, grad_norm,
+    skipped_steps
+  inplace : (fp32_fused_param -> fp32_fused_param_out), (fp16_fused_param -> fp16_fused_param_out),
+    (moment1 -> moment1_out), (moment2 -> moment2_out), (beta1_pow -> beta1_pow_out),
+    (beta2_pow -> beta2_pow_out), (param -> param_out), (grad -> grad_out), (step -> step),
+    (fp32_acc_fused_grad -> fp32_acc_fused_grad), (fp16_acc_fused_grad -> fp16_acc_fused_grad),
+    (acc_step -> acc_step), (acc_has_grad -> acc_has_grad), (grad_norm -> grad_norm),
+    (skipped_steps -> skipped_steps)
+  intermediate : fp32_fused_param_out, fp16_fused_param_out, moment1_out, moment2_out,
+    beta1_pow_out, beta2_pow_out, param_out, grad_out, acc_has_grad, grad_norm, skipped_steps
+  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait
+  python :
+    name : distributed_fused_lamb
+    positional : param, grad
+  legacy_names : camel_case
+
+- op : broadcast_parameters_
+  doc : |
+    Check that all ranks of a group built the same model, then give them the first rank's values.
+
+    If the ranks differ, every one of them raises, and no parameter changes.
+  args : (Tensor[] param, str[] roles, str[] settings, int group_id = 0)
+  arg_docs :
+    param : The parameters.
+    roles : For each parameter, what else the ranks must agree on besides its shape and dtype.
+    settings : Further facts that the ranks must agree on.
+    group_id : The id of the process group.
+  output : Tensor[](param_out){param.size()}
+  infer_meta :
+    checks :
+      - len(roles) == len(param)
+  kernel :
+    func : broadcast_parameters
+    dtypes : float32, float64, float16, bfloat16
+  data_transform :
+    skip_transform : param
+  inplace : (param -> param_out)
+  intermediate : param_out
+  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait

@@ -1,0 +1,185 @@
+#include <array>
+
+#include "generated/ops.h"
+#include "kernels/cpu/lamb_backend.h"
+#include "ops/flat_buffer.h"
+#include "ops/lamb_state.h"
+#include "ops/lamb_topology.h"
+#include "runtime/tensors.h"
+#include "runtime/warn.h"
+
+namespace ext_ops {
+namespace {
+
+namespace lamb = paddle_ext::lamb;
+using paddle_ext::SpanOf;
+using phi::DataType;
+using phi::DenseTensor;
+using OptionalTensor = paddle::optional<DenseTensor>;
+
+template <typename T>
+T* DataOf(DenseTensor* tensor) {
+  return tensor != nullptr ? tensor->data<T>() : nullptr;
+}
+
+struct FlatTensors {
+  const DenseTensor* weights;
+  const DenseTensor* grads;
+  const DenseTensor* accumulated;
+};
+
+std::array<lamb::GroupBuffers, 2> GroupBuffersOf(const lamb::Layout& layout,
+                                                 const std::array<FlatTensors, 2>& flat,
+                                                 DenseTensor* moment1, DenseTensor* moment2) {
+  std::array<lamb::GroupBuffers, 2> buffers;
+  int64_t start = 0;
+  int64_t moments = 0;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const lamb::Group& group = i == 0 ? layout.fp32 : layout.half;
+    const lamb::Range shard = group.shard.elements;
+    buffers[i] = {SpanOf(flat[i].weights).Part(0, group.size),
+                  SpanOf(flat[i].grads),
+                  SpanOf(flat[i].accumulated),
+                  static_cast<float*>(SpanOf(flat[0].weights).data) + start,
+                  {shard.begin - start, shard.end - start},
+                  moment1->data<float>() + moments,
+                  moment2->data<float>() + moments};
+    start += group.size;
+    moments += shard.size();
+  }
+  return buffers;
+}
+
+// Loss scaling skips a few steps in a row while it looks for its scale. This many is trouble.
+void WarnIfStuck(int64_t skipped_in_a_row) {
+  constexpr int64_t kFirstWarning = 20;
+  const int64_t multiple = skipped_in_a_row / kFirstWarning;
+  if (multiple > 0 && skipped_in_a_row % kFirstWarning == 0 && (multiple & (multiple - 1)) == 0) {
+    paddle_ext::Warn(
+        paddle_ext::Concat("LAMB has skipped ", skipped_in_a_row,
+                           " steps in a row because the gradients are not finite. "
+                           "The model is not training: check the loss and its scale."));
+  }
+}
+
+}  // namespace
+
+template <typename T, typename Context>
+void DistributedFusedLambKernel(
+    const Context& dev_ctx, const std::vector<const DenseTensor*>& param,
+    const std::vector<const DenseTensor*>& grad, const OptionalTensor& /*fp32_fused_param*/,
+    const OptionalTensor& fp32_fused_grad, const OptionalTensor& /*fp16_fused_param*/,
+    const OptionalTensor& fp16_fused_grad, const DenseTensor& /*moment1*/,
+    const DenseTensor& /*moment2*/, const DenseTensor& /*beta1_pow*/,
+    const DenseTensor& /*beta2_pow*/, const DenseTensor& fused_param_offsets,
+    const DenseTensor& fp32_shard_fused_param_offsets,
+    const DenseTensor& fp16_shard_fused_param_offsets, const DenseTensor& param_info,
+    const DenseTensor& param_order, const DenseTensor& learning_rate,
+    const DenseTensor& global_scale, const DenseTensor& /*step*/,
+    const OptionalTensor& /*fp32_acc_fused_grad*/, const OptionalTensor& /*fp16_acc_fused_grad*/,
+    const OptionalTensor& /*acc_step*/, const OptionalTensor& /*acc_has_grad*/,
+    const OptionalTensor& skip_update, const OptionalTensor& /*grad_norm*/,
+    const OptionalTensor& /*skipped_steps*/, float beta1, float beta2, float epsilon,
+    float max_global_grad_norm, float weight_decay, bool clip_after_allreduce,
+    const std::vector<int>& ring_ids, int acc_steps, bool use_master_param_norm,
+    bool use_master_acc_grad, bool is_grad_scaled_by_nranks, int rank, int nranks,
+    bool use_hierarchical_allreduce, const std::vector<float>& lr_ratios,
+    const std::vector<float>& weight_decays, bool adopt_grad, DenseTensor* fp32_fused_param_out,
+    DenseTensor* fp16_fused_param_out, DenseTensor* moment1_out, DenseTensor* moment2_out,
+    DenseTensor* beta1_pow_out, DenseTensor* beta2_pow_out, std::vector<DenseTensor*> param_out,
+    std::vector<DenseTensor*> grad_out, DenseTensor* found_inf, DenseTensor* step_out,
+    DenseTensor* fp32_acc_fused_grad_out, DenseTensor* fp16_acc_fused_grad_out,
+    DenseTensor* acc_step_out, DenseTensor* stop_update, DenseTensor* acc_has_grad_out,
+    DenseTensor* grad_norm_out, DenseTensor* skipped_steps_out) {
+  RequireDistinctParams(param);
+  const LambGroups groups(ring_ids, rank, nranks, use_hierarchical_allreduce);
+  const lamb::Layout layout = ReadLayout({fused_param_offsets, fp32_shard_fused_param_offsets,
+                                          fp16_shard_fused_param_offsets, param_info, param_order},
+                                         param, groups.shard(), groups.nshards());
+  const auto count = static_cast<int64_t>(param.size());
+  const DataType half = param[layout.order.back()]->dtype();
+  RequireBuffer("fp32_fused_param", fp32_fused_param_out, DataType::FLOAT32, layout.offsets.back());
+  RequireBuffer("fp32_fused_grad", fp32_fused_grad.get_ptr(), DataType::FLOAT32, layout.fp32.size);
+  RequireBuffer("fp16_fused_param", fp16_fused_param_out, half, layout.half.size);
+  RequireBuffer("fp16_fused_grad", fp16_fused_grad.get_ptr(), half, layout.half.size);
+  RequireBuffer("moment1", moment1_out, DataType::FLOAT32, layout.shard_size());
+  if (beta1_pow_out->numel() != 1)
+    RequireBuffer("beta1_pow", beta1_pow_out, DataType::FLOAT32, count);
+  if (acc_steps > 1) {
+    RequireBuffer("fp32_acc_fused_grad", fp32_acc_fused_grad_out, DataType::FLOAT32,
+                  layout.fp32.size);
+    RequireBuffer("fp16_acc_fused_grad", fp16_acc_fused_grad_out,
+                  use_master_acc_grad ? DataType::FLOAT32 : half, layout.half.size);
+    RequireBuffer("acc_step", acc_step_out, DataType::INT64, 1);
+    RequireBuffer("acc_has_grad", acc_has_grad_out, DataType::BOOL, count);
+  }
+  const std::array<FlatTensors, 2> flat{
+      {{fp32_fused_param_out, fp32_fused_grad.get_ptr(), fp32_acc_fused_grad_out},
+       {fp16_fused_param_out, fp16_fused_grad.get_ptr(), fp16_acc_fused_grad_out}}};
+
+  lamb::Problem problem;
+  problem.options = {beta1,
+                     beta2,
+                     epsilon,
+                     max_global_grad_norm,
+                     clip_after_allreduce,
+                     is_grad_scaled_by_nranks,
+                     use_master_param_norm,
+                     acc_steps};
+  problem.nranks = nranks;
+  problem.nshards = groups.nshards();
+  problem.groups = GroupBuffersOf(layout, flat, moment1_out, moment2_out);
+  problem.beta1_pow = beta1_pow_out->data<float>();
+  problem.beta2_pow = beta2_pow_out->data<float>();
+  problem.shared_beta_pow = beta1_pow_out->numel() != count;
+  problem.step = step_out->data<int64_t>();
+  problem.learning_rate = learning_rate.data<float>();
+  problem.loss_scale = global_scale.data<float>();
+  problem.found_inf = dev_ctx.template Alloc<bool>(found_inf);
+  problem.stop_update = dev_ctx.template HostAlloc<bool>(stop_update);
+  problem.calls = DataOf<int64_t>(acc_step_out);
+  problem.accumulated_any = DataOf<bool>(acc_has_grad_out);
+  problem.skip_update = skip_update ? skip_update->data<bool>() : nullptr;
+  problem.grad_norm = DataOf<float>(grad_norm_out);
+  problem.skipped_steps = DataOf<int64_t>(skipped_steps_out);
+
+  // Loading weights, clearing gradients and the like can end a view, so every step looks.
+  std::vector<Member> strays;
+  const bool adopt = adopt_grad || (nranks > 1 && acc_steps == 1);
+  problem.params.reserve(count);
+  for (int64_t position = 0; position < count; ++position) {
+    lamb::Param& entry = problem.params.emplace_back();
+    const int64_t i = entry.index = layout.order[position];
+    entry.half = position >= layout.half.positions.begin;
+    const lamb::Group& group = entry.half ? layout.half : layout.fp32;
+    const int64_t begin = layout.offsets[position] - layout.offsets[group.positions.begin];
+    entry.elements = {begin, begin + param[i]->numel()};
+    if (!lr_ratios.empty()) entry.rate = lr_ratios[i];
+    if (position < group.shard.positions.begin + group.local_decayed) {
+      entry.decay = weight_decays.empty() ? weight_decay : weight_decays[i];
+    }
+
+    const FlatTensors& home = flat[entry.half ? 1 : 0];
+    if (!IsViewAt(*param[i], *home.weights, begin)) {
+      strays.push_back({param[i], param_out[i], home.weights, begin, param[i]->dims()});
+    }
+    if (!grad[i]->initialized()) continue;
+    entry.grad = problem.GroupOf(entry).grads.Part(begin, 0).data;
+    if (IsViewAt(*grad[i], *home.grads, begin)) continue;
+    if (adopt || !grad[i]->meta().is_contiguous() || Overlaps(*grad[i], *home.grads) ||
+        Overlaps(*grad[i], *home.weights)) {
+      strays.push_back({grad[i], grad_out[i], home.grads, begin, param[i]->dims()});
+    } else {
+      entry.grad = grad[i]->data();
+    }
+  }
+
+  const auto backend = paddle_ext::cpu::MakeLambBackend(problem);
+  Adopt(dev_ctx, strays);
+  lamb::Step(problem, backend.get(), groups.topology());
+  if (*problem.found_inf && problem.skipped_steps != nullptr) WarnIfStuck(problem.skipped_steps[1]);
+}
+
+PADDLE_EXT_INSTANTIATE(DistributedFusedLambKernel);
+
+}  // namespace ext_ops

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "kernels/lamb/step.h"
+
+namespace ext_ops {
+
+// The process groups that `ring_ids` name, checked against the op's other attributes.
+class LambGroups {
+ public:
+  LambGroups(const std::vector<int>& ring_ids, int rank, int nranks, bool hierarchical);
+
+  const paddle_ext::lamb::Topology& topology() const { return topology_; }
+  int shard() const { return topology_.shards != nullptr ? topology_.shards->rank() : 0; }
+  int nshards() const { return topology_.shards != nullptr ? topology_.shards->size() : 1; }
+
+ private:
+  paddle_ext::Communicator* Connect(int ring_id);
+
+  std::vector<std::unique_ptr<paddle_ext::Communicator>> owned_;
+  paddle_ext::lamb::Topology topology_;
+};
+
+}  // namespace ext_ops

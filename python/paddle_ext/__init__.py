@@ -1,0 +1,19 @@
+"""Generated operators for PaddlePaddle, and a sharded fused LAMB built on them."""
+
+from paddle_ext_codegen.builder import ensure_built as _ensure_built
+
+# The binaries and the generated functions fit one Paddle build, so they live in a folder of their
+# own, which is compiled now if need be.
+__path__.append(str(_ensure_built()))
+
+from paddle_ext._ext_ops import distributed_fused_lamb, distributed_fused_lamb_init
+from paddle_ext._optimizer import stock as _stock
+from paddle_ext._optimizer import translation as _translation
+from paddle_ext._optimizer.lamb import DistributedFusedLamb
+
+_stock.fill_in()
+_translation.patch()
+
+__version__ = "0.1.0"
+
+__all__ = ["DistributedFusedLamb", "distributed_fused_lamb", "distributed_fused_lamb_init"]

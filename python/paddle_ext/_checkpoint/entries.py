@@ -1,0 +1,118 @@
+"""The live tensors that a checkpoint covers, and how they match the saved ones."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from paddle_ext import _host
+from paddle_ext._optimizer.shard import Piece, Shard
+
+
+@dataclass(frozen=True)
+class Entry:
+    handle: Any  # see _host.view
+    name: str | None  # structured; None without a model
+    shape: tuple[int, ...]
+    dtype: str
+    group: int | None  # None for a tensor that only the model knows
+    piece: Piece | None  # None unless it is trained
+    is_buffer: bool  # may differ between ranks, like a batch norm's statistics
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "shape": self.shape, "dtype": self.dtype, "group": self.group}
+
+
+def live_entries(shard: Shard, model: Any) -> list[Entry]:
+    """The optimizer's parameters in order, then the rest of the model."""
+    if model is not None and not hasattr(model, "named_sublayers"):
+        raise TypeError(f"model must be a paddle.nn.Layer, got a {type(model).__name__}")
+    named: dict[Any, tuple[str, Any]] = {}
+    for name, tensor in ({} if model is None else model.state_dict()).items():
+        named.setdefault(_host.handle_of(tensor), (name, tensor))  # a tied one by its first name
+    buffers = set() if model is None else _buffers(model)
+
+    entries = []
+    outside = 0
+    for position, member in enumerate(shard.recipe.members):
+        name, _ = named.pop(member.handle, (None, None))
+        if model is not None and name is None:
+            name, outside = f"<parameter {outside} outside the model>", outside + 1
+        piece = shard.pieces.get(position)
+        shape, dtype = _outline(member.handle)
+        is_buffer = piece is None and (model is None or member.handle in buffers)
+        entries.append(
+            Entry(member.handle, name, shape, dtype, member.group.index, piece, is_buffer)
+        )
+    for handle, (name, _) in named.items():
+        entries.append(Entry(handle, name, *_outline(handle), None, None, handle in buffers))
+    return entries
+
+
+def _outline(handle: Any) -> tuple[tuple[int, ...], str]:
+    values = _host.view(handle)
+    return values.shape, "bfloat16" if values.dtype == "uint16" else values.dtype.name
+
+
+def _buffers(model: Any) -> set[Any]:
+    # Paddle's norm layers keep their running statistics as frozen parameters.
+    statistics = (
+        p for name, p in model.named_parameters() if name.endswith(("_mean", "_variance"))
+    )
+    persistent = {id(tensor) for tensor in model.state_dict().values()}
+    return {_host.handle_of(t) for t in (*model.buffers(), *statistics) if id(t) in persistent}
+
+
+def match(live: Sequence[Entry], saved: Sequence[dict[str, Any]]) -> list[int]:
+    """For each live entry, the index of its saved one."""
+    by_name = live[0].name is not None
+    indices = _match_names(live, saved) if by_name else _match_positions(live, saved)
+    for position, (entry, index) in enumerate(zip(live, indices, strict=True)):
+        label = f"'{entry.name}'" if by_name else f"parameters[{position}]"
+        record = saved[index]
+        if (list(entry.shape), entry.dtype) != (record["shape"], record["dtype"]):
+            raise ValueError(
+                f"{label} is {entry.dtype}{list(entry.shape)}, "
+                f"but was saved as {record['dtype']}{record['shape']}"
+            )
+        if not by_name and entry.group != record["group"]:
+            raise ValueError(
+                f"{label} is in group {entry.group}, but was saved in group {record['group']}. "
+                "To change the grouping, save and load with model="
+            )
+    return indices
+
+
+def _match_names(live: Sequence[Entry], saved: Sequence[dict[str, Any]]) -> list[int]:
+    if saved[0]["name"] is None:
+        raise ValueError("it was saved without model=, so it has no names; load it without model=")
+    indices = {record["name"]: index for index, record in enumerate(saved)}
+    names = {entry.name for entry in live}
+    for odd, problem in (
+        (names - indices.keys(), "lacks"),
+        (indices.keys() - names, "has an extra"),
+    ):
+        if odd:
+            more = f" (and {len(odd) - 1} more)" if len(odd) > 1 else ""
+            raise ValueError(f"compared with the model, it {problem} '{min(map(str, odd))}'{more}")
+    return [indices[entry.name] for entry in live]
+
+
+def _match_positions(live: Sequence[Entry], saved: Sequence[dict[str, Any]]) -> list[int]:
+    count = sum(record["group"] is not None for record in saved)
+    if count != len(live):
+        raise ValueError(f"it has {count} parameters, but the optimizer has {len(live)}")
+    if count < len(saved):
+        warnings.warn(
+            f"'{saved[count]['name']}' and the checkpoint's other {len(saved) - count - 1} tensors "
+            "that only the model knows are not loaded; pass model= to load them",
+            stacklevel=2,
+        )
+    return list(range(count))

@@ -1,0 +1,73 @@
+"""manifest.json, which describes a checkpoint. Replacing it is what commits a save."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .tensor_file import checksum
+
+NAME = "manifest.json"
+FORMAT = "paddle_ext.checkpoint"
+VERSION = 1
+
+
+def _plain(value: Any) -> Any:
+    """A scheduler's state may hold NumPy numbers and tensors."""
+    if not hasattr(value, "__array__"):
+        raise ValueError(f"the scheduler's state holds a {type(value).__name__}, which JSON cannot")
+    return np.asarray(value).tolist()
+
+
+def _canonical(content: Any) -> str:
+    return json.dumps(content, separators=(",", ":"), default=_plain)
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the names in it survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
+    text = _canonical(content)
+    head = {"format": FORMAT, "version": VERSION, "checksum": checksum(text.encode())}
+    with path.open("x", encoding="utf-8") as file:
+        file.write(f'{_canonical(head)[:-1]},"content":{text}}}\n')
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def is_foreign(folder: Path) -> bool:
+    """Whether a save would overwrite somebody else's file. A damaged one of ours may go."""
+    path = folder / NAME
+    return path.exists() and path.stat().st_size > 0 and FORMAT.encode() not in path.read_bytes()
+
+
+def read(folder: Path) -> dict[str, Any]:
+    path = folder / NAME
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(f"{folder} holds no checkpoint: {path} is missing") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is corrupt or truncated: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{path} is not the manifest of a paddle_ext checkpoint")
+    version = document.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, newer than {VERSION}; upgrade paddle_ext"
+        )
+    content = document.get("content")
+    if version != VERSION or checksum(_canonical(content).encode()) != document.get("checksum"):
+        raise ValueError(f"{path} is corrupt: it does not match its checksum")
+    assert isinstance(content, dict)
+    return content

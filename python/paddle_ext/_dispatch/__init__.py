@@ -1,0 +1,64 @@
+"""Sends each call of a generated function to the mode that Paddle is in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+# Paddle comes first: our binaries link to the libraries that importing it loads.
+import paddle
+from paddle.framework import in_dynamic_mode, in_pir_mode
+
+from paddle_ext import _native
+
+from . import autograd, old_ir, static
+from .schema import Attribute, Backward, Schema, Slot
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Op:
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self._returned = [i for i, slot in enumerate(schema.outputs) if not slot.intermediate]
+
+    def __call__(self, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Any]:
+        schema = self.schema
+        if not in_dynamic_mode():
+            inputs = static.checked_inputs(schema, inputs)
+            if in_pir_mode():
+                outputs = schema.native.build_pir(inputs, attributes)
+            else:
+                outputs = old_ir.append_op(schema, inputs, attributes)
+        elif schema.backward and autograd.is_needed(schema.backward, inputs):
+            outputs = autograd.run(schema, inputs, attributes)
+        else:
+            outputs = schema.native.run_eager(inputs, attributes, False)
+        return [outputs[index] for index in self._returned]
+
+
+class Library:
+    """A compiled library of ops, as its generated Python module sees it."""
+
+    def __init__(self, path: Path) -> None:
+        self._native_ops = _native.load_library(str(path))
+
+    def define(
+        self,
+        op_type: str,
+        *,
+        inputs: tuple[Slot, ...],
+        attributes: tuple[Attribute, ...],
+        outputs: tuple[Slot, ...],
+        backward: Backward | None = None,
+    ) -> Op:
+        schema = Schema(op_type, self._native_ops[op_type], inputs, attributes, outputs, backward)
+        old_ir.declare(schema)
+        return Op(schema)
+
+    @staticmethod
+    def function(generated: _Function) -> _Function:
+        """Tells to_static to call the function as it is: it already works in every mode."""
+        paddle.jit.not_to_static(generated)
+        return generated

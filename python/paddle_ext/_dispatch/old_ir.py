@@ -1,0 +1,167 @@
+"""Our ops in the old IR: their slots, their shapes while a program is built, and their gradients.
+
+Paddle ships no headers for these parts of an old op, and its custom ops cannot have list outputs or
+plain slot names. So the C++ registry holds only a shell (runtime/old_ir.cc), and the two functions
+through which Python asks it for shapes and gradients are wrapped. Other ops pass through untouched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import paddle
+from paddle.base import core, unique_name
+from paddle.base.framework import OpProtoHolder
+from paddle.base.proto import framework_pb2
+
+from .schema import Attribute, Schema, Slot
+
+# Each attribute type's name in the old IR, and the setter that stores a value as exactly that.
+_ATTRIBUTE_TYPES = {
+    "Bool": ("BOOLEAN", "_set_bool_attr"),
+    "Int": ("INT", "_set_int32_attr"),
+    "Long": ("LONG", "_set_int64_attr"),
+    "Float": ("FLOAT", "_set_float32_attr"),
+    "Double": ("FLOAT64", "_set_float64_attr"),
+    "String": ("STRING", "_set_str_attr"),
+    "Ints": ("INTS", "_set_int32s_attr"),
+    "Longs": ("LONGS", "_set_int64s_attr"),
+    "Floats": ("FLOATS", "_set_float32s_attr"),
+    "Strings": ("STRINGS", "_set_strs_attr"),
+}
+# The executor runs independent ops in any order, which differs between ranks. Collectives all claim
+# to write this variable, which keeps them in program order.
+_ORDER = "paddle_ext.collective_order"
+
+_schemas: dict[str, Schema] = {}
+_stock_infer_shape = core.OpDesc.infer_shape
+_stock_get_grad_op_desc = core.get_grad_op_desc
+
+
+def declare(schema: Schema) -> None:
+    proto = framework_pb2.OpProto(type=schema.type, comment="")
+    for field, slots in ((proto.inputs, schema.inputs), (proto.outputs, schema.outputs)):
+        for slot in slots:
+            field.add(
+                name=slot.legacy_name,
+                comment="",
+                duplicable=slot.is_list,
+                dispensable=slot.optional,
+            )
+    for attribute in schema.attributes:
+        proto.attrs.add(name=attribute.name, type=_ATTRIBUTE_TYPES[attribute.type][0], comment="")
+    # The role, the call stack and the like, which every op carries.
+    proto.attrs.extend(OpProtoHolder.instance().get_op_proto("relu").attrs)
+    OpProtoHolder.instance().op_proto_map[schema.type] = proto
+    _schemas[schema.type] = schema
+
+
+def append_op(schema: Schema, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Any]:
+    metas = (s.map(lambda v: _meta(v.desc), x) for s, x in zip(schema.inputs, inputs, strict=True))
+    inferred = schema.native.infer_old_ir(tuple(metas), attributes)
+    block = paddle.static.default_main_program().current_block()
+
+    def new_output(slot: Slot, meta: Any) -> Any:
+        def new_variable(_: object) -> Any:
+            name = unique_name.generate(f"{schema.type}.{slot.name}")
+            return block.create_var(name=name, stop_gradient=schema.backward is None)
+
+        return slot.map(new_variable, meta) if slot.updates is None else inputs[slot.updates]
+
+    outputs = [new_output(*pair) for pair in zip(schema.outputs, inferred, strict=True)]
+    block.append_op(
+        type=schema.type,
+        inputs=_by_slot(schema.inputs, inputs),
+        outputs=_by_slot(schema.outputs, outputs),
+        attrs={a.name: value for a, value in zip(schema.attributes, attributes, strict=True)},
+    )
+    return outputs
+
+
+def _by_slot(slots: tuple[Slot, ...], values: Any) -> dict[str, list[Any]]:
+    return {s.legacy_name: list(s.items(v)) for s, v in zip(slots, values, strict=True)}
+
+
+def _meta(variable: Any) -> tuple[list[int], int]:
+    return variable.shape(), int(variable.dtype())
+
+
+def _set_attribute(op: Any, attribute: Attribute, value: Any) -> None:
+    getattr(op, _ATTRIBUTE_TYPES[attribute.type][1])(attribute.name, value)
+
+
+def _infer_shape(op: Any, block: Any) -> None:
+    """Runs for every op that is appended, whether by our function, by hand or by backward."""
+    schema = _schemas.get(op.type())
+    if schema is None:
+        _stock_infer_shape(op, block)
+        return
+    if schema.native.collective:
+        block.var(_ORDER.encode()).set_dtype(core.VarDesc.VarType.BOOL)
+        op.set_output("Order", [_ORDER])
+    for attribute in schema.attributes:
+        if op.has_attr(attribute.name):
+            continue
+        if attribute.default is None:
+            raise ValueError(f"{schema.native.name}: the attribute {attribute.name} is missing")
+        _set_attribute(op, attribute, attribute.default)
+
+    def variables(slot: Slot, names: dict[str, list[str]]) -> list[Any]:
+        return [block.find_var_recursive(name.encode()) for name in names.get(slot.legacy_name, ())]
+
+    inferred = schema.native.infer_old_ir(
+        tuple(
+            slot.pack([_meta(v) for v in variables(slot, op.inputs())]) for slot in schema.inputs
+        ),
+        tuple(op.attr(attribute.name) for attribute in schema.attributes),
+    )
+    for slot, metas in zip(schema.outputs, inferred, strict=True):
+        targets = variables(slot, op.outputs())
+        if metas is None or not targets:
+            op.remove_output(slot.legacy_name)  # an empty slot would translate to an empty list
+        for variable, (shape, dtype) in zip(targets, slot.items(metas), strict=False):
+            variable.set_shape(shape)
+            variable.set_dtype(core.VarDesc.VarType(dtype))
+
+
+def _get_grad_op_desc(
+    op: Any, no_grad: Collection[str], sub_blocks: Any
+) -> tuple[list[Any], dict[str, str]]:
+    schema = _schemas.get(op.type())
+    if schema is None:
+        return _stock_get_grad_op_desc(op, no_grad, sub_blocks)  # type: ignore[no-any-return]
+    backward = schema.backward
+    if backward is None:
+        return [], {}
+
+    suffix = core.grad_var_suffix()
+    inputs = [op.inputs().get(slot.legacy_name, []) for slot in schema.inputs]
+    outputs = [op.outputs().get(slot.legacy_name, []) for slot in schema.outputs]
+    sides = {
+        "Input": inputs,
+        "Output": outputs,
+        "OutputGrad": [[name + suffix for name in names] for names in outputs],
+    }
+    grad_op = core.OpDesc()
+    grad_op.set_type(backward.op.type)
+    for slot, (kind, index) in zip(backward.op.inputs, backward.sources, strict=True):
+        grad_op.set_input(slot.legacy_name, sides[kind][index])
+    for attribute in backward.op.attributes:
+        _set_attribute(grad_op, attribute, op.attr(attribute.name))
+
+    # A kernel always has somewhere to write: a gradient that nobody wants goes to a spare name.
+    grad_to_var = {}
+    for slot, index in zip(backward.op.outputs, backward.gradient_of, strict=True):
+        wanted = {name + suffix: name for name in inputs[index] if name + suffix not in no_grad}
+        grad_to_var.update(wanted)
+        names = [name + suffix for name in inputs[index]]
+        spare = f"{backward.op.type}.unwanted"
+        grad_op.set_output(
+            slot.legacy_name, [n if n in wanted else unique_name.generate(spare) for n in names]
+        )
+    return ([grad_op] if grad_to_var else []), grad_to_var
+
+
+core.OpDesc.infer_shape = _infer_shape
+core.get_grad_op_desc = _get_grad_op_desc

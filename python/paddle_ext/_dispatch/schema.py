@@ -1,0 +1,65 @@
+"""An op's signature, as generated modules state it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from paddle_ext import _native
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    legacy_name: str
+    is_list: bool = False
+    optional: bool = False
+    intermediate: bool = False
+    updates: int | None = None  # the input that this output changes in place
+
+    def items(self, value: Any) -> Sequence[Any]:
+        """The tensors in an argument or a result, which is None, a tensor or a list."""
+        if value is None:
+            return ()
+        return value if self.is_list and isinstance(value, (list, tuple)) else (value,)
+
+    def pack(self, items: Sequence[Any]) -> Any:
+        """The inverse of `items`."""
+        if not items:
+            return None
+        return list(items) if self.is_list else items[0]
+
+    def map(self, function: Callable[[Any], Any], value: Any) -> Any:
+        if value is None:
+            return None
+        return [function(item) for item in value] if self.is_list else function(value)
+
+    def label(self, index: int) -> str:
+        return f"{self.name}[{index}]" if self.is_list else self.name
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    type: str
+    default: Any = None
+
+
+@dataclass(frozen=True)
+class Backward:
+    op: Schema
+    # For each of its inputs, the forward op's slot that feeds it.
+    sources: tuple[tuple[Literal["Input", "Output", "OutputGrad"], int], ...]
+    attributes: tuple[int, ...]  # indices into the forward op's
+    gradient_of: tuple[int, ...]  # for each of its outputs, the forward op's input
+
+
+@dataclass(frozen=True)
+class Schema:
+    type: str
+    native: _native.Op
+    inputs: tuple[Slot, ...]
+    attributes: tuple[Attribute, ...]
+    outputs: tuple[Slot, ...]
+    backward: Backward | None

@@ -1,0 +1,174 @@
+"""The optimizer in a static graph: PIR or the old IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import static
+from paddle.base import core, unique_name
+from paddle.framework import in_pir_mode
+
+from paddle_ext import _host
+from paddle_ext._dispatch.static import identity
+
+from . import state
+from .members import Groups, rate_reader
+from .ranks import Ranks
+from .settings import Settings
+
+
+class GraphTrainer:
+    """Adds the state to the default startup program, and the update to the default main one."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        ranks: Ranks,
+        groups: Groups,
+        params: Sequence[Any],
+        params_grads: Sequence[tuple[Any, Any]],
+    ) -> None:
+        grads = _grads_by_name(params_grads)
+        listed = {param.name for param in params}
+        params = [*params, *(param for param, _ in params_grads if param.name not in listed)]
+        # Another rank's graph may have a gradient that this one lacks.
+        members = tuple(
+            groups.member(p, trained=not p.stop_gradient and (p.name in grads or ranks.size > 1))
+            for p in params
+        )
+        self.recipe = state.Recipe(settings, ranks, members)
+        self._params = [p for p, member in zip(params, members, strict=True) if member.trained]
+        self._grads = [grads.get(param.name) for param in self._params]
+        self.handles: dict[str, Any] = {}
+        self.masters: list[Any] = []
+
+    def append(self, learning_rate: Any, scale: Any) -> Any:
+        """`scale` is None, a number or a variable. Returns the update op's outputs."""
+        with _in_startup():
+            needed = [m.trained or self.recipe.ranks.size > 1 for m in self.recipe.members]
+            initial = _initial_values([member.name for member in self.recipe.members], needed)
+            tensors, init = state.create(self.recipe, initial, None)
+            self.masters = init.master_param_out
+            if isinstance(scale, float):
+                tensors["global_scale"] = paddle.full([1], scale, "float32")
+            self.handles = {name: _keep(name, tensor) for name, tensor in tensors.items()}
+        inputs = {name: _declare(self.handles[name], tensors[name]) for name in tensors}
+        if scale is not None and not isinstance(scale, float):
+            inputs["global_scale"] = scale
+            self.handles["global_scale"] = _host.handle_of(scale)
+
+        rates = rate_reader(self.recipe.trained, self._params)()
+        with _as_optimizer():
+            grads = _own_persistent_grads(self._params, self._grads)
+            return state.update(
+                self.recipe, self._params, grads, rates, **inputs, learning_rate=learning_rate
+            )
+
+    def refresh(self) -> bool:
+        """A graph's parameters cannot change."""
+        return False
+
+
+def parameters_in_order() -> list[Any]:
+    """The main program's parameters as they were created, which is how a Layer lists them."""
+    params: list[Any] = static.default_main_program().global_block().all_parameters()
+    if in_pir_mode():  # which puts each new parameter first
+        order = {name: index for index, name in enumerate(_set_in_pir_startup())}
+        params.sort(key=lambda param: order.get(param.name, len(order)))
+    return params
+
+
+def _set_in_pir_startup() -> list[str]:
+    ops = static.default_startup_program().global_block().ops
+    return [op.attrs()["parameter_name"] for op in ops if op.name() == "builtin.set_parameter"]
+
+
+def _grads_by_name(params_grads: Sequence[tuple[Any, Any]]) -> dict[str, Any]:
+    grads = {}
+    for param, grad in params_grads:
+        if param.name in grads:
+            raise ValueError(f"params_grads repeats '{param.name}'. List a tied parameter once")
+        if grad is None:
+            continue
+        sparse = grad.is_selected_row_type() if in_pir_mode() else grad.type.name == "SELECTED_ROWS"
+        if sparse:
+            raise TypeError(
+                f"the gradient of '{param.name}' is sparse, which is not supported; "
+                "build its layer with sparse=False"
+            )
+        grads[param.name] = grad
+    return grads
+
+
+@contextmanager
+def _in_startup() -> Iterator[None]:
+    startup = static.default_startup_program()
+    with static.program_guard(startup, startup):
+        yield
+
+
+@contextmanager
+def _as_optimizer() -> Iterator[None]:
+    """Marks old-IR ops so that `clone(for_test=True)` drops them."""
+    if in_pir_mode():
+        yield
+    else:
+        with static.default_main_program()._optimized_guard([]), static.name_scope("optimizer"):
+            yield
+
+
+def _initial_values(names: Sequence[str], needed: Sequence[bool]) -> list[Any]:
+    block = static.default_startup_program().global_block()
+    known = set(_set_in_pir_startup() if in_pir_mode() else block.vars)
+    values = []
+    for name, is_needed in zip(names, needed, strict=True):
+        if is_needed and name not in known:
+            raise ValueError(
+                f"the startup program does not initialise '{name}'. Call minimize inside the "
+                "model's program_guard, or pass it the model's startup_program"
+            )
+        # In PIR the initialiser's own result cannot feed a list once its name is in the scope.
+        read = paddle._pir_ops.parameter if in_pir_mode() else block.var
+        values.append(read(name) if is_needed else None)
+    return values
+
+
+def _keep(kind: str, tensor: Any) -> str:
+    """Makes a startup tensor outlive the run, and returns its name in the scope."""
+    tensor.persistable = True
+    if not in_pir_mode():
+        return str(tensor.name)
+    name = str(unique_name.generate(f"fused_lamb_{kind}"))
+    paddle._pir_ops.set_persistable_value(tensor, name)
+    return name
+
+
+def _declare(name: str, like: Any) -> Any:
+    """A persistent tensor of the main program."""
+    if in_pir_mode():
+        # Not static.data, whose cost grows with the size of the program.
+        tensor = paddle._pir_ops.data(name, like.shape, like.dtype, core.Place())
+        tensor.persistable = True
+        return tensor
+    block = static.default_main_program().global_block()
+    return block.create_var(
+        name=name, shape=like.shape, dtype=like.dtype, persistable=True, stop_gradient=True
+    )
+
+
+def _own_persistent_grads(params: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+    """Persistent, so that backward writes straight into the flat buffer from the second step on."""
+    seen = set()
+    result = []
+    for param, grad in zip(params, grads, strict=True):
+        if grad is None:  # declared but never written, which the op takes as no gradient
+            grad = _declare(unique_name.generate(f"{param.name}.no_grad"), param)
+        elif identity(grad) in seen:
+            grad = paddle.assign(grad)
+        seen.add(identity(grad))
+        grad.persistable = True
+        result.append(grad)
+    return result

@@ -1,0 +1,250 @@
+"""The optimizer class."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle import static
+from paddle.base import core
+from paddle.base.dygraph.base import in_to_static_mode
+from paddle.base.layer_helper import LayerHelper
+from paddle.framework import in_dynamic_mode, in_pir_mode
+from paddle.optimizer.lr import LRScheduler
+
+from paddle_ext import _checkpoint, _host
+
+from . import graph, lamb_dict, ranks, settings
+from .dygraph import DygraphTrainer
+from .members import Groups
+from .shard import Shard
+
+
+class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
+    """LAMB over all parameters in one op, with its state sharded over the ranks.
+
+    It computes what `paddle.optimizer.Lamb(always_adapt=True)` does, and also broadcasts the
+    parameters at the start, averages gradients over ranks, and skips non-finite steps. The
+    arguments are those of `paddle.incubate.DistributedFusedLamb`, plus `group`.
+
+    Args:
+        learning_rate: A number or a scheduler.
+        lamb_weight_decay: The decoupled weight decay.
+        beta1: Decay rate of the first moment.
+        beta2: Decay rate of the second moment.
+        epsilon: Added to the root of the second moment.
+        parameters: Parameters, or groups of them: dicts with `params` and optionally
+            `learning_rate` (a multiplier), `weight_decay` and `exclude_from_weight_decay_fn`.
+            Required in dygraph.
+        grad_clip: A `paddle.nn.ClipGradByGlobalNorm`, which spans all groups and ranks.
+        exclude_from_weight_decay_fn: Takes a parameter, and returns true to leave it undecayed.
+        clip_after_allreduce: Whether to clip the reduced gradient, or each rank's own.
+        is_grad_scaled_by_nranks: Pass True if the loss is divided by the number of ranks already.
+            Gradients are then summed; by default they are averaged.
+        alignment: Each parameter starts at a multiple of this many bytes, a power of two.
+        use_master_param_norm: Whether a half parameter's norm is its float32 master's or its own.
+        gradient_accumulation_steps: How many steps' gradients are summed for each update.
+        use_master_acc_grad: Whether half gradients are accumulated in float32.
+        nproc_per_node: Shards the state over this many consecutive ranks only, and repeats it
+            on each such node.
+        use_hierarchical_allreduce: With `nproc_per_node`, reduces within each node first.
+        name: Unused, as in Paddle.
+        group: The ranks that train together. By default, all of them.
+    """
+
+    # Tells paddle.static.amp to hand over the loss scale and to read `_found_inf`.
+    _supports_check_nan_inf = True
+
+    def __init__(
+        self,
+        learning_rate: float | LRScheduler = 0.001,
+        lamb_weight_decay: float | None = 0.01,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-6,
+        parameters: Iterable[paddle.Tensor] | Iterable[Mapping[str, Any]] | None = None,
+        grad_clip: paddle.nn.ClipGradByGlobalNorm | None = None,
+        exclude_from_weight_decay_fn: Callable[[paddle.Tensor], bool] | None = None,
+        clip_after_allreduce: bool = True,
+        is_grad_scaled_by_nranks: bool | None = None,
+        alignment: int | None = 128,
+        use_master_param_norm: bool = True,
+        gradient_accumulation_steps: int = 1,
+        use_master_acc_grad: bool = True,
+        nproc_per_node: int | None = None,
+        use_hierarchical_allreduce: bool = False,
+        name: str | None = None,
+        group: Any = None,
+    ) -> None:
+        flag = settings.flag
+        self._settings = settings.Settings(
+            settings.number("lamb_weight_decay", lamb_weight_decay or 0.0),
+            settings.beta("beta1", beta1),
+            settings.beta("beta2", beta2),
+            settings.number("epsilon", epsilon, minimum=0),
+            settings.clip_norm(grad_clip),
+            flag("clip_after_allreduce", clip_after_allreduce),
+            flag("is_grad_scaled_by_nranks", is_grad_scaled_by_nranks or False),
+            settings.alignment(alignment),
+            flag("use_master_param_norm", use_master_param_norm),
+            settings.integer("gradient_accumulation_steps", gradient_accumulation_steps, minimum=1),
+            flag("use_master_acc_grad", use_master_acc_grad),
+        )
+        if not isinstance(learning_rate, LRScheduler):
+            learning_rate = settings.number("learning_rate", learning_rate, minimum=0)
+        if parameters is None and in_dynamic_mode():
+            raise ValueError("parameters is required in dygraph; pass model.parameters()")
+        self._groups = Groups(parameters, self._settings, exclude_from_weight_decay_fn)
+        # The base class sees one plain list: it would turn a group's decay into a regularizer.
+        super().__init__(learning_rate, self._groups.parameters, name=name)
+        hierarchical = flag("use_hierarchical_allreduce", use_hierarchical_allreduce)
+        self._ranks = ranks.connect(group, nproc_per_node, hierarchical)
+
+        self._scale: Any = None
+        self._found_inf: Any = None
+        self._stop_update: Any = None
+        self._trainer: DygraphTrainer | graph.GraphTrainer | None = None
+        if in_dynamic_mode():
+            self._trainer = DygraphTrainer(self._settings, self._ranks, self._groups)
+        elif is_grad_scaled_by_nranks is None and self._ranks.size > 1 and not in_pir_mode():
+            warnings.warn(
+                "gradients are averaged over the ranks, where paddle.incubate.DistributedFusedLamb "
+                "summed them. Pass is_grad_scaled_by_nranks=True if your loss is divided by the "
+                "number of ranks already, and False otherwise",
+                stacklevel=2,
+            )
+
+    @property
+    def grad_norm(self) -> float:
+        """The last step's global gradient norm: reduced and unscaled, before a clip of that."""
+        return float(_host.view(self._started().handles["grad_norm"])[0])
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were skipped because a gradient was not finite."""
+        return int(_host.view(self._started().handles["skipped_steps"])[0])
+
+    @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+    def step(self) -> None:
+        """Updates the parameters from their gradients, in dygraph. Every rank must call it."""
+        self._step(None)
+
+    @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        """Zeroes the gradients or, if `set_to_zero` is false, drops them."""
+        self._dygraph("clear_grad").clear_grad(set_to_zero)
+
+    def apply_gradients(self, params_grads: Sequence[tuple[Any, Any]]) -> list[Any]:
+        """Updates with these gradients, or in a static graph adds the ops that do."""
+        if in_dynamic_mode():
+            self._step(dict(params_grads))
+            return []
+        if self._trainer is not None:
+            raise RuntimeError(
+                "this optimizer is in use already, in dygraph or in a program. Create one for each "
+                "call of minimize, after paddle.enable_static()"
+            )
+        params = self._parameter_list or graph.parameters_in_order()
+        trainer = graph.GraphTrainer(
+            self._settings, self._ranks, self._groups, params, params_grads
+        )
+        self.helper = LayerHelper(type(self).__name__)
+        # The rate's dtype, which would otherwise follow the first parameter's or the loss's.
+        self._dtype = core.DataType.FLOAT32 if in_pir_mode() else core.VarDesc.VarType.FP32
+        self._create_global_learning_rate()
+        result = trainer.append(self._global_learning_rate(), self._scale)
+        self._trainer = trainer
+        self._found_inf, self._stop_update = result.found_inf, result.stop_update
+        return [result.found_inf.get_defining_op() if in_pir_mode() else result.found_inf.op]
+
+    def save(self, folder: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
+        """Saves weights and optimizer state, atomically. Every rank must call it.
+
+        With `model`, tensors are saved under its structured names, frozen weights and buffers too.
+        """
+        _checkpoint.save(Path(folder), self._shard(refresh=True), model, self._scheduler())
+
+    def load(self, folder: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
+        """Loads what `save` wrote, from any number of ranks. Every rank must call it.
+
+        With `model`, tensors match by its structured names; otherwise by position and shape. A
+        checkpoint that is damaged or does not fit raises, and leaves the live state untouched.
+        """
+        _checkpoint.load(Path(folder), self._shard(refresh=True), model, self._scheduler())
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's share of the state, under the keys of `paddle.optimizer.Lamb`."""
+        # Laying the state out again is collective, and scripts call this on one rank only.
+        state = lamb_dict.export(self._shard(refresh=self._ranks.size == 1))
+        if (scheduler := self._scheduler()) is not None:
+            state["LR_Scheduler"] = scheduler.state_dict()
+        return state
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes this rank's `state_dict`, or a whole one: a single process's or a stock Lamb's."""
+        shard = self._shard(refresh=True)
+        try:
+            apply = lamb_dict.plan_import(shard, state_dict)
+        except ValueError as error:
+            raise ValueError(f"cannot use this state_dict: {error}") from None
+        apply()
+        if (scheduler := self._scheduler()) is not None and "LR_Scheduler" in state_dict:
+            scheduler.set_state_dict(state_dict["LR_Scheduler"])
+
+    load_state_dict = set_state_dict
+
+    def _apply_optimize(
+        self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
+    ) -> list[Any]:
+        if in_dynamic_mode():
+            return self.apply_gradients(params_grads)
+        with static.program_guard(loss.block.program, startup_program):
+            return self.apply_gradients(params_grads)
+
+    def _set_scale(self, scale: Any) -> None:
+        """Sets the loss scale that gradients are divided by, as on the stock class."""
+        if isinstance(scale, (int, float)):
+            scale = settings.number("scale", scale)
+        if isinstance(self._trainer, DygraphTrainer):
+            tensor = paddle.full([1], scale, "float32") if isinstance(scale, float) else scale
+            self._trainer.handles["global_scale"] = tensor
+        elif self._trainer is not None:
+            raise RuntimeError("set the loss scale before minimize")
+        self._scale = scale
+
+    def _get_stop_update_var(self) -> Any:
+        return self._stop_update if self._settings.gradient_accumulation_steps > 1 else False
+
+    def _step(self, grads: dict[Any, Any] | None) -> None:
+        # GradScaler leaves what this rank found here, and afterwards reads what all ranks found.
+        found = self._get_auxiliary_var("found_inf")
+        skip = None
+        if found is not None and found is not self._found_inf:
+            skip = paddle.full([1], bool(found), "bool")
+        self._found_inf = self._dygraph("step").step(self.get_lr(), skip, grads)
+        self._set_auxiliary_var("found_inf", self._found_inf)
+
+    def _dygraph(self, method: str) -> DygraphTrainer:
+        if in_to_static_mode() and not in_dynamic_mode():
+            raise RuntimeError(f"call {method} outside the function that to_static converts")
+        if not (in_dynamic_mode() and isinstance(self._trainer, DygraphTrainer)):
+            raise RuntimeError(f"{method} is for dygraph; in a static graph, call minimize")
+        return self._trainer
+
+    def _started(self) -> DygraphTrainer | graph.GraphTrainer:
+        if self._trainer is None:
+            raise RuntimeError("there is no state yet: call minimize, and run the startup program")
+        return self._trainer
+
+    def _shard(self, *, refresh: bool) -> Shard:
+        trainer = self._started()
+        if refresh:
+            trainer.refresh()
+        return Shard(trainer.recipe, trainer.handles)
+
+    def _scheduler(self) -> LRScheduler | None:
+        return self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None

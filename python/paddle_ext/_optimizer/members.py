@@ -1,0 +1,151 @@
+"""The optimizer's parameters, each with the rate and decay of its group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter, itemgetter
+from types import SimpleNamespace
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from paddle_ext import _host
+
+from .settings import Settings, number
+
+Exclusion = Callable[[Any], bool] | None
+
+_TENSORS = (core.eager.Tensor, paddle.pir.Value, paddle.static.Variable)
+_DECAY_KEYS = ("lamb_weight_decay", "weight_decay")
+_GROUP_KEYS = ("params", "learning_rate", *_DECAY_KEYS, "exclude_from_weight_decay_fn")
+_SHARED_KEYS = ("beta1", "beta2", "epsilon")
+
+
+@dataclass(frozen=True)
+class Group:
+    index: int
+    rate: float | None  # None leaves it to each parameter's ParamAttr
+    decay: float
+    exclude: Exclusion
+
+
+@dataclass(frozen=True)
+class Member:
+    handle: Any  # see _host.view
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    group: Group
+    trained: bool
+    decayed: bool
+
+    @property
+    def half(self) -> bool:
+        return self.dtype != "float32"
+
+
+class Groups:
+    """What the `parameters` argument says, whether it is a plain list or a list of groups."""
+
+    def __init__(self, parameters: Any, settings: Settings, exclude: Exclusion) -> None:
+        self._settings = settings
+        self._default = Group(0, None, settings.lamb_weight_decay, _exclusion(exclude))
+        self._by_key: dict[object, Group] = {}  # a dygraph tensor hashes by identity
+        self.parameters: list[Any] | None = None
+        if parameters is None:
+            return
+        entries = _as_list("parameters", parameters)
+        if not entries or not isinstance(entries[0], Mapping):
+            entries = [{"params": entries}]
+        self.parameters = []
+        for index, entry in enumerate(entries):
+            group = self._read_group(index, entry)
+            params = entry["params"]
+            for param in _as_list("params", [params] if isinstance(params, _TENSORS) else params):
+                self._add(param, group, self.parameters)
+        if not self.parameters:
+            raise ValueError("parameters is empty")
+
+    def member(self, param: Any, *, trained: bool) -> Member:
+        group = self._by_key.get(_host.handle_of(param), self._default)
+        if trained:
+            self._refuse_unsupported(param)
+        return Member(
+            handle=_host.handle_of(param),
+            name=param.name,
+            shape=tuple(param.shape),
+            dtype=_host.dtype_name(param.dtype),
+            group=group,
+            trained=trained,
+            decayed=trained and not (group.exclude is not None and group.exclude(param)),
+        )
+
+    def _add(self, param: Any, group: Group, parameters: list[Any]) -> None:
+        if not isinstance(param, _TENSORS):
+            raise TypeError(f"parameters[{len(parameters)}] must be a parameter, got {param!r}")
+        if _host.handle_of(param) in self._by_key:
+            raise ValueError(
+                f"parameters[{len(parameters)}] repeats '{param.name}'. List a tied parameter once"
+            )
+        self._by_key[_host.handle_of(param)] = group
+        parameters.append(param)
+
+    def _read_group(self, index: int, entry: Any) -> Group:
+        where = f"parameters[{index}]"
+        if not isinstance(entry, Mapping) or "params" not in entry:
+            raise TypeError(f"{where} must be a parameter group: a dict with 'params'")
+        for key, value in entry.items():
+            repeats_shared = key in _SHARED_KEYS and value == getattr(self._settings, key)
+            if key not in _GROUP_KEYS and not repeats_shared:
+                raise ValueError(
+                    f"{where} sets {key} = {value!r}, but a group can only set {_GROUP_KEYS[1:]}"
+                )
+        decays = {number(f"{where}['{k}']", entry[k] or 0.0) for k in _DECAY_KEYS if k in entry}
+        if len(decays) > 1:
+            raise ValueError(f"{where} has two decays, {sorted(decays)}; give one of {_DECAY_KEYS}")
+        rate = entry.get("learning_rate")
+        return Group(
+            index,
+            None if rate is None else number(f"{where}['learning_rate']", rate, minimum=0),
+            decays.pop() if decays else self._default.decay,
+            _exclusion(entry.get("exclude_from_weight_decay_fn", self._default.exclude)),
+        )
+
+    def _refuse_unsupported(self, param: Any) -> None:
+        """Paddle's optimizers honour these, so ignoring one would change the result in silence."""
+        if getattr(param, "regularizer", None) is not None:
+            problem = "has a regularizer; give its decay in a parameter group instead"
+        elif self._settings.clip_norm is not None and not getattr(param, "need_clip", True):
+            problem = "has need_clip=False, but the clip covers all parameters"
+        elif hasattr(param, "main_grad"):
+            problem = "keeps its gradient in main_grad, which is not supported"
+        else:
+            return
+        raise ValueError(f"parameter '{param.name}' {problem}")
+
+
+def rate_reader(members: Sequence[Member], params: Sequence[Any]) -> Callable[[], list[float]]:
+    """Returns what multiplies the learning rate of each parameter, at the time of each call."""
+
+    def source(rate: float | None, param: Any) -> Any:
+        if rate is None and "learning_rate" in (getattr(param, "optimize_attr", None) or ()):
+            return param
+        return SimpleNamespace(optimize_attr={"learning_rate": 1.0 if rate is None else rate})
+
+    sources = [source(m.group.rate, param) for m, param in zip(members, params, strict=True)]
+    return lambda: list(map(itemgetter("learning_rate"), map(attrgetter("optimize_attr"), sources)))
+
+
+def _exclusion(function: Any) -> Exclusion:
+    if function is not None and not callable(function):
+        raise TypeError(f"exclude_from_weight_decay_fn must be callable, got {function!r}")
+    return function  # type: ignore[no-any-return]
+
+
+def _as_list(name: str, items: Any) -> list[Any]:
+    # A set's order differs between ranks.
+    if isinstance(items, (*_TENSORS, Mapping, set, str)) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a list, got a {type(items).__name__}")
+    return list(items)

@@ -1,0 +1,130 @@
+"""The ranks that train together, and how the state is spread over them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from paddle_ext._host import Array
+
+from .settings import integer
+
+_T = TypeVar("_T")
+_ALONE = -1  # in place of the id of a group of one, which Paddle cannot make
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    nshards: int = 1  # ranks that hold one copy of the state between them
+    ring_ids: tuple[int, ...] = ()  # as the op takes them
+
+    @property
+    def shard(self) -> int:
+        return self.rank % self.nshards
+
+    @property
+    def hierarchical(self) -> bool:
+        return len(self.ring_ids) == 3
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which travels as JSON."""
+        data = json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(data)]
+        longest = max(int(size[0]) for size in self._all_gather(np.array([len(data)])))
+        parts = self._all_gather(np.frombuffer(data.ljust(longest), np.uint8))
+        return [json.loads(part.tobytes()) for part in parts]
+
+    def together(self, action: Callable[[], _T]) -> _T:
+        """Runs `action` on every rank. If it raises on any, it raises on all, so none waits."""
+        try:
+            result = action()
+        except Exception as error:
+            self.gather([type(error).__name__, isinstance(error, OSError), str(error)])
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure is not None:
+                name, is_os_error, message = failure
+                kind = (
+                    OSError if is_os_error else ValueError if name == "ValueError" else RuntimeError
+                )
+                raise kind(f"rank {rank} failed: {message}")
+        return result
+
+    def sum_over_shards(self, values: Array) -> Array:
+        if self.nshards == 1:
+            return values
+        ring = self.ring_ids[0 if self.nshards == self.size else 1]
+        with _dygraph():
+            tensor = paddle.to_tensor(values)
+            dist.all_reduce(tensor, group=dist.get_group(ring))
+            return np.asarray(tensor.numpy())
+
+    def _all_gather(self, values: Array) -> list[Array]:
+        parts: list[Any] = []
+        with _dygraph():
+            dist.all_gather(parts, paddle.to_tensor(values), group=dist.get_group(self.ring_ids[0]))
+            return [part.numpy() for part in parts]
+
+
+def connect(group: Any, nproc_per_node: Any, hierarchical: bool) -> Ranks:
+    """Collective when `nproc_per_node` splits the ranks into nodes."""
+    if group is not None and not isinstance(group, dist.communication.group.Group):
+        raise TypeError(f"group must come from paddle.distributed.new_group, got {group!r}")
+    everyone = list(range(dist.get_world_size()))
+    members = everyone if group is None else list(group.ranks)
+    if dist.get_rank() not in members:
+        raise ValueError(f"group has the ranks {members}, but this is rank {dist.get_rank()}")
+    size = len(members)
+    per_node = size if nproc_per_node is None else integer("nproc_per_node", nproc_per_node, 1)
+    if size % per_node:
+        raise ValueError(f"nproc_per_node must divide the {size} ranks, got {nproc_per_node}")
+    if size == 1:
+        return Ranks()
+    if not dist.is_initialized():
+        raise RuntimeError(
+            f"this job has {size} ranks, but no process group. Call "
+            "paddle.distributed.init_parallel_env() first, before paddle.enable_static()"
+        )
+    world = Ranks(members.index(dist.get_rank()), size, size, (0 if group is None else group.id,))
+    if per_node == size:
+        return world
+    if members != everyone:
+        # Paddle numbers groups by counting, so every process has to take part in making each.
+        raise ValueError(f"nproc_per_node = {per_node} needs all ranks, but group has {members}")
+
+    nodes = [members[first : first + per_node] for first in range(0, size, per_node)]
+    ring_ids = [*world.ring_ids, _own_group(nodes)]
+    if hierarchical:
+        ring_ids.append(_own_group([members[place::per_node] for place in range(per_node)]))
+    return Ranks(world.rank, size, per_node, tuple(ring_ids))
+
+
+def _own_group(partition: list[list[int]]) -> int:
+    own = _ALONE
+    with _dygraph():
+        for ranks in (ranks for ranks in partition if len(ranks) > 1):
+            group = dist.new_group(ranks)
+            dist.barrier()  # without it, the next new_group can hang
+            if dist.get_rank() in ranks:
+                own = group.id
+    return own
+
+
+@contextmanager
+def _dygraph() -> Iterator[None]:
+    """Paddle's collectives run at once only in dygraph."""
+    if paddle.in_dynamic_mode():
+        yield
+    else:
+        with paddle.base.dygraph.guard():
+            yield

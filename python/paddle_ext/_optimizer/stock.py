@@ -1,0 +1,59 @@
+"""Makes `paddle.incubate.DistributedFusedLamb` work again.
+
+Paddle 3 removed the op that the class appends, so its last step can only raise. That step is handed
+to our optimizer, with the stock object's arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle.base.framework import OpProtoHolder
+from paddle.incubate import DistributedFusedLamb as StockLamb
+
+from .graph import GraphTrainer
+from .lamb import DistributedFusedLamb
+
+
+def fill_in() -> None:
+    if not OpProtoHolder.instance().has_op_proto("distributed_fused_lamb"):
+        StockLamb._apply_gradients_impl = _apply_gradients
+
+
+def _apply_gradients(stock: Any, params_grads: Sequence[tuple[Any, Any]]) -> list[Any]:
+    limit = stock._max_global_grad_norm
+    ours = DistributedFusedLamb(
+        learning_rate=stock._learning_rate,
+        lamb_weight_decay=stock._weight_decay,
+        beta1=stock._beta1,
+        beta2=stock._beta2,
+        epsilon=stock._epsilon,
+        parameters=[param for param, _ in params_grads],
+        grad_clip=paddle.nn.ClipGradByGlobalNorm(limit) if limit > 0 else None,
+        exclude_from_weight_decay_fn=stock._exclude_from_weight_decay_fn,
+        clip_after_allreduce=stock._clip_after_allreduce,
+        is_grad_scaled_by_nranks=stock._is_grad_scaled_by_nranks,
+        alignment=stock._alignment,
+        use_master_param_norm=stock._use_master_param_norm,
+        gradient_accumulation_steps=stock._gradient_accumulation_steps,
+        use_master_acc_grad=stock._use_master_acc_grad,
+        nproc_per_node=stock._nproc_per_node,
+        use_hierarchical_allreduce=stock._use_hierarchical_allreduce,
+    )
+    ours._learning_rate_map = stock._learning_rate_map
+    ours._set_scale(stock._get_or_create_scale())
+    ops = ours.apply_gradients(params_grads)
+
+    # What scripts and paddle.static.amp read from the stock object afterwards.
+    trainer = ours._trainer
+    assert isinstance(trainer, GraphTrainer)
+    stock._found_inf = ours._found_inf
+    stock._stop_update = ours._stop_update if stock._stop_update is not None else None
+    step = paddle.static.default_main_program().global_block().var(trainer.handles["step"])
+    stock._step = step if stock._step is None else paddle.assign(step, stock._step)
+    for member, master in zip(trainer.recipe.trained, trainer.masters, strict=True):
+        master.persistable = True
+        stock._param_to_master_param[member.name] = master.name
+    return ops

@@ -1,0 +1,160 @@
+#include "runtime/call.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/errors.h"
+#include "paddle/phi/core/infermeta_utils.h"
+#include "paddle/phi/core/kernel_context.h"
+#include "paddle/phi/core/kernel_factory.h"
+#include "runtime/guard.h"
+#include "runtime/meta.h"
+
+namespace paddle_ext {
+namespace {
+
+const KernelDef& KernelFor(const OpDef& op, phi::DataType dtype) {
+  std::string supported;
+  for (const KernelDef& kernel : op.kernels) {
+    if (kernel.dtype == dtype) return kernel;
+    supported += (supported.empty() ? "" : ", ") + meta::Show(kernel.dtype);
+  }
+  Fail<TypeError>(op.inputs[op.dtype_input].Label(0), " has dtype ", meta::Show(dtype),
+                  ", which is not supported; use ", supported);
+}
+
+// phi marks an absent slot with one null item.
+template <typename List>
+List Pack(const std::vector<phi::DenseTensor*>& tensors) {
+  List list(tensors.begin(), tensors.end());
+  if (list.empty()) list.emplace_back(static_cast<phi::DenseTensor*>(nullptr));
+  return list;
+}
+
+// The executors hand over whatever a variable holds, and phi casts it to a dense tensor unchecked.
+void RequireDenseInputs(const OpDef& op, const phi::KernelContext& context) {
+  for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
+    const auto [begin, end] = context.InputRangeAt(slot);
+    for (int i = begin; i < end; ++i) {
+      const phi::TensorBase* tensor = context.MutableInputAt(i);
+      if (tensor != nullptr && !phi::DenseTensor::classof(tensor)) {
+        Fail<TypeError>(op.inputs[slot].Label(i - begin), " is a ", tensor->type_info().name(),
+                        ", but only dense tensors are supported");
+      }
+    }
+  }
+}
+
+template <typename TensorAt>
+std::vector<phi::DenseTensor*> Unpack(std::pair<int, int> range, const TensorAt& tensor_at) {
+  std::vector<phi::DenseTensor*> tensors;
+  for (int i = range.first; i < range.second; ++i) {
+    tensors.push_back(static_cast<phi::DenseTensor*>(const_cast<phi::TensorBase*>(tensor_at(i))));
+  }
+  const bool absent = std::count(tensors.begin(), tensors.end(), nullptr) == meta::Len(tensors);
+  return absent ? std::vector<phi::DenseTensor*>() : tensors;
+}
+
+// The old IR runs no InferMeta for an op of ours and asks for a kernel of any dtype.
+void InferAndDispatch(const OpDef& op, phi::KernelContext* context) {
+  Call call(op);
+  for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
+    call.inputs.push_back(
+        Unpack(context->InputRangeAt(slot), [&](int i) { return context->MutableInputAt(i); }));
+  }
+  for (size_t i = 0; i < op.attributes.size(); ++i) call.attributes.push_back(context->AttrAt(i));
+  for (size_t slot = 0; slot < op.outputs.size(); ++slot) {
+    call.outputs.push_back(
+        Unpack(context->OutputRangeAt(slot), [&](int i) { return context->MutableOutputAt(i); }));
+  }
+  call.InferMeta();
+  call.RunKernel(const_cast<phi::DeviceContext*>(&context->GetDeviceContext<phi::DeviceContext>()));
+}
+
+template <typename Run>
+void Register(const OpDef& op, phi::DataType dtype, const KernelDef& like, Run run) {
+  const phi::KernelKey key(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype);
+  const auto guarded = [&op, run](phi::KernelContext* context) {
+    Guarded(op, [&] {
+      RequireDenseInputs(op, *context);
+      run(context);
+    });
+  };
+  // The second argument only has to be non-null: it marks a kernel that takes a KernelContext.
+  phi::Kernel kernel(guarded, reinterpret_cast<void*>(like.run));
+  like.describe_arguments(key, kernel.mutable_args_def());
+  phi::KernelFactory::Instance().kernels()[op.type][key] = kernel;
+}
+
+}  // namespace
+
+phi::DenseTensor* Call::NewTensor(const phi::DenseTensorMeta& meta) {
+  const std::shared_ptr<phi::Allocation> no_data;
+  return owned_.emplace_back(std::make_unique<phi::DenseTensor>(no_data, meta)).get();
+}
+
+void Call::AddOutputs() {
+  for (const SlotDef& slot : op.outputs) {
+    if (slot.Is(kInPlace)) {
+      outputs.push_back(inputs[slot.source]);
+      continue;
+    }
+    auto& tensors = outputs.emplace_back(slot.Is(kList) ? inputs[slot.source].size() : 1);
+    std::generate(tensors.begin(), tensors.end(), [&] { return NewTensor(); });
+  }
+}
+
+void Call::InferMeta() {
+  phi::InferMetaContext context;
+  for (const auto& tensors : inputs) {
+    context.EmplaceBackInputs(
+        Pack<paddle::small_vector<phi::MetaTensor, phi::kInputSmallVectorSize>>(tensors));
+  }
+  for (const phi::Attribute& attribute : attributes) context.EmplaceBackAttr(attribute);
+  for (const auto& tensors : outputs) {
+    context.EmplaceBackOutputs(
+        Pack<paddle::small_vector<phi::MetaTensor, phi::kOutputSmallVectorSize>>(tensors));
+  }
+  RunInferMeta(op, &context);
+
+  for (size_t slot = 0; slot < outputs.size(); ++slot) {
+    const SlotDef& def = op.outputs[slot];
+    auto& tensors = outputs[slot];
+    if (def.Is(kInPlace) || tensors.empty() || tensors[0]->dtype() != phi::DataType::UNDEFINED) {
+      continue;
+    }
+    if (!def.Is(kOptional)) Fail("InferMeta gave the output ", def.name, " no dtype");
+    tensors.clear();
+  }
+}
+
+void Call::RunKernel(phi::DeviceContext* device) const {
+  phi::KernelContext context(device);
+  for (const auto& tensors : inputs) {
+    context.EmplaceBackInputs(Pack<paddle::small_vector<const phi::TensorBase*>>(tensors));
+  }
+  for (const phi::Attribute& attribute : attributes) context.EmplaceBackAttr(attribute);
+  for (const auto& tensors : outputs) {
+    context.EmplaceBackOutputs(Pack<paddle::small_vector<phi::TensorBase*>>(tensors));
+  }
+  KernelFor(op, inputs[op.dtype_input][0]->dtype()).run(&context);
+}
+
+void RunInferMeta(const OpDef& op, phi::InferMetaContext* context) {
+  for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
+    const auto [begin, end] = context->InputRangeAt(slot);
+    if (!op.inputs[slot].Is(kOptional) && (begin == end || !context->InputAt(begin))) {
+      Fail(op.inputs[slot].name, op.inputs[slot].Is(kList) ? " is empty" : " is missing");
+    }
+  }
+  KernelFor(op, context->InputAt(context->InputRangeAt(op.dtype_input).first).dtype());
+  op.infer_meta(context);
+}
+
+void RegisterKernels(const OpDef& op) {
+  for (const KernelDef& kernel : op.kernels) Register(op, kernel.dtype, kernel, kernel.run);
+  Register(op, phi::DataType::ALL_DTYPE, op.kernels.front(),
+           [&op](phi::KernelContext* context) { InferAndDispatch(op, context); });
+}
+
+}  // namespace paddle_ext

@@ -1,0 +1,40 @@
+// Runs an op's InferMeta and kernel on dense tensors. Every mode goes through here.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "paddle/phi/common/place.h"  // attribute.h needs it, and does not include it
+#include "paddle/phi/core/attribute.h"
+#include "paddle/phi/core/dense_tensor.h"
+#include "runtime/op_def.h"
+
+namespace paddle_ext {
+
+struct Call {
+  explicit Call(const OpDef& def) : op(def) {}
+
+  // A tensor with no data, which lives as long as the call.
+  phi::DenseTensor* NewTensor(const phi::DenseTensorMeta& meta = {});
+  // Fills `outputs` from `inputs`: an in-place output is its input, and the others are new.
+  void AddOutputs();
+  // Sets the outputs' shapes and dtypes, and drops the optional ones that got none.
+  void InferMeta();
+  void RunKernel(phi::DeviceContext* device) const;
+
+  const OpDef& op;
+  Slots<phi::DenseTensor*> inputs;
+  std::vector<phi::Attribute> attributes;
+  Slots<phi::DenseTensor*> outputs;
+
+ private:
+  std::vector<std::unique_ptr<phi::DenseTensor>> owned_;
+};
+
+// The op's InferMeta, after checking that it has a kernel for the dtype.
+void RunInferMeta(const OpDef& op, phi::InferMetaContext* context);
+
+// Puts the op's kernels in phi's registry, where both executors find them.
+void RegisterKernels(const OpDef& op);
+
+}  // namespace paddle_ext

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "runtime/op_def.h"
+
+namespace paddle_ext {
+
+// Rethrows the current exception as Paddle's own kind, with the op's name in front. Any other kind
+// loses its message in the executors, and aborts the process under to_static.
+[[noreturn]] void RethrowForPaddle(const OpDef& op);
+
+template <typename Body>
+auto Guarded(const OpDef& op, const Body& body) {
+  try {
+    return body();
+  } catch (...) {
+    RethrowForPaddle(op);
+  }
+}
+
+}  // namespace paddle_ext

@@ -1,0 +1,150 @@
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "paddle/phi/api/include/tensor.h"
+#include "paddle/phi/backends/context_pool.h"
+#include "runtime/call.h"
+#include "runtime/paddle_symbols.h"
+#include "runtime/python/modes.h"
+#include "runtime/tensors.h"
+
+namespace paddle_ext::python {
+namespace {
+
+bool IsUpdated(const OpDef& op, size_t input) {
+  return std::any_of(op.outputs.begin(), op.outputs.end(), [&](const SlotDef& output) {
+    return output.Is(kInPlace) && output.source == static_cast<int>(input);
+  });
+}
+
+// A kernel that sweeps memory leaves every tensor's small objects out of the cache. Asking for a
+// whole list's at once overlaps the misses, which otherwise take as long as a small step's kernel.
+template <typename T>
+void Prefetch(const T* object) {
+  for (size_t at = 0; at < sizeof(T); at += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(object) + at, /*rw=*/0, /*locality=*/2);
+  }
+}
+
+// Null for an item that is None where that stands for an unallocated tensor.
+std::vector<paddle::Tensor*> ReadTensors(const SlotDef& def,
+                                         const std::vector<py::handle>& objects) {
+  for (const py::handle object : objects) Prefetch(object.ptr());
+  std::vector<paddle::Tensor*> tensors(objects.size());
+  for (size_t i = 0; i < objects.size(); ++i) {
+    if (objects[i].is_none() && def.Is(kList) && def.Is(kSkipTransform)) continue;
+    if (!paddle::pybind::PyCheckTensor(objects[i].ptr())) {
+      Fail<TypeError>(def.Label(i), " must be a Tensor, got ", Describe(objects[i]));
+    }
+    tensors[i] = &paddle::pybind::UnSafeGetTensorFromPyObject(objects[i].ptr());
+  }
+  return tensors;
+}
+
+void ReplaceByGradients(const std::vector<py::handle>& objects,
+                        std::vector<paddle::Tensor*>* list) {
+  auto& tensors = *list;
+  for (const paddle::Tensor* tensor : tensors) {
+    if (tensor != nullptr) Prefetch(tensor->get_autograd_meta());
+  }
+  for (paddle::Tensor*& tensor : tensors) {
+    if (tensor != nullptr) Prefetch(tensor = egr::EagerUtils::mutable_grad(*tensor));
+  }
+  const auto frozen = py::reinterpret_steal<py::str>(PyUnicode_InternFromString("stop_gradient"));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i] == nullptr) continue;
+    if (!tensors[i]->impl() || objects[i].attr(frozen).ptr() == Py_True) tensors[i] = nullptr;
+  }
+}
+
+class EagerCall {
+ public:
+  EagerCall(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes) : call_(op) {
+    call_.attributes = ReadAttributes(op, attributes);
+    for (size_t slot = 0; slot < op.inputs.size(); ++slot) AddInput(slot, inputs[slot]);
+  }
+
+  void Run() {
+    const py::gil_scoped_release release;
+    call_.AddOutputs();
+    call_.InferMeta();
+    call_.RunKernel(phi::DeviceContextPool::Instance().Get(phi::CPUPlace()));
+  }
+
+  py::object Output(size_t slot) const {
+    const SlotDef& def = call_.op.outputs[slot];
+    return WriteOutput(def, call_.outputs[slot].size(), [&](size_t i) {
+      if (def.Is(kInPlace) && !objects_[def.source][i].is_none()) {
+        return py::reinterpret_borrow<py::object>(objects_[def.source][i]);
+      }
+      const paddle::Tensor tensor(std::make_shared<phi::DenseTensor>(*call_.outputs[slot][i]));
+      return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
+    });
+  }
+
+ private:
+  void AddInput(size_t slot, const py::object& value) {
+    const SlotDef& def = call_.op.inputs[slot];
+    const bool of_gradients = def.Is(kList) && py::isinstance<GradientsOf>(value);
+    auto& objects = objects_.emplace_back(
+        ReadInput(def, of_gradients ? value.cast<const GradientsOf&>().tensors : value));
+    std::vector<paddle::Tensor*> tensors = ReadTensors(def, objects);
+    if (of_gradients) {
+      ReplaceByGradients(objects, &tensors);
+      std::fill(objects.begin(), objects.end(), Py_None);
+    }
+    for (const paddle::Tensor* tensor : tensors) {
+      if (tensor != nullptr) Prefetch(static_cast<phi::DenseTensor*>(tensor->impl().get()));
+    }
+    auto& dense = call_.inputs.emplace_back(tensors.size());
+    for (size_t i = 0; i < dense.size(); ++i) {
+      dense[i] = tensors[i] != nullptr ? DenseOf(def, i, tensors[i]) : call_.NewTensor();
+      Prefetch(dense[i]->Holder().get());
+    }
+    for (size_t i = 0; i < dense.size(); ++i) dense[i] = Prepare(slot, i, dense[i]);
+  }
+
+  static phi::DenseTensor* DenseOf(const SlotDef& def, size_t index, paddle::Tensor* tensor) {
+    if (!tensor->impl()) tensor->set_impl(std::make_shared<phi::DenseTensor>());
+    if (!tensor->is_dense_tensor()) {
+      Fail<TypeError>(def.Label(index), " is a ", tensor->impl()->type_info().name(),
+                      ", but only dense tensors are supported, not sparse ones");
+    }
+    return static_cast<phi::DenseTensor*>(tensor->impl().get());
+  }
+
+  // What the kernel gets: the tensor itself, or a contiguous copy.
+  phi::DenseTensor* Prepare(size_t slot, size_t index, phi::DenseTensor* dense) {
+    const SlotDef& def = call_.op.inputs[slot];
+    if (dense->IsInitialized() && dense->Holder()->place().GetType() != phi::AllocationType::CPU) {
+      Fail(def.Label(index), " is on ", dense->place(), ", but the op has only CPU kernels");
+    }
+    if (def.Is(kSkipTransform)) return dense;
+    if (!dense->IsInitialized() && !def.Is(kNoNeedBuffer)) Fail(def.Label(index), " has no data");
+    if (dense->meta().is_contiguous()) return dense;
+    if (IsUpdated(call_.op, slot)) {
+      Fail(def.Label(index), " is updated in place, so it must be contiguous");
+    }
+    return &(*call_.NewTensor() = Contiguous(*dense));
+  }
+
+  Call call_;
+  Slots<py::handle> objects_;  // None where the caller holds no object for the tensor
+};
+
+}  // namespace
+
+py::list RunEager(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes,
+                  bool keep_intermediate) {
+  EagerCall call(op, inputs, attributes);
+  call.Run();
+  py::list outputs(op.outputs.size());
+  for (size_t slot = 0; slot < op.outputs.size(); ++slot) {
+    const bool wanted = keep_intermediate || !op.outputs[slot].Is(kIntermediate);
+    outputs[slot] = wanted ? call.Output(slot) : py::none();
+  }
+  return outputs;
+}
+
+}  // namespace paddle_ext::python

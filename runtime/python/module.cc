@@ -1,0 +1,78 @@
+// paddle_ext._native. It knows no op: each arrives through load_library.
+#include <pybind11/pybind11.h>
+
+#include <exception>
+#include <memory>
+#include <string>
+
+#include "paddle/common/enforce.h"
+#include "runtime/guard.h"
+#include "runtime/library.h"
+#include "runtime/paddle_symbols.h"
+#include "runtime/python/modes.h"
+#include "runtime/warn.h"
+
+namespace paddle_ext::python {
+namespace {
+
+template <typename... Extra>
+auto Guard(py::list (*mode)(const OpDef&, const py::tuple&, const py::tuple&, Extra...)) {
+  return [mode](const OpDef& op, const py::tuple& inputs, const py::tuple& attributes,
+                Extra... extra) {
+    try {
+      return mode(op, inputs, attributes, extra...);
+    } catch (const py::error_already_set&) {
+      throw;
+    } catch (...) {
+      RethrowForPaddle(op);
+    }
+  };
+}
+
+py::dict LoadOps(const std::string& path) {
+  py::dict ops;
+  try {
+    for (const OpDef* op : LoadLibrary(path)) {
+      ops[op->type.c_str()] = py::cast(op, py::return_value_policy::reference);
+    }
+  } catch (const std::runtime_error& error) {
+    throw py::import_error(error.what());
+  }
+  return ops;
+}
+
+// Kernels run on threads that may not wait for the GIL, so the main thread warns a moment later.
+void WarnInPython(const std::string& message) {
+  const auto warn = [](void* text) {
+    const std::unique_ptr<std::string> owned(static_cast<std::string*>(text));
+    return PyErr_WarnEx(PyExc_RuntimeWarning, owned->c_str(), 1);
+  };
+  auto* text = new std::string(message);
+  if (Py_AddPendingCall(warn, text) != 0) delete text;  // the queue is full of warnings already
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const common::enforce::EnforceNotMet&) {
+      paddle::pybind::ThrowExceptionToPython(error);
+    }
+  });
+
+  SetWarningHandler(WarnInPython);
+
+  py::class_<OpDef>(module, "Op", py::module_local())
+      .def_property_readonly("name", [](const OpDef& op) { return op.name; })
+      .def_readonly("collective", &OpDef::collective)
+      .def("run_eager", Guard(RunEager))
+      .def("build_pir", Guard(BuildPir))
+      .def("infer_old_ir", Guard(InferOldIr));
+  py::class_<GradientsOf>(module, "GradientsOf", py::module_local()).def(py::init<py::object>());
+  module.def("load_library", LoadOps);
+}
+
+}  // namespace paddle_ext::python

@@ -1,0 +1,58 @@
+#include "runtime/tensors.h"
+
+#include <memory>
+#include <utility>
+
+#include "kernels/errors.h"
+#include "runtime/paddle_symbols.h"
+
+namespace paddle_ext {
+namespace {
+
+// Part of another allocation, which it keeps alive. A view made by DenseTensor::Slice would hold
+// the whole buffer and an offset instead: as_strided ignores that offset, numpy() copies the whole
+// buffer, and a kernel that grows its output writes over the neighbours.
+class Window final : public phi::Allocation {
+ public:
+  Window(std::shared_ptr<phi::Allocation> whole, size_t offset, size_t size)
+      : Allocation(static_cast<char*>(whole->ptr()) + offset, size, whole->place()),
+        whole_(std::move(whole)) {}
+
+ private:
+  std::shared_ptr<phi::Allocation> whole_;
+};
+
+}  // namespace
+
+void PointInto(const phi::DenseTensor& flat, int64_t begin, const phi::DDim& dims,
+               phi::DenseTensor* view) {
+  const size_t element = phi::SizeOf(flat.dtype());
+  const auto window = std::make_shared<Window>(flat.Holder(), flat.offset() + begin * element,
+                                               common::product(dims) * element);
+  view->ShareDataWith(phi::DenseTensor(window, phi::DenseTensorMeta(flat.dtype(), dims)));
+}
+
+phi::DenseTensor Contiguous(const phi::DenseTensor& tensor) {
+  return tensor.meta().is_contiguous() ? tensor : paddle::experimental::Trans2Contiguous(tensor);
+}
+
+Span SpanOf(const phi::DenseTensor* tensor) {
+  if (tensor == nullptr) return {};
+  const auto span = [&](Element element) {
+    return Span{Mutable(tensor)->data(), tensor->numel(), element};
+  };
+  switch (tensor->dtype()) {
+    case phi::DataType::FLOAT16:
+      return span(Element::kFloat16);
+    case phi::DataType::BFLOAT16:
+      return span(Element::kBFloat16);
+    case phi::DataType::FLOAT32:
+      return span(Element::kFloat32);
+    case phi::DataType::FLOAT64:
+      return span(Element::kFloat64);
+    default:
+      Fail<TypeError>("expected a floating-point tensor, got ", tensor->dtype());
+  }
+}
+
+}  // namespace paddle_ext

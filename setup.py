@@ -1,0 +1,41 @@
+"""Ships the native sources with the package, and compiles them now if Paddle is visible."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.build_py import build_py
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from codegen.builder import BuildError, build_into, build_key, find_paddle, sources
+
+try:
+    PADDLE = find_paddle()
+except BuildError:
+    PADDLE = None  # as in an isolated build: `paddle-ext build` or the first import compiles
+
+
+class BuildPy(build_py):
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return  # a checkout compiles at import, whenever its sources have changed
+        package = Path(self.build_lib, "paddle_ext_codegen")
+        for stale in (sources.SHIPPED, sources.PREBUILT):
+            shutil.rmtree(package / stale, ignore_errors=True)
+        for name in sources.native_files():
+            target = package / sources.SHIPPED / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(sources.ROOT / name, target)
+        if PADDLE is not None:
+            build_into(package / sources.PREBUILT / build_key(PADDLE), PADDLE)
+
+
+class PlatformDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return PADDLE is not None
+
+
+setup(cmdclass={"build_py": BuildPy}, distclass=PlatformDistribution)
