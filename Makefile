@@ -1,0 +1,43 @@
+# Every target sets up .venv and builds what it needs. Only Python 3.10+ and a C++ compiler are assumed.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: build demo test test-full lint format bench clean
+
+build: $(VENV)/.has-examples
+	@"$(BIN)/paddle-ext" build > /dev/null
+
+# make demo ARGS="--text book.txt --steps 3000"
+demo: build
+	@"$(BIN)/python" examples/train_gpt.py $(ARGS)
+
+test: build $(VENV)/.has-test
+	"$(BIN)/python" -m pytest $(ARGS)
+
+test-full: build $(VENV)/.has-test
+	"$(BIN)/python" -m pytest -m "slow or not slow" $(ARGS)
+
+lint: build $(VENV)/.has-test $(VENV)/.has-lint
+	"$(BIN)/python" tools/lint.py
+
+format: $(VENV)/.has-lint
+	"$(BIN)/python" tools/lint.py --fix
+
+bench: build
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/lamb_step.py
+	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/lamb_step.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/checkpoint.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/scaling.py
+
+clean:
+	rm -rf build $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/.created
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[cpu,$*]"
+	@touch $@
+
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10+ is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@

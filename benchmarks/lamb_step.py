@@ -1,0 +1,80 @@
+"""One LAMB step beside stock Paddle, PyTorch and the memory floor, at OMP_NUM_THREADS threads."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import math
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import paddle
+from common import Shape, bert_base, many_small, median_ms, parameters, print_table
+
+import paddle_ext
+from paddle_ext_codegen.builder.environment import find_compiler
+
+THREADS = int(os.environ["OMP_NUM_THREADS"])  # importing Paddle sets it to 1 if it is unset
+OURS = "paddle_ext, clip and non-finite check on"
+Step = Callable[[], object]
+
+
+def ours(shapes: Sequence[Shape], dtype: str = "float32") -> Step:
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    params = parameters(shapes, dtype)
+    return paddle_ext.DistributedFusedLamb(1e-3, parameters=params, grad_clip=clip).step  # type: ignore[no-any-return]
+
+
+def stock(shapes: Sequence[Shape], clip: Any = None) -> Step:
+    params = parameters(shapes)
+    return paddle.optimizer.Lamb(1e-3, parameters=params, grad_clip=clip, always_adapt=True).step  # type: ignore[no-any-return]
+
+
+def floor(shapes: Sequence[Shape]) -> Step:
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "floor.so")
+        source = Path(__file__).with_name("floor.cc")
+        flags = ["-O3", "-march=native", "-fopenmp", "-fPIC", "-shared"]
+        subprocess.run([*shlex.split(find_compiler()), *flags, source, "-o", library], check=True)
+        one_pass = ctypes.CDLL(str(library)).one_pass
+    size = sum(map(math.prod, shapes))
+    arrays = [paddle.full([size], 1e-3) for _ in range(4)]
+    return lambda: one_pass(
+        *(ctypes.c_void_p(array.data_ptr()) for array in arrays), ctypes.c_int64(size), THREADS
+    )
+
+
+def fused_adamw(shapes: Sequence[Shape]) -> Step:
+    import torch
+
+    torch.set_num_threads(THREADS)
+    params = [torch.rand(shape, requires_grad=True) for shape in shapes]
+    for param in params:
+        param.grad = torch.rand(param.shape)
+    return torch.optim.AdamW(params, fused=True).step  # type: ignore[no-any-return]
+
+
+def compare(title: str, shapes: Sequence[Shape]) -> None:
+    contenders = {
+        OURS: ours(shapes),
+        "one pass: read 4 arrays, write 3": floor(shapes),
+        "paddle_ext, float16": ours(shapes, "float16"),
+        "paddle_ext, bfloat16": ours(shapes, "bfloat16"),
+        "paddle.optimizer.Lamb": stock(shapes),
+        "paddle.optimizer.Lamb, clip on": stock(shapes, paddle.nn.ClipGradByGlobalNorm(1.0)),
+    }
+    if importlib.util.find_spec("torch"):
+        contenders["torch.optim.AdamW(fused=True)"] = fused_adamw(shapes)
+    times = median_ms(contenders)
+    rows = ([name, f"{ms:.2f}", f"{ms / times[OURS]:.2f}x"] for name, ms in times.items())
+    print_table(f"{title}, {THREADS} thread(s)", ["step", "ms", "time / ours"], rows)
+
+
+if __name__ == "__main__":
+    compare("BERT-base shapes (110 M parameters, 199 tensors)", bert_base())
+    compare("1,000 tensors (64x64 and 64)", many_small(1000))

@@ -1,0 +1,32 @@
+"""Starts a script on several ranks of this machine, over loopback."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "PADDLE_DISTRI_BACKEND": "gloo"}
+
+
+def is_worker() -> bool:
+    return "PADDLE_TRAINER_ID" in os.environ
+
+
+def command(ranks: int, logs: Path, script: Sequence[str]) -> list[str]:
+    """Run it with ENVIRONMENT. Without these options the launcher picks an outside address."""
+    return [
+        *(sys.executable, "-m", "paddle.distributed.launch"),
+        *("--host", LOOPBACK, "--ips", LOOPBACK, "--start_port", str(_free_port())),
+        *("--nproc_per_node", str(ranks), "--log_dir", str(logs), "--log_level", "ERROR"),
+        *script,
+    ]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])

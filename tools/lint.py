@@ -1,0 +1,80 @@
+"""Runs the formatters, linters and the type checker. With --fix, only formats."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from paddle_ext_codegen.builder import ensure_built, find_paddle
+from paddle_ext_codegen.builder.cmake import run_cmake
+
+ROOT = Path(__file__).resolve().parents[1]
+NATIVE = ("infermeta", "kernels", "ops", "runtime")
+
+
+def run(tool: str, *arguments: str | Path, cwd: Path = ROOT) -> bool:
+    command = [Path(sysconfig.get_path("scripts"), tool), *arguments]
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(f"{tool} failed:\n{result.stdout}{result.stderr}", flush=True)
+    return result.returncode == 0
+
+
+def files(folders: tuple[str, ...], *patterns: str) -> list[Path]:
+    return sorted(f for folder in folders for p in patterns for f in (ROOT / folder).rglob(p))
+
+
+def formatting(fix: bool) -> list[bool]:
+    cpp = files((*NATIVE, "benchmarks", "unittests"), "*.cc", "*.h")
+    return [
+        run("ruff", "format", *["--check"] * (not fix), "."),
+        run("ruff", "check", "--output-format=concise", *["--fix"] * fix, "."),
+        run("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *cpp),
+    ]
+
+
+def types() -> bool:
+    """On the packages as they are installed, the generated module included."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tree = Path(scratch)
+        shutil.copytree(ROOT / "python" / "paddle_ext", tree / "paddle_ext")
+        shutil.copy(ensure_built() / "_ext_ops.py", tree / "paddle_ext")
+        shutil.copytree(ROOT / "codegen", tree / "paddle_ext_codegen")
+        scripts = files(("benchmarks", "examples", "tools"), "*.py")
+        settings = [
+            "--config-file",
+            ROOT / "pyproject.toml",
+            "--cache-dir",
+            ROOT / "build" / "mypy",
+        ]
+        return run(
+            "mypy", *map(str, settings), "paddle_ext", "paddle_ext_codegen", *scripts, cwd=tree
+        )
+
+
+def tidy() -> list[bool]:
+    work = ROOT / "build" / "lint"
+    run_cmake(find_paddle(), ROOT, work, target="ext_ops_sources")
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        sources = files(NATIVE, "*.cc")
+        return list(pool.map(lambda file: run("clang-tidy", "--quiet", "-p", work, file), sources))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fix", action="store_true")
+    fix = parser.parse_args().fix
+    passed = all(formatting(fix) if fix else [*formatting(fix), types(), *tidy()])
+    print("lint: passed" if passed else "lint: failed")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
