@@ -80,7 +80,7 @@
   arg_docs :
     param : The parameters given to the init op, in the same order. One that is no longer a view of
       the flat buffer is copied in and made a view again.
-    grad : Their gradients. A parameter whose gradient is unallocated (None in dygraph) on every
+    grad : Their gradients. A parameter whose gradient is unallocated, None or of shape [0] on every
       rank is left alone. On several ranks, each gradient is left holding the mean over ranks.
     learning_rate : One float32.
     global_scale : The loss scale, which the gradients are divided by.

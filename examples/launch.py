@@ -20,13 +20,13 @@ def command(ranks: int, logs: Path, script: Sequence[str]) -> list[str]:
     """Run it with ENVIRONMENT. Without these options the launcher picks an outside address."""
     return [
         *(sys.executable, "-m", "paddle.distributed.launch"),
-        *("--host", LOOPBACK, "--ips", LOOPBACK, "--start_port", str(_free_port())),
+        *("--host", LOOPBACK, "--ips", LOOPBACK, "--start_port", str(free_port())),
         *("--nproc_per_node", str(ranks), "--log_dir", str(logs), "--log_level", "ERROR"),
         *script,
     ]
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])

@@ -20,6 +20,7 @@ DataType CheckParams(const meta::TensorList& params) {
   for (size_t i = 0; i < params.size(); ++i) {
     const phi::MetaTensor& param = *params[i];
     const DataType dtype = param.dtype();
+    if (dtype == DataType::UNDEFINED) Fail("param[", i, "] has no data");
     if (dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16) {
       if (half != DataType::UNDEFINED && half != dtype) {
         Fail<TypeError>("param[", i, "] has dtype ", meta::Show(dtype), ", but an earlier one has ",
@@ -42,7 +43,9 @@ void CheckGrads(const meta::TensorList& params, const meta::TensorList& grads) {
   for (size_t i = 0; i < grads.size(); ++i) {
     const phi::MetaTensor& param = *params[i];
     const phi::MetaTensor& grad = *grads[i];
-    if (grad.dtype() == DataType::UNDEFINED) continue;  // unallocated
+    const bool unallocated =
+        grad.dtype() == DataType::UNDEFINED || (meta::Ndim(grad) == 1 && grad.numel() == 0);
+    if (unallocated) continue;
     if (grad.dtype() != param.dtype()) {
       Fail<TypeError>("grad[", i, "] has dtype ", meta::Show(grad.dtype()), ", but param[", i,
                       "] has ", meta::Show(param.dtype()));

@@ -163,7 +163,7 @@ void DistributedFusedLambKernel(
     if (!IsViewAt(*param[i], *home.weights, begin)) {
       strays.push_back({param[i], param_out[i], home.weights, begin, param[i]->dims()});
     }
-    if (!grad[i]->initialized()) continue;
+    if (!grad[i]->initialized() || grad[i]->numel() == 0) continue;
     entry.grad = problem.GroupOf(entry).grads.Part(begin, 0).data;
     if (IsViewAt(*grad[i], *home.grads, begin)) continue;
     if (adopt || !grad[i]->meta().is_contiguous() || Overlaps(*grad[i], *home.grads) ||

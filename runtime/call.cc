@@ -14,6 +14,7 @@ namespace paddle_ext {
 namespace {
 
 const KernelDef& KernelFor(const OpDef& op, phi::DataType dtype) {
+  if (dtype == phi::DataType::UNDEFINED) Fail(op.inputs[op.dtype_input].Label(0), " has no data");
   std::string supported;
   for (const KernelDef& kernel : op.kernels) {
     if (kernel.dtype == dtype) return kernel;
@@ -67,8 +68,7 @@ void InferAndDispatch(const OpDef& op, phi::KernelContext* context) {
     call.outputs.push_back(
         Unpack(context->OutputRangeAt(slot), [&](int i) { return context->MutableOutputAt(i); }));
   }
-  call.InferMeta();
-  call.RunKernel(const_cast<phi::DeviceContext*>(&context->GetDeviceContext<phi::DeviceContext>()));
+  call.Run(const_cast<phi::DeviceContext*>(&context->GetDeviceContext<phi::DeviceContext>()));
 }
 
 template <typename Run>
@@ -104,9 +104,9 @@ void Call::AddOutputs() {
   }
 }
 
-void Call::InferMeta() {
+void Call::InferMetaOf(const Slots<phi::DenseTensor*>& metas) {
   phi::InferMetaContext context;
-  for (const auto& tensors : inputs) {
+  for (const auto& tensors : metas) {
     context.EmplaceBackInputs(
         Pack<paddle::small_vector<phi::MetaTensor, phi::kInputSmallVectorSize>>(tensors));
   }
@@ -128,7 +128,18 @@ void Call::InferMeta() {
   }
 }
 
-void Call::RunKernel(phi::DeviceContext* device) const {
+void Call::Run(phi::DeviceContext* device) {
+  // An unallocated tensor's shape and dtype are leftovers or defaults, so InferMeta sees none.
+  Slots<phi::DenseTensor*> metas = inputs;
+  for (size_t slot = 0; slot < metas.size(); ++slot) {
+    if (!op.inputs[slot].Is(kSkipTransform)) continue;
+    for (phi::DenseTensor*& tensor : metas[slot]) {
+      if (!tensor->IsInitialized() && tensor->dtype() != phi::DataType::UNDEFINED)
+        tensor = NewTensor();
+    }
+  }
+  InferMetaOf(metas);
+
   phi::KernelContext context(device);
   for (const auto& tensors : inputs) {
     context.EmplaceBackInputs(Pack<paddle::small_vector<const phi::TensorBase*>>(tensors));

@@ -19,8 +19,9 @@ struct Call {
   // Fills `outputs` from `inputs`: an in-place output is its input, and the others are new.
   void AddOutputs();
   // Sets the outputs' shapes and dtypes, and drops the optional ones that got none.
-  void InferMeta();
-  void RunKernel(phi::DeviceContext* device) const;
+  void InferMeta() { InferMetaOf(inputs); }
+  // InferMeta, then the kernel.
+  void Run(phi::DeviceContext* device);
 
   const OpDef& op;
   Slots<phi::DenseTensor*> inputs;
@@ -28,6 +29,8 @@ struct Call {
   Slots<phi::DenseTensor*> outputs;
 
  private:
+  void InferMetaOf(const Slots<phi::DenseTensor*>& metas);
+
   std::vector<std::unique_ptr<phi::DenseTensor>> owned_;
 };
 

@@ -3,6 +3,17 @@
 #include "kernels/comm/host_communicator.h"
 #include "kernels/errors.h"
 #include "paddle/phi/core/distributed/collective/process_group.h"
+#include "paddle/phi/core/distributed/store/store.h"
+#include "paddle/phi/core/distributed/store/store_utils.h"
+
+// Its header needs Gloo's, which the wheel leaves out.
+namespace paddle::distributed {
+class ProcessGroupGloo {
+ public:
+  static std::shared_ptr<ProcessGroupGloo> CreateProcessGroupGloo(
+      const std::shared_ptr<phi::distributed::Store>& store, int rank, int size, int group_id);
+};
+}  // namespace paddle::distributed
 
 namespace paddle_ext {
 namespace {
@@ -50,7 +61,37 @@ class GroupCommunicator final : public HostCommunicator {
   dist::ProcessGroup* group_;
 };
 
+// Every group from paddle.distributed.new_group publishes its addresses under the same keys, so a
+// fast rank can read the previous group's, and then fail or hang. Ours get keys of their own.
+class PrefixedStore final : public dist::Store {
+ public:
+  explicit PrefixedStore(std::string prefix) : prefix_(std::move(prefix)) {}
+
+  int64_t add(const std::string& key, int64_t value) override {
+    return store_->add(prefix_ + key, value);
+  }
+  std::vector<uint8_t> get(const std::string& key) override { return store_->get(prefix_ + key); }
+  bool check(const std::string& key) override { return store_->check(prefix_ + key); }
+  void wait(const std::string& key) override { store_->wait(prefix_ + key); }
+  void set(const std::string& key, const std::vector<uint8_t>& value) override {
+    store_->set(prefix_ + key, value);
+  }
+
+ private:
+  std::string prefix_;
+  std::shared_ptr<dist::Store> store_ = dist::CreateOrGetGlobalTCPStore();
+};
+
 }  // namespace
+
+void CreateProcessGroup(int group_id, int rank, int size) {
+  if (dist::ProcessGroupMapFromGid::getInstance()->has(group_id)) return;
+  const auto store = std::make_shared<PrefixedStore>(Concat("paddle_ext/", group_id, "/"));
+  // Paddle's map of groups does not own them, and they serve until the process ends.
+  static auto* const groups = new std::vector<std::shared_ptr<void>>();
+  groups->push_back(
+      paddle::distributed::ProcessGroupGloo::CreateProcessGroupGloo(store, rank, size, group_id));
+}
 
 std::unique_ptr<Communicator> ProcessGroupCommunicator(int group_id) {
   dist::ProcessGroup* group = dist::ProcessGroupMapFromGid::getInstance()->get(group_id);

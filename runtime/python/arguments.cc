@@ -52,6 +52,9 @@ std::vector<py::handle> ReadInput(const SlotDef& def, py::handle value) {
   if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr())) {
     Fail<TypeError>(def.name, " must be a list of tensors, got ", Describe(value));
   }
+  if (PySequence_Fast_GET_SIZE(value.ptr()) == 0) {
+    Fail(def.name, " is empty", def.Is(kOptional) ? "; pass None to leave it out" : "");
+  }
   PyObject** items = PySequence_Fast_ITEMS(value.ptr());
   return {items, items + PySequence_Fast_GET_SIZE(value.ptr())};
 }

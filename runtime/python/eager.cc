@@ -68,8 +68,7 @@ class EagerCall {
   void Run() {
     const py::gil_scoped_release release;
     call_.AddOutputs();
-    call_.InferMeta();
-    call_.RunKernel(phi::DeviceContextPool::Instance().Get(phi::CPUPlace()));
+    call_.Run(phi::DeviceContextPool::Instance().Get(phi::CPUPlace()));
   }
 
   py::object Output(size_t slot) const {

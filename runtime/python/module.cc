@@ -9,6 +9,7 @@
 #include "runtime/guard.h"
 #include "runtime/library.h"
 #include "runtime/paddle_symbols.h"
+#include "runtime/process_group.h"
 #include "runtime/python/modes.h"
 #include "runtime/warn.h"
 
@@ -72,6 +73,7 @@ PYBIND11_MODULE(_native, module) {
       .def("build_pir", Guard(BuildPir))
       .def("infer_old_ir", Guard(InferOldIr));
   py::class_<GradientsOf>(module, "GradientsOf", py::module_local()).def(py::init<py::object>());
+  module.def("create_process_group", CreateProcessGroup);
   module.def("load_library", LoadOps);
 }
 

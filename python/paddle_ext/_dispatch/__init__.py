@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 # Paddle comes first: our binaries link to the libraries that importing it loads.
-import paddle
 from paddle.framework import in_dynamic_mode, in_pir_mode
 
 from paddle_ext import _native
 
 from . import autograd, old_ir, static
 from .schema import Attribute, Backward, Schema, Slot
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Op:
@@ -56,9 +52,3 @@ class Library:
         schema = Schema(op_type, self._native_ops[op_type], inputs, attributes, outputs, backward)
         old_ir.declare(schema)
         return Op(schema)
-
-    @staticmethod
-    def function(generated: _Function) -> _Function:
-        """Tells to_static to call the function as it is: it already works in every mode."""
-        paddle.jit.not_to_static(generated)
-        return generated

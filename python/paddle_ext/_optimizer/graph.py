@@ -45,7 +45,7 @@ class GraphTrainer:
         self.handles: dict[str, Any] = {}
         self.masters: list[Any] = []
 
-    def append(self, learning_rate: Any, scale: Any) -> Any:
+    def append(self, learning_rate: Any, scale: Any, skip: Any) -> Any:
         """`scale` is None, a number or a variable. Returns the update op's outputs."""
         with _in_startup():
             needed = [m.trained or self.recipe.ranks.size > 1 for m in self.recipe.members]
@@ -53,7 +53,7 @@ class GraphTrainer:
             tensors, init = state.create(self.recipe, initial, None)
             self.masters = init.master_param_out
             if isinstance(scale, float):
-                tensors["global_scale"] = paddle.full([1], scale, "float32")
+                tensors["global_scale"] = state.filled([1], "float32", scale)
             self.handles = {name: _keep(name, tensor) for name, tensor in tensors.items()}
         inputs = {name: _declare(self.handles[name], tensors[name]) for name in tensors}
         if scale is not None and not isinstance(scale, float):
@@ -61,10 +61,16 @@ class GraphTrainer:
             self.handles["global_scale"] = _host.handle_of(scale)
 
         rates = rate_reader(self.recipe.trained, self._params)()
-        with _as_optimizer():
+        with as_optimizer():
             grads = _own_persistent_grads(self._params, self._grads)
             return state.update(
-                self.recipe, self._params, grads, rates, **inputs, learning_rate=learning_rate
+                self.recipe,
+                self._params,
+                grads,
+                rates,
+                **inputs,
+                learning_rate=learning_rate,
+                skip_update=skip,
             )
 
     def refresh(self) -> bool:
@@ -111,7 +117,7 @@ def _in_startup() -> Iterator[None]:
 
 
 @contextmanager
-def _as_optimizer() -> Iterator[None]:
+def as_optimizer() -> Iterator[None]:
     """Marks old-IR ops so that `clone(for_test=True)` drops them."""
     if in_pir_mode():
         yield
@@ -164,8 +170,8 @@ def _own_persistent_grads(params: Sequence[Any], grads: Sequence[Any]) -> list[A
     seen = set()
     result = []
     for param, grad in zip(params, grads, strict=True):
-        if grad is None:  # declared but never written, which the op takes as no gradient
-            grad = _declare(unique_name.generate(f"{param.name}.no_grad"), param)
+        if grad is None:
+            grad = state.filled([0], param.dtype)  # which the op takes as no gradient
         elif identity(grad) in seen:
             grad = paddle.assign(grad)
         seen.add(identity(grad))

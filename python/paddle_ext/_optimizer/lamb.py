@@ -17,6 +17,7 @@ from paddle.framework import in_dynamic_mode, in_pir_mode
 from paddle.optimizer.lr import LRScheduler
 
 from paddle_ext import _checkpoint, _host
+from paddle_ext._to_static import outside_graph
 
 from . import graph, lamb_dict, ranks, settings
 from .dygraph import DygraphTrainer
@@ -128,12 +129,12 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
         """How many steps were skipped because a gradient was not finite."""
         return int(_host.view(self._started().handles["skipped_steps"])[0])
 
-    @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+    @outside_graph
     def step(self) -> None:
         """Updates the parameters from their gradients, in dygraph. Every rank must call it."""
         self._step(None)
 
-    @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+    @outside_graph
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Zeroes the gradients or, if `set_to_zero` is false, drops them."""
         self._dygraph("clear_grad").clear_grad(set_to_zero)
@@ -156,7 +157,8 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
         # The rate's dtype, which would otherwise follow the first parameter's or the loss's.
         self._dtype = core.DataType.FLOAT32 if in_pir_mode() else core.VarDesc.VarType.FP32
         self._create_global_learning_rate()
-        result = trainer.append(self._global_learning_rate(), self._scale)
+        skip = self._get_auxiliary_var("found_inf")
+        result = trainer.append(self._global_learning_rate(), self._scale, skip)
         self._trainer = trainer
         self._found_inf, self._stop_update = result.found_inf, result.stop_update
         return [result.found_inf.get_defining_op() if in_pir_mode() else result.found_inf.op]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from paddle_ext import _native
 from paddle_ext._host import Array
 
 from .settings import integer
@@ -63,10 +65,9 @@ class Ranks:
     def sum_over_shards(self, values: Array) -> Array:
         if self.nshards == 1:
             return values
-        ring = self.ring_ids[0 if self.nshards == self.size else 1]
         with _dygraph():
-            tensor = paddle.to_tensor(values)
-            dist.all_reduce(tensor, group=dist.get_group(ring))
+            tensor = paddle.to_tensor(values if self.rank < self.nshards else np.zeros_like(values))
+            dist.all_reduce(tensor, group=dist.get_group(self.ring_ids[0]))
             return np.asarray(tensor.numpy())
 
     def _all_gather(self, values: Array) -> list[Array]:
@@ -77,11 +78,10 @@ class Ranks:
 
 
 def connect(group: Any, nproc_per_node: Any, hierarchical: bool) -> Ranks:
-    """Collective when `nproc_per_node` splits the ranks into nodes."""
+    """Collective when `nproc_per_node` is given."""
     if group is not None and not isinstance(group, dist.communication.group.Group):
         raise TypeError(f"group must come from paddle.distributed.new_group, got {group!r}")
-    everyone = list(range(dist.get_world_size()))
-    members = everyone if group is None else list(group.ranks)
+    members = list(range(dist.get_world_size()) if group is None else group.ranks)
     if dist.get_rank() not in members:
         raise ValueError(f"group has the ranks {members}, but this is rank {dist.get_rank()}")
     size = len(members)
@@ -96,28 +96,29 @@ def connect(group: Any, nproc_per_node: Any, hierarchical: bool) -> Ranks:
             "paddle.distributed.init_parallel_env() first, before paddle.enable_static()"
         )
     world = Ranks(members.index(dist.get_rank()), size, size, (0 if group is None else group.id,))
+    if nproc_per_node is None:
+        return world
+    if len(choices := {tuple(choice) for choice in world.gather([per_node, hierarchical])}) > 1:
+        raise ValueError(
+            f"the ranks differ in (nproc_per_node, use_hierarchical_allreduce): {sorted(choices)}"
+        )
     if per_node == size:
         return world
-    if members != everyone:
-        # Paddle numbers groups by counting, so every process has to take part in making each.
-        raise ValueError(f"nproc_per_node = {per_node} needs all ranks, but group has {members}")
 
-    nodes = [members[first : first + per_node] for first in range(0, size, per_node)]
-    ring_ids = [*world.ring_ids, _own_group(nodes)]
+    place = world.rank % per_node
+    ring_ids = [*world.ring_ids, _subgroup(members[world.rank - place :][:per_node])]
     if hierarchical:
-        ring_ids.append(_own_group([members[place::per_node] for place in range(per_node)]))
+        ring_ids.append(_subgroup(members[place::per_node]))
     return Ranks(world.rank, size, per_node, tuple(ring_ids))
 
 
-def _own_group(partition: list[list[int]]) -> int:
-    own = _ALONE
-    with _dygraph():
-        for ranks in (ranks for ranks in partition if len(ranks) > 1):
-            group = dist.new_group(ranks)
-            dist.barrier()  # without it, the next new_group can hang
-            if dist.get_rank() in ranks:
-                own = group.id
-    return own
+def _subgroup(ranks: list[int]) -> int:
+    if len(ranks) == 1:
+        return _ALONE
+    # The same on all its members with no exchange, and far above Paddle's own ids.
+    group_id = 1 << 30 | zlib.crc32(repr(ranks).encode()) >> 2
+    _native.create_process_group(group_id, ranks.index(dist.get_rank()), len(ranks))
+    return group_id
 
 
 @contextmanager

@@ -67,16 +67,25 @@ def create(
         )
 
     state = {k: v for k, v in init._asdict().items() if v is not None and k not in _VIEWS}
-    state["grad_norm"] = paddle.zeros([1], "float32")
-    state["skipped_steps"] = paddle.zeros([2], "int64")
+    state["grad_norm"] = filled([1], "float32")
+    state["skipped_steps"] = filled([2], "int64")
     if settings.gradient_accumulation_steps > 1:
-        state["acc_step"] = paddle.zeros([1], "int64")
-        state["acc_has_grad"] = paddle.zeros([len(trained)], "bool")
+        state["acc_step"] = filled([1], "int64")
+        state["acc_has_grad"] = filled([len(trained)], "bool")
         for group in ("fp32", "fp16"):
             if (flat := state.get(f"{group}_fused_grad")) is not None:
                 dtype = "float32" if settings.use_master_acc_grad else flat.dtype
-                state[f"{group}_acc_fused_grad"] = paddle.zeros(flat.shape, dtype)
+                state[f"{group}_acc_fused_grad"] = filled(flat.shape, dtype)
     return state, init
+
+
+def filled(shape: Sequence[int], dtype: Any, value: float = 0) -> Any:
+    out = None
+    if not paddle.framework.in_dynamic_or_pir_mode():
+        # The old IR numbers temporaries per program, so the default name is not unique in a scope.
+        block = paddle.static.default_main_program().global_block()
+        out = block.create_var(name=paddle.utils.unique_name.generate("fused_lamb"), dtype=dtype)
+    return paddle.tensor.fill_constant(shape, dtype, value, out=out)
 
 
 def _role(member: Member) -> str:

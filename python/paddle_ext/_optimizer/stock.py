@@ -17,7 +17,7 @@ from .graph import GraphTrainer
 from .lamb import DistributedFusedLamb
 
 
-def fill_in() -> None:
+def patch() -> None:
     if not OpProtoHolder.instance().has_op_proto("distributed_fused_lamb"):
         StockLamb._apply_gradients_impl = _apply_gradients
 

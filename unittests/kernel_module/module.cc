@@ -1,0 +1,54 @@
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "single_rank.h"
+
+namespace py = pybind11;
+using namespace paddle_ext;
+
+namespace {
+
+// bfloat16 travels as uint16.
+Span SpanOf(py::array& array) {
+  const Element element = array.itemsize() == 4         ? Element::kFloat32
+                          : array.dtype().kind() == 'f' ? Element::kFloat16
+                                                        : Element::kBFloat16;
+  return {array.mutable_data(), array.size(), element};
+}
+
+cpu::Machine MachineOf(int level, int threads) {
+  return {static_cast<cpu::VectorLevel>(level), threads};
+}
+
+}  // namespace
+
+PYBIND11_MODULE(kernel_module, module) {
+  module.def("best_level", [] { return static_cast<int>(cpu::BestVectorLevel()); });
+  module.def("configured_threads", cpu::ConfiguredThreads);
+  module.def("convert", [](py::array to, py::array from, int level) {
+    cpu::Convert(SpanOf(to), SpanOf(from), 1, MachineOf(level, 1));
+  });
+  module.def(
+      "plan_layout", [](const std::vector<int64_t>& sizes, const std::vector<bool>& half,
+                        const std::vector<bool>& decayed, int alignment, int rank, int nranks) {
+        std::vector<lamb::ParamSpec> params;
+        for (size_t i = 0; i < sizes.size(); ++i) params.push_back({sizes[i], half[i], decayed[i]});
+        const lamb::Layout layout = lamb::PlanLayout(params, alignment, rank, nranks);
+        return py::dict(
+            py::arg("order") = layout.order, py::arg("offsets") = layout.offsets,
+            py::arg("info") = layout.ParamInfo(),
+            py::arg("shards") = std::vector{layout.fp32.shard.offsets, layout.half.shard.offsets},
+            py::arg("totals") = std::vector{layout.fp32.size, layout.half.size});
+      });
+  py::class_<SingleRank>(module, "Lamb")
+      .def(py::init([](const std::vector<int64_t>& sizes, py::array weights, py::array masters,
+                       float clip, float epsilon) {
+             return new SingleRank(sizes, SpanOf(weights),
+                                   static_cast<float*>(masters.mutable_data()), clip, epsilon);
+           }),
+           py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
+      .def("step", [](SingleRank& self, py::array grads, int level,
+                      int threads) { return self.Step(SpanOf(grads), MachineOf(level, threads)); })
+      .def("moment1", &SingleRank::moment1);
+}

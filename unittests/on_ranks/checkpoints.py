@@ -1,0 +1,119 @@
+import os
+
+import paddle
+import paddle.distributed as dist
+import pytest
+from support import reference
+from support.modes import Run, assert_same, batch, mixed, ours, randoms
+from support.ranks import RANK, SIZE, all_but_the_first, assert_weights, grads_of
+
+
+def train(run, steps):
+    for step in steps:
+        run.step(grads_of(RANK, step, run.dtypes))
+    return run
+
+
+@pytest.mark.parametrize("half", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_five_steps_save_load_five_steps_equal_ten(mode, half, accumulate, folder):
+    dtypes = mixed(half)
+    first, second = (
+        Run(mode, randoms(seed, dtypes), dtypes, clip=1.0, gradient_accumulation_steps=accumulate)
+        for seed in (0, 9)
+    )
+    train(first, range(5)).call("save", folder)
+    second.call("load", folder)
+    assert_same(train(second, range(5, 10)).state(), train(first, range(5, 10)).state())
+
+
+def test_world_size_can_shrink_and_grow(native_mode, folder):
+    """All ranks, then all but the first, then all again. Every rank has the same gradients."""
+    dtypes, fewer = mixed("float16"), all_but_the_first()
+    Run(native_mode, randoms(0, dtypes), dtypes).train((1, 2)).call("save", folder)
+    if RANK > 0:
+        run = Run(native_mode, randoms(9, dtypes), dtypes, group=fewer, alignment=4)
+        run.call("load", folder)
+        run.train((3, 4)).call("save", folder)
+    dist.barrier()
+    run = Run(native_mode, randoms(9, dtypes), dtypes, alignment=4096)
+    run.call("load", folder)
+    expected = reference.Lamb(randoms(0, dtypes))
+    for seed in range(1, 7):
+        expected.step(randoms(seed, dtypes))
+    assert_weights(run.train((5, 6)), expected.weights)
+
+
+def test_half_done_accumulation_does_not_move_to_another_world_size(folder):
+    fewer = all_but_the_first()
+    Run("dygraph", randoms(0), gradient_accumulation_steps=2).train([1]).optimizer.save(folder)
+    if RANK > 0:
+        with pytest.raises(ValueError, match=f"cannot be carried to nranks = {SIZE - 1}"):
+            Run("dygraph", randoms(0), gradient_accumulation_steps=2, group=fewer).optimizer.load(
+                folder
+            )
+
+
+def test_each_rank_gets_its_own_buffers_back(folder):
+    def build():
+        model = paddle.nn.BatchNorm1D(6)
+        return model, ours()(model.parameters())
+
+    (first, saver), (second, loader) = build(), build()
+    first(paddle.to_tensor(batch(RANK)))
+    saver.save(folder, first)
+    loader.load(folder, second)
+    assert_same([second._mean.numpy()], [first._mean.numpy()])
+
+
+def test_damage_that_one_rank_finds_is_refused_on_all(folder):
+    Run("dygraph", randoms(0)).train([1]).optimizer.save(folder)
+    if RANK == 0:  # the end of a file holds moments, which only their owner reads
+        with max(folder.glob("shards-*/*")).open("r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(b"oops")
+    dist.barrier()
+    run = Run("dygraph", randoms(9)).train([2])
+    before = run.state()
+    with pytest.raises(ValueError, match=rf"rank-0000{SIZE - 1}\.safetensors is corrupt"):
+        run.optimizer.load(folder)
+    assert_same(run.state(), before)
+
+
+def test_failed_write_on_one_rank_raises_on_all_and_keeps_the_last_checkpoint(folder, monkeypatch):
+    def no_space(_):
+        raise OSError(28, "No space left on device")
+
+    run = Run("dygraph", randoms(0)).train([1])
+    run.optimizer.save(folder)
+    saved = run.state()
+    with monkeypatch.context() as patch:
+        if RANK == 1:
+            patch.setattr(os, "fsync", no_space)
+        with pytest.raises(OSError, match=r"No space left.*rank-00001"):
+            run.train([2]).optimizer.save(folder)
+    run.optimizer.load(folder)
+    assert_same(run.state(), saved)
+
+
+def test_ranks_must_share_the_folder(folder):
+    with pytest.raises(OSError, match="all ranks must save to one shared folder"):
+        Run("dygraph", randoms(0)).optimizer.save(folder / str(RANK))
+
+
+def test_state_dict_is_per_rank_and_a_whole_one_loads_anywhere():
+    first = train(Run("dygraph", randoms(0)), range(2))
+    second = Run("dygraph", first.weights())
+    second.optimizer.set_state_dict(first.optimizer.state_dict())
+    assert_same(train(second, [2]).state(), train(first, [2]).state())
+
+    with pytest.raises(ValueError, match="Give each rank its own state_dict"):  # noqa: PT012
+        state = first.optimizer.state_dict()
+        ranges = state["distributed_fused_lamb"]["ranges"]
+        ranges[first.params[3].name] = [edge + 1 for edge in ranges[first.params[3].name]]
+        second.optimizer.set_state_dict(state)
+
+    lamb = Run("dygraph", randoms(0), cls=paddle.optimizer.Lamb, always_adapt=True).train((1, 2))
+    run = Run("dygraph", lamb.weights())
+    run.optimizer.set_state_dict(lamb.optimizer.state_dict())
+    assert_weights(run.train((3, 4)), lamb.train((3, 4)).weights())

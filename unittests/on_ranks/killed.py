@@ -1,0 +1,23 @@
+"""Rank 1 dies in the middle of a save. test_ranks.py looks at what is left."""
+
+import os
+import signal
+
+import pytest
+from support.modes import Run, mixed, randoms
+from support.ranks import RANK
+
+
+def test_survivor_raises(folder, monkeypatch):
+    dtypes = mixed("bfloat16")
+    run = Run("dygraph", randoms(0, dtypes), dtypes).train([1])
+    run.optimizer.save(folder.parent / "checkpoint")
+    run.train([2])
+    if RANK == 1:
+        monkeypatch.setattr(os, "fsync", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher's, once it notices
+    with pytest.raises(RuntimeError):
+        run.optimizer.save(folder.parent / "checkpoint")
+    with pytest.raises(RuntimeError, match="distributed_fused_lamb"):
+        run.train([3])
+    (folder.parent / "survivor raised").touch()

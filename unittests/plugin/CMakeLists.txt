@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.25)
+project(probe LANGUAGES CXX)
+
+include(../../cmake/PaddleExt.cmake)
+paddle_ext_add_ops(probe SPECS ops.yaml SOURCES kernels.cc)

@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <stdexcept>
+
+#include "generated/infer_meta.h"
+#include "generated/ops.h"
+
+namespace probe_ops {
+
+using phi::DenseTensor;
+
+template <typename T, typename Context>
+void ScaledProductKernel(const Context& dev_ctx, const DenseTensor& x,
+                         const paddle::optional<DenseTensor>& y, float factor, DenseTensor* out) {
+  T* result = dev_ctx.template Alloc<T>(out);
+  for (int64_t i = 0; i < x.numel(); ++i)
+    result[i] = factor * x.data<T>()[i] * (y ? y->data<T>()[i] : 1);
+}
+PADDLE_EXT_INSTANTIATE(ScaledProductKernel);
+
+template <typename T, typename Context>
+void ScaledProductGradKernel(const Context& dev_ctx, const DenseTensor& x,
+                             const paddle::optional<DenseTensor>& y, const DenseTensor& out_grad,
+                             float factor, DenseTensor* x_grad, DenseTensor* y_grad) {
+  ScaledProductKernel<T>(dev_ctx, out_grad, y, factor, x_grad);
+  if (y) ScaledProductKernel<T>(dev_ctx, out_grad, x, factor, y_grad);
+}
+PADDLE_EXT_INSTANTIATE(ScaledProductGradKernel);
+
+template <typename T, typename Context>
+void ExpEachKernel(const Context& dev_ctx, const std::vector<const DenseTensor*>& xs,
+                   std::vector<DenseTensor*> outs, DenseTensor* total) {
+  T& sum = *dev_ctx.template Alloc<T>(total) = 0;
+  for (size_t k = 0; k < xs.size(); ++k) {
+    T* out = dev_ctx.template Alloc<T>(outs[k]);
+    for (int64_t i = 0; i < xs[k]->numel(); ++i) sum += out[i] = std::exp(xs[k]->data<T>()[i]);
+  }
+}
+PADDLE_EXT_INSTANTIATE(ExpEachKernel);
+
+template <typename T, typename Context>
+void ExpEachGradKernel(const Context& dev_ctx, const std::vector<const DenseTensor*>& outs,
+                       const std::vector<const DenseTensor*>& outs_grad,
+                       const DenseTensor& total_grad, std::vector<DenseTensor*> xs_grad) {
+  for (size_t k = 0; k < outs.size(); ++k) {
+    T* grad = dev_ctx.template Alloc<T>(xs_grad[k]);
+    for (int64_t i = 0; i < outs[k]->numel(); ++i) {
+      grad[i] = outs[k]->data<T>()[i] * (outs_grad[k]->data<T>()[i] + *total_grad.data<T>());
+    }
+  }
+}
+PADDLE_EXT_INSTANTIATE(ExpEachGradKernel);
+
+void EchoInferMeta(const phi::MetaTensor& x, const std::vector<int>& ints, phi::MetaTensor* table) {
+  paddle_ext::meta::Set(table, x.dtype(), {x.dims()[0], paddle_ext::meta::Len(ints)});
+}
+
+template <typename T, typename Context>
+void EchoKernel(const Context& dev_ctx, const DenseTensor& /*x*/, bool on, int lambda, int64_t big,
+                float small, double precise, const std::string& text, const std::vector<int>& ints,
+                const std::vector<int64_t>& longs, const std::vector<float>& floats,
+                const std::vector<std::string>& texts, DenseTensor* sums, DenseTensor* table) {
+  const auto sum = [](const auto& values) {
+    return std::accumulate(values.begin(), values.end(), 0.0);
+  };
+  const std::string joined = std::accumulate(texts.begin(), texts.end(), std::string());
+  const std::vector<double> values{1.0 * on,  1.0 * lambda, 1.0 * big,  small,       precise,
+                                   sum(text), sum(ints),    sum(longs), sum(floats), sum(joined)};
+  std::copy(values.begin(), values.end(), dev_ctx.template Alloc<double>(sums));
+  std::fill_n(dev_ctx.template Alloc<T>(table), table->numel(), 0);
+}
+PADDLE_EXT_INSTANTIATE(EchoKernel);
+
+template <typename T, typename Context>
+void BumpKernel(const Context& /*dev_ctx*/, const DenseTensor& x, bool fail, DenseTensor* x_out) {
+  if (fail) throw std::runtime_error("a plain C++ exception");
+  for (int64_t i = 0; i < x.numel(); ++i) x_out->data<T>()[i] += 1;
+}
+PADDLE_EXT_INSTANTIATE(BumpKernel);
+
+}  // namespace probe_ops

@@ -1,0 +1,75 @@
+# Ops that exercise the generator.
+
+- op : scaled_product
+  doc : 'factor * x * y, or factor * x without y. Text stays text: """ \ */ {{ 1 }} é'
+  args : (Tensor x, Tensor y, float factor = 2.0f)
+  output : Tensor(out)
+  infer_meta :
+    checks :
+      - shape(y) == shape(x)
+      - dtype(y) == dtype(x)
+      - factor != 0
+    outputs :
+      out : like(x)
+  kernel :
+    func : scaled_product
+  optional : y
+  backward : scaled_product_grad
+
+- backward_op : scaled_product_grad
+  forward : scaled_product (Tensor x, Tensor y, float factor = 2.0f) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor out_grad, float factor)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta :
+    outputs :
+      x_grad : like(x)
+      y_grad : like(y)
+  kernel :
+    func : scaled_product_grad
+
+- op : exp_each
+  args : (Tensor[] xs)
+  output : Tensor[](outs){xs.size()}, Tensor(total)
+  infer_meta :
+    outputs :
+      outs : like(xs)
+      total : float32[()]
+  kernel :
+    func : exp_each
+    dtypes : float32
+  backward : exp_each_grad
+  legacy_names :
+    xs : X
+    outs : Out
+
+- backward_op : exp_each_grad
+  forward : exp_each (Tensor[] xs) -> Tensor[](outs), Tensor(total)
+  args : (Tensor[] outs, Tensor[] outs_grad, Tensor total_grad)
+  output : Tensor[](xs_grad){outs.size()}
+  infer_meta :
+    outputs :
+      xs_grad : like(outs)
+  kernel :
+    func : exp_each_grad
+    dtypes : float32
+
+- op : echo
+  args : (Tensor x, bool on = true, int lambda = -3, int64_t big = 5000000000, float small = 0.5f,
+    double precise = 0.1, str text = "a, \"b\"", int[] ints = {1, 2}, int64_t[] longs = {},
+    float[] floats = {1.5f}, str[] texts = {"x,y", "z"})
+  output : Tensor(sums), Tensor(table)
+  infer_meta :
+    func : EchoInferMeta
+    param : [x, ints]
+    outputs :
+      sums : float64[10]
+  kernel :
+    func : echo
+
+- op : bump_
+  args : (Tensor x, bool fail = false)
+  output : Tensor(x)
+  kernel :
+    func : bump
+  inplace : (x -> x)
+  traits : pir::SideEffectTrait

@@ -1,0 +1,279 @@
+"""Runs the same test in dygraph, PIR, the old IR, and the old IR translated to PIR."""
+
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import paddle
+from paddle import static
+
+import paddle_ext
+from support import reference
+
+SHAPES = [(13, 7), (5,), (), (90, 101), (3, 4, 2), (200,)]
+MIXED = ["float32", "half", "float32", "half", "half", "float32"]
+
+
+def mixed(half):
+    return [half if dtype == "half" else dtype for dtype in MIXED]
+
+
+def randoms(seed, dtypes=None, shapes=SHAPES, scale=1.0):
+    """float64 values that each dtype holds exactly."""
+    random = np.random.default_rng(seed)
+    dtypes = dtypes or ["float32"] * len(shapes)
+    pairs = zip(shapes, dtypes, strict=True)
+    return [reference.rounded(scale * random.standard_normal(s), dtype) for s, dtype in pairs]
+
+
+def assert_close(actual, expected, atol=1e-6, rtol=0.0):
+    assert len(actual) == len(expected)
+    for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
+        assert np.shape(a) == np.shape(e)
+        np.testing.assert_allclose(a, e, rtol=rtol, atol=atol, err_msg=f"tensor {index}")
+
+
+def assert_same(actual, expected):
+    assert_close(actual, expected, atol=0)
+
+
+class Session:
+    """Programs and a scope of their own. In dygraph, `build` and `running` change nothing."""
+
+    def __init__(self, mode):
+        self.mode, self.eager = mode, mode == "dygraph"
+        self.scope = static.Scope()
+        self._started = False
+        with self._ir(mode == "pir"):
+            self.main, self.startup = static.Program(), static.Program()
+            self.executor = static.Executor(paddle.CPUPlace())
+
+    @contextmanager
+    def _ir(self, pir):
+        with ExitStack() as stack:
+            if not self.eager:
+                paddle.enable_static()
+                stack.callback(paddle.disable_static)
+                if not pir:
+                    stack.enter_context(paddle.pir_utils.OldIrGuard())
+            yield
+
+    @contextmanager
+    def build(self):
+        with self._ir(self.mode == "pir"), ExitStack() as stack:
+            stack.enter_context(paddle.utils.unique_name.guard())
+            if not self.eager:
+                stack.enter_context(static.program_guard(self.main, self.startup))
+            yield
+
+    @contextmanager
+    def running(self):
+        with self._ir(self.mode != "old_ir"), static.scope_guard(self.scope):
+            yield
+
+    def input(self, name, value, shape=None, stop_gradient=True):
+        dtype = "bfloat16" if value.dtype == np.uint16 else value.dtype.name
+        if self.eager:
+            return paddle.to_tensor(value, stop_gradient=stop_gradient)
+        tensor = static.data(name, shape or value.shape, dtype)
+        tensor.stop_gradient = stop_gradient
+        return tensor
+
+    def parameter(self, value, dtype="float32", **attributes):
+        attr = paddle.ParamAttr(initializer=paddle.nn.initializer.Constant(0), **attributes)
+        param = paddle.nn.Layer().create_parameter(list(value.shape), attr, dtype)
+        if self.eager:
+            param.set_value(reference.stored(value, dtype))
+        return param
+
+    def start(self, fetches=()):
+        """Runs the startup program. A translated program can only fetch what is named here."""
+        if self.eager or self._started:
+            return
+        self._started = True
+        if self.mode == "translated":
+            self._translate(fetches)
+        with self.running():
+            self.executor.run(self.startup)
+
+    def _translate(self, fetches):
+        # Translation drops names, so each wanted variable is copied by one of the last ops.
+        with self._ir(pir=False):
+            block = self.main.global_block()
+            for tensor in fetches:
+                block.append_op(
+                    type="assign", inputs={"X": tensor}, outputs={"Out": block.create_var()}
+                )
+        self.old_main = self.main
+        self.startup = paddle.pir.translate_to_pir(self.startup.desc)
+        self.main = paddle.pir.translate_to_pir(self.main.desc)
+        copies = [
+            op.result(0) for op in self.main.global_block().ops if op.name() == "pd_op.assign"
+        ]
+        self._values = {t.name: v for t, v in zip(fetches[::-1], copies[::-1], strict=False)}
+
+    def fetch(self, tensors, feed=None):
+        """Runs the main program once. In dygraph, reads the tensors."""
+        if self.eager:
+            return [tensor.numpy() for tensor in tensors]
+        self.start(tensors)
+        if self.mode == "translated":
+            tensors = [self._values[tensor.name] for tensor in tensors]
+        with self.running():
+            return self.executor.run(self.main, feed, list(tensors))
+
+    def dense(self, tensor):
+        return tensor.get_tensor() if self.eager else self.scope.find_var(tensor.name).get_tensor()
+
+    def read(self, tensor):
+        """A persistent tensor, as float64."""
+        return reference.loaded(np.array(self.dense(tensor)))
+
+    def write(self, tensor, value):
+        """In place, the way that Paddle's loading functions do."""
+        dense = self.dense(tensor)
+        dtype = np.array(dense).dtype.name.replace("uint16", "bfloat16")
+        dense.set(np.asarray(reference.stored(value, dtype)), paddle.CPUPlace())
+
+
+class Run(Session):
+    """An optimizer whose gradients the test supplies.
+
+    `group` maps the parameters to the optimizer's `parameters`, and `attrs` gives ParamAttr
+    arguments by index. Parameters in `gradless` have no gradient in a static graph.
+    """
+
+    def __init__(
+        self,
+        mode,
+        weights,
+        dtypes=None,
+        *,
+        lr=0.01,
+        clip=None,
+        groups=list,
+        attrs=None,
+        gradless=(),
+        scale=None,
+        cls=paddle_ext.DistributedFusedLamb,
+        **options,
+    ):
+        super().__init__(mode)
+        self.dtypes = dtypes or ["float32"] * len(weights)
+        with self.build():
+            self.params = [
+                self.parameter(w, dtype, **(attrs or {}).get(i, {}))
+                for i, (w, dtype) in enumerate(zip(weights, self.dtypes, strict=True))
+            ]
+            grad_clip = clip and paddle.nn.ClipGradByGlobalNorm(clip)
+            self.optimizer = cls(lr, parameters=groups(self.params), grad_clip=grad_clip, **options)
+            if scale is not None:
+                self.optimizer._set_scale(scale)
+            if self.eager:
+                return
+            self._fed = [i for i in range(len(weights)) if i not in gradless]
+            stored = [reference.stored(w, d) for w, d in zip(weights, self.dtypes, strict=True)]
+            grads = {i: paddle.assign(self.input(f"g{i}", stored[i])) for i in self._fed}
+            self.optimizer.apply_gradients([(self.params[i], grad) for i, grad in grads.items()])
+        self.start()
+        for param, weight in zip(self.params, weights, strict=True):
+            self.write(param, weight)
+
+    def step(self, grads):
+        stored = [
+            None if grad is None else np.asarray(reference.stored(grad, dtype))
+            for grad, dtype in zip(grads, self.dtypes, strict=True)
+        ]
+        if not self.eager:
+            self.fetch([], {f"g{i}": stored[i] for i in self._fed})
+            return
+        for param, grad in zip(self.params, stored, strict=True):
+            param.clear_gradient(False)
+            if grad is not None:
+                param._copy_gradient_from(paddle.to_tensor(grad))
+        self.optimizer.step()
+
+    def train(self, seeds):
+        for seed in seeds:
+            self.step(randoms(seed, self.dtypes, [tuple(p.shape) for p in self.params]))
+        return self
+
+    def weights(self):
+        return [self.read(param) for param in self.params]
+
+    def masters(self):
+        """On a single rank."""
+        saved = self.call("state_dict").get("master_weights", {})
+        return [
+            np.asarray(saved[p.name], np.float64) if p.name in saved else self.read(p)
+            for p in self.params
+        ]
+
+    def state(self):
+        """Every weight, moment, master and beta power that this rank holds."""
+        state = self.call("state_dict")
+        arrays = [*state.pop("master_weights", {}).values()]
+        arrays += [value for value in state.values() if not isinstance(value, dict)]
+        return [*self.weights(), *map(np.asarray, arrays), state["distributed_fused_lamb"]["step"]]
+
+    def call(self, name, *args, **kwargs):
+        """A method or a property of the optimizer."""
+        with self.running():
+            value = getattr(self.optimizer, name)
+            return value(*args, **kwargs) if callable(value) else value
+
+
+def mlp():
+    """Made of the few ops that still work in the old IR."""
+    nn, random = paddle.nn, np.random.default_rng(0)
+
+    def linear(rows, columns):
+        values = (
+            random.standard_normal(shape).astype("f") / 2 for shape in ((rows, columns), columns)
+        )
+        attrs = (paddle.ParamAttr(initializer=nn.initializer.Assign(value)) for value in values)
+        return nn.Linear(rows, columns, *attrs)
+
+    return nn.Sequential(linear(6, 50), nn.ReLU(), linear(50, 3))
+
+
+def batch(seed, rows=8):
+    return np.random.default_rng(seed).standard_normal((rows, 6)).astype("f")
+
+
+class Training(Session):
+    """The MLP under `minimize`. `make_optimizer` takes its parameters."""
+
+    def __init__(self, mode, make_optimizer, wrap=lambda model: model):
+        super().__init__(mode)
+        with self.build():
+            self.model = mlp()
+            self._forward = wrap(self.model)
+            self.optimizer = make_optimizer(self.model.parameters())
+            if not self.eager:
+                self.loss = self._forward(self.input("x", batch(0), [-1, 6])).square().mean()
+                self.optimizer.minimize(self.loss)
+        if not self.eager:
+            self.start([self.loss])
+
+    def step(self, x):
+        if not self.eager:
+            return self.fetch([self.loss], {"x": x})[0].item()
+        loss = self._forward(paddle.to_tensor(x)).square().mean()
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.clear_grad()
+        return loss.item()
+
+    def train(self, seeds):
+        return [self.step(batch(seed)) for seed in seeds]
+
+    def weights(self):
+        return [self.read(param) for param in self.model.parameters()]
+
+
+def ours(lr=0.01, **options):
+    return lambda params: paddle_ext.DistributedFusedLamb(lr, parameters=params, **options)
+
+
+def stock(lr=0.01, **options):
+    return lambda params: paddle.optimizer.Lamb(lr, parameters=params, always_adapt=True, **options)

@@ -1,0 +1,132 @@
+"""The package as a user gets it: built from an sdist, and run outside the checkout."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+from paddle_ext_codegen.builder import build_key, ensure_built, find_paddle
+
+TRAIN = """
+import paddle, paddle_ext
+layer = paddle.nn.Linear(2, 2)
+optimizer = paddle_ext.DistributedFusedLamb(0.5, parameters=layer.parameters())
+layer(paddle.ones([2])).sum().backward()
+optimizer.step()
+assert layer.bias.numpy().round(3).tolist() == [-0.5, -0.5]
+print(paddle_ext.__file__, paddle_ext._native.__file__)
+"""
+
+
+def python(script, cwd, path=(), **environment):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path)), **environment}
+    return subprocess.Popen(
+        [sys.executable, "-c", script],
+        cwd=cwd,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    output, _ = process.communicate(timeout=500)
+    assert process.returncode == status, output
+    return output
+
+
+def install(folder, paddle_visible):
+    """Returns a site folder with the unpacked wheel."""
+    backend = "from setuptools import build_meta; build_meta.build_{}({!r})"
+    finish(python(backend.format("sdist", str(folder)), ROOT))
+    with tarfile.open(next(folder.glob("*.tar.gz"))) as sdist:
+        sdist.extractall(folder / "sdist", filter="data")
+    hide = "" if paddle_visible else "import sys; sys.modules['paddle'] = None; "
+    finish(python(hide + backend.format("wheel", str(folder)), next((folder / "sdist").iterdir())))
+    wheel = next(folder.glob("*.whl"))
+    assert wheel.name.endswith("none-any.whl") != paddle_visible
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder / "site packages")
+    return folder / "site packages"
+
+
+def test_first_import_compiles_once_for_all_ranks_and_then_needs_no_compiler(tmp_path):
+    site, cache = install(tmp_path, paddle_visible=False), str(tmp_path / "the cache")
+    ranks = [python(TRAIN, tmp_path, [site], PADDLE_EXT_CACHE=cache) for _ in range(2)]
+    outputs = sorted(map(finish, ranks), key=len)
+    assert all(str(site) in output and cache in output for output in outputs)
+    assert "waiting for another process" in outputs[0]
+    assert "compiling for Paddle" not in outputs[0]
+    assert "paddle_ext: [1/" in outputs[1]
+    again = finish(python(TRAIN, tmp_path, [site], PADDLE_EXT_CACHE=cache, CXX="no-such-compiler"))
+    assert "paddle_ext: " not in again
+
+
+@pytest.mark.slow
+def test_setup_py_compiles_when_it_sees_paddle(tmp_path):
+    site = install(tmp_path, paddle_visible=True)
+    output = finish(
+        python(TRAIN, tmp_path, [site], PADDLE_EXT_CACHE=str(tmp_path / "unused"), CXX="none")
+    )
+    assert "prebuilt" in output
+    assert not (tmp_path / "unused").exists()
+
+
+def fake_paddle(folder, version, library=b"\x7fELF"):
+    for name, content in {
+        "__init__.py": b"",
+        "version/__init__.py": f"full_version = '{version}'".encode(),
+        "base/libpaddle.so": library,
+    }.items():
+        (folder / "paddle" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "paddle" / name).write_bytes(content)
+    return folder
+
+
+def test_binary_for_another_paddle_is_never_loaded(tmp_path):
+    assert ensure_built().name == build_key(find_paddle())
+    other = fake_paddle(tmp_path, find_paddle().version)
+    output = finish(python("import paddle_ext", tmp_path, [other], CXX="no-such-compiler"), 1)
+    assert "needs a C++ compiler" in output  # it set out to build another
+
+
+def test_key_tells_two_builds_of_one_version_apart(tmp_path):
+    script = "from paddle_ext_codegen.builder import *; print(build_key(find_paddle()))"
+    builds = [fake_paddle(tmp_path / name, "3.3.1", name.encode()) for name in ("cpu", "gpu")]
+    assert len({finish(python(script, tmp_path, [build])) for build in builds}) == 2
+
+
+@pytest.mark.parametrize(
+    ("prelude", "environment", "advice"),
+    [
+        ("sys.modules['paddle'] = None", {}, "pip install paddlepaddle==3.3.1"),
+        ("sys.path.insert(0, 'old')", {}, "needs PaddlePaddle 3, but"),
+        ("", {"PATH": "/nowhere", "CXX": ""}, "apt install g++"),
+        ("", {"PADDLE_EXT_CACHE": "/dev/null/cache"}, "Set PADDLE_EXT_CACHE"),
+    ],
+)
+def test_import_error_says_what_to_do(tmp_path, prelude, environment, advice):
+    fake_paddle(tmp_path / "old", "2.6.2")
+    script = f"import sys\n{prelude}\ntry: import paddle_ext\nexcept ImportError as e: print('ImportError', e)"
+    output = finish(python(script, tmp_path, **{"PADDLE_EXT_CACHE": str(tmp_path), **environment}))
+    assert "ImportError" in output
+    assert advice in output
+
+
+def test_paddle_is_only_an_extra():
+    paddles = [line for line in importlib.metadata.requires("paddle-ext") if "paddlepaddle" in line]
+    assert len(paddles) == 2
+    assert all("extra ==" in line for line in paddles)
+
+
+def test_readme_example_runs(tmp_path):
+    example = Path(ROOT, "README.md").read_text().split("```python\n")[1].split("```")[0]
+    finish(python(example, tmp_path))
+    assert (tmp_path / "checkpoint" / "manifest.json").exists()

@@ -1,0 +1,190 @@
+"""The kernels on NumPy arrays. Nothing here imports Paddle."""
+
+import importlib
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import numpy as np
+import pybind11
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROOT, build_folder, reference
+
+from paddle_ext_codegen.builder.environment import find_tool
+
+DTYPES = ["float32", "float16", "bfloat16"]
+
+
+def build(name, *options):
+    work, cmake = build_folder(name), find_tool("cmake")
+    source = ROOT / "unittests" / "kernel_module"
+    ninja = f"-DCMAKE_MAKE_PROGRAM={find_tool('ninja')}"
+    subprocess.run([cmake, "-G", "Ninja", ninja, "-S", source, "-B", work, *options], check=True)
+    subprocess.run([cmake, "--build", work], check=True)
+    return work
+
+
+@pytest.fixture(scope="module")
+def native_build():
+    return build(
+        "kernels", f"-DBINDING_INCLUDES={pybind11.get_include()};{sysconfig.get_path('include')}"
+    )
+
+
+@pytest.fixture(scope="module")
+def kernels(native_build):
+    sys.path.append(str(native_build))
+    return importlib.import_module("kernel_module")
+
+
+def train(kernels, sizes, dtype, level=0, threads=1, clip=1.0, epsilon=1e-6, scale=1.0):
+    """Returns the weights and masters after three steps, and the reference's."""
+    random = np.random.default_rng(sum(sizes))
+    cuts = np.cumsum(sizes)[:-1]
+    weights = reference.stored(random.standard_normal(sum(sizes)), dtype)
+    masters = np.zeros(sum(sizes), "f")
+    expected = reference.Lamb(np.split(reference.loaded(weights), cuts), clip=clip, epsilon=epsilon)
+    lamb = kernels.Lamb(sizes, weights, masters, clip, epsilon)
+    for _ in range(3):
+        grads = reference.stored(scale * random.standard_normal(sum(sizes)), dtype)
+        assert not lamb.step(grads, level, threads)
+        expected.step(np.split(reference.loaded(grads), cuts))
+    return weights, weights if dtype == "float32" else masters, np.concatenate(expected.weights)
+
+
+def test_layout_of_the_documented_example(kernels):
+    first, second = (
+        kernels.plan_layout([100, 40, 10], [0] * 3, [0, 1, 1], 128, r, 2) for r in (0, 1)
+    )
+    assert (first["order"], first["offsets"]) == ([1, 2, 0], [0, 64, 96, 256])
+    assert (first["info"], first["shards"]) == ([0, 3, 3, 2, 3, 0, 0, 0], [[0, 64, 96, 128], [0]])
+    assert (second["info"], second["shards"]) == ([2, 1, 3, 0, 3, 0, 0, 0], [[0, 128], [0]])
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(st.tuples(st.integers(1, 300), st.booleans(), st.booleans()), min_size=1, max_size=9),
+    st.sampled_from([-1, 0, 4, 8, 32, 128, 512]),
+    st.integers(1, 7),
+)
+def test_layout_matches_the_model(kernels, params, alignment, nranks):
+    sizes, half, decayed = zip(*params, strict=True)
+    for rank in range(nranks):
+        arguments = (sizes, half, decayed, alignment, rank, nranks)
+        assert kernels.plan_layout(*arguments) == reference.layout(*arguments)
+
+
+def test_layout_refuses_sizes_that_would_overflow(kernels):
+    with pytest.raises(ValueError, match=r"param\[1\] with \d+ elements does not fit"):
+        kernels.plan_layout([2**58, 2**62], [0, 0], [1, 1], 128, 0, 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=25)
+@given(
+    st.lists(
+        st.integers(1, 40) | st.integers(8180, 8200) | st.integers(1, 40000), min_size=1, max_size=5
+    )
+)
+def test_step_matches_float64_with_the_same_bits_on_any_machine(kernels, dtype, sizes):
+    weights, masters, expected = train(kernels, sizes, dtype)
+    np.testing.assert_allclose(masters, expected, rtol=0, atol=1.5e-6)
+    np.testing.assert_array_equal(weights, reference.stored(masters, dtype))
+    for level in range(kernels.best_level() + 1):
+        for threads in (1, 2, 3):
+            other_weights, other_masters, _ = train(kernels, sizes, dtype, level, threads)
+            np.testing.assert_array_equal(other_masters, masters)
+            np.testing.assert_array_equal(other_weights, weights)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_tensor_too_large_to_keep_its_update(kernels, dtype):
+    _, masters, expected = train(kernels, [3 * 2**20 + 5, 9000], dtype, kernels.best_level(), 2)
+    np.testing.assert_allclose(masters, expected, rtol=0, atol=1.5e-6)
+
+
+def test_gradients_whose_squares_overflow_are_clipped_not_skipped(kernels):
+    _, masters, expected = train(kernels, [9000, 7], "float32", scale=1e30)
+    np.testing.assert_allclose(masters, expected, rtol=0, atol=1.5e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
+def test_one_non_finite_element_anywhere_skips_the_step(kernels, dtype, bad):
+    sizes = [19, 8200]
+    weights = reference.stored(np.ones(sum(sizes)), dtype)
+    lamb = kernels.Lamb(sizes, weights, np.zeros(sum(sizes), "f"), 0, 1e-6)
+    for level in range(kernels.best_level() + 1):
+        for position in (0, 18, 19, 8210, 8211, 8218):
+            grads = np.ones(sum(sizes))
+            grads[position] = bad
+            assert lamb.step(reference.stored(grads, dtype), level, 2)
+    assert (reference.loaded(weights) == 1).all()
+    assert not any(lamb.moment1())
+
+
+def test_zero_epsilon_with_zero_gradient_only_decays(kernels):
+    weights = np.ones(5, "f")
+    kernels.Lamb([5], weights, weights, 0, 0).step(np.zeros(5, "f"), 0, 1)
+    np.testing.assert_allclose(weights, 0.99)
+
+
+def test_idle_moments_reach_zero_and_the_callers_denormals_survive(kernels):
+    weights = np.ones(3, "f")
+    lamb = kernels.Lamb([3], weights, weights, 0, 1e-6)
+    lamb.step(np.full(3, 1e-30, "f"), 0, 1)
+    for _ in range(400):
+        lamb.step(np.zeros(3, "f"), 0, 1)
+    assert lamb.moment1() == [0, 0, 0]
+    assert np.float32(1e-38) * np.float32(0.01) > 0
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_conversions_of_every_half_value_and_every_tie(kernels, dtype):
+    halves = (
+        np.arange(2**16).astype(np.uint16).view(np.float16 if dtype == "float16" else np.uint16)
+    )
+    with np.errstate(invalid="ignore"):
+        exact = reference.loaded(halves)
+    normal = ~(np.abs(exact) < np.finfo("f").tiny) | (exact == 0)  # the rest are flushed
+    finite = np.unique(exact[np.isfinite(exact) & normal])
+    ties = ((finite[1:] + finite[:-1]) / 2).astype("f")
+    ties = ties[np.abs(ties) > np.finfo("f").tiny]
+    edges = np.float32([65519.99, 65520, 1e30, np.inf, -np.inf, np.nan, 1e-10])
+    nan_with_full_payload = np.uint32([0x7FFFFFFF, 0xFFFFFFFF]).view("f")
+    values = np.concatenate(
+        [
+            ties,
+            np.nextafter(ties, np.inf),
+            np.nextafter(ties, -np.inf),
+            edges,
+            nan_with_full_payload,
+        ]
+    )
+    for level in range(kernels.best_level() + 1):
+        wide = np.empty(halves.size, "f")
+        kernels.convert(wide, halves, level)
+        np.testing.assert_array_equal(wide[normal], exact[normal])
+        narrow = np.empty(values.size, halves.dtype)
+        kernels.convert(narrow, values, level)
+        np.testing.assert_array_equal(reference.loaded(narrow), reference.rounded(values, dtype))
+
+
+@pytest.mark.parametrize(("setting", "threads"), [("3", 3), ("4,2", 4), ("0", 1), ("", 1)])
+def test_threads_follow_the_environment(kernels, monkeypatch, setting, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert kernels.configured_threads() == threads
+
+
+def test_arm_build_gives_the_same_bits(native_build):
+    compiler, emulator = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
+    if not (compiler and emulator):
+        pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
+    target = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")
+    work = build("kernels-arm", *target, f"-DCMAKE_CXX_COMPILER={compiler}")
+    arm = subprocess.check_output([emulator, "-L", "/usr/aarch64-linux-gnu", work / "fingerprint"])
+    assert arm == subprocess.check_output([native_build / "fingerprint"])
+    assert len(set(arm.split())) == 3

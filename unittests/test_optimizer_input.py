@@ -1,0 +1,105 @@
+"""Bad input to the optimizer gets an error that names it, before anything changes."""
+
+import numpy as np
+import paddle
+import pytest
+from support.modes import Run, Session, assert_same, mlp, randoms
+
+import paddle_ext
+
+WEIGHTS = randoms(0)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"beta1": 1}, ValueError, r"beta1 must be in \[0, 1\).*got 1"),
+        ({"beta2": -0.1}, ValueError, "beta2 must be in.*got -0.1"),
+        ({"beta2": 1 - 1e-12}, ValueError, "beta2 must be in.*as a float32"),
+        ({"epsilon": -1e-6}, ValueError, "epsilon must be at least 0, got -1e-06"),
+        ({"lr": float("nan")}, ValueError, "learning_rate must be finite, got nan"),
+        ({"lr": "0.1"}, TypeError, "learning_rate must be a number, got '0.1'"),
+        ({"alignment": 100}, ValueError, "alignment must be a power of two.*got 100"),
+        ({"alignment": 2}, ValueError, "got alignment = 2"),
+        (
+            {"gradient_accumulation_steps": 0},
+            ValueError,
+            "accumulation_steps must be at least 1, got 0",
+        ),
+        ({"nproc_per_node": 2}, ValueError, "nproc_per_node must divide the 1 ranks, got 2"),
+        ({"clip_after_allreduce": "no"}, TypeError, "clip_after_allreduce must be True or False"),
+        ({"group": 0}, TypeError, "group must come from paddle.distributed.new_group, got 0"),
+        ({"exclude_from_weight_decay_fn": ["bias"]}, TypeError, "must be callable"),
+        ({"groups": lambda p: []}, ValueError, "parameters is empty"),
+        ({"groups": lambda p: p[0]}, TypeError, "parameters must be a list"),
+        ({"groups": lambda p: [*p, p[1]]}, ValueError, r"parameters\[6\] repeats"),
+        ({"groups": lambda p: [{"params": p, "beta1": 0.5}]}, ValueError, "sets beta1 = 0.5"),
+        ({"groups": lambda p: [{"lr": 1}]}, TypeError, "a dict with 'params'"),
+        (
+            {"attrs": {1: {"regularizer": paddle.regularizer.L2Decay(1.0)}}},
+            ValueError,
+            "has a regularizer",
+        ),
+        ({"attrs": {1: {"need_clip": False}}, "clip": 1.0}, ValueError, "has need_clip=False"),
+        ({"dtypes": ["float32", "float64"] * 3}, TypeError, r"param\[1\] has dtype float64"),
+    ],
+)
+def test_bad_argument(native_mode, options, error, message):
+    with pytest.raises(error, match=message):
+        Run(native_mode, WEIGHTS, **options)
+
+
+def test_other_kinds_of_clipping_are_refused():
+    with pytest.raises(TypeError, match="ClipGradByGlobalNorm, got a ClipGradByValue"):
+        paddle_ext.DistributedFusedLamb(
+            parameters=mlp().parameters(), grad_clip=paddle.nn.ClipGradByValue(1)
+        )
+
+
+def test_nothing_to_train():
+    with pytest.raises(ValueError, match="nothing to train"):
+        Run("dygraph", [np.ones(2)], attrs={0: {"trainable": False}})
+
+
+def test_sparse_gradient_in_dygraph():
+    table = paddle.nn.Embedding(5, 2, sparse=True)
+    optimizer = paddle_ext.DistributedFusedLamb(parameters=table.parameters())
+    before = table.weight.numpy()
+    table(paddle.to_tensor([1])).sum().backward()
+    with pytest.raises(TypeError, match=r"grad\[0\] is a SelectedRows.*sparse"):
+        optimizer.step()
+    assert_same([table.weight.numpy()], [before])
+
+
+def test_sparse_gradient_in_the_old_ir():
+    """In PIR, Paddle gives the same layer a dense gradient."""
+    session = Session("old_ir")
+    with session.build():
+        table = paddle.nn.Embedding(5, 2, sparse=True)
+        loss = table(session.input("ids", np.array([1]))).mean()
+        with pytest.raises(TypeError, match="the gradient of 'embedding_0.w_0' is sparse"):
+            paddle_ext.DistributedFusedLamb().minimize(loss)
+
+
+def test_misuse_of_a_static_optimizer():
+    session = Session("pir")
+    with session.build():
+        loss = mlp()(session.input("x", np.ones((1, 6), "f"))).mean()
+        optimizer = paddle_ext.DistributedFusedLamb()
+        with pytest.raises(RuntimeError, match="no state yet"):
+            optimizer.state_dict()
+        with pytest.raises(ValueError, match="startup program does not initialise 'linear_"):
+            paddle_ext.DistributedFusedLamb().minimize(loss, paddle.static.Program())
+        optimizer.minimize(loss)
+        with pytest.raises(RuntimeError, match="in use already"):
+            optimizer.minimize(loss)
+        with pytest.raises(RuntimeError, match="step is for dygraph"):
+            optimizer.step()
+    with session.running(), pytest.raises(RuntimeError, match="Run the startup program first"):
+        optimizer.state_dict()
+
+
+def test_several_ranks_without_a_process_group(monkeypatch):
+    monkeypatch.setattr(paddle.distributed, "get_world_size", lambda: 2)
+    with pytest.raises(RuntimeError, match=r"2 ranks, but no process group.*init_parallel_env"):
+        Run("dygraph", WEIGHTS)

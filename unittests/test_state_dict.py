@@ -1,0 +1,106 @@
+import numpy as np
+import paddle
+import pytest
+from support.modes import Run, assert_close, assert_same, mixed, randoms
+
+
+def stock_run(weights, dtypes=None, lr=0.01):
+    return Run("dygraph", weights, dtypes, lr=lr, cls=paddle.optimizer.Lamb, always_adapt=True)
+
+
+def through_a_file(state, tmp_path):
+    paddle.save(state, str(tmp_path / "state.pdopt"))
+    return paddle.load(str(tmp_path / "state.pdopt"))
+
+
+@pytest.mark.parametrize("half", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("weights_first", [True, False])
+def test_resumes_exactly(native_mode, half, accumulate, weights_first, tmp_path):
+    dtypes = mixed(half)
+    first, second = (
+        Run(
+            native_mode,
+            randoms(seed, dtypes),
+            dtypes,
+            gradient_accumulation_steps=accumulate,
+            alignment=alignment,
+        )
+        for seed, alignment in ((0, 128), (9, 16))
+    )
+    state = through_a_file(first.train((1, 2, 3)).call("state_dict"), tmp_path)
+    weights = first.weights()
+    first.train((4, 5, 6))  # must not reach into the saved state
+    second.train([8])
+    if not weights_first:
+        second.call("set_state_dict", state)
+    for param, weight in zip(second.params, weights, strict=True):
+        second.write(param, weight)
+    if weights_first:
+        second.call("set_state_dict", state)
+    assert_same(second.train((4, 5, 6)).state(), first.state())
+
+
+def test_switching_from_stock_lamb_and_back(native_mode, tmp_path):
+    def schedule():
+        return paddle.optimizer.lr.StepDecay(0.05, step_size=1, gamma=0.8)
+
+    def train(run, seeds):
+        for seed in seeds:
+            run.train([seed]).optimizer._learning_rate.step()
+        return run
+
+    first = train(stock_run(randoms(0), lr=schedule()), (1, 2, 3))
+    second = Run(native_mode, first.weights(), lr=schedule())
+    second.call("set_state_dict", through_a_file(first.optimizer.state_dict(), tmp_path))
+    assert second.state()[-1] == 3
+    state = through_a_file(train(second, (4, 5)).call("state_dict"), tmp_path)
+    third = stock_run(second.weights(), lr=schedule())
+    with third.build():  # Lamb names its moments when it first steps
+        third.optimizer.set_state_dict(state)
+        train(third, (6, 7))
+    assert_close(third.weights(), train(first, (4, 5, 6, 7)).weights())
+
+
+def test_stock_lamb_with_masters_and_a_name():
+    """The CPU cannot run Lamb on half parameters, so this only lets it create its state."""
+    source = Run(
+        "dygraph",
+        [np.ones(3)],
+        ["float16"],
+        cls=paddle.optimizer.Lamb,
+        multi_precision=True,
+        name="opt",
+    )
+    lamb = source.optimizer
+    lamb._create_accumulators(paddle.base.default_main_program().global_block(), source.params)
+    state = lamb.state_dict()
+    next(iter(state["master_weights"].values())).fill_(1.0001)
+    next(value for key, value in state.items() if "moment2" in key).fill_(7)
+    run = Run("dygraph", [np.ones(3)], ["float16"])
+    run.optimizer.set_state_dict(state)
+    assert_close(run.masters(), [np.full(3, 1.0001)])
+    assert [7] * 3 in [np.asarray(value).tolist() for value in run.state()]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state, key: state.clear(), "it has no moments"),
+        (lambda state, key: state.pop(key), "it has no moment1 for"),
+        (
+            lambda state, key: state.update({"other.w_0_moment1_0": 0}),
+            "belongs to none of the parameters",
+        ),
+        (lambda state, key: state.update({key: np.zeros(7, "f")}), r"has shape \[200\], not \[7\]"),
+        (lambda state, key: state["distributed_fused_lamb"].update(format=2), "upgrade paddle_ext"),
+    ],
+)
+def test_unusable_state_is_refused_and_changes_nothing(damage, message):
+    state = Run("dygraph", randoms(0)).train([1]).optimizer.state_dict()
+    run = Run("dygraph", randoms(0)).train([2])
+    damage(state, f"{run.params[-1].name}_moment1_0")
+    before = run.state()
+    with pytest.raises(ValueError, match=message):
+        run.optimizer.set_state_dict(state)
+    assert_same(run.state(), before)

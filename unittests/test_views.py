@@ -1,0 +1,239 @@
+"""Parameters and gradients are views of flat buffers. These are the ways that Paddle ends a view."""
+
+import copy
+
+import numpy as np
+import paddle
+import pytest
+from support import reference
+from support.modes import (
+    Run,
+    Session,
+    Training,
+    assert_close,
+    assert_same,
+    batch,
+    mixed,
+    mlp,
+    ours,
+    randoms,
+    stock,
+)
+
+from paddle_ext import _host
+
+
+def buffer_of(run, name):
+    with run.running():
+        values = _host.view(run.optimizer._trainer.handles[name])
+    return range(values.ctypes.data, values.ctypes.data + values.nbytes)
+
+
+def test_parameters_lie_in_the_flat_buffer_from_the_start(mode):
+    run = Training(mode, ours())
+    assert all(
+        run.dense(p)._ptr() in buffer_of(run, "fp32_fused_param") for p in run.model.parameters()
+    )
+
+
+def test_backward_writes_into_the_flat_buffer():
+    run = Training("dygraph", ours())
+    run.train([0])
+    run.model(paddle.to_tensor(batch(1))).sum().backward()
+    assert all(
+        p.grad.data_ptr() in buffer_of(run, "fp32_fused_grad") for p in run.model.parameters()
+    )
+
+
+@pytest.mark.parametrize("mode", ["pir", "old_ir"])
+def test_static_gradients_lie_in_the_flat_buffer_after_the_first_step(mode):
+    run = Training(mode, ours())
+    run.train([0, 1])
+    names = [name for name in run.scope.local_var_names() if "inner_var" in name or "@GRAD" in name]
+    grads = [run.scope.find_var(name).get_tensor() for name in names]
+    inside = [
+        g for g in grads if g._is_initialized() and g._ptr() in buffer_of(run, "fp32_fused_grad")
+    ]
+    assert {tuple(g.shape()) for g in inside} == {tuple(p.shape) for p in run.model.parameters()}
+
+
+def test_gradients_are_readable_until_cleared():
+    model = mlp()
+    optimizer = ours(grad_clip=paddle.nn.ClipGradByGlobalNorm(1e-3))(model.parameters())
+    for seed in range(2):
+        model(paddle.to_tensor(batch(seed))).sum().backward()
+        before = [param.grad.numpy() for param in model.parameters()]
+        optimizer.step()
+        assert_same([param.grad.numpy() for param in model.parameters()], before)
+        optimizer.clear_grad()
+        assert not any(param.grad.numpy().any() for param in model.parameters())
+    optimizer.clear_grad(set_to_zero=False)
+    assert all(param.grad is None for param in model.parameters())
+
+
+class Awkward(paddle.nn.Layer):
+    """Tied, transposed, unused, 0-d and twice-used parameters."""
+
+    def __init__(self):
+        super().__init__()
+        shapes = {
+            "tied": (6, 6),
+            "turned": (3, 6),
+            "unused": (4,),
+            "gain": (),
+            "a": (8, 3),
+            "b": (8, 3),
+        }
+        for (name, shape), value in zip(
+            shapes.items(), randoms(0, shapes=shapes.values()), strict=True
+        ):
+            param = self.create_parameter(list(shape))
+            param.set_value(np.asarray(value, "f"))
+            setattr(self, name, param)
+        self.again = self.tied
+
+    def forward(self, x):
+        return (
+            (x @ self.tied @ self.again @ self.turned.T * self.gain + (self.a + self.b))
+            .square()
+            .mean()
+        )
+
+
+DISTURBANCES = {
+    "optimizer.clear_grad()": lambda model, optimizer: optimizer.clear_grad(),
+    "optimizer.clear_grad(False)": lambda model, optimizer: optimizer.clear_grad(False),
+    "model.clear_gradients()": lambda model, optimizer: model.clear_gradients(),
+    "both": lambda model, optimizer: (model.clear_gradients(), optimizer.clear_grad()),
+    "alternating": lambda model, optimizer: (
+        optimizer.clear_grad(),
+        model.tied.clear_gradient(False),
+    ),
+    "no clearing": lambda model, optimizer: None,
+    "set_state_dict": lambda model, optimizer: model.set_state_dict(
+        {name: value * 0.9 for name, value in model.state_dict().items()}
+    ),
+    "to(dtype)": lambda model, optimizer: (
+        optimizer.clear_grad(False),
+        model.to(dtype="float64"),
+        model.to(dtype="float32"),
+    ),
+    "share another tensor": lambda model, optimizer: (model.tied * 0.5)._share_buffer_to(
+        model.tied
+    ),
+}
+
+
+@pytest.mark.parametrize("disturb", DISTURBANCES.values(), ids=DISTURBANCES)
+def test_awkward_model_follows_stock_lamb(disturb):
+    results = []
+    for make in (ours(), stock()):
+        model = Awkward()
+        optimizer = make(model.parameters())
+        for seed in range(4):
+            model(paddle.to_tensor(batch(seed))).backward()
+            optimizer.step()
+            disturb(model, optimizer)
+        results.append([param.numpy() for param in model.parameters()])
+    assert_close(*results, atol=2e-6)
+
+
+def test_strided_gradient_is_read_in_order():
+    weights, (grad,) = randoms(0, shapes=[(3, 5)]), randoms(1, shapes=[(3, 5)])
+    run, expected = Run("dygraph", weights), reference.Lamb(weights)
+    run.params[0]._copy_gradient_from(paddle.to_tensor(grad.T.astype("f").copy()).T)
+    assert not run.params[0].grad.is_contiguous()
+    run.optimizer.step()
+    expected.step([grad])
+    assert_close(run.weights(), expected.weights)
+
+
+def test_view_ops_on_a_parameter_see_its_own_elements():
+    run = Run("dygraph", randoms(0))
+    last = run.params[-1]
+    assert_same([last.as_strided([3], [2]).numpy()], [last.numpy()[:6:2]])
+
+
+def test_deep_copy_trains_on_its_own():
+    run, expected = Training("dygraph", ours()), Training("dygraph", stock())
+    run.train([0])
+    frozen = run.weights()
+    original = run.model
+    run.model, run.optimizer = copy.deepcopy((run.model, run.optimizer))
+    run._forward = run.model
+    run.train([1, 2])
+    expected.train([0, 1, 2])
+    assert_close(run.weights(), expected.weights())
+    assert_same([param.numpy() for param in original.parameters()], frozen)
+
+
+@pytest.mark.parametrize("half", ["float32", "float16", "bfloat16"])
+def test_weights_set_after_the_optimizer_was_built_take_effect(mode, half):
+    dtypes = mixed(half)
+    run, expected = (
+        Run(mode, randoms(0, dtypes), dtypes).train([1]),
+        reference.Lamb(randoms(0, dtypes)),
+    )
+    expected.step(randoms(1, dtypes))
+    for i, value in enumerate(randoms(9, dtypes, scale=3)):
+        # An element that happens to keep its value keeps its master's extra digits too.
+        expected.weights[i] = np.where(value == run.weights()[i], expected.weights[i], value)
+        run.write(run.params[i], value)
+    expected.step(randoms(2, dtypes))
+    assert_close(run.train([2]).masters(), expected.weights, atol=3e-6)
+
+
+@pytest.mark.parametrize("mode", ["pir", "old_ir"])
+def test_static_save_and_load_resume_exactly(mode, tmp_path):
+    first, second = Training(mode, ours()), Training(mode, ours())
+    first.train(range(3))
+    with first.running():
+        paddle.static.save(first.main, str(tmp_path / "m"))
+    with second.running():
+        paddle.static.load(second.main, str(tmp_path / "m"), second.executor)
+    assert second.train(range(3, 6)) == first.train(range(3, 6))
+    assert_same(second.weights(), first.weights())
+
+
+@pytest.mark.parametrize("mode", ["pir", "old_ir", "translated"])
+def test_startup_can_run_again_and_fetch_lists_can_change(mode):
+    run = Training(mode, ours())
+    first = run.train(range(3))
+    with run.running():
+        run.executor.run(run.startup)
+        run.executor.run(run.main, {"x": batch(0)})
+    assert run.train(range(1, 3)) == first[1:]
+
+
+@pytest.mark.parametrize("mode", ["pir", "old_ir"])
+def test_second_model_with_the_same_names_in_one_scope(mode):
+    first, second = Training(mode, ours()), Training(mode, ours())
+    losses = first.train(range(3))
+    second.scope = first.scope
+    with second.running():
+        second.executor.run(second.startup)
+    assert second.train(range(3)) == losses
+
+
+def test_old_ir_test_clone_does_not_train():
+    run = Training("old_ir", ours())
+    before = run.weights()
+    with run.running():
+        run.executor.run(run.main.clone(for_test=True), {"x": batch(0)}, [run.loss])
+    assert_same(run.weights(), before)
+
+
+def test_two_parameters_with_one_gradient_value():
+    session, weights = Session("pir"), randoms(0, shapes=[(4,), (4,)])
+    with session.build():
+        params = [session.parameter(weight) for weight in weights]
+        grad = session.input("g", np.ones(4, "f")) * 2
+        ours()(params).apply_gradients([(param, grad) for param in params])
+    session.start()
+    expected = reference.Lamb(weights)
+    for param, weight in zip(params, weights, strict=True):
+        session.write(param, weight)
+    for (value,) in (randoms(seed, shapes=[(4,)]) for seed in (1, 2, 3)):
+        session.fetch([], {"g": value.astype("f")})
+        expected.step([2 * value] * 2)
+    assert_close([session.read(param) for param in params], expected.weights)
