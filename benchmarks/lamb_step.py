@@ -27,7 +27,7 @@ Step = Callable[[], object]
 def ours(shapes: Sequence[Shape], dtype: str = "float32") -> Step:
     clip = paddle.nn.ClipGradByGlobalNorm(1.0)
     params = parameters(shapes, dtype)
-    return paddle_ext.DistributedFusedLamb(1e-3, parameters=params, grad_clip=clip).step  # type: ignore[no-any-return]
+    return paddle_ext.DistributedFusedLamb(1e-3, parameters=params, grad_clip=clip).step
 
 
 def stock(shapes: Sequence[Shape], clip: Any = None) -> Step:

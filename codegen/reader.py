@@ -132,8 +132,8 @@ def _legacy_names(node: Node, signature: Signature) -> tuple[Pair, ...]:
         return _mapping(node)
     if node.text().value != "camel_case":
         raise error(node.where, "legacy_names is `camel_case`, or `name : Slot` lines")
-    names = dict.fromkeys(tensor.name for tensor in (*signature.inputs, *signature.outputs))
-    return tuple(Pair(node.where, name, _slot_case(name)) for name in names)
+    names = [t.name for t in signature.inputs] + [t.name for t in signature.outputs]
+    return tuple(Pair(node.where, name, _slot_case(name)) for name in dict.fromkeys(names))
 
 
 def _slot_case(name: str) -> str:

@@ -50,6 +50,34 @@ std::array<lamb::GroupBuffers, 2> GroupBuffersOf(const lamb::Layout& layout,
   return buffers;
 }
 
+// Without their gradients.
+std::vector<lamb::Param> PlaceParams(const lamb::Layout& layout,
+                                     const std::vector<const DenseTensor*>& param,
+                                     const std::vector<float>& rates,
+                                     const std::vector<float>& decays, float default_decay) {
+  std::vector<lamb::Param> params(param.size());
+  for (const lamb::Group* group : {&layout.fp32, &layout.half}) {
+    for (int64_t position = group->positions.begin; position < group->positions.end; ++position) {
+      lamb::Param& entry = params[position];
+      const int64_t i = entry.index = layout.order[position];
+      const int64_t begin = layout.offsets[position] - layout.offsets[group->positions.begin];
+      entry.half = group == &layout.half;
+      entry.elements = {begin, begin + param[i]->numel()};
+      if (!rates.empty()) entry.rate = rates[i];
+      // Right for the parameters that this rank holds, which are all that it updates.
+      if (position < group->shard.positions.begin + group->local_decayed) {
+        entry.decay = decays.empty() ? default_decay : decays[i];
+      }
+    }
+  }
+  return params;
+}
+
+bool IsReadableInPlace(const DenseTensor& grad, const FlatTensors& flat) {
+  return grad.meta().is_contiguous() && !Overlaps(grad, *flat.grads) &&
+         !Overlaps(grad, *flat.weights);
+}
+
 // Loss scaling skips a few steps in a row while it looks for its scale. This many is trouble.
 void WarnIfStuck(int64_t skipped_in_a_row) {
   constexpr int64_t kFirstWarning = 20;
@@ -142,23 +170,14 @@ void DistributedFusedLambKernel(
   problem.skip_update = skip_update ? skip_update->data<bool>() : nullptr;
   problem.grad_norm = DataOf<float>(grad_norm_out);
   problem.skipped_steps = DataOf<int64_t>(skipped_steps_out);
+  problem.params = PlaceParams(layout, param, lr_ratios, weight_decays, weight_decay);
 
   // Loading weights, clearing gradients and the like can end a view, so every step looks.
   std::vector<Member> strays;
   const bool adopt = adopt_grad || (nranks > 1 && acc_steps == 1);
-  problem.params.reserve(count);
-  for (int64_t position = 0; position < count; ++position) {
-    lamb::Param& entry = problem.params.emplace_back();
-    const int64_t i = entry.index = layout.order[position];
-    entry.half = position >= layout.half.positions.begin;
-    const lamb::Group& group = entry.half ? layout.half : layout.fp32;
-    const int64_t begin = layout.offsets[position] - layout.offsets[group.positions.begin];
-    entry.elements = {begin, begin + param[i]->numel()};
-    if (!lr_ratios.empty()) entry.rate = lr_ratios[i];
-    if (position < group.shard.positions.begin + group.local_decayed) {
-      entry.decay = weight_decays.empty() ? weight_decay : weight_decays[i];
-    }
-
+  for (lamb::Param& entry : problem.params) {
+    const int64_t i = entry.index;
+    const int64_t begin = entry.elements.begin;
     const FlatTensors& home = flat[entry.half ? 1 : 0];
     if (!IsViewAt(*param[i], *home.weights, begin)) {
       strays.push_back({param[i], param_out[i], home.weights, begin, param[i]->dims()});
@@ -166,8 +185,7 @@ void DistributedFusedLambKernel(
     if (!grad[i]->initialized() || grad[i]->numel() == 0) continue;
     entry.grad = problem.GroupOf(entry).grads.Part(begin, 0).data;
     if (IsViewAt(*grad[i], *home.grads, begin)) continue;
-    if (adopt || !grad[i]->meta().is_contiguous() || Overlaps(*grad[i], *home.grads) ||
-        Overlaps(*grad[i], *home.weights)) {
+    if (adopt || !IsReadableInPlace(*grad[i], home)) {
       strays.push_back({grad[i], grad_out[i], home.grads, begin, param[i]->dims()});
     } else {
       entry.grad = grad[i]->data();

@@ -83,7 +83,7 @@ void Register(const OpDef& op, phi::DataType dtype, const KernelDef& like, Run r
   // The second argument only has to be non-null: it marks a kernel that takes a KernelContext.
   phi::Kernel kernel(guarded, reinterpret_cast<void*>(like.run));
   like.describe_arguments(key, kernel.mutable_args_def());
-  phi::KernelFactory::Instance().kernels()[op.type][key] = kernel;
+  phi::KernelFactory::Instance().kernels()[op.type][key] = std::move(kernel);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "paddle/phi/common/data_type.h"
@@ -60,35 +61,38 @@ enum class AttrType : uint8_t {
   kStrings,
 };
 
-// Calls `visit` with a default value of the attribute's C++ type.
+// Calls `visit` with a null pointer to the attribute's C++ type, which Tagged recovers.
 template <typename Visitor>
 auto VisitAttrType(AttrType type, const Visitor& visit) {
   // NOLINTBEGIN(bugprone-branch-clone): the branches differ by type
   switch (type) {
     case AttrType::kBool:
-      return visit(bool{});
+      return visit(static_cast<bool*>(nullptr));
     case AttrType::kInt:
-      return visit(int{});
+      return visit(static_cast<int*>(nullptr));
     case AttrType::kLong:
-      return visit(int64_t{});
+      return visit(static_cast<int64_t*>(nullptr));
     case AttrType::kFloat:
-      return visit(float{});
+      return visit(static_cast<float*>(nullptr));
     case AttrType::kDouble:
-      return visit(double{});
+      return visit(static_cast<double*>(nullptr));
     case AttrType::kString:
-      return visit(std::string{});
+      return visit(static_cast<std::string*>(nullptr));
     case AttrType::kInts:
-      return visit(std::vector<int>{});
+      return visit(static_cast<std::vector<int>*>(nullptr));
     case AttrType::kLongs:
-      return visit(std::vector<int64_t>{});
+      return visit(static_cast<std::vector<int64_t>*>(nullptr));
     case AttrType::kFloats:
-      return visit(std::vector<float>{});
+      return visit(static_cast<std::vector<float>*>(nullptr));
     case AttrType::kStrings:
       break;
   }
   // NOLINTEND(bugprone-branch-clone)
-  return visit(std::vector<std::string>{});
+  return visit(static_cast<std::vector<std::string>*>(nullptr));
 }
+
+template <typename Tag>
+using Tagged = std::remove_pointer_t<Tag>;
 
 template <typename T>
 inline constexpr bool kIsVector = false;

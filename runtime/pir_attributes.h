@@ -15,17 +15,17 @@ namespace paddle_ext::pir_op {
 template <typename T>
 struct Attr;
 
-#define PADDLE_EXT_PIR_ATTRIBUTE(T, Class, getter)                         \
-  template <>                                                              \
-  struct Attr<T> {                                                         \
-    static std::string TypeName() { return "pir::" #Class; }               \
-    static pir::Attribute Make(const T& value) {                           \
-      return pir::Class::get(pir::IrContext::Instance(), value);           \
-    }                                                                      \
-    static std::optional<T> Read(pir::Attribute attribute) {               \
-      if (!attribute || !attribute.isa<pir::Class>()) return std::nullopt; \
-      return attribute.dyn_cast<pir::Class>().getter();                    \
-    }                                                                      \
+#define PADDLE_EXT_PIR_ATTRIBUTE(T, Class, getter)                          \
+  template <>                                                               \
+  struct Attr<T> {                                                          \
+    static std::string TypeName() { return std::string("pir::") + #Class; } \
+    static pir::Attribute Make(const T& value) {                            \
+      return pir::Class::get(pir::IrContext::Instance(), value);            \
+    }                                                                       \
+    static std::optional<T> Read(pir::Attribute attribute) {                \
+      if (!attribute || !attribute.isa<pir::Class>()) return std::nullopt;  \
+      return attribute.dyn_cast<pir::Class>().getter();                     \
+    }                                                                       \
   }
 
 PADDLE_EXT_PIR_ATTRIBUTE(bool, BoolAttribute, data);
@@ -61,7 +61,7 @@ struct Attr<std::vector<T>> {
 };
 
 inline std::string TypeName(AttrType type) {
-  return VisitAttrType(type, [](auto tag) { return Attr<decltype(tag)>::TypeName(); });
+  return VisitAttrType(type, [](auto* tag) { return Attr<Tagged<decltype(tag)>>::TypeName(); });
 }
 
 }  // namespace paddle_ext::pir_op

@@ -128,8 +128,8 @@ Slots<pir::Value> BuildPirOp(const OpDef& op, const Slots<pir::Value>& inputs,
   }
   for (size_t i = 0; i < attributes.size(); ++i) {
     argument.AddAttribute(op.attributes[i].name,
-                          VisitAttrType(op.attributes[i].type, [&](auto tag) {
-                            using T = decltype(tag);
+                          VisitAttrType(op.attributes[i].type, [&](auto* tag) {
+                            using T = Tagged<decltype(tag)>;
                             return pir_op::Attr<T>::Make(paddle::get<T>(attributes[i]));
                           }));
   }
@@ -203,8 +203,8 @@ void KeepInOrder(pir::Operation* operation) {
 phi::Attribute ReadAttribute(const AttrDef& def, const pir::AttributeMap& attributes) {
   const auto found = attributes.find(def.name);
   if (found == attributes.end()) Fail("the attribute ", def.name, " is missing");
-  return VisitAttrType(def.type, [&](auto tag) -> phi::Attribute {
-    auto value = Attr<decltype(tag)>::Read(found->second);
+  return VisitAttrType(def.type, [&](auto* tag) -> phi::Attribute {
+    auto value = Attr<Tagged<decltype(tag)>>::Read(found->second);
     if (!value) Fail<TypeError>("the attribute ", def.name, " must be a ", TypeName(def.type));
     return *std::move(value);
   });

@@ -8,7 +8,7 @@
 
 // Its header needs Gloo's, which the wheel leaves out.
 namespace paddle::distributed {
-class ProcessGroupGloo {
+class ProcessGroupGloo {  // NOLINT(misc-use-internal-linkage): Paddle defines it
  public:
   static std::shared_ptr<ProcessGroupGloo> CreateProcessGroupGloo(
       const std::shared_ptr<phi::distributed::Store>& store, int rank, int size, int group_id);

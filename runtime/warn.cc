@@ -5,9 +5,9 @@
 namespace paddle_ext {
 namespace {
 
-void (*warning_handler)(const std::string&) = [](const std::string& message) {
-  std::cerr << "paddle_ext: " << message << '\n';
-};
+void Print(const std::string& message) { std::cerr << "paddle_ext: " << message << '\n'; }
+
+void (*warning_handler)(const std::string&) = Print;
 
 }  // namespace
 

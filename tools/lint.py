@@ -12,8 +12,11 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pybind11
+
 from paddle_ext_codegen.builder import ensure_built, find_paddle
 from paddle_ext_codegen.builder.cmake import run_cmake
+from paddle_ext_codegen.builder.environment import find_python_headers
 
 ROOT = Path(__file__).resolve().parents[1]
 NATIVE = ("infermeta", "kernels", "ops", "runtime")
@@ -60,11 +63,18 @@ def types() -> bool:
 
 
 def tidy() -> list[bool]:
-    work = ROOT / "build" / "lint"
-    run_cmake(find_paddle(), ROOT, work, target="ext_ops_sources")
+    work, paddle = ROOT / "build" / "lint", find_paddle()
+    run_cmake(paddle, ROOT, work, target="ext_ops_sources")
+    jobs: list[tuple[str | Path, ...]] = [(file, "-p", work) for file in files(NATIVE, "*.cc")]
+
+    # The tests' and benchmarks' C++ is no part of that build, so it gets its flags here.
+    plugin = ROOT / "unittests" / "plugin" / "ops.yaml"
+    generated = run("paddle-ext", "generate", plugin, "--prefix=probe", "-o", work / "generated")
+    libraries = (work, paddle.root / "include", pybind11.get_include(), find_python_headers())
+    flags = ["--", "-std=c++17", f"-I{ROOT}", *(f"-isystem{folder}" for folder in libraries)]
+    jobs += [(file, *flags) for file in files(("benchmarks", "unittests"), "*.cc")]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        sources = files(NATIVE, "*.cc")
-        return list(pool.map(lambda file: run("clang-tidy", "--quiet", "-p", work, file), sources))
+        return [generated, *pool.map(lambda job: run("clang-tidy", "--quiet", *job), jobs)]
 
 
 def main() -> int:

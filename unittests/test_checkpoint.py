@@ -323,7 +323,7 @@ for point in range(1000):
     if (child := os.fork()) == 0:
         left = [point]
         def die_on_time(frame, event, function):
-            if event.startswith("c_") and (function.__module__ == "posix" or function.__name__ == "write"):
+            if event[:2] == "c_" and (function.__module__ == "posix" or "write" in repr(function)):
                 left[0] -= 1
                 if left[0] < 0:
                     os.kill(os.getpid(), signal.SIGKILL)

@@ -86,7 +86,8 @@ def test_saved_program_loads_in_a_new_process(plugin, tmp_path):
     spec = [paddle.static.InputSpec([-1, 3])]
     paddle.jit.save(paddle.jit.to_static(double, spec, full_graph=True), str(tmp_path / "f"))
     script = (
-        f"import sys; sys.path.append({str(Path(plugin.__file__).parent)!r}); import _probe_ops, paddle;"
+        f"import sys; sys.path.append({str(Path(plugin.__file__).parent)!r});"
+        "import _probe_ops, paddle;"
         f"print(paddle.jit.load({str(tmp_path / 'f')!r})(paddle.ones([7, 3])).sum().item())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split()[-1] == "42.0"

@@ -114,7 +114,8 @@ def test_key_tells_two_builds_of_one_version_apart(tmp_path):
 )
 def test_import_error_says_what_to_do(tmp_path, prelude, environment, advice):
     fake_paddle(tmp_path / "old", "2.6.2")
-    script = f"import sys\n{prelude}\ntry: import paddle_ext\nexcept ImportError as e: print('ImportError', e)"
+    script = f"import sys\n{prelude}\ntry: import paddle_ext\n"
+    script += "except ImportError as error: print('ImportError', error)"
     output = finish(python(script, tmp_path, **{"PADDLE_EXT_CACHE": str(tmp_path), **environment}))
     assert "ImportError" in output
     assert advice in output

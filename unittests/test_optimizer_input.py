@@ -77,7 +77,7 @@ def test_sparse_gradient_in_the_old_ir():
     with session.build():
         table = paddle.nn.Embedding(5, 2, sparse=True)
         loss = table(session.input("ids", np.array([1]))).mean()
-        with pytest.raises(TypeError, match="the gradient of 'embedding_0.w_0' is sparse"):
+        with pytest.raises(TypeError, match=r"the gradient of 'embedding_0\.w_0' is sparse"):
             paddle_ext.DistributedFusedLamb().minimize(loss)
 
 

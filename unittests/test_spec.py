@@ -167,5 +167,6 @@ def test_paddles_own_specs_parse():
 
 
 def test_command_imports_neither_paddle_nor_the_ops():
-    script = "import sys, paddle_ext_codegen.cli; assert not {'paddle', 'paddle_ext'} & sys.modules.keys()"
+    script = "import sys, paddle_ext_codegen.cli\n"
+    script += "assert not {'paddle', 'paddle_ext'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)

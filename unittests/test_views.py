@@ -1,4 +1,4 @@
-"""Parameters and gradients are views of flat buffers. These are the ways that Paddle ends a view."""
+"""Parameters and gradients are views of flat buffers. Paddle has many ways to end a view."""
 
 import copy
 

@@ -9,6 +9,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import filelock
@@ -82,7 +83,7 @@ def _checkout_tree(paddle: Paddle) -> Path:
     return sources.ROOT / "build" / f"cmake-{identity}"
 
 
-def _locked(path: Path) -> filelock.AcquireReturnProxy:
+def _locked(path: Path) -> AbstractContextManager[object]:
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path)
     try:

@@ -39,6 +39,7 @@ void PrefetchStart(Span span) {
 // pages are faulted in once.
 class KeptUpdates {
  public:
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): only the lock's holder may
   float* Reserve(int64_t size) {
     if (size > kMostKept) return nullptr;
     if (size > kLine * static_cast<int64_t>(lines_.size())) {

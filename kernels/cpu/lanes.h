@@ -143,6 +143,13 @@ inline Halves Narrow(Vec x, Float16 /*type*/) {
 inline Vec Round(Vec x, BFloat16 /*type*/) { return BitCast<Vec>(RoundToUpperHalf(x)); }
 inline Vec Round(Vec x, Float16 type) { return Widen(Narrow(x, type), type); }
 
+// Through an integer, since the address may lie past the array.
+template <typename T>
+const void* Ahead(const T* address) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + 1024 * sizeof(T);
+  return reinterpret_cast<const void*>(ahead);  // NOLINT(performance-no-int-to-ptr)
+}
+
 // One register's worth of every array in a loop. Missing lanes at the end load as zero.
 struct Cursor {
   int64_t at;
@@ -152,12 +159,7 @@ struct Cursor {
   // The hardware's own prefetcher stops at every page, which costs small tensors a third.
   template <typename... T>
   void Prefetch(const T*... arrays) const {
-    constexpr uintptr_t kAhead = 1024;  // elements
-    if (slot != 0) return;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the array
-    (__builtin_prefetch(
-         reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(arrays + at) + kAhead * sizeof(T))),
-     ...);
+    if (slot == 0) (__builtin_prefetch(Ahead(arrays + at)), ...);
   }
 
   Vec Load(const float* array) const {
@@ -220,8 +222,8 @@ class SquareSum {
   }
 
  private:
-  Vec lanes_[kRegisters] =
-      {};  // NOLINT(modernize-avoid-c-arrays): std::array is shared inline code
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): std::array is shared inline code
+  Vec lanes_[kRegisters] = {};
 };
 
 }  // namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL

@@ -52,7 +52,7 @@ template <typename Grad, typename Weight>
     const Vec g = c.Load(grad) * k.grad_scale;
     const Vec m = k.beta1 * c.Load(block.moment1) + (1 - k.beta1) * g;
     const Vec v = k.beta2 * c.Load(block.moment2) + (1 - k.beta2) * g * g;
-    Vec w = c.Load(block.master);
+    Vec w = c.Load(block.master);  // NOLINT(misc-const-correctness): a half may replace it
     if constexpr (kIsHalf<Weight>) {
       c.Prefetch(weight);
       // A weight that is not its master's rounding was set since the last step, and wins.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
-#include <utility>
+#include <tuple>
 
 #include "kernels/errors.h"
 
@@ -81,9 +81,9 @@ Layout PlanLayout(const std::vector<ParamSpec>& params, int alignment, int rank,
   Layout layout;
   layout.order.resize(params.size());
   std::iota(layout.order.begin(), layout.order.end(), 0);
-  std::stable_sort(layout.order.begin(), layout.order.end(), [&](int64_t a, int64_t b) {
-    return std::pair(params[a].half, !params[a].decayed) <
-           std::pair(params[b].half, !params[b].decayed);
+  std::sort(layout.order.begin(), layout.order.end(), [&](int64_t a, int64_t b) {
+    return std::tuple(params[a].half, !params[a].decayed, a) <
+           std::tuple(params[b].half, !params[b].decayed, b);
   });
 
   const int64_t fp32_count =

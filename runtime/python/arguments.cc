@@ -64,8 +64,8 @@ std::vector<phi::Attribute> ReadAttributes(const OpDef& op, const py::tuple& att
   values.reserve(op.attributes.size());
   for (const AttrDef& def : op.attributes) {
     const py::object value = attributes[values.size()];
-    values.push_back(VisitAttrType(def.type, [&](auto tag) -> phi::Attribute {
-      return Read<decltype(tag)>(value, [&] { return def.name; });
+    values.push_back(VisitAttrType(def.type, [&](auto* tag) -> phi::Attribute {
+      return Read<Tagged<decltype(tag)>>(value, [&] { return def.name; });
     }));
   }
   return values;

@@ -18,7 +18,7 @@ def grads_of(rank, step, dtypes=None):
 
 
 def mean(grads_by_rank, dtypes=None):
-    """Rounded to each gradient's dtype. A missing gradient counts as zero unless all are missing."""
+    """Rounded to each dtype. A missing gradient counts as zero unless all are missing."""
     result = []
     for i, grads in enumerate(zip(*grads_by_rank, strict=True)):
         present = [grad for grad in grads if grad is not None]
