@@ -71,7 +71,13 @@ def tidy() -> list[bool]:
     plugin = ROOT / "unittests" / "plugin" / "ops.yaml"
     generated = run("paddle-ext", "generate", plugin, "--prefix=probe", "-o", work / "generated")
     libraries = (work, paddle.root / "include", pybind11.get_include(), find_python_headers())
-    flags = ["--", "-std=c++17", f"-I{ROOT}", *(f"-isystem{folder}" for folder in libraries)]
+    flags = [
+        "--",
+        "-std=c++17",
+        "-fopenmp",
+        f"-I{ROOT}",
+        *(f"-isystem{folder}" for folder in libraries),
+    ]
     jobs += [(file, *flags) for file in files(("benchmarks", "unittests"), "*.cc")]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return [generated, *pool.map(lambda job: run("clang-tidy", "--quiet", *job), jobs)]

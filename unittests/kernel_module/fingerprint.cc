@@ -18,7 +18,9 @@ int main() {
     cpu::Convert(target, {values.data(), kSize, Element::kFloat32});
   };
   for (const Element element : {Element::kFloat32, Element::kFloat16, Element::kBFloat16}) {
-    std::vector<float> weights(kSize), grads(kSize), masters(kSize);
+    std::vector<float> weights(kSize);
+    std::vector<float> grads(kSize);
+    std::vector<float> masters(kSize);
     randomise({weights.data(), kSize, element});
     SingleRank lamb({21, 20000}, {weights.data(), kSize, element}, masters.data(), 1, 1e-6F);
     for (int step = 0; step < 3; ++step) {

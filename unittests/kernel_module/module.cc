@@ -32,8 +32,8 @@ PYBIND11_MODULE(kernel_module, module) {
   module.def(
       "plan_layout", [](const std::vector<int64_t>& sizes, const std::vector<bool>& half,
                         const std::vector<bool>& decayed, int alignment, int rank, int nranks) {
-        std::vector<lamb::ParamSpec> params;
-        for (size_t i = 0; i < sizes.size(); ++i) params.push_back({sizes[i], half[i], decayed[i]});
+        std::vector<lamb::ParamSpec> params(sizes.size());
+        for (size_t i = 0; i < sizes.size(); ++i) params[i] = {sizes[i], half[i], decayed[i]};
         const lamb::Layout layout = lamb::PlanLayout(params, alignment, rank, nranks);
         return py::dict(
             py::arg("order") = layout.order, py::arg("offsets") = layout.offsets,

@@ -65,8 +65,10 @@ void EchoKernel(const Context& dev_ctx, const DenseTensor& /*x*/, bool on, int l
     return std::accumulate(values.begin(), values.end(), 0.0);
   };
   const std::string joined = std::accumulate(texts.begin(), texts.end(), std::string());
-  const std::vector<double> values{1.0 * on,  1.0 * lambda, 1.0 * big,  small,       precise,
-                                   sum(text), sum(ints),    sum(longs), sum(floats), sum(joined)};
+  const std::vector<double> values{1.0 * on,   1.0 * lambda, static_cast<double>(big),
+                                   small,      precise,      sum(text),
+                                   sum(ints),  sum(longs),   sum(floats),
+                                   sum(joined)};
   std::copy(values.begin(), values.end(), dev_ctx.template Alloc<double>(sums));
   std::fill_n(dev_ctx.template Alloc<T>(table), table->numel(), 0);
 }
