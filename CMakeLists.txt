@@ -40,6 +40,7 @@ paddle_ext_add_ops(ext
   SOURCES
     infermeta/lamb.cc
     ops/broadcast_parameters.cc
+    ops/buffer_tail.cc
     ops/flat_buffer.cc
     ops/lamb.cc
     ops/lamb_init.cc

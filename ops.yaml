@@ -109,7 +109,7 @@
     nranks : The size of the first group.
     use_hierarchical_allreduce : Whether to reduce within each node, and then only shards across.
     lr_ratios : A multiplier of the learning rate for each parameter. By default all are 1.
-    weight_decays : A decay for each parameter, in place of `weight_decay`.
+    weight_decays : A decay for each parameter, in place of `weight_decay` and the init op's marks.
     adopt_grad : Whether a gradient outside the flat buffer is copied in and made a view even when
       it could be read where it is. That pays off when the next gradient is written to the same
       tensor, as in a static graph.
@@ -197,3 +197,22 @@
   inplace : (param -> param_out)
   intermediate : param_out
   traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait
+
+- op : buffer_tail
+  doc : |
+    A view of the last elements of a flat buffer, which keeps all of the buffer alive.
+
+    `distributed_fused_lamb` takes such a tail in place of its buffer. A static graph keeps only
+    tails, because Paddle saves every persistent tensor, and loading a whole buffer would overwrite
+    the parameters that were loaded just before.
+  args : (Tensor buffer, int64_t size)
+  output : Tensor(tail)
+  infer_meta :
+    func : BufferTailInferMeta
+    checks :
+      - ndim(buffer) == 1
+      - 0 <= size <= numel(buffer)
+  kernel :
+    func : buffer_tail
+    dtypes : float32, float16, bfloat16
+  traits : paddle::dialect::ForwardOnlyTrait

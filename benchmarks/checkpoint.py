@@ -20,10 +20,11 @@ def main(folder: Path) -> None:
     size = sum(file.stat().st_size for file in checkpoint.rglob("*.safetensors"))
     data = np.random.default_rng(0).integers(0, 256, size, np.uint8)
 
-    def write() -> None:
-        with plain.open("wb") as file:
+    def write(path: Path) -> Path:
+        with path.open("wb") as file:
             file.write(data.data)
             os.fsync(file.fileno())
+        return path
 
     def read_in_place() -> None:
         with plain.open("rb") as file:
@@ -32,7 +33,8 @@ def main(folder: Path) -> None:
     times = median_ms(
         {
             "save": lambda: optimizer.save(checkpoint),
-            "write and fsync": write,
+            "write and fsync over the old file": lambda: write(plain),
+            "the same to a new file, then rename": lambda: write(folder / "new").replace(plain),
             "load": lambda: optimizer.load(checkpoint),
             "read": plain.read_bytes,
             "read into existing memory": read_in_place,

@@ -31,7 +31,8 @@ add_library(paddle INTERFACE)
 target_include_directories(paddle INTERFACE ${PADDLE_EXT_SOURCES})
 target_include_directories(paddle SYSTEM INTERFACE
   ${PADDLE_ROOT}/include ${PADDLE_ROOT}/include/third_party ${PADDLE_EXT_SOURCES}/runtime/compat)
-target_link_libraries(paddle INTERFACE
+# As options, so that they come first: without GCC's unique symbols, the first definition wins.
+target_link_options(paddle INTERFACE -Wl,--no-as-needed
   ${PADDLE_ROOT}/base/libpaddle.so ${PADDLE_ROOT}/libs/libphi_core.so ${PADDLE_ROOT}/libs/libcommon.so)
 target_compile_options(paddle INTERFACE -Wall)
 

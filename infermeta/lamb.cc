@@ -47,8 +47,10 @@ void CheckGrads(const meta::TensorList& params, const meta::TensorList& grads) {
         grad.dtype() == DataType::UNDEFINED || (meta::Ndim(grad) == 1 && grad.numel() == 0);
     if (unallocated) continue;
     if (grad.dtype() != param.dtype()) {
-      Fail<TypeError>("grad[", i, "] has dtype ", meta::Show(grad.dtype()), ", but param[", i,
-                      "] has ", meta::Show(param.dtype()));
+      Fail<TypeError>(
+          "grad[", i, "] has dtype ", meta::Show(grad.dtype()), ", but param[", i, "] has ",
+          meta::Show(param.dtype()),
+          grad.dtype() == DataType::FLOAT32 ? "; master_grad=True is not supported" : "");
     }
     if (!meta::MayEqual(grad.dims(), param.dims())) {
       Fail("grad[", i, "] has shape ", meta::Show(grad.dims()), ", but param[", i, "] has ",
@@ -134,6 +136,10 @@ void LambInferMeta(const meta::TensorList& param, const meta::TensorList& grad,
   const auto is_finite = [](float value) { return std::isfinite(value); };
   CheckPerParam("lr_ratios", lr_ratios, param.size(), "finite", is_finite);
   CheckPerParam("weight_decays", weight_decays, param.size(), "finite", is_finite);
+}
+
+void BufferTailInferMeta(const phi::MetaTensor& buffer, int64_t size, phi::MetaTensor* tail) {
+  meta::Set(tail, buffer.dtype(), {size});
 }
 
 }  // namespace ext_ops

@@ -65,9 +65,9 @@ std::vector<lamb::Param> PlaceParams(const lamb::Layout& layout,
       entry.elements = {begin, begin + param[i]->numel()};
       if (!rates.empty()) entry.rate = rates[i];
       // Right for the parameters that this rank holds, which are all that it updates.
-      if (position < group->shard.positions.begin + group->local_decayed) {
-        entry.decay = decays.empty() ? default_decay : decays[i];
-      }
+      if (position < group->shard.positions.begin + group->local_decayed)
+        entry.decay = default_decay;
+      if (!decays.empty()) entry.decay = decays[i];
     }
   }
   return params;
@@ -86,7 +86,8 @@ void WarnIfStuck(int64_t skipped_in_a_row) {
     paddle_ext::Warn(
         paddle_ext::Concat("LAMB has skipped ", skipped_in_a_row,
                            " steps in a row because the gradients are not finite. "
-                           "The model is not training: check the loss and its scale."));
+                           "The model is not training: check the loss and its scale, and do not "
+                           "wrap float16 parameters in DataParallel on the CPU."));
   }
 }
 
@@ -126,10 +127,14 @@ void DistributedFusedLambKernel(
                                          param, groups.shard(), groups.nshards());
   const auto count = static_cast<int64_t>(param.size());
   const DataType half = param[layout.order.back()]->dtype();
-  RequireBuffer("fp32_fused_param", fp32_fused_param_out, DataType::FLOAT32, layout.offsets.back());
-  RequireBuffer("fp32_fused_grad", fp32_fused_grad.get_ptr(), DataType::FLOAT32, layout.fp32.size);
-  RequireBuffer("fp16_fused_param", fp16_fused_param_out, half, layout.half.size);
-  RequireBuffer("fp16_fused_grad", fp16_fused_grad.get_ptr(), half, layout.half.size);
+  const auto fp32_weights = WholeBuffer("fp32_fused_param", fp32_fused_param_out, DataType::FLOAT32,
+                                        layout.offsets.back());
+  const auto fp32_grads = WholeBuffer("fp32_fused_grad", fp32_fused_grad.get_ptr(),
+                                      DataType::FLOAT32, layout.fp32.size);
+  const auto half_weights =
+      WholeBuffer("fp16_fused_param", fp16_fused_param_out, half, layout.half.size);
+  const auto half_grads =
+      WholeBuffer("fp16_fused_grad", fp16_fused_grad.get_ptr(), half, layout.half.size);
   RequireBuffer("moment1", moment1_out, DataType::FLOAT32, layout.shard_size());
   if (beta1_pow_out->numel() != 1)
     RequireBuffer("beta1_pow", beta1_pow_out, DataType::FLOAT32, count);
@@ -142,8 +147,8 @@ void DistributedFusedLambKernel(
     RequireBuffer("acc_has_grad", acc_has_grad_out, DataType::BOOL, count);
   }
   const std::array<FlatTensors, 2> flat{
-      {{fp32_fused_param_out, fp32_fused_grad.get_ptr(), fp32_acc_fused_grad_out},
-       {fp16_fused_param_out, fp16_fused_grad.get_ptr(), fp16_acc_fused_grad_out}}};
+      {{fp32_weights.get_ptr(), fp32_grads.get_ptr(), fp32_acc_fused_grad_out},
+       {half_weights.get_ptr(), half_grads.get_ptr(), fp16_acc_fused_grad_out}}};
 
   lamb::Problem problem;
   problem.options = {beta1,

@@ -91,4 +91,19 @@ void RequireBuffer(const char* name, const DenseTensor* tensor, phi::DataType dt
   }
 }
 
+paddle::optional<DenseTensor> WholeBuffer(const char* name, const DenseTensor* tensor,
+                                          phi::DataType dtype, int64_t size) {
+  paddle::optional<DenseTensor> whole;
+  if (tensor != nullptr) {
+    whole = *tensor;
+    const auto before = static_cast<int64_t>(tensor->offset() / phi::SizeOf(tensor->dtype()));
+    if (tensor->initialized() && before + tensor->numel() == size) {
+      whole->set_offset(0);
+      whole->Resize({size});
+    }
+  }
+  RequireBuffer(name, whole.get_ptr(), dtype, size);
+  return whole;
+}
+
 }  // namespace ext_ops

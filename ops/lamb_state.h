@@ -25,4 +25,8 @@ paddle_ext::lamb::Layout ReadLayout(const LayoutTensors& tensors,
 void RequireBuffer(const char* name, const phi::DenseTensor* tensor, phi::DataType dtype,
                    int64_t size);
 
+// The same, but `tensor` may be just the buffer's tail (see buffer_tail). Returns all of it.
+paddle::optional<phi::DenseTensor> WholeBuffer(const char* name, const phi::DenseTensor* tensor,
+                                               phi::DataType dtype, int64_t size);
+
 }  // namespace ext_ops

@@ -9,6 +9,7 @@
 #include "paddle/phi/core/kernel_factory.h"
 #include "runtime/guard.h"
 #include "runtime/meta.h"
+#include "runtime/tensors.h"
 
 namespace paddle_ext {
 namespace {
@@ -32,41 +33,49 @@ List Pack(const std::vector<phi::DenseTensor*>& tensors) {
   return list;
 }
 
+std::vector<const phi::TensorBase*> InputsOf(phi::KernelContext* context, size_t slot) {
+  const auto [begin, end] = context->InputRangeAt(slot);
+  return context->InputsBetween<phi::TensorBase>(begin, end);
+}
+
+std::vector<phi::TensorBase*> OutputsOf(phi::KernelContext* context, size_t slot) {
+  const auto [begin, end] = context->OutputRangeAt(slot);
+  return context->MutableOutputBetween<phi::TensorBase>(begin, end);
+}
+
 // The executors hand over whatever a variable holds, and phi casts it to a dense tensor unchecked.
-void RequireDenseInputs(const OpDef& op, const phi::KernelContext& context) {
+void RequireDenseInputs(const OpDef& op, phi::KernelContext* context) {
   for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
-    const auto [begin, end] = context.InputRangeAt(slot);
-    for (int i = begin; i < end; ++i) {
-      const phi::TensorBase* tensor = context.MutableInputAt(i);
-      if (tensor != nullptr && !phi::DenseTensor::classof(tensor)) {
-        Fail<TypeError>(op.inputs[slot].Label(i - begin), " is a ", tensor->type_info().name(),
+    const auto tensors = InputsOf(context, slot);
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (tensors[i] != nullptr && !phi::DenseTensor::classof(tensors[i])) {
+        Fail<TypeError>(op.inputs[slot].Label(i), " is a ", tensors[i]->type_info().name(),
                         ", but only dense tensors are supported");
       }
     }
   }
 }
 
-template <typename TensorAt>
-std::vector<phi::DenseTensor*> Unpack(std::pair<int, int> range, const TensorAt& tensor_at) {
+// The inverse of Pack.
+template <typename Tensor>
+std::vector<phi::DenseTensor*> Unpack(const std::vector<Tensor*>& list) {
   std::vector<phi::DenseTensor*> tensors;
-  for (int i = range.first; i < range.second; ++i) {
-    tensors.push_back(static_cast<phi::DenseTensor*>(const_cast<phi::TensorBase*>(tensor_at(i))));
+  for (Tensor* tensor : list) {
+    if (tensor != nullptr) tensors.push_back(Mutable(static_cast<const phi::DenseTensor*>(tensor)));
   }
-  const bool absent = std::count(tensors.begin(), tensors.end(), nullptr) == meta::Len(tensors);
-  return absent ? std::vector<phi::DenseTensor*>() : tensors;
+  if (!tensors.empty() && tensors.size() != list.size()) Fail("a list of tensors has a gap");
+  return tensors;
 }
 
 // The old IR runs no InferMeta for an op of ours and asks for a kernel of any dtype.
 void InferAndDispatch(const OpDef& op, phi::KernelContext* context) {
   Call call(op);
   for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
-    call.inputs.push_back(
-        Unpack(context->InputRangeAt(slot), [&](int i) { return context->MutableInputAt(i); }));
+    call.inputs.push_back(Unpack(InputsOf(context, slot)));
   }
   for (size_t i = 0; i < op.attributes.size(); ++i) call.attributes.push_back(context->AttrAt(i));
   for (size_t slot = 0; slot < op.outputs.size(); ++slot) {
-    call.outputs.push_back(
-        Unpack(context->OutputRangeAt(slot), [&](int i) { return context->MutableOutputAt(i); }));
+    call.outputs.push_back(Unpack(OutputsOf(context, slot)));
   }
   call.Run(const_cast<phi::DeviceContext*>(&context->GetDeviceContext<phi::DeviceContext>()));
 }
@@ -76,7 +85,7 @@ void Register(const OpDef& op, phi::DataType dtype, const KernelDef& like, Run r
   const phi::KernelKey key(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype);
   const auto guarded = [&op, run](phi::KernelContext* context) {
     Guarded(op, [&] {
-      RequireDenseInputs(op, *context);
+      RequireDenseInputs(op, context);
       run(context);
     });
   };

@@ -115,6 +115,23 @@ def test_with_a_model_names_match_and_everything_is_included(tmp_path):
     assert_same([heads[1].numpy()], [heads[0].numpy()])
 
 
+def test_state_dict_hook_that_copies_is_bypassed(tmp_path):
+    first, second = Net(), Net()
+    for model in (first, second):
+        model.register_state_dict_hook(lambda state: {name: t.clone() for name, t in state.items()})
+    ours()(first.second.parameters()).save(tmp_path, first)
+    ours()(second.second.parameters()).load(tmp_path, second)
+    assert_same([second.frozen.weight.numpy()], [first.frozen.weight.numpy()])
+
+
+def test_moments_of_a_parameter_that_is_now_frozen_warn(tmp_path):
+    Run("dygraph", randoms(0)).train([1]).optimizer.save(tmp_path)
+    with pytest.warns(
+        UserWarning, match="moments for 1 tensors that this optimizer does not train"
+    ):
+        Run("dygraph", randoms(0), attrs={3: {"trainable": False}}).optimizer.load(tmp_path)
+
+
 def test_with_a_model_in_a_static_graph(tmp_path):
     eager = Net()
     del eager.seen

@@ -119,9 +119,9 @@ def test_python_function_is_typed_and_documented(plugin):
 def test_in_place_op_changes_its_input(plugin, mode):
     session = Session(mode)
     with session.build():
-        x = paddle.assign(session.input("x", X))
+        x = session.parameter(X * 0)
         out = plugin.bump_(plugin.bump_(x))
-    assert_close(session.fetch([out, x], {"x": X}), [X + 2, X + 2])
+    assert_close([*session.fetch([out]), session.read(x)], [np.full(X.shape, 2)] * 2)
 
 
 def test_old_ir_op_appended_by_hand_gets_shapes_and_defaults(plugin):

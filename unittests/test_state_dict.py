@@ -62,6 +62,12 @@ def test_switching_from_stock_lamb_and_back(native_mode, tmp_path):
     assert_close(third.weights(), train(first, (4, 5, 6, 7)).weights())
 
 
+def test_state_of_a_new_stock_lamb_is_a_fresh_state():
+    run = Run("dygraph", randoms(0)).train([1])
+    run.optimizer.set_state_dict(stock_run(randoms(0)).optimizer.state_dict())
+    assert_same(run.state(), Run("dygraph", run.weights()).state())
+
+
 def test_stock_lamb_with_masters_and_a_name():
     """The CPU cannot run Lamb on half parameters, so this only lets it create its state."""
     source = Run(
@@ -86,7 +92,7 @@ def test_stock_lamb_with_masters_and_a_name():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state, key: state.clear(), "it has no moments"),
+        (lambda state, key: (state.clear(), state.update(weight=0)), "it has no moments"),
         (lambda state, key: state.pop(key), "it has no moment1 for"),
         (
             lambda state, key: state.update({"other.w_0_moment1_0": 0}),

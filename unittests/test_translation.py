@@ -43,6 +43,7 @@ def run():
 
 PARAMS = [("FLOAT32", [100]), ("FLOAT32", [4, 10]), ("FLOAT32", [10])]
 FLAT, POWS = ("FLOAT32", [224]), ("FLOAT32", [3])
+TAIL = ("FLOAT32", [0])
 LAYOUT = [("INT32", [4]), ("INT32", [4]), ("INT32", [1]), ("INT32", [8]), ("INT32", [3])]
 STATE = [FLAT, FLAT, None, None, FLAT, FLAT, POWS, POWS, *LAYOUT]
 SCALE, STEP, FLAG = ("FLOAT32", [1]), ("INT64", [1]), ("BOOL", [1])
@@ -71,12 +72,12 @@ def test_update_op(run):
     op = only(run.main, "distributed_fused_lamb")
     counters = [SCALE, ("INT64", [2])]
     assert [outline(value) for value in op.operands_source()] == [
-        *(PARAMS, PARAMS, *STATE, ("FLOAT32", []), SCALE, STEP),
+        *(PARAMS, PARAMS, TAIL, TAIL, *STATE[2:], ("FLOAT32", []), SCALE, STEP),
         *(None, None, None, None, None, *counters),
     ]
     assert sources(op.operand_source(0)) == [param.name for param in run.params]
     assert [outline(value) for value in op.results()] == [
-        *(FLAT, None, FLAT, FLAT, POWS, POWS, PARAMS, PARAMS, FLAG, STEP),
+        *(TAIL, None, FLAT, FLAT, POWS, POWS, PARAMS, PARAMS, FLAG, STEP),
         *(None, None, None, FLAG, None, *counters),
     ]
     expected = {"beta1": 0.5, "max_global_grad_norm": 3, "lr_ratios": [1, 1, 1], "ring_ids": []}
@@ -87,6 +88,19 @@ def test_update_op(run):
     for seed in (1, 2, 3):
         model.step(randoms(seed, shapes=[w.shape for w in WEIGHTS]))
     assert_close(run.train((1, 2, 3)).weights(), model.weights)
+
+
+def test_tail_op():
+    session, values = Session("translated"), randoms(0, shapes=[(5,)])[0].astype("f")
+    with session.build():
+        tail = _ext_ops.buffer_tail(session.input("x", values), 2)
+    assert_close(session.fetch([tail], {"x": values}), [values[3:]])
+    (op,) = (op for op in session.main.global_block().ops if op.name() == "pd_op.ext_buffer_tail")
+    assert (outline(op.operand_source(0)), outline(op.result(0))) == (
+        ("FLOAT32", [5]),
+        ("FLOAT32", [2]),
+    )
+    assert op.attrs()["size"] == 2
 
 
 def test_broadcast_op():

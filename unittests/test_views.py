@@ -24,9 +24,16 @@ from paddle_ext import _host
 
 
 def buffer_of(run, name):
+    """The addresses of a flat buffer. A static graph keeps only an empty view of its end."""
+    handles = run.optimizer._trainer.handles
+    dense = (
+        run.scope.find_var(handles[name]).get_tensor()
+        if not run.eager
+        else handles[name].get_tensor()
+    )
+    end = dense._ptr() + 4 * dense._numel()
     with run.running():
-        values = _host.view(run.optimizer._trainer.handles[name])
-    return range(values.ctypes.data, values.ctypes.data + values.nbytes)
+        return range(end - _host.view(handles["moment1"]).nbytes, end)
 
 
 def test_parameters_lie_in_the_flat_buffer_from_the_start(mode):
@@ -237,3 +244,47 @@ def test_two_parameters_with_one_gradient_value():
         session.fetch([], {"g": value.astype("f")})
         expected.step([2 * value] * 2)
     assert_close([session.read(param) for param in params], expected.weights)
+
+
+@pytest.mark.parametrize("mode", ["pir", "old_ir"])
+def test_static_load_into_another_layout(mode, tmp_path):
+    def no_decay(param):
+        return param.name == "linear_0.w_0"
+
+    first, expected = (
+        Training(mode, ours(lamb_weight_decay=0)),
+        Training("dygraph", stock(lamb_weight_decay=0)),
+    )
+    with first.running():
+        paddle.static.save(first.main, str(tmp_path / "before the first step"))
+    first.train(range(3))
+    with first.running():
+        paddle.static.save(first.main, str(tmp_path / "m"))
+    second = Training(mode, ours(lamb_weight_decay=0.5, exclude_from_weight_decay_fn=no_decay))
+    with second.running():
+        paddle.static.load(second.main, str(tmp_path / "m"), second.executor)
+    assert_same(second.weights(), first.weights())
+    expected.train(range(3))
+    expected.optimizer._lamb_weight_decay = 0.5
+    expected.optimizer._exclude_from_weight_decay_fn = no_decay
+    for run in (second, expected):
+        run.train(range(3, 5))
+    assert_close(second.weights(), expected.weights())
+
+
+@pytest.mark.parametrize("mode", ["pir", "old_ir"])
+@pytest.mark.parametrize("half", ["float32", "bfloat16"])
+def test_set_program_state_keeps_edited_weights_and_saved_masters(mode, half, tmp_path):
+    dtypes = mixed(half)
+    first, second = (
+        Run(mode, randoms(0, dtypes), dtypes).train([1]),
+        Run(mode, randoms(9, dtypes), dtypes),
+    )
+    with first.running():
+        paddle.static.save(first.main, str(tmp_path / "m"))
+        state = paddle.static.load_program_state(str(tmp_path / "m"))
+    state[first.params[0].name][:] = 2
+    first.write(first.params[0], np.full((13, 7), 2))
+    with second.running():
+        paddle.static.set_program_state(second.main, state)
+    assert_same(second.train([2]).state(), first.train([2]).state())

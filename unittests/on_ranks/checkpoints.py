@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import os
 
 import paddle
@@ -94,6 +96,34 @@ def test_failed_write_on_one_rank_raises_on_all_and_keeps_the_last_checkpoint(fo
             run.train([2]).optimizer.save(folder)
     run.optimizer.load(folder)
     assert_same(run.state(), saved)
+
+
+def test_interrupt_on_one_rank_just_before_the_commit_loses_nothing(folder, monkeypatch):
+    run = Run("dygraph", randoms(0)).train([1])
+    run.optimizer.save(folder)
+    ranks_class, calls = type(run.optimizer._ranks), itertools.count(1)
+    gather = ranks_class.gather
+
+    def interrupted(ranks, value):
+        result = gather(ranks, value)
+        if next(calls) == 5 and RANK == 1:  # the ranks have just agreed to commit
+            raise KeyboardInterrupt
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ranks_class, "gather", interrupted)
+        with pytest.raises(KeyboardInterrupt) if RANK == 1 else contextlib.nullcontext():
+            run.train([2]).optimizer.save(folder)
+    if RANK == 1:
+        run.optimizer._ranks.gather(None)  # releases the others, who wait after the commit
+    loaded = Run("dygraph", randoms(9))
+    loaded.optimizer.load(folder)
+    assert_same(loaded.state(), run.state())
+
+
+def test_partial_state_dict_warns():
+    with pytest.warns(UserWarning, match=f"one of {SIZE} shards"):
+        Run("dygraph", randoms(0)).optimizer.state_dict()
 
 
 def test_ranks_must_share_the_folder(folder):

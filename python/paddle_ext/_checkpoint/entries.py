@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import paddle
 
 from paddle_ext import _host
 from paddle_ext._optimizer.shard import Piece, Shard
@@ -34,10 +36,14 @@ def live_entries(shard: Shard, model: Any) -> list[Entry]:
     """The optimizer's parameters in order, then the rest of the model."""
     if model is not None and not hasattr(model, "named_sublayers"):
         raise TypeError(f"model must be a paddle.nn.Layer, got a {type(model).__name__}")
+    while isinstance(model, paddle.DataParallel):
+        model = model._layers
+    # A hook, such as amp.decorate's for save_dtype, would hand out copies.
+    tensors = {} if model is None else model.state_dict(use_hook=False)
     named: dict[Any, tuple[str, Any]] = {}
-    for name, tensor in ({} if model is None else model.state_dict()).items():
+    for name, tensor in tensors.items():
         named.setdefault(_host.handle_of(tensor), (name, tensor))  # a tied one by its first name
-    buffers = set() if model is None else _buffers(model)
+    buffers = set() if model is None else _buffers(model, tensors.values())
 
     entries = []
     outside = 0
@@ -61,12 +67,12 @@ def _outline(handle: Any) -> tuple[tuple[int, ...], str]:
     return values.shape, "bfloat16" if values.dtype == "uint16" else values.dtype.name
 
 
-def _buffers(model: Any) -> set[Any]:
+def _buffers(model: Any, saved: Iterable[Any]) -> set[Any]:
     # Paddle's norm layers keep their running statistics as frozen parameters.
     statistics = (
         p for name, p in model.named_parameters() if name.endswith(("_mean", "_variance"))
     )
-    persistent = {id(tensor) for tensor in model.state_dict().values()}
+    persistent = {id(tensor) for tensor in saved}
     return {_host.handle_of(t) for t in (*model.buffers(), *statistics) if id(t) in persistent}
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,20 +16,22 @@ import numpy as np
 
 from paddle_ext import _host
 from paddle_ext._host import Array
+from paddle_ext._optimizer import schedule
 from paddle_ext._optimizer.shard import Piece, Shard
 
 from . import manifest
 from .entries import Entry, live_entries, match
 from .tensor_file import Reader
 
+_LARGE = 1 << 20
+
 
 def load(folder: Path, shard: Shard, model: Any, scheduler: Any) -> None:
     ranks = shard.recipe.ranks
     with ExitStack() as open_files:
-        plan = ranks.together(lambda: _Plan(folder, shard, model, open_files))
+        plan = ranks.together(lambda: _Plan(folder, shard, model, scheduler, open_files))
         if len(set(ranks.gather(plan.identity))) > 1:
             raise ValueError(f"the ranks see different checkpoints in {folder}")
-        plan.restore_scheduler(scheduler)
         plan.apply()
 
 
@@ -39,7 +44,9 @@ class _Read:
 
 
 class _Plan:
-    def __init__(self, folder: Path, shard: Shard, model: Any, open_files: ExitStack) -> None:
+    def __init__(
+        self, folder: Path, shard: Shard, model: Any, scheduler: Any, open_files: ExitStack
+    ) -> None:
         self._folder, self._shard, self._open_files = folder, shard, open_files
         self._content = manifest.read(folder)
         self._files = self._content["files"]
@@ -48,6 +55,7 @@ class _Plan:
         self._reads: list[_Read] = []
         self._assignments: list[tuple[Array, Any]] = []
         self._untrained: list[Piece] = []
+        self._dropped_moments = 0
         self._holders: dict[str, list[int]] = defaultdict(list)
         for rank, file in enumerate(self._files):
             _check_size(folder / file["name"], file["size"])
@@ -59,32 +67,50 @@ class _Plan:
             shard.check_counters(self._content["counters"])
             for entry, index in zip(live, match(live, self._content["tensors"]), strict=True):
                 self._plan_entry(entry, index)
+            self._restore_scheduler = self._plan_scheduler(scheduler)
         except ValueError as error:
             raise ValueError(f"cannot load {folder}: {error}") from None
-        for read in self._reads:
-            self._reader(read.rank).verify(read.key)
-
-    def restore_scheduler(self, scheduler: Any) -> None:
-        if scheduler is None:
-            return
-        kind, state = self._content["scheduler"] or ("constant learning rate", None)
-        if kind == type(scheduler).__name__:
-            scheduler.set_state_dict(state)
-        else:
+        self._for_each_read(lambda reader, read: reader.verify(read.key))
+        if self._dropped_moments:
             warnings.warn(
-                f"{self._folder} was saved with a {kind}, so the {type(scheduler).__name__} is "
-                "left as it is",
-                stacklevel=4,
+                f"{folder} has moments for {self._dropped_moments} tensors that this optimizer does "
+                "not train, and they are not loaded. To keep them, freeze after loading",
+                stacklevel=2,
             )
 
     def apply(self) -> None:
-        for read in self._reads:
-            self._reader(read.rank).read_into(read.key, read.first, read.target)
+        self._restore_scheduler()
+        self._for_each_read(
+            lambda reader, read: reader.read_into(read.key, read.first, read.target)
+        )
         for target, values in self._assignments:
             target[...] = values
         for piece in self._untrained:
             self._shard.reset(piece)
         self._shard.restore_counters(self._content["counters"])
+
+    def _for_each_read(self, action: Callable[[Reader, _Read], None]) -> None:
+        """Large reads overlap on a few threads, which pays for reading everything twice."""
+        jobs = [(self._reader(read.rank), read) for read in self._reads]
+        with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
+            large = [pool.submit(action, *job) for job in jobs if job[1].target.nbytes >= _LARGE]
+            for future in large:
+                future.result()
+        for job in jobs:
+            if job[1].target.nbytes < _LARGE:
+                action(*job)
+
+    def _plan_scheduler(self, scheduler: Any) -> Callable[[], None]:
+        if scheduler is not None:
+            kind, *state = self._content["scheduler"] or [schedule.kind(None)]
+            if kind == schedule.kind(scheduler):
+                return schedule.plan_restore(scheduler, *state)
+            warnings.warn(
+                f"{self._folder} was saved with a {kind}, so the {schedule.kind(scheduler)} is "
+                "left as it is",
+                stacklevel=2,
+            )
+        return lambda: None
 
     def _plan_entry(self, entry: Entry, index: int) -> None:
         weight = _host.view(entry.handle)
@@ -100,6 +126,7 @@ class _Plan:
             self._reads.append(_Read(rank if own else 0, f"weight/{index}", 0, weight))
 
         if (piece := entry.piece) is None:
+            self._dropped_moments += beta_pows is not None
             return
         if beta_pows is None:
             self._untrained.append(piece)

@@ -20,7 +20,8 @@ def _plain(value: Any) -> Any:
     """A scheduler's state may hold NumPy numbers and tensors."""
     if not hasattr(value, "__array__"):
         raise ValueError(f"the scheduler's state holds a {type(value).__name__}, which JSON cannot")
-    return np.asarray(value).tolist()
+    values = np.asarray(value)
+    return values.item() if values.size == 1 else values.tolist()
 
 
 def _canonical(content: Any) -> str:

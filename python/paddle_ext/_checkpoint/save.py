@@ -11,6 +11,7 @@ from typing import Any
 
 from paddle_ext import _host
 from paddle_ext._host import Array
+from paddle_ext._optimizer import schedule
 from paddle_ext._optimizer.shard import Shard
 
 from . import manifest, tensor_file
@@ -44,7 +45,8 @@ def save(folder: Path, shard: Shard, model: Any, scheduler: Any) -> None:
             )
         content = {
             "counters": shard.counters(),
-            "scheduler": scheduler and [type(scheduler).__name__, scheduler.state_dict()],
+            "scheduler": scheduler
+            and [schedule.kind(scheduler), scheduler.state_dict(), schedule.omitted(scheduler)],
             "tensors": [_describe(entry) for entry in entries],
             "files": files,
         }
@@ -55,7 +57,8 @@ def save(folder: Path, shard: Shard, model: Any, scheduler: Any) -> None:
         files = ranks.gather(ranks.together(write_own_file))
         ranks.together(lambda: stage_manifest(files) if ranks.rank == 0 else None)
     except BaseException:
-        shutil.rmtree(shards, ignore_errors=True)
+        if ranks.rank == 0:  # another rank cannot know that this one will not commit
+            shutil.rmtree(shards, ignore_errors=True)
         raise
     ranks.together(lambda: _commit(folder, shards) if ranks.rank == 0 else None)
 

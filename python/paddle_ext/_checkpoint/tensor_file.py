@@ -82,7 +82,6 @@ class Reader:
             self.close()
             raise ValueError(f"{path} is corrupt: its header does not match the manifest")
         self._header = json.loads(head[_LENGTH_BYTES:])
-        self._buffer = np.empty(_CHUNK, np.uint8)
 
     def close(self) -> None:
         self._file.close()
@@ -93,9 +92,9 @@ class Reader:
 
     def verify(self, key: str) -> None:
         begin, end = self._header[key]["data_offsets"]
-        digest = xxhash.xxh3_64()
+        digest, buffer = xxhash.xxh3_64(), np.empty(min(_CHUNK, end - begin), np.uint8)
         for at in range(begin, end, _CHUNK):
-            chunk = self._buffer[: min(_CHUNK, end - at)]
+            chunk = buffer[: end - at]
             self._fill(chunk, at)
             digest.update(chunk.data)
         if digest.hexdigest() != self._checksums[key]:

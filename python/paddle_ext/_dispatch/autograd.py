@@ -78,10 +78,12 @@ class _Node(PyLayer):  # type: ignore[misc]
             call.attributes,
             call.output_counts,
         )
+        ctx.set_materialize_grads(False)  # Paddle 3.0 crashes making zeros for an unused output
+        ctx.output_metas = [(tensor.shape, tensor.dtype) for tensor in call.outputs]
         return tuple(call.outputs)
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+    def backward(ctx: Any, *output_grads: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
         schema: Schema = ctx.schema
         backward = schema.backward
         assert backward is not None
@@ -93,7 +95,9 @@ class _Node(PyLayer):  # type: ignore[misc]
             raise RuntimeError(f"a tensor that the gradient of {name} needs was changed in place")
 
         operands = _unflatten(backward.op.inputs, ctx.counts, saved)
-        grads = _unflatten(schema.outputs, ctx.output_counts, output_grads)
+        pairs = zip(output_grads, ctx.output_metas, strict=True)
+        filled = [paddle.zeros(*meta) if grad is None else grad for grad, meta in pairs]
+        grads = _unflatten(schema.outputs, ctx.output_counts, filled)
         for position, (kind, index) in enumerate(backward.sources):
             if kind == "OutputGrad":
                 operands[position] = grads[index]

@@ -11,7 +11,7 @@ from paddle import static
 from paddle.base import core, unique_name
 from paddle.framework import in_pir_mode
 
-from paddle_ext import _host
+from paddle_ext import _ext_ops, _host
 from paddle_ext._dispatch.static import identity
 
 from . import state
@@ -52,6 +52,7 @@ class GraphTrainer:
             initial = _initial_values([member.name for member in self.recipe.members], needed)
             tensors, init = state.create(self.recipe, initial, None)
             self.masters = init.master_param_out
+            _keep_only_tails(tensors)
             if isinstance(scale, float):
                 tensors["global_scale"] = state.filled([1], "float32", scale)
             self.handles = {name: _keep(name, tensor) for name, tensor in tensors.items()}
@@ -142,6 +143,15 @@ def _initial_values(names: Sequence[str], needed: Sequence[bool]) -> list[Any]:
     return values
 
 
+def _keep_only_tails(tensors: dict[str, Any]) -> None:
+    """Of the flat buffers, Paddle then saves and loads nothing but the masters."""
+    masters = tensors["fp16_fused_param"].shape[0] if "fp16_fused_param" in tensors else 0
+    for name in ("fp32_fused_param", "fp32_fused_grad", "fp16_fused_param", "fp16_fused_grad"):
+        if name in tensors:
+            size = masters if name == "fp32_fused_param" else 0
+            tensors[name] = _ext_ops.buffer_tail(tensors[name], size)
+
+
 def _keep(kind: str, tensor: Any) -> str:
     """Makes a startup tensor outlive the run, and returns its name in the scope."""
     tensor.persistable = True
@@ -176,5 +186,9 @@ def _own_persistent_grads(params: Sequence[Any], grads: Sequence[Any]) -> list[A
             grad = paddle.assign(grad)
         seen.add(identity(grad))
         grad.persistable = True
+        if not in_pir_mode():
+            grad.desc.set_need_check_feed(True)  # the one mark that keeps it out of static.save
+            startup = static.default_startup_program().global_block()
+            startup.create_var(name=grad.name, dtype=grad.dtype, persistable=True)
         result.append(grad)
     return result

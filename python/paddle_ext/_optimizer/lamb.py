@@ -180,22 +180,23 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's share of the state, under the keys of `paddle.optimizer.Lamb`."""
+        if self._ranks.nshards > 1:
+            warnings.warn(
+                f"this state_dict holds one of {self._ranks.nshards} shards. To resume, keep every "
+                "rank's own, or use optimizer.save and optimizer.load",
+                stacklevel=2,
+            )
         # Laying the state out again is collective, and scripts call this on one rank only.
-        state = lamb_dict.export(self._shard(refresh=self._ranks.size == 1))
-        if (scheduler := self._scheduler()) is not None:
-            state["LR_Scheduler"] = scheduler.state_dict()
-        return state
+        return lamb_dict.export(self._shard(refresh=self._ranks.size == 1), self._scheduler())
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes this rank's `state_dict`, or a whole one: a single process's or a stock Lamb's."""
         shard = self._shard(refresh=True)
         try:
-            apply = lamb_dict.plan_import(shard, state_dict)
+            apply = lamb_dict.plan_import(shard, self._scheduler(), state_dict)
         except ValueError as error:
             raise ValueError(f"cannot use this state_dict: {error}") from None
         apply()
-        if (scheduler := self._scheduler()) is not None and "LR_Scheduler" in state_dict:
-            scheduler.set_state_dict(state_dict["LR_Scheduler"])
 
     load_state_dict = set_state_dict
 

@@ -13,18 +13,22 @@ import paddle
 from paddle_ext import _host
 from paddle_ext._host import Array
 
+from . import schedule
 from .shard import Piece, Shard
 
 _OURS = "distributed_fused_lamb"  # holds what Lamb has no key for
+_SCHEDULER = "LR_Scheduler"
 _FORMAT = 1
 _POWS = {"beta1_pow_acc": "beta1_pow", "beta2_pow_acc": "beta2_pow"}
 
 
-def export(shard: Shard) -> dict[str, Any]:
+def export(shard: Shard, scheduler: Any) -> dict[str, Any]:
     """Copies of this rank's share. A piece of a parameter is flat; a whole one has its shape."""
     counters = shard.counters()
     ours = {"format": _FORMAT, "rank": shard.recipe.ranks.rank, "ranges": {}, **counters}
     result: dict[str, Any] = {_OURS: ours}
+    if scheduler is not None:
+        result[_SCHEDULER], ours["scheduler"] = scheduler.state_dict(), schedule.omitted(scheduler)
     for name, piece in _by_name(shard).items():
         shape = piece.member.shape if piece.is_whole else (-1,)
         if not piece.is_whole:
@@ -46,7 +50,7 @@ def export(shard: Shard) -> dict[str, Any]:
     return result
 
 
-def plan_import(shard: Shard, state: Mapping[str, Any]) -> Callable[[], None]:
+def plan_import(shard: Shard, scheduler: Any, state: Mapping[str, Any]) -> Callable[[], None]:
     """Checks everything, and returns the function that then changes the state."""
     pieces = _by_name(shard)
     found = _accumulators(state, {member.name for member in shard.recipe.members})
@@ -68,7 +72,14 @@ def plan_import(shard: Shard, state: Mapping[str, Any]) -> Callable[[], None]:
             copies.append((piece.accumulated, _host.narrow(values, piece.accumulated.dtype)))
             copies.append((piece.accumulated_any, np.array(True)))
 
+    restore_scheduler = None
+    if scheduler is not None and _SCHEDULER in state:
+        extras = ours.get("scheduler", {})
+        restore_scheduler = schedule.plan_restore(scheduler, state[_SCHEDULER], extras)
+
     def apply() -> None:
+        if restore_scheduler is not None:
+            restore_scheduler()
         for piece in pieces.values():
             shard.reset(piece)
         for target, source in copies:
@@ -115,8 +126,8 @@ def _accumulators(state: Mapping[str, Any], names: set[str]) -> dict[str, dict[s
                 "what was built before; save and load with model= do not"
             )
         found.setdefault(name, {})[match[2]] = value
-    if not found:
-        raise ValueError("it has no moments, so it is not the state of a Lamb that took a step")
+    if not found and state.keys() - {_SCHEDULER}:  # which is all that a new Lamb has
+        raise ValueError("it has no moments, so it is not the state of a LAMB optimizer")
     return found
 
 
@@ -124,7 +135,7 @@ def _stock_counters(shard: Shard, found: Mapping[str, Mapping[str, Any]]) -> dic
     """Lamb keeps no step count, but its beta powers tell it."""
     beta2 = float(np.float32(shard.recipe.settings.beta2))
     powers = [np.asarray(kinds.get("beta2_pow_acc", beta2)).min() for kinds in found.values()]
-    lowest = max(float(min(powers)), float(np.finfo(np.float32).tiny))
+    lowest = max(float(min(powers, default=beta2)), float(np.finfo(np.float32).tiny))
     step = max(round(math.log(lowest) / math.log(beta2)) - 1, 0) if beta2 > 0 else 0
     fresh = {"step": step, "skipped_steps": [0, 0], "grad_norm": 0.0, "accumulated_steps": 0}
     return {**shard.counters(), **fresh, "format": _FORMAT, "ranges": {}}

@@ -101,6 +101,8 @@ class Shard:
         offsets = arrays["fused_param_offsets"].tolist()
         starts = dict(zip(arrays["param_order"].tolist(), offsets, strict=False))
         fp32_size = offsets[sum(not member.half for member in self.recipe.trained)]
+        flat = arrays["fp32_fused_param"]  # or only its tail
+        masters = flat[flat.size - (offsets[-1] - fp32_size) :]
         positions = [i for i, member in enumerate(self.recipe.members) if member.trained]
 
         pieces = {}
@@ -120,7 +122,7 @@ class Shard:
                 end,
                 arrays["moment1"][moments],
                 arrays["moment2"][moments],
-                arrays["fp32_fused_param"][start + begin : start + end] if member.half else None,
+                masters[start - fp32_size :][begin:end] if member.half else None,
                 arrays["beta1_pow"][one],
                 arrays["beta2_pow"][one],
                 None if sums is None else sums[start - group_start :][:numel],

@@ -32,7 +32,7 @@ class Recipe:
 
     @cached_property
     def decays(self) -> list[float]:
-        return [member.group.decay for member in self.trained]
+        return [member.group.decay if member.decayed else 0.0 for member in self.trained]
 
 
 def create(

@@ -22,6 +22,11 @@ def patch() -> None:
         if not amp._supports_check_nan_inf():
             stock(amp, params_grads, found_inf)
         elif amp._use_dynamic_loss_scaling:
+            if amp._loss_scaling is None:
+                raise RuntimeError(
+                    "in PIR, the decorated optimizer has no loss scale of its own. Call "
+                    "scaler.minimize(optimizer, scaler.scale(loss)) with a paddle.amp.GradScaler"
+                )
             with as_optimizer():
                 update_loss_scaling(
                     [paddle.zeros([1], "float32")],
