@@ -13,7 +13,7 @@
     param : The parameters, with fully known shapes. They are float32, or one of float16 and
       bfloat16, which get float32 masters.
     grad : A gradient for each parameter. One that is unallocated (None in dygraph) becomes zeros.
-      With no list at all, gradients become views at their first update.
+      The list itself may be None.
     beta1 : Decay rate of the first moment.
     beta2 : Decay rate of the second moment.
     apply_weight_decay : 1 or 0 for each parameter. By default all are decayed.
@@ -76,12 +76,12 @@
     bool use_master_param_norm = true, bool use_master_acc_grad = true,
     bool is_grad_scaled_by_nranks = true, int rank = 0, int nranks = 1,
     bool use_hierarchical_allreduce = false, float[] lr_ratios = {}, float[] weight_decays = {},
-    bool adopt_grad = true)
+    bool adopt_grad = false)
   arg_docs :
     param : The parameters given to the init op, in the same order. One that is no longer a view of
       the flat buffer is copied in and made a view again.
     grad : Their gradients. A parameter whose gradient is unallocated, None or of shape [0] on every
-      rank is left alone. On several ranks, each gradient is left holding the mean over ranks.
+      rank is left alone. On several ranks, views are left holding the mean over ranks.
     learning_rate : One float32.
     global_scale : The loss scale, which the gradients are divided by.
     fp32_acc_fused_grad : When accumulating, float32 zeros shaped like `fp32_fused_grad`.
@@ -110,9 +110,8 @@
     use_hierarchical_allreduce : Whether to reduce within each node, and then only shards across.
     lr_ratios : A multiplier of the learning rate for each parameter. By default all are 1.
     weight_decays : A decay for each parameter, in place of `weight_decay` and the init op's marks.
-    adopt_grad : Whether a gradient outside the flat buffer is copied in and made a view even when
-      it could be read where it is. That pays off when the next gradient is written to the same
-      tensor, as in a static graph.
+    adopt_grad : Whether a gradient outside the flat buffer is made a view of it, which pays off when
+      the next gradient is written to the same tensor. Otherwise it stays as it is.
   output : Tensor(fp32_fused_param_out), Tensor(fp16_fused_param_out), Tensor(moment1_out),
     Tensor(moment2_out), Tensor(beta1_pow_out), Tensor(beta2_pow_out),
     Tensor[](param_out){param.size()}, Tensor[](grad_out){grad.size()}, Tensor(found_inf),

@@ -127,13 +127,23 @@ def _violation(left: Term, operator: str, right: Term, op: Op) -> str:
     optional = {slot.name for slot in op.inputs if slot.optional}
     guards = [identifier(t.text) for t in (left, right) if t.function and t.text in optional]
     guards += [f"{term(t, op)} >= 0" for t in (left, right) if t.function == "numel"]
+    a, b = _operand(left, right, op), _operand(right, left, op)
     if left.function == "shape":
-        broken = f"!meta::MayEqual({term(left, op)}, {term(right, op)})"
+        broken = f"!meta::MayEqual({a}, {b})"
     elif operator == "==":
-        broken = f"{term(left, op)} != {term(right, op)}"
+        broken = f"{a} != {b}"
     else:  # negated, not inverted, so that NaN fails
-        broken = f"!({term(left, op)} {operator} {term(right, op)})"
+        broken = f"!({a} {operator} {b})"
     return f"({' && '.join([*guards, broken])})" if guards else broken
+
+
+def _operand(value: Term, other: Term, op: Op) -> str:
+    """Beside a float attribute, 0.1 must mean the float 0.1, which is not the double."""
+    beside_float = any(
+        item.name == str(other) and item.type.cpp == "float" for item in op.attributes
+    )
+    is_fraction = is_number(value) and any(mark in value.text for mark in ".e")
+    return f"static_cast<float>({value.text})" if beside_float and is_fraction else term(value, op)
 
 
 def message(check: Check, op: Op) -> list[str]:

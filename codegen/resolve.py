@@ -152,6 +152,13 @@ def _check_names(spec: model.Op, problems: Problems) -> None:
     for tensors in (signature.inputs, signature.outputs):
         slots = ((tensor.where, _legacy_name(spec, tensor.name)) for tensor in tensors)
         _require_distinct(slots if spec.legacy_names else (), "legacy name", problems)
+    for where, name in (
+        (item.where, item.name)
+        for items in (signature.arguments, signature.outputs)
+        for item in items
+    ):
+        if name.startswith("_") or name == "inf":
+            problems.add(where, f"'{name}' is reserved: a name cannot be `inf` or start with `_`")
     for pair in spec.legacy_names:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_@]*", pair.value):
             problems.add(pair.where, f"'{pair.value}' cannot name a slot")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 
 from .errors import error, unknown
 from .model import Check, Like, Shaped, Term, Text
@@ -41,7 +40,7 @@ def _term(node: ast.expr, source: Text) -> Term:
     match node:
         case ast.Name(name):
             return Term(source.where, name)
-        case ast.Constant(int() | float() as value) if type(value) is not bool and value < math.inf:
+        case ast.Constant(int() | float() as value) if type(value) is not bool and value < 2**63:
             return Term(source.where, repr(value))
         case ast.UnaryOp(ast.USub(), ast.Constant() | ast.Name("inf") as operand):
             return Term(source.where, f"-{_term(operand, source)}")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import math
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,11 +28,14 @@ def _integer(bits: int) -> Callable[[str], int]:
     return parse
 
 
-def _real(text: str) -> float:
-    value = float(text.removesuffix("f"))
-    if not math.isfinite(value):
-        raise ValueError
-    return value
+def _real(largest: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value = float(text.removesuffix("f"))
+        if not abs(value) <= largest:
+            raise ValueError
+        return value
+
+    return parse
 
 
 def _string(text: str) -> str:
@@ -73,8 +76,8 @@ ATTRIBUTE_TYPES = {
     "bool": AttributeType("Bool", "bool", "bool", _boolean),
     "int": AttributeType("Int", "int", "int", _integer(32)),
     "int64_t": AttributeType("Long", "int64_t", "int", _integer(64)),
-    "float": AttributeType("Float", "float", "float", _real),
-    "double": AttributeType("Double", "double", "float", _real),
+    "float": AttributeType("Float", "float", "float", _real(3.4028235e38)),
+    "double": AttributeType("Double", "double", "float", _real(sys.float_info.max)),
     "str": AttributeType("String", "std::string", "str", _string),
 }
 ATTRIBUTE_TYPES |= {

@@ -49,10 +49,11 @@ void Adopt(const phi::CPUContext& dev_ctx, const std::vector<Member>& members) {
   for (size_t i = 0; i < members.size(); ++i) {
     const Member& member = members[i];
     const DenseTensor source = std::move(sources[i]);  // freed as we go
-    DenseTensor* view = paddle_ext::Mutable(member.input);
+    DenseTensor place;
+    DenseTensor* view = member.output != nullptr ? paddle_ext::Mutable(member.input) : &place;
     paddle_ext::PointInto(*member.flat, member.begin, member.dims, view);
     if (source.initialized()) std::memcpy(view->data(), source.data(), Bytes(source));
-    if (member.output != view) member.output->ShareDataWith(*view);
+    if (member.output != nullptr && member.output != view) member.output->ShareDataWith(*view);
   }
 }
 

@@ -11,7 +11,7 @@ namespace ext_ops {
 // A tensor, and the place in a flat buffer where it belongs.
 struct Member {
   const phi::DenseTensor* input;
-  phi::DenseTensor* output;  // its in-place output
+  phi::DenseTensor* output;  // its in-place output; null to only copy it
   const phi::DenseTensor* flat;
   int64_t begin;
   phi::DDim dims;
@@ -21,7 +21,7 @@ bool IsViewAt(const phi::DenseTensor& tensor, const phi::DenseTensor& flat, int6
 
 bool Overlaps(const phi::DenseTensor& tensor, const phi::DenseTensor& flat);
 
-// Copies each member that has data into its place, and makes every member a view of its place.
+// Copies each member that has data into its place, and makes each with an output a view of that.
 void Adopt(const phi::CPUContext& dev_ctx, const std::vector<Member>& members);
 
 // Throws unless each parameter has data, and is a different tensor from all the others.

@@ -73,6 +73,10 @@ std::vector<lamb::Param> PlaceParams(const lamb::Layout& layout,
   return params;
 }
 
+void RequireDistinct(const char* names, const DenseTensor& first, const DenseTensor& second) {
+  if (first.data() == second.data()) paddle_ext::Fail(names, " are the same tensor");
+}
+
 bool IsReadableInPlace(const DenseTensor& grad, const FlatTensors& flat) {
   return grad.meta().is_contiguous() && !Overlaps(grad, *flat.grads) &&
          !Overlaps(grad, *flat.weights);
@@ -135,6 +139,8 @@ void DistributedFusedLambKernel(
       WholeBuffer("fp16_fused_param", fp16_fused_param_out, half, layout.half.size);
   const auto half_grads =
       WholeBuffer("fp16_fused_grad", fp16_fused_grad.get_ptr(), half, layout.half.size);
+  RequireDistinct("moment1 and moment2", *moment1_out, *moment2_out);
+  RequireDistinct("beta1_pow and beta2_pow", *beta1_pow_out, *beta2_pow_out);
   RequireBuffer("moment1", moment1_out, DataType::FLOAT32, layout.shard_size());
   if (beta1_pow_out->numel() != 1)
     RequireBuffer("beta1_pow", beta1_pow_out, DataType::FLOAT32, count);
@@ -179,7 +185,7 @@ void DistributedFusedLambKernel(
 
   // Loading weights, clearing gradients and the like can end a view, so every step looks.
   std::vector<Member> strays;
-  const bool adopt = adopt_grad || (nranks > 1 && acc_steps == 1);
+  const bool must_copy = adopt_grad || (nranks > 1 && acc_steps == 1);
   for (lamb::Param& entry : problem.params) {
     const int64_t i = entry.index;
     const int64_t begin = entry.elements.begin;
@@ -190,8 +196,9 @@ void DistributedFusedLambKernel(
     if (!grad[i]->initialized() || grad[i]->numel() == 0) continue;
     entry.grad = problem.GroupOf(entry).grads.Part(begin, 0).data;
     if (IsViewAt(*grad[i], *home.grads, begin)) continue;
-    if (adopt || !IsReadableInPlace(*grad[i], home)) {
-      strays.push_back({grad[i], grad_out[i], home.grads, begin, param[i]->dims()});
+    if (must_copy || !IsReadableInPlace(*grad[i], home)) {
+      strays.push_back(
+          {grad[i], adopt_grad ? grad_out[i] : nullptr, home.grads, begin, param[i]->dims()});
     } else {
       entry.grad = grad[i]->data();
     }

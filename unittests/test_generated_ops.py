@@ -108,6 +108,13 @@ def test_every_attribute_type_by_default_and_given(plugin, mode):
     assert results[2].shape == (4, 2)
 
 
+def test_bound_on_a_float_attribute_includes_itself(plugin):
+    assert np.float32(2.2) > np.float64(2.2)
+    assert plugin.echo(paddle.to_tensor(X), small=2.2).sums[3].item() == np.float32(2.2)
+    with pytest.raises(ValueError, match=r"expected small <= 2\.2, got small = 2\.3"):
+        plugin.echo(paddle.to_tensor(X), small=2.3)
+
+
 def test_python_function_is_typed_and_documented(plugin):
     assert str(inspect.signature(plugin.scaled_product)) == (
         "(x: 'Tensor', y: 'Tensor | None' = None, factor: 'float' = 2.0) -> 'Tensor'"

@@ -86,6 +86,14 @@ def test_scheduler(native_mode):
     assert_close(runs[0].weights(), runs[1].weights())
 
 
+def test_clip_norm_can_change_between_steps():
+    run, expected = Run("dygraph", WEIGHTS, clip=1e3), reference.Lamb(WEIGHTS)
+    for seed, limit in ((1, 1e3), (2, 0.1)):
+        run.optimizer._grad_clip.clip_norm = expected.clip = limit
+        expected.step(randoms(seed))
+        assert_close(run.train([seed]).weights(), expected.weights)
+
+
 def test_set_lr():
     run, expected = Run("dygraph", WEIGHTS).train([1]), reference.Lamb(WEIGHTS)
     expected.step(randoms(1))

@@ -103,3 +103,28 @@ def test_several_ranks_without_a_process_group(monkeypatch):
     monkeypatch.setattr(paddle.distributed, "get_world_size", lambda: 2)
     with pytest.raises(RuntimeError, match=r"2 ranks, but no process group.*init_parallel_env"):
         Run("dygraph", WEIGHTS)
+
+
+def test_gradient_of_somebody_elses_parameter():
+    model = mlp()
+    optimizer = paddle_ext.DistributedFusedLamb(parameters=model.parameters()[1:])
+    loss = model(paddle.ones([6])).sum()
+    loss.backward()
+    with pytest.raises(ValueError, match=f"'{model.parameters()[0].name}' is not among"):
+        optimizer.minimize(loss, parameters=model.parameters())
+
+
+def test_lazy_parameter_that_was_never_initialised():
+    with paddle.LazyGuard():
+        layer = paddle.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"param\[0\] has no data"):
+        paddle_ext.DistributedFusedLamb(parameters=layer.parameters())
+
+
+def test_set_gradient_clip_is_not_ignored():
+    session = Session("old_ir")
+    with session.build():
+        loss = mlp()(session.input("x", np.ones((1, 6), "f"))).mean()
+        paddle.nn.clip.set_gradient_clip(paddle.nn.ClipGradByGlobalNorm(1.0))
+        with pytest.raises(ValueError, match="clipped by set_gradient_clip"):
+            paddle_ext.DistributedFusedLamb().minimize(loss)

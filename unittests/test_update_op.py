@@ -59,10 +59,10 @@ class Case:
 def test_gradients_are_read_in_place_or_adopted():
     case = Case()
     addresses = [grad.data_ptr() for grad in case.grads]
-    case.step(adopt_grad=False)
+    case.step()
     assert [grad.data_ptr() for grad in case.grads] == addresses
     assert not case.state["fp32_fused_grad"].numpy().any()
-    case.step()
+    case.step(adopt_grad=True)
     assert case.grads[0].data_ptr() == case.state["fp32_fused_grad"].data_ptr()
     assert_same([grad.numpy() for grad in case.grads], randoms(1))
 
@@ -84,7 +84,7 @@ def test_one_tensor_as_the_gradient_of_two_parameters():
         grad.scale_(-2)
         expected.step([grad.numpy()] * 2)
         paddle_ext.distributed_fused_lamb(
-            params, [grad, grad], **state, learning_rate=paddle.full([1], 0.01)
+            params, [grad, grad], **state, adopt_grad=True, learning_rate=paddle.full([1], 0.01)
         )
     assert_close([param.numpy() for param in params], expected.weights)
 
@@ -109,8 +109,12 @@ def ints(*values):
         (lambda: {"global_scale": paddle.zeros([1])}, "got global_scale = 0"),
         (lambda: {"moment2": paddle.zeros([3])}, r"shape\(moment2\) = \[3\]"),
         (
-            lambda: dict.fromkeys(["moment1", "moment2"], paddle.zeros([3])),
+            lambda: {"moment1": paddle.zeros([3]), "moment2": paddle.zeros([3])},
             "moment1 has 3 elements",
+        ),
+        (
+            lambda: dict.fromkeys(["moment1", "moment2"], Case().state["moment1"]),
+            "are the same tensor",
         ),
         (lambda: {"fp32_fused_param": None}, "fp32_fused_param is missing"),
         (lambda: {"fp32_fused_grad": paddle.zeros([3])}, "fp32_fused_grad has 3 elements"),

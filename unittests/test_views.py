@@ -288,3 +288,38 @@ def test_set_program_state_keeps_edited_weights_and_saved_masters(mode, half, tm
     with second.running():
         paddle.static.set_program_state(second.main, state)
     assert_same(second.train([2]).state(), first.train([2]).state())
+
+
+def test_gradients_given_to_apply_gradients_stay_the_callers():
+    weights, grads = randoms(0, shapes=[(3, 5)]), randoms(1, shapes=[(5, 3)] * 2)
+    run, expected = Run("dygraph", weights), reference.Lamb(weights)
+    strided = [paddle.to_tensor(grad.astype("f")).T for grad in grads]
+    for step in range(4):
+        run.optimizer.apply_gradients([(run.params[0], strided[step % 2])])
+        expected.step([grads[step % 2].T])
+    assert_close(run.weights(), expected.weights)
+
+
+def test_frozen_alias_of_a_trained_parameter_is_refused():
+    layers = paddle.nn.LayerList([paddle.nn.Linear(2, 2), paddle.nn.Linear(2, 2)])
+    layers[0].weight._share_buffer_to(layers[1].weight)
+    layers[1].weight.stop_gradient = True
+    with pytest.raises(ValueError, match="shares its memory with"):
+        ours()(layers.parameters())
+
+
+def test_old_ir_lstm_loads_into_a_program_without_the_optimizer(tmp_path):
+    sessions, x = [Session("old_ir"), Session("old_ir")], batch(0).reshape(2, 4, 6)
+    for session in sessions:
+        with session.build():
+            session.loss = paddle.nn.LSTM(6, 3)(session.input("x", x))[0].square().mean()
+            if session is sessions[0]:
+                ours(0.1)(None).minimize(session.loss)
+        session.start()
+    trained, fresh = sessions
+    first, *_ = (trained.fetch([trained.loss], {"x": x})[0] for _ in range(5))
+    with trained.running():
+        paddle.static.save(trained.main, str(tmp_path / "m"))
+    with fresh.running():
+        paddle.static.load(fresh.main, str(tmp_path / "m"), fresh.executor)
+    assert fresh.fetch([fresh.loss], {"x": x}) == trained.fetch([trained.loss], {"x": x}) < [first]

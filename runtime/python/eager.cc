@@ -117,6 +117,7 @@ class EagerCall {
   phi::DenseTensor* Prepare(size_t slot, size_t index, phi::DenseTensor* dense) {
     const SlotDef& def = call_.op.inputs[slot];
     if (dense->IsInitialized() && dense->Holder()->place().GetType() != phi::AllocationType::CPU) {
+      if (!dense->initialized()) Fail(def.Label(index), " has no data; initialise it first");
       Fail(def.Label(index), " is on ", dense->place(), ", but the op has only CPU kernels");
     }
     if (def.Is(kSkipTransform)) return dense;

@@ -18,7 +18,15 @@ from support.modes import (
     randoms,
     stock,
 )
-from support.ranks import RANK, SIZE, all_but_the_first, assert_weights, grads_of, mean
+from support.ranks import (
+    RANK,
+    SIZE,
+    all_but_the_first,
+    assert_ranks_agree,
+    assert_weights,
+    grads_of,
+    mean,
+)
 from support.scaler import enabled_scaler
 
 import paddle_ext
@@ -118,6 +126,8 @@ def test_parameters_are_broadcast_frozen_ones_too(mode):
         (WEIGHTS[:5], {}, "has 5 parameters, but rank 0 has 6 parameters"),
         ([WEIGHTS[0].T, *WEIGHTS[1:]], {}, r"param\[0\] = float32\[7, 13\].*float32\[13, 7\]"),
         (WEIGHTS, {"exclude_from_weight_decay_fn": lambda p: True}, "decay none"),
+        (WEIGHTS, {"lr": 0.5}, "learning_rate = 0.5"),
+        (WEIGHTS, {"attrs": {2: {"learning_rate": 3.0}}}, "rate 3.0"),
         (WEIGHTS, {"beta1": 0.5}, "beta1 = 0.5, but rank 0 has beta1 = 0.9"),
     ],
 )
@@ -137,6 +147,27 @@ def test_non_finite_gradient_on_one_rank_skips_on_all(mode, index):
     run.step(grads)
     assert_same(run.state(), before)
     assert run.call("skipped_steps") == 1
+
+
+def test_bad_parameter_on_one_rank_raises_on_all():
+    with pytest.raises((TypeError, RuntimeError), match=r"param\[0\] has dtype float64"):
+        Run("dygraph", WEIGHTS, ["float64" if RANK == 1 else "float32"] * 6)
+
+
+def test_gradients_given_to_apply_gradients_stay_the_callers():
+    run, grads = Run("dygraph", WEIGHTS), [np.asarray(g, "f") for g in grads_of(RANK, 0)]
+    tensors = list(map(paddle.to_tensor, grads))
+    run.optimizer.apply_gradients(list(zip(run.params, tensors, strict=True)))
+    assert_same([tensor.numpy() for tensor in tensors], grads)
+
+
+def test_old_ir_lstm_starts_and_stays_in_step():
+    session, x = Session("old_ir"), batch(RANK).reshape(2, 4, 6)
+    with session.build():
+        lstm = paddle.nn.LSTM(6, 3)
+        ours()(None).minimize(lstm(session.input("x", x))[0].mean())
+    session.fetch([], {"x": x})
+    assert_ranks_agree([session.read(param) for param in lstm.parameters()])
 
 
 def test_half_gradients_whose_sum_would_overflow():

@@ -61,6 +61,8 @@
   infer_meta :
     func : EchoInferMeta
     param : [x, ints]
+    checks :
+      - small <= 2.2
     outputs :
       sums : float64[10]
   kernel :

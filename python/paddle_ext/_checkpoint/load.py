@@ -73,8 +73,8 @@ class _Plan:
         self._for_each_read(lambda reader, read: reader.verify(read.key))
         if self._dropped_moments:
             warnings.warn(
-                f"{folder} has moments for {self._dropped_moments} tensors that this optimizer does "
-                "not train, and they are not loaded. To keep them, freeze after loading",
+                f"{folder} has moments for {self._dropped_moments} tensors that this optimizer "
+                "does not train, and they are not loaded. To keep them, freeze after loading",
                 stacklevel=2,
             )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class DygraphTrainer:
     def _build(self, settings: Settings, ranks: Ranks, trained: list[bool]) -> None:
         pairs = list(zip(self._params, trained, strict=True))
         members = tuple(self._groups.member(param, trained=flag) for param, flag in pairs)
+        _refuse_frozen_aliases(pairs)
         recipe = state.Recipe(settings, ranks, members)
         self.handles, init = state.create(recipe, self._params, [None] * sum(trained))
         self.recipe = recipe
@@ -39,10 +41,18 @@ class DygraphTrainer:
         self._frozen = [param for param, flag in pairs if not flag]
         self._grad_views = init.grad_out or []
 
-    def step(self, rate: float, skip: Any, grads: dict[Any, Any] | None = None) -> Any:
+    def step(
+        self, rate: float, clip_norm: float | None, skip: Any, grads: dict[Any, Any] | None
+    ) -> Any:
         """Returns found_inf. `grads` replaces the parameters' own gradients."""
         if not all(param.stop_gradient for param in self._frozen):
             self.refresh()
+        if grads is not None and (foreign := grads.keys() - set(self._params)):
+            raise ValueError(f"'{foreign.pop().name}' is not among the optimizer's parameters")
+        if clip_norm != self.recipe.settings.clip_norm:
+            self.recipe = replace(
+                self.recipe, settings=replace(self.recipe.settings, clip_norm=clip_norm)
+            )
         if rate != self._rate:
             self._rate, self._rate_tensor = rate, paddle.full([1], rate, "float32")
         try:
@@ -63,7 +73,8 @@ class DygraphTrainer:
             **self.handles,
             learning_rate=self._rate_tensor,
             skip_update=skip,
-            adopt_grad=False,
+            # Where the reduction overwrites views, every `p.grad` must get the mean alike.
+            adopt_grad=grads is None and self.recipe.reduces_in_place,
         ).found_inf
 
     def refresh(self) -> bool:
@@ -89,6 +100,18 @@ class DygraphTrainer:
                 param.clear_gradient(set_to_zero)
         if set_to_zero:
             _zero_in_place(self._trained, self._grad_views)
+
+
+def _refuse_frozen_aliases(pairs: Sequence[tuple[Any, bool]]) -> None:
+    """A trained parameter moves into the flat buffer, and would leave its alias behind."""
+    held = [(p.data_ptr(), p, trained) for p, trained in pairs if p._is_initialized() and p.size]
+    moving = {address: param for address, param, trained in held if trained}
+    for address, param, trained in held:
+        if not trained and address in moving:
+            raise ValueError(
+                f"'{param.name}' shares its memory with '{moving[address].name}'. "
+                "Tie them by using one parameter in both places"
+            )
 
 
 def _zero_in_place(params: Sequence[Any], views: Sequence[Any]) -> None:

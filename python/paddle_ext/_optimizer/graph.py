@@ -14,7 +14,7 @@ from paddle.framework import in_pir_mode
 from paddle_ext import _ext_ops, _host
 from paddle_ext._dispatch.static import identity
 
-from . import state
+from . import coalesced, state
 from .members import Groups, rate_reader
 from .ranks import Ranks
 from .settings import Settings
@@ -32,13 +32,15 @@ class GraphTrainer:
         params_grads: Sequence[tuple[Any, Any]],
     ) -> None:
         grads = _grads_by_name(params_grads)
-        listed = {param.name for param in params}
+        listed, holders = {param.name for param in params}, coalesced.find()
         params = [*params, *(param for param, _ in params_grads if param.name not in listed)]
-        # Another rank's graph may have a gradient that this one lacks.
-        members = tuple(
-            groups.member(p, trained=not p.stop_gradient and (p.name in grads or ranks.size > 1))
-            for p in params
-        )
+
+        def is_trained(param: Any) -> bool:
+            # Another rank's graph may have a gradient that this one lacks.
+            may_get_one = ranks.size > 1 and param.name not in holders
+            return not param.stop_gradient and (param.name in grads or may_get_one)
+
+        members = tuple(groups.member(param, trained=is_trained(param)) for param in params)
         self.recipe = state.Recipe(settings, ranks, members)
         self._params = [p for p, member in zip(params, members, strict=True) if member.trained]
         self._grads = [grads.get(param.name) for param in self._params]
@@ -64,15 +66,11 @@ class GraphTrainer:
         rates = rate_reader(self.recipe.trained, self._params)()
         with as_optimizer():
             grads = _own_persistent_grads(self._params, self._grads)
-            return state.update(
-                self.recipe,
-                self._params,
-                grads,
-                rates,
-                **inputs,
-                learning_rate=learning_rate,
-                skip_update=skip,
-            )
+            inputs |= {"learning_rate": learning_rate, "skip_update": skip, "adopt_grad": True}
+            result = state.update(self.recipe, self._params, grads, rates, **inputs)
+            if not in_pir_mode():
+                coalesced.append_copies({member.name for member in self.recipe.trained})
+        return result
 
     def refresh(self) -> bool:
         """A graph's parameters cannot change."""

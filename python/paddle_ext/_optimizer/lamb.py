@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,11 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
         name: str | None = None,
         group: Any = None,
     ) -> None:
+        if not isinstance(learning_rate, LRScheduler):
+            learning_rate = settings.number("learning_rate", learning_rate, minimum=0)
         flag = settings.flag
         self._settings = settings.Settings(
+            float(learning_rate() if callable(learning_rate) else learning_rate),
             settings.number("lamb_weight_decay", lamb_weight_decay or 0.0),
             settings.beta("beta1", beta1),
             settings.beta("beta2", beta2),
@@ -95,13 +99,11 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
             settings.integer("gradient_accumulation_steps", gradient_accumulation_steps, minimum=1),
             flag("use_master_acc_grad", use_master_acc_grad),
         )
-        if not isinstance(learning_rate, LRScheduler):
-            learning_rate = settings.number("learning_rate", learning_rate, minimum=0)
         if parameters is None and in_dynamic_mode():
             raise ValueError("parameters is required in dygraph; pass model.parameters()")
         self._groups = Groups(parameters, self._settings, exclude_from_weight_decay_fn)
         # The base class sees one plain list: it would turn a group's decay into a regularizer.
-        super().__init__(learning_rate, self._groups.parameters, name=name)
+        super().__init__(learning_rate, self._groups.parameters, grad_clip=grad_clip, name=name)
         hierarchical = flag("use_hierarchical_allreduce", use_hierarchical_allreduce)
         self._ranks = ranks.connect(group, nproc_per_node, hierarchical)
 
@@ -149,6 +151,7 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
                 "this optimizer is in use already, in dygraph or in a program. Create one for each "
                 "call of minimize, after paddle.enable_static()"
             )
+        self._settings = replace(self._settings, clip_norm=settings.clip_norm(self._grad_clip))
         params = self._parameter_list or graph.parameters_in_order()
         trainer = graph.GraphTrainer(
             self._settings, self._ranks, self._groups, params, params_grads
@@ -228,7 +231,9 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
         skip = None
         if found is not None and found is not self._found_inf:
             skip = paddle.full([1], bool(found), "bool")
-        self._found_inf = self._dygraph("step").step(self.get_lr(), skip, grads)
+        self._found_inf = self._dygraph("step").step(
+            self.get_lr(), settings.clip_norm(self._grad_clip), skip, grads
+        )
         self._set_auxiliary_var("found_inf", self._found_inf)
 
     def _dygraph(self, method: str) -> DygraphTrainer:

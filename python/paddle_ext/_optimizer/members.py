@@ -40,6 +40,7 @@ class Member:
     group: Group
     trained: bool
     decayed: bool
+    rate: float  # multiplies the learning rate; as it was when the state was laid out
 
     @property
     def half(self) -> bool:
@@ -79,6 +80,7 @@ class Groups:
             dtype=_host.dtype_name(param.dtype),
             group=group,
             trained=trained,
+            rate=_rate_source(group, param).optimize_attr["learning_rate"],
             decayed=trained and not (group.exclude is not None and group.exclude(param)),
         )
 
@@ -119,6 +121,8 @@ class Groups:
             problem = "has a regularizer; give its decay in a parameter group instead"
         elif self._settings.clip_norm is not None and not getattr(param, "need_clip", True):
             problem = "has need_clip=False, but the clip covers all parameters"
+        elif getattr(param, "gradient_clip_attr", None) is not None:
+            problem = "is clipped by set_gradient_clip; pass grad_clip to the optimizer instead"
         elif hasattr(param, "main_grad"):
             problem = "keeps its gradient in main_grad, which is not supported"
         else:
@@ -128,14 +132,17 @@ class Groups:
 
 def rate_reader(members: Sequence[Member], params: Sequence[Any]) -> Callable[[], list[float]]:
     """Returns what multiplies the learning rate of each parameter, at the time of each call."""
-
-    def source(rate: float | None, param: Any) -> Any:
-        if rate is None and "learning_rate" in (getattr(param, "optimize_attr", None) or ()):
-            return param
-        return SimpleNamespace(optimize_attr={"learning_rate": 1.0 if rate is None else rate})
-
-    sources = [source(m.group.rate, param) for m, param in zip(members, params, strict=True)]
+    sources = [_rate_source(m.group, param) for m, param in zip(members, params, strict=True)]
     return lambda: list(map(itemgetter("learning_rate"), map(attrgetter("optimize_attr"), sources)))
+
+
+def _rate_source(group: Group, param: Any) -> Any:
+    """The parameter itself if its ParamAttr decides, or else a stand-in for it."""
+    if group.rate is None and "learning_rate" in (getattr(param, "optimize_attr", None) or ()):
+        return param
+    return SimpleNamespace(
+        optimize_attr={"learning_rate": 1.0 if group.rate is None else group.rate}
+    )
 
 
 def _exclusion(function: Any) -> Exclusion:

@@ -13,6 +13,7 @@ import paddle
 
 @dataclass(frozen=True)
 class Settings:
+    learning_rate: float  # the first one; it is here for the ranks to compare
     lamb_weight_decay: float
     beta1: float
     beta2: float

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import paddle
@@ -30,6 +30,10 @@ class Recipe:
     def trained(self) -> list[Member]:
         return [member for member in self.members if member.trained]
 
+    @property
+    def reduces_in_place(self) -> bool:
+        return self.ranks.size > 1 and self.settings.gradient_accumulation_steps == 1
+
     @cached_property
     def decays(self) -> list[float]:
         return [member.group.decay if member.decayed else 0.0 for member in self.trained]
@@ -45,7 +49,8 @@ def create(
     settings, ranks, trained = recipe.settings, recipe.ranks, recipe.trained
     if not trained:
         raise ValueError("parameters has nothing to train: all are frozen or get no gradient")
-    init = _ext_ops.distributed_fused_lamb_init(
+    initialise = partial(
+        _ext_ops.distributed_fused_lamb_init,
         [param for member, param in zip(recipe.members, params, strict=True) if member.trained],
         grads,
         beta1=settings.beta1,
@@ -56,6 +61,7 @@ def create(
         nranks=ranks.nshards,
         use_global_beta_pow=False,
     )
+    init = ranks.together(initialise) if paddle.in_dynamic_mode() else initialise()
     # After init, which changes no value, so that a bad argument leaves the weights as they were.
     if ranks.size > 1:
         frozen = [p for member, p in zip(recipe.members, params, strict=True) if not member.trained]
@@ -90,7 +96,7 @@ def filled(shape: Sequence[int], dtype: Any, value: float = 0) -> Any:
 
 def _role(member: Member) -> str:
     decay = member.group.decay if member.decayed else "none"
-    return f"decay {decay}, group rate {member.group.rate}"
+    return f"decay {decay}, rate {member.rate}"
 
 
 def update(

@@ -1,4 +1,4 @@
-"""Makes `paddle.pir.translate_to_pir` of a program with our optimizer runnable as it comes.
+"""Makes a program with our optimizer runnable as it comes out of `paddle.pir.translate_to_pir`.
 
 The translator adds a `set_parameter` for each of the optimizer's persistent gradients. The executor
 then takes the main program for a startup program and cannot fetch from it.
@@ -7,6 +7,7 @@ then takes the main program for a startup program and cannot fetch from it.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -15,17 +16,21 @@ _UPDATE_OP = "ext_distributed_fused_lamb"
 
 
 def patch() -> None:
-    stock = paddle.pir.translate_to_pir
+    for name in ("translate_to_pir", "translate_to_pir_with_param_map"):
+        setattr(paddle.pir, name, _without_gradient_parameters(getattr(paddle.pir, name)))
 
+
+def _without_gradient_parameters(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(stock)
-    def translate_to_pir(legacy_program: Any) -> Any:
-        program = stock(legacy_program)
+    def translate(legacy_program: Any) -> Any:
+        result = stock(legacy_program)
+        program = result[0] if isinstance(result, tuple) else result
         block = legacy_program.block(0)
         ops = (block.op(index) for index in range(block.op_size()))
         grads = {name for op in ops if op.type() == _UPDATE_OP for name in op.input("Grad")}
         for op in program.global_block().ops if grads else ():
             if op.name() == "builtin.set_parameter" and op.attrs()["parameter_name"] in grads:
                 op.erase()
-        return program
+        return result
 
-    paddle.pir.translate_to_pir = translate_to_pir
+    return translate
