@@ -38,7 +38,8 @@ def main(folder: Path) -> None:
             "load": lambda: optimizer.load(checkpoint),
             "read": plain.read_bytes,
             "read into existing memory": read_in_place,
-        }
+        },
+        rounds=4,
     )
     rows = ([name, f"{ms:.0f}", f"{size / ms / 1e6:.2f}"] for name, ms in times.items())
     title = f"Checkpoint of BERT-base shapes ({size / 1e9:.2f} GB; reads come from the page cache)"

@@ -42,7 +42,7 @@ def parameters(shapes: Iterable[Shape], dtype: str = "float32") -> list[Any]:
 
 
 def median_ms(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 5, seconds: float = 0.3
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.3
 ) -> dict[str, float]:
     """Times the contenders in turn, round after round, so that all see the same neighbours."""
     times: dict[str, list[float]] = {name: [] for name in contenders}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
-import math
 import os
 import shlex
 import subprocess
@@ -24,10 +23,16 @@ OURS = "paddle_ext, clip and non-finite check on"
 Step = Callable[[], object]
 
 
-def ours(shapes: Sequence[Shape], dtype: str = "float32") -> Step:
+def ours(shapes: Sequence[Shape], dtype: str = "float32") -> Any:
     clip = paddle.nn.ClipGradByGlobalNorm(1.0)
     params = parameters(shapes, dtype)
-    return paddle_ext.DistributedFusedLamb(1e-3, parameters=params, grad_clip=clip).step
+    optimizer = paddle_ext.DistributedFusedLamb(1e-3, parameters=params, grad_clip=clip)
+    # As in training after the first clear_grad, when backward writes into the flat buffer.
+    grads = [param.grad.clone() for param in params]
+    optimizer.clear_grad()
+    for param, grad in zip(params, grads, strict=True):
+        paddle.assign(grad, param.grad)
+    return optimizer
 
 
 def stock(shapes: Sequence[Shape], clip: Any = None) -> Step:
@@ -35,18 +40,18 @@ def stock(shapes: Sequence[Shape], clip: Any = None) -> Step:
     return paddle.optimizer.Lamb(1e-3, parameters=params, grad_clip=clip, always_adapt=True).step  # type: ignore[no-any-return]
 
 
-def floor(shapes: Sequence[Shape]) -> Step:
+def floor(optimizer: Any) -> Step:
+    """On the optimizer's own buffers, since some memory is faster than other."""
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "floor.so")
         source = Path(__file__).with_name("floor.cc")
         flags = ["-O3", "-march=native", "-fopenmp", "-fPIC", "-shared"]
         subprocess.run([*shlex.split(find_compiler()), *flags, source, "-o", library], check=True)
         one_pass = ctypes.CDLL(str(library)).one_pass
-    size = sum(map(math.prod, shapes))
-    arrays = [paddle.full([size], 1e-3) for _ in range(4)]
-    return lambda: one_pass(
-        *(ctypes.c_void_p(array.data_ptr()) for array in arrays), ctypes.c_int64(size), THREADS
-    )
+    names = ("fp32_fused_grad", "moment1", "moment2", "fp32_fused_param")
+    arrays = [optimizer._trainer.handles[name] for name in names]
+    pointers = [ctypes.c_void_p(array.data_ptr()) for array in arrays]
+    return lambda: one_pass(*pointers, ctypes.c_int64(arrays[0].size), THREADS, ctypes.c_float(0))
 
 
 def fused_adamw(shapes: Sequence[Shape]) -> Step:
@@ -60,11 +65,12 @@ def fused_adamw(shapes: Sequence[Shape]) -> Step:
 
 
 def compare(title: str, shapes: Sequence[Shape]) -> None:
+    optimizer = ours(shapes)
     contenders = {
-        OURS: ours(shapes),
-        "one pass: read 4 arrays, write 3": floor(shapes),
-        "paddle_ext, float16": ours(shapes, "float16"),
-        "paddle_ext, bfloat16": ours(shapes, "bfloat16"),
+        OURS: optimizer.step,
+        "one pass: read 4 arrays, write 3": floor(optimizer),
+        "paddle_ext, float16": ours(shapes, "float16").step,
+        "paddle_ext, bfloat16": ours(shapes, "bfloat16").step,
         "paddle.optimizer.Lamb": stock(shapes),
         "paddle.optimizer.Lamb, clip on": stock(shapes, paddle.nn.ClipGradByGlobalNorm(1.0)),
     }

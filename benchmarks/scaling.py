@@ -56,20 +56,23 @@ def dygraph(count: int) -> dict[str, float]:
 def pir(count: int) -> dict[str, float]:
     static = paddle.static
     main, startup = static.Program(), static.Program()
-    with paddle.pir_utils.IrGuard(), static.scope_guard(static.Scope()):
+    with paddle.pir_utils.IrGuard():
+        # By hand, because create_parameter takes quadratic time.
+        with static.program_guard(startup):
+            for index, shape in enumerate(many_small(count)):
+                value = paddle.ones(shape)
+                value.persistable = True
+                paddle._pir_ops.set_parameter(value, f"p{index}")
+        main.set_parameters_from(startup)
         with static.program_guard(main, startup):
-            ones = paddle.nn.initializer.Constant(1.0)
-            params = [
-                paddle.create_parameter(shape, "float32", default_initializer=ones)
-                for shape in many_small(count)
-            ]
+            params = [paddle._pir_ops.parameter(f"p{index}") for index in range(count)]
+            for param in params:
+                param.persistable, param.stop_gradient = True, False
             params_grads = [(param, paddle.full(param.shape, 1e-3)) for param in params]
             optimizer = paddle_ext.DistributedFusedLamb()
-            build_ms = once_ms(lambda: optimizer.apply_gradients(params_grads))
-        executor = static.Executor()
-        executor.run(startup)
-        step = median_ms({"PIR run, with one fill op each": lambda: executor.run(main)}, rounds=2)
-    return {"PIR apply_gradients": build_ms, **step}
+            return {
+                "apply_gradients in PIR": once_ms(lambda: optimizer.apply_gradients(params_grads))
+            }
 
 
 if __name__ == "__main__":

@@ -101,9 +101,10 @@ def test_step_matches_float64_with_the_same_bits_on_any_machine(kernels, dtype, 
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_tensor_too_large_to_keep_its_update(kernels, dtype):
-    _, masters, expected = train(kernels, [3 * 2**20 + 5, 9000], dtype, kernels.best_level(), 2)
-    np.testing.assert_allclose(masters, expected, rtol=0, atol=1.5e-6)
+def test_tensors_too_large_to_cache_or_to_keep_their_update(kernels, dtype):
+    for level in range(kernels.best_level() + 1):
+        _, masters, expected = train(kernels, [3 * 2**20 + 5, 9000, 2**18 + 21], dtype, level, 2)
+        np.testing.assert_allclose(masters, expected, rtol=0, atol=1.5e-6)
 
 
 def test_gradients_whose_squares_overflow_are_clipped_not_skipped(kernels):

@@ -20,8 +20,10 @@ using lamb::GroupBuffers;
 using lamb::Param;
 using lamb::Range;
 
-// The update of a tensor up to this size is kept for its second pass, which then runs from cache.
-// Beyond it the update would go out to memory and back, which costs as much as computing it again.
+// The update of a tensor up to kMostKept elements is kept for its second pass; a larger one's is
+// computed again, which bounds the memory. Up to kMostCached it stays in a core's own cache. Beyond
+// that it only pushes the weights out, so it is streamed.
+constexpr int64_t kMostCached = int64_t{1} << 18;
 constexpr int64_t kMostKept = int64_t{3} << 20;
 
 Span Part(Span span, Range range) { return span.Part(range.begin, range.size()); }
@@ -203,7 +205,8 @@ class CpuBackend final : public lamb::Backend {
             group.masters + begin,
             group.moment1 + (begin - group.shard.begin),
             group.moment2 + (begin - group.shard.begin),
-            direction != nullptr ? direction + index * kBlock : nullptr};
+            direction != nullptr ? direction + index * kBlock : nullptr,
+            direction != nullptr && Piece(param).size() > kMostCached};
   }
 
   template <typename SpanOf>

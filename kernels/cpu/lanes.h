@@ -171,6 +171,24 @@ struct Cursor {
     __builtin_memcpy(array + at, &value, count * sizeof(float));
   }
 
+  // Like Store, but past the caches, which saves reading the lines first. `array` must be aligned
+  // to 64 bytes, and FinishStreams must follow.
+  void Stream(float* array, Vec value) const {
+    if (count != kWidth) {
+      Store(array, value);
+      return;
+    }
+#if defined(__AVX512F__)
+    _mm512_stream_ps(array + at, value);
+#elif defined(__AVX2__)
+    _mm256_stream_ps(array + at, value);
+#elif defined(__x86_64__)
+    _mm_stream_ps(array + at, value);
+#else
+    Store(array, value);
+#endif
+  }
+
   template <typename Half>
   Vec Load(const Half* array) const {
     Halves value{};
@@ -183,6 +201,12 @@ struct Cursor {
     __builtin_memcpy(array + at, &narrow, count * sizeof(Half));
   }
 };
+
+inline void FinishStreams() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
 
 // Calls body(Cursor) over [0, size).
 template <typename Body>

@@ -70,8 +70,13 @@ template <typename Grad, typename Weight>
     direction_sum.Add(c, u);
     c.Store(block.moment1, m);
     c.Store(block.moment2, v);
-    if (block.direction != nullptr) c.Store(block.direction, u);
+    if (block.stream) {
+      c.Stream(block.direction, u);
+    } else if (block.direction != nullptr) {
+      c.Store(block.direction, u);
+    }
   });
+  if (block.stream) FinishStreams();
   return {weight_sum.Total(), direction_sum.Total()};
 }
 

@@ -24,6 +24,7 @@ struct LambBlock {
   float* moment1;
   float* moment2;
   float* direction;  // keeps the update between the two passes; if null, it is computed again
+  bool stream;       // whether to write `direction` past the caches
 };
 
 struct SquaredNorms {
