@@ -86,7 +86,9 @@ def test_layout_refuses_sizes_that_would_overflow(kernels):
 @settings(max_examples=25)
 @given(
     st.lists(
-        st.integers(1, 40) | st.integers(8180, 8200) | st.integers(1, 40000), min_size=1, max_size=5
+        st.integers(1, 40) | st.integers(32760, 32780) | st.integers(1, 140000),
+        min_size=1,
+        max_size=5,
     )
 )
 def test_step_matches_float64_with_the_same_bits_on_any_machine(kernels, dtype, sizes):
@@ -103,23 +105,23 @@ def test_step_matches_float64_with_the_same_bits_on_any_machine(kernels, dtype, 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_tensors_too_large_to_cache_or_to_keep_their_update(kernels, dtype):
     for level in range(kernels.best_level() + 1):
-        _, masters, expected = train(kernels, [3 * 2**20 + 5, 9000, 2**18 + 21], dtype, level, 2)
+        _, masters, expected = train(kernels, [3 * 2**20 + 5, 40000, 2**18 + 21], dtype, level, 2)
         np.testing.assert_allclose(masters, expected, rtol=0, atol=1.5e-6)
 
 
 def test_gradients_whose_squares_overflow_are_clipped_not_skipped(kernels):
-    _, masters, expected = train(kernels, [9000, 7], "float32", scale=1e30)
+    _, masters, expected = train(kernels, [40000, 7], "float32", scale=1e30)
     np.testing.assert_allclose(masters, expected, rtol=0, atol=1.5e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
 def test_one_non_finite_element_anywhere_skips_the_step(kernels, dtype, bad):
-    sizes = [19, 8200]
+    sizes = [19, 32776]
     weights = reference.stored(np.ones(sum(sizes)), dtype)
     lamb = kernels.Lamb(sizes, weights, np.zeros(sum(sizes), "f"), 0, 1e-6)
     for level in range(kernels.best_level() + 1):
-        for position in (0, 18, 19, 8210, 8211, 8218):
+        for position in (0, 18, 19, 32786, 32787, 32794):
             grads = np.ones(sum(sizes))
             grads[position] = bad
             assert lamb.step(reference.stored(grads, dtype), level, 2)

@@ -143,10 +143,9 @@ inline Halves Narrow(Vec x, Float16 /*type*/) {
 inline Vec Round(Vec x, BFloat16 /*type*/) { return BitCast<Vec>(RoundToUpperHalf(x)); }
 inline Vec Round(Vec x, Float16 type) { return Widen(Narrow(x, type), type); }
 
-// Through an integer, since the address may lie past the array.
-template <typename T>
-const void* Ahead(const T* address) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + 1024 * sizeof(T);
+// Half a page on. Through an integer, since the address may lie past the array.
+inline const void* Ahead(const void* address) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + 2048;
   return reinterpret_cast<const void*>(ahead);  // NOLINT(performance-no-int-to-ptr)
 }
 

@@ -13,7 +13,7 @@ namespace paddle_ext::cpu {
 
 // The unit of work, in elements. Sums are taken per block and added in block order, so they do not
 // depend on which threads computed them.
-constexpr int64_t kBlock = 8192;
+constexpr int64_t kBlock = 32768;
 
 constexpr int64_t BlockCount(int64_t size) { return (size + kBlock - 1) / kBlock; }
 

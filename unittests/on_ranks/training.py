@@ -96,6 +96,15 @@ def test_trains_like_stock_lamb_on_the_whole_batch(mode):
     assert_close(run.weights(), expected.weights())
 
 
+def test_split_parameters_of_many_blocks():
+    shapes, dtypes = [(700, 333), (90001,), (300, 401)], ["float32", "float32", "bfloat16"]
+    run = Run("dygraph", randoms(0, dtypes, shapes), dtypes).train((1, 2))
+    expected = reference.Lamb(randoms(0, dtypes, shapes))
+    for seed in (1, 2):
+        expected.step(randoms(seed, dtypes, shapes))
+    assert_weights(run, expected.weights)
+
+
 def test_each_rank_holds_only_its_shard_of_the_moments():
     state = Run("dygraph", WEIGHTS).optimizer._trainer.handles
     assert state["moment1"].size == state["moment2"].size == state["fp32_fused_param"].size / SIZE
