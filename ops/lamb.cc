@@ -1,4 +1,5 @@
 #include <array>
+#include <utility>
 
 #include "generated/ops.h"
 #include "kernels/cpu/lamb_backend.h"
@@ -80,6 +81,39 @@ void RequireDistinct(const char* names, const DenseTensor& first, const DenseTen
 bool IsReadableInPlace(const DenseTensor& grad, const FlatTensors& flat) {
   return grad.meta().is_contiguous() && !Overlaps(grad, *flat.grads) &&
          !Overlaps(grad, *flat.weights);
+}
+
+struct InPlaceList {
+  std::vector<const DenseTensor*> in;
+  std::vector<DenseTensor*> out;
+};
+
+// Points the problem at each gradient, and returns the tensors that must move into the flat
+// buffers. Loading weights, clearing gradients and the like can end a view, so every step looks.
+std::vector<Member> LocateTensors(const std::array<FlatTensors, 2>& flat, const InPlaceList& param,
+                                  const InPlaceList& grad, bool adopt_grad,
+                                  lamb::Problem* problem) {
+  std::vector<Member> strays;
+  const bool must_copy =
+      adopt_grad || (problem->nranks > 1 && problem->options.accumulation_steps == 1);
+  for (lamb::Param& entry : problem->params) {
+    const int64_t i = entry.index;
+    const int64_t begin = entry.elements.begin;
+    const FlatTensors& home = flat[entry.half ? 1 : 0];
+    if (!IsViewAt(*param.in[i], *home.weights, begin)) {
+      strays.push_back({param.in[i], param.out[i], home.weights, begin, param.in[i]->dims()});
+    }
+    if (!grad.in[i]->initialized() || grad.in[i]->numel() == 0) continue;
+    entry.grad = problem->GroupOf(entry).grads.Part(begin, 0).data;
+    if (IsViewAt(*grad.in[i], *home.grads, begin)) continue;
+    if (must_copy || !IsReadableInPlace(*grad.in[i], home)) {
+      strays.push_back(
+          {grad.in[i], adopt_grad ? grad.out[i] : nullptr, home.grads, begin, param.in[i]->dims()});
+    } else {
+      entry.grad = grad.in[i]->data();
+    }
+  }
+  return strays;
 }
 
 // Loss scaling skips a few steps in a row while it looks for its scale. This many is trouble.
@@ -183,27 +217,8 @@ void DistributedFusedLambKernel(
   problem.skipped_steps = DataOf<int64_t>(skipped_steps_out);
   problem.params = PlaceParams(layout, param, lr_ratios, weight_decays, weight_decay);
 
-  // Loading weights, clearing gradients and the like can end a view, so every step looks.
-  std::vector<Member> strays;
-  const bool must_copy = adopt_grad || (nranks > 1 && acc_steps == 1);
-  for (lamb::Param& entry : problem.params) {
-    const int64_t i = entry.index;
-    const int64_t begin = entry.elements.begin;
-    const FlatTensors& home = flat[entry.half ? 1 : 0];
-    if (!IsViewAt(*param[i], *home.weights, begin)) {
-      strays.push_back({param[i], param_out[i], home.weights, begin, param[i]->dims()});
-    }
-    if (!grad[i]->initialized() || grad[i]->numel() == 0) continue;
-    entry.grad = problem.GroupOf(entry).grads.Part(begin, 0).data;
-    if (IsViewAt(*grad[i], *home.grads, begin)) continue;
-    if (must_copy || !IsReadableInPlace(*grad[i], home)) {
-      strays.push_back(
-          {grad[i], adopt_grad ? grad_out[i] : nullptr, home.grads, begin, param[i]->dims()});
-    } else {
-      entry.grad = grad[i]->data();
-    }
-  }
-
+  const auto strays = LocateTensors(flat, {param, std::move(param_out)},
+                                    {grad, std::move(grad_out)}, adopt_grad, &problem);
   const auto backend = paddle_ext::cpu::MakeLambBackend(problem);
   Adopt(dev_ctx, strays);
   lamb::Step(problem, backend.get(), groups.topology());

@@ -60,7 +60,7 @@ void RequireDenseInputs(const OpDef& op, phi::KernelContext* context) {
 template <typename Tensor>
 std::vector<phi::DenseTensor*> Unpack(const std::vector<Tensor*>& list) {
   std::vector<phi::DenseTensor*> tensors;
-  for (Tensor* tensor : list) {
+  for (const Tensor* tensor : list) {
     if (tensor != nullptr) tensors.push_back(Mutable(static_cast<const phi::DenseTensor*>(tensor)));
   }
   if (!tensors.empty() && tensors.size() != list.size()) Fail("a list of tensors has a gap");
