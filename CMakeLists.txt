@@ -7,7 +7,7 @@ add_subdirectory(kernels)
 
 # PIR and process groups are units of their own: not every Paddle wheel ships their headers.
 add_library(runtime_pir OBJECT runtime/pir_op.cc)
-add_library(runtime_process_group OBJECT runtime/process_group.cc)
+add_library(runtime_process_group OBJECT runtime/gloo_network.cc runtime/process_group.cc)
 foreach(unit runtime_pir runtime_process_group)
   target_link_libraries(${unit} PRIVATE paddle)
   set_target_properties(${unit} PROPERTIES POSITION_INDEPENDENT_CODE ON)
@@ -28,7 +28,9 @@ target_link_options(paddle_ext_runtime PRIVATE -Wl,--no-undefined -Wl,--allow-sh
 
 add_library(_native MODULE
   runtime/python/arguments.cc
+  runtime/python/collectives.cc
   runtime/python/eager.cc
+  runtime/python/interrupt.cc
   runtime/python/module.cc
   runtime/python/static_graph.cc)
 set_target_properties(_native PROPERTIES PREFIX "")
@@ -38,9 +40,11 @@ target_link_libraries(_native PRIVATE paddle paddle_ext_runtime)
 paddle_ext_add_ops(ext
   SPECS ops.yaml
   SOURCES
+    infermeta/collectives.cc
     infermeta/lamb.cc
     ops/broadcast_parameters.cc
     ops/buffer_tail.cc
+    ops/collectives.cc
     ops/flat_buffer.cc
     ops/lamb.cc
     ops/lamb_init.cc

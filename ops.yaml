@@ -215,3 +215,131 @@
     func : buffer_tail
     dtypes : float32, float16, bfloat16
   traits : paddle::dialect::ForwardOnlyTrait
+
+# The collectives, which paddle_ext.collectives documents. `group_id` is the id of a process group
+# of `nranks` ranks. They have side effects: a rank that pruned one would leave its peers waiting.
+
+- op : all_reduce_
+  doc : Combine `x` over the ranks, in place, by a sum, mean, max or min.
+  args : (Tensor x, str reduction, int group_id, int nranks)
+  output : Tensor(out)
+  infer_meta :
+    func : CheckReduction
+    param : [reduction]
+  kernel :
+    func : all_reduce
+    dtypes : float32, float64, float16, bfloat16, int32, int64
+  inplace : (x -> out)
+  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait
+
+- op : all_reduced
+  doc : Combine `x` over the ranks into a new tensor.
+  args : (Tensor x, str reduction, int group_id, int nranks)
+  output : Tensor(out)
+  infer_meta :
+    func : CheckReduction
+    param : [reduction]
+    outputs :
+      out : like(x)
+  kernel :
+    func : all_reduced
+    dtypes : float32, float64, float16, bfloat16, int32, int64
+  backward : all_reduced_grad
+  traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
+
+- backward_op : all_reduced_grad
+  forward : all_reduced (Tensor x, str reduction, int group_id, int nranks) -> Tensor(out)
+  args : (Tensor out_grad, str reduction, int group_id, int nranks)
+  output : Tensor(x_grad)
+  infer_meta :
+    func : CheckDifferentiable
+    param : [reduction]
+    outputs :
+      x_grad : like(out_grad)
+  kernel :
+    func : all_reduced_grad
+    dtypes : float32, float64, float16, bfloat16
+  traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
+
+- op : reduce_scatter
+  doc : Combine `x` over the ranks, and keep this rank's equal part of `axis`.
+  args : (Tensor x, int axis, str reduction, int group_id, int nranks)
+  output : Tensor(out)
+  infer_meta :
+    func : ReduceScatterInferMeta
+    param : [x, axis, reduction, nranks]
+    checks :
+      - nranks >= 1
+  kernel :
+    func : reduce_scatter
+    dtypes : float32, float64, float16, bfloat16, int32, int64
+  backward : reduce_scatter_grad
+  traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
+
+- backward_op : reduce_scatter_grad
+  forward : reduce_scatter (Tensor x, int axis, str reduction, int group_id, int nranks) -> Tensor(out)
+  args : (Tensor out_grad, int axis, str reduction, int group_id, int nranks)
+  output : Tensor(x_grad)
+  infer_meta :
+    func : ReduceScatterGradInferMeta
+    param : [out_grad, axis, reduction, nranks]
+  kernel :
+    func : reduce_scatter_grad
+    dtypes : float32, float64, float16, bfloat16
+  traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
+
+- op : all_gather
+  doc : Join every rank's `x` along `axis`, in rank order.
+  args : (Tensor x, int axis, int group_id, int nranks)
+  output : Tensor(out)
+  infer_meta :
+    func : AllGatherInferMeta
+    param : [x, axis, nranks]
+    checks :
+      - nranks >= 1
+  kernel :
+    func : all_gather
+    dtypes : float32, float64, float16, bfloat16, int32, int64
+  backward : all_gather_grad
+  traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
+
+- backward_op : all_gather_grad
+  forward : all_gather (Tensor x, int axis, int group_id, int nranks) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad, int axis, int group_id, int nranks)
+  output : Tensor(x_grad)
+  infer_meta :
+    outputs :
+      x_grad : like(x)
+  kernel :
+    func : all_gather_grad
+    data_type : out_grad
+    dtypes : float32, float64, float16, bfloat16
+  no_need_buffer : x
+  traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
+
+- op : all_to_all
+  doc : Send each rank its equal part of `split_axis`, and join what arrives along `concat_axis`.
+  args : (Tensor x, int split_axis, int concat_axis, int group_id, int nranks)
+  output : Tensor(out)
+  infer_meta :
+    func : AllToAllInferMeta
+    param : [x, split_axis, concat_axis, nranks]
+    checks :
+      - nranks >= 1
+  kernel :
+    func : all_to_all
+    dtypes : float32, float64, float16, bfloat16, int32, int64
+  backward : all_to_all_grad
+  traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
+
+- backward_op : all_to_all_grad
+  forward : all_to_all (Tensor x, int split_axis, int concat_axis, int group_id, int nranks) -> Tensor(out)
+  args : (Tensor out_grad, int split_axis, int concat_axis, int group_id, int nranks)
+  output : Tensor(x_grad)
+  infer_meta :
+    func : AllToAllGradInferMeta
+    param : [out_grad, split_axis, concat_axis, nranks]
+  kernel :
+    func : all_to_all_grad
+    dtypes : float32, float64, float16, bfloat16
+  traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
+import shlex
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
+
+from paddle_ext_codegen.builder.environment import find_compiler
 
 Shape = tuple[int, ...]
 
@@ -39,6 +46,17 @@ def parameters(shapes: Iterable[Shape], dtype: str = "float32") -> list[Any]:
         param._copy_gradient_from(tensor(shape))
         params.append(param)
     return params
+
+
+def compile_library(source: str, *flags: str) -> ctypes.CDLL:
+    """From a file of this folder, tuned for this machine."""
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "library.so")
+        compiler = [*shlex.split(find_compiler()), "-O3", "-march=native", "-fPIC", "-shared"]
+        subprocess.run(
+            [*compiler, Path(__file__).with_name(source), *flags, "-o", library], check=True
+        )
+        return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
 def median_ms(

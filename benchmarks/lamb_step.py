@@ -5,18 +5,13 @@ from __future__ import annotations
 import ctypes
 import importlib.util
 import os
-import shlex
-import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import paddle
-from common import Shape, bert_base, many_small, median_ms, parameters, print_table
+from common import Shape, bert_base, compile_library, many_small, median_ms, parameters, print_table
 
 import paddle_ext
-from paddle_ext_codegen.builder.environment import find_compiler
 
 THREADS = int(os.environ["OMP_NUM_THREADS"])  # importing Paddle sets it to 1 if it is unset
 OURS = "paddle_ext, clip and non-finite check on"
@@ -42,12 +37,7 @@ def stock(shapes: Sequence[Shape], clip: Any = None) -> Step:
 
 def floor(optimizer: Any) -> Step:
     """On the optimizer's own buffers, since some memory is faster than other."""
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "floor.so")
-        source = Path(__file__).with_name("floor.cc")
-        flags = ["-O3", "-march=native", "-fopenmp", "-fPIC", "-shared"]
-        subprocess.run([*shlex.split(find_compiler()), *flags, source, "-o", library], check=True)
-        one_pass = ctypes.CDLL(str(library)).one_pass
+    one_pass = compile_library("floor.cc", "-fopenmp").one_pass
     names = ("fp32_fused_grad", "moment1", "moment2", "fp32_fused_param")
     arrays = [optimizer._trainer.handles[name] for name in names]
     pointers = [ctypes.c_void_p(array.data_ptr()) for array in arrays]

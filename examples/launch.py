@@ -26,6 +26,21 @@ def command(ranks: int, logs: Path, script: Sequence[str]) -> list[str]:
     ]
 
 
+def rank_environments(ranks: int) -> list[dict[str, str]]:
+    """What the launcher would set for each rank, to start them some other way."""
+    endpoints = [f"{LOOPBACK}:{free_port()}" for _ in range(ranks)]
+    return [
+        {
+            **ENVIRONMENT,
+            "PADDLE_TRAINER_ID": str(rank),
+            "PADDLE_TRAINERS_NUM": str(ranks),
+            "PADDLE_CURRENT_ENDPOINT": endpoint,
+            "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        }
+        for rank, endpoint in enumerate(endpoints)
+    ]
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))

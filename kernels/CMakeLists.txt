@@ -1,6 +1,16 @@
 # The arithmetic, on raw pointers. It needs no Paddle, so other projects can add this folder alone.
 add_library(paddle_ext_kernels STATIC
-  comm/host_communicator.cc
+  comm/collective.cc
+  comm/host/algorithms.cc
+  comm/host/connections.cc
+  comm/host/exchange.cc
+  comm/host/group.cc
+  comm/host/hierarchy.cc
+  comm/host/network_exchange.cc
+  comm/host/process.cc
+  comm/host/segment.cc
+  comm/host/shared_exchange.cc
+  comm/router.cc
   cpu/convert.cc
   cpu/lamb_backend.cc
   cpu/machine.cc

@@ -4,7 +4,9 @@
 
 namespace paddle_ext {
 
-enum class Element : uint8_t { kByte, kFloat16, kBFloat16, kFloat32, kFloat64 };
+enum class Element : uint8_t { kByte, kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+
+enum class Reduction : uint8_t { kSum, kMean, kMax, kMin };
 
 constexpr int64_t SizeOf(Element element) {
   switch (element) {
@@ -14,11 +16,17 @@ constexpr int64_t SizeOf(Element element) {
     case Element::kBFloat16:
       return 2;
     case Element::kFloat32:
+    case Element::kInt32:
       return 4;
     case Element::kFloat64:
+    case Element::kInt64:
       break;
   }
   return 8;
+}
+
+constexpr bool IsInteger(Element element) {
+  return element == Element::kInt32 || element == Element::kInt64;
 }
 
 // A run of elements in memory that somebody else owns.

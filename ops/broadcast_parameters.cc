@@ -29,9 +29,9 @@ std::string DescribeModel(const std::vector<const DenseTensor*>& param,
 
 std::string FromFirstRank(Communicator* group, std::string text) {
   size_t size = text.size();
-  group->Broadcast({&size, sizeof(size), Element::kByte}, 0);
+  group->Broadcast({&size, sizeof(size), Element::kByte});
   text.resize(size);
-  group->Broadcast({text.data(), static_cast<int64_t>(size), Element::kByte}, 0);
+  group->Broadcast({text.data(), static_cast<int64_t>(size), Element::kByte});
   return text;
 }
 
@@ -70,14 +70,14 @@ void BroadcastParametersKernel(const Context& /*dev_ctx*/,
                                const std::vector<std::string>& roles,
                                const std::vector<std::string>& settings, int group_id,
                                std::vector<DenseTensor*> param_out) {
-  const auto group = paddle_ext::ProcessGroupCommunicator(group_id);
-  RequireSameModel(group.get(), DescribeModel(param, roles, settings));
+  Communicator* group = paddle_ext::GroupCommunicator(group_id);
+  RequireSameModel(group, DescribeModel(param, roles, settings));
   for (size_t i = 0; i < param.size(); ++i) {
     if (param[i]->numel() == 0) continue;
     if (!param[i]->initialized()) paddle_ext::Fail("param[", i, "] has no data");
     DenseTensor values = paddle_ext::Contiguous(*param[i]);
     const auto bytes = static_cast<int64_t>(values.numel() * phi::SizeOf(values.dtype()));
-    group->Broadcast({values.data(), bytes, Element::kByte}, 0);
+    group->Broadcast({values.data(), bytes, Element::kByte});
     paddle_ext::Mutable(param[i])->ShareDataWith(values);
     param_out[i]->ShareDataWith(values);
   }

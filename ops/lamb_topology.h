@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "kernels/lamb/step.h"
@@ -17,9 +16,6 @@ class LambGroups {
   int nshards() const { return topology_.shards != nullptr ? topology_.shards->size() : 1; }
 
  private:
-  paddle_ext::Communicator* Connect(int ring_id);
-
-  std::vector<std::unique_ptr<paddle_ext::Communicator>> owned_;
   paddle_ext::lamb::Topology topology_;
 };
 

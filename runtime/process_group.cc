@@ -1,100 +1,35 @@
 #include "runtime/process_group.h"
 
-#include "kernels/comm/host_communicator.h"
+#include <pthread.h>
+
+#include <map>
+#include <mutex>
+#include <numeric>
+
 #include "kernels/errors.h"
 #include "paddle/phi/core/distributed/collective/process_group.h"
-#include "paddle/phi/core/distributed/store/store.h"
-#include "paddle/phi/core/distributed/store/store_utils.h"
-
-// Its header needs Gloo's, which the wheel leaves out.
-namespace paddle::distributed {
-class ProcessGroupGloo {  // NOLINT(misc-use-internal-linkage): Paddle defines it
- public:
-  static std::shared_ptr<ProcessGroupGloo> CreateProcessGroupGloo(
-      const std::shared_ptr<phi::distributed::Store>& store, int rank, int size, int group_id);
-};
-}  // namespace paddle::distributed
+#include "runtime/gloo_network.h"
 
 namespace paddle_ext {
 namespace {
 
-namespace dist = phi::distributed;
+using phi::distributed::ProcessGroupMapFromGid;
 
-phi::DenseTensor Borrow(Span span, phi::DataType dtype = phi::DataType::UINT8) {
-  const auto size = static_cast<int64_t>(span.bytes() / phi::SizeOf(dtype));
-  return {std::make_shared<phi::Allocation>(span.data, span.bytes(), phi::CPUPlace()),
-          phi::DenseTensorMeta(dtype, common::make_ddim({size}))};
+// A child has its parent's sockets, but neither Gloo's thread nor the shared memory.
+bool forked_from_a_rank = false;
+[[maybe_unused]] const int kWatchForks = pthread_atfork(
+    nullptr, nullptr, [] { forked_from_a_rank = ProcessGroupMapFromGid::getInstance()->has(0); });
+
+std::mutex groups_mutex;
+
+// Never destroyed: after an error, Gloo may still write to a group's buffers.
+std::map<int, comm::HostGroup>& Groups() {
+  static auto* const groups = new std::map<int, comm::HostGroup>;
+  return *groups;
 }
 
-// Gloo is never given a half type: its float16 sum silently returns infinity.
-class GroupCommunicator final : public HostCommunicator {
- public:
-  explicit GroupCommunicator(dist::ProcessGroup* group) : group_(group) {}
-
-  int rank() const override { return group_->GetRank(); }
-  int size() const override { return group_->GetSize(); }
-
-  void AllReduceSum(Span buffer) override {
-    const bool wide = buffer.element == Element::kFloat64;
-    phi::DenseTensor tensor =
-        Borrow(buffer, wide ? phi::DataType::FLOAT64 : phi::DataType::FLOAT32);
-    dist::AllreduceOptions options;
-    options.reduce_op = dist::ReduceOp::SUM;
-    group_->AllReduce(&tensor, tensor, options, /*sync_op=*/true)->Wait();
-  }
-
-  void AllGather(Span buffer) override {
-    const int64_t part = buffer.size / size();
-    const Span own = buffer.Part(rank() * part, part);
-    phi::DenseTensor whole = Borrow(buffer);
-    group_->AllGather(&whole, Borrow(own), /*offset=*/0, /*numel=*/-1, /*sync_op=*/true)->Wait();
-  }
-
-  void Broadcast(Span buffer, int root) override {
-    phi::DenseTensor tensor = Borrow(buffer);
-    dist::BroadcastOptions options;
-    options.source_rank = root;
-    group_->Broadcast(&tensor, tensor, options, /*sync_op=*/true)->Wait();
-  }
-
- private:
-  dist::ProcessGroup* group_;
-};
-
-// Every group from paddle.distributed.new_group publishes its addresses under the same keys, so a
-// fast rank can read the previous group's, and then fail or hang. Ours get keys of their own.
-class PrefixedStore final : public dist::Store {
- public:
-  explicit PrefixedStore(std::string prefix) : prefix_(std::move(prefix)) {}
-
-  int64_t add(const std::string& key, int64_t value) override {
-    return store_->add(prefix_ + key, value);
-  }
-  std::vector<uint8_t> get(const std::string& key) override { return store_->get(prefix_ + key); }
-  bool check(const std::string& key) override { return store_->check(prefix_ + key); }
-  void wait(const std::string& key) override { store_->wait(prefix_ + key); }
-  void set(const std::string& key, const std::vector<uint8_t>& value) override {
-    store_->set(prefix_ + key, value);
-  }
-
- private:
-  std::string prefix_;
-  std::shared_ptr<dist::Store> store_ = dist::CreateOrGetGlobalTCPStore();
-};
-
-}  // namespace
-
-void CreateProcessGroup(int group_id, int rank, int size) {
-  if (dist::ProcessGroupMapFromGid::getInstance()->has(group_id)) return;
-  const auto store = std::make_shared<PrefixedStore>(Concat("paddle_ext/", group_id, "/"));
-  // Paddle's map of groups does not own them, and they serve until the process ends.
-  static auto* const groups = new std::vector<std::shared_ptr<void>>();
-  groups->push_back(
-      paddle::distributed::ProcessGroupGloo::CreateProcessGroupGloo(store, rank, size, group_id));
-}
-
-std::unique_ptr<Communicator> ProcessGroupCommunicator(int group_id) {
-  dist::ProcessGroup* group = dist::ProcessGroupMapFromGid::getInstance()->get(group_id);
+int SizeOfPaddleGroup(int group_id) {
+  const auto* group = ProcessGroupMapFromGid::getInstance()->get(group_id);
   if (group == nullptr) {
     Fail("there is no process group with id ", group_id,
          ". Call paddle.distributed.init_parallel_env() first, before paddle.enable_static()");
@@ -103,7 +38,39 @@ std::unique_ptr<Communicator> ProcessGroupCommunicator(int group_id) {
     Fail("process group ", group_id, " uses ", group->GetBackendName(),
          ", but tensors on the CPU need Gloo. Set PADDLE_DISTRI_BACKEND=gloo");
   }
-  return std::make_unique<GroupCommunicator>(group);
+  return group->GetSize();
+}
+
+comm::HostGroup* Find(int group_id) {
+  if (forked_from_a_rank) {
+    Fail<std::runtime_error>("a forked process cannot use its parent's process groups");
+  }
+  const std::scoped_lock lock(groups_mutex);
+  const auto found = Groups().find(group_id);
+  return found != Groups().end() ? &found->second : nullptr;
+}
+
+}  // namespace
+
+comm::HostGroup* GroupCommunicator(int group_id) {
+  if (comm::HostGroup* group = Find(group_id)) return group;
+  std::vector<int> everyone(SizeOfPaddleGroup(group_id));
+  std::iota(everyone.begin(), everyone.end(), 0);
+  DefineGroup(group_id, group_id, everyone, everyone);
+  return Find(group_id);
+}
+
+void DefineGroup(int group_id, int parent_id, std::vector<int> members, std::vector<int> names) {
+  if (Find(group_id) != nullptr) return;
+  SizeOfPaddleGroup(parent_id);
+  auto network = MakeGlooNetwork(parent_id, std::move(members), group_id);
+  const std::scoped_lock lock(groups_mutex);
+  Groups().try_emplace(group_id, std::move(network), std::move(names), &CollectiveSettings());
+}
+
+comm::Settings& CollectiveSettings() {
+  static auto* const settings = new comm::Settings;
+  return *settings;
 }
 
 }  // namespace paddle_ext

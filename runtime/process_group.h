@@ -1,15 +1,19 @@
+// Our collectives for Paddle's process groups, which ops name by their `id`.
 #pragma once
 
-#include <memory>
+#include <vector>
 
-#include "kernels/comm/communicator.h"
+#include "kernels/comm/host/group.h"
 
 namespace paddle_ext {
 
-// The collectives of the Paddle process group whose `id` is given, on host memory.
-std::unique_ptr<Communicator> ProcessGroupCommunicator(int group_id);
+// On host memory. It lives as long as the process.
+comm::HostGroup* GroupCommunicator(int group_id);
 
-// Makes a Gloo group that only C++ can reach, unless it exists. Just its members call this.
-void CreateProcessGroup(int group_id, int rank, int size);
+// Unless it exists, makes a group of those ranks of Paddle's group `parent_id` that are `members`.
+// `names` are their ranks in the job, for messages. Nothing is communicated.
+void DefineGroup(int group_id, int parent_id, std::vector<int> members, std::vector<int> names);
+
+comm::Settings& CollectiveSettings();
 
 }  // namespace paddle_ext

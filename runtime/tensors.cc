@@ -36,23 +36,28 @@ phi::DenseTensor Contiguous(const phi::DenseTensor& tensor) {
   return tensor.meta().is_contiguous() ? tensor : paddle::experimental::Trans2Contiguous(tensor);
 }
 
+Element ElementOf(phi::DataType dtype) {
+  switch (dtype) {
+    case phi::DataType::FLOAT16:
+      return Element::kFloat16;
+    case phi::DataType::BFLOAT16:
+      return Element::kBFloat16;
+    case phi::DataType::FLOAT32:
+      return Element::kFloat32;
+    case phi::DataType::FLOAT64:
+      return Element::kFloat64;
+    case phi::DataType::INT32:
+      return Element::kInt32;
+    case phi::DataType::INT64:
+      return Element::kInt64;
+    default:
+      Fail<TypeError>("the kernels have no arithmetic for ", dtype);
+  }
+}
+
 Span SpanOf(const phi::DenseTensor* tensor) {
   if (tensor == nullptr) return {};
-  const auto span = [&](Element element) {
-    return Span{Mutable(tensor)->data(), tensor->numel(), element};
-  };
-  switch (tensor->dtype()) {
-    case phi::DataType::FLOAT16:
-      return span(Element::kFloat16);
-    case phi::DataType::BFLOAT16:
-      return span(Element::kBFloat16);
-    case phi::DataType::FLOAT32:
-      return span(Element::kFloat32);
-    case phi::DataType::FLOAT64:
-      return span(Element::kFloat64);
-    default:
-      Fail<TypeError>("expected a floating-point tensor, got ", tensor->dtype());
-  }
+  return {Mutable(tensor)->data(), tensor->numel(), ElementOf(tensor->dtype())};
 }
 
 }  // namespace paddle_ext

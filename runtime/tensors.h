@@ -15,7 +15,9 @@ void PointInto(const phi::DenseTensor& flat, int64_t begin, const phi::DDim& dim
 // `tensor` itself unless it is strided. Reading a strided tensor flat is silently wrong.
 phi::DenseTensor Contiguous(const phi::DenseTensor& tensor);
 
-// The elements of a contiguous floating-point tensor. Empty for null.
+Element ElementOf(phi::DataType dtype);
+
+// The elements of a contiguous tensor. Empty for null.
 Span SpanOf(const phi::DenseTensor* tensor);
 
 // In PIR an in-place output is a separate tensor that shares its input's memory. A kernel that

@@ -1,11 +1,12 @@
 #pragma once
 
+#include "kernels/comm/collective.h"
 #include "kernels/span.h"
 
 namespace paddle_ext {
 
-// The collectives of one group of ranks. All work in place, and every rank must make the same
-// calls in the same order with the same sizes. All ranks receive identical bits.
+// The collectives of one group of ranks. Every rank must make the same calls in the same order.
+// Half types are added in float32 and rounded once, and all ranks receive identical bits.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -13,13 +14,21 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Of float32 or float64.
-  virtual void AllReduceSum(Span buffer) = 0;
-  // Of float32 or a half type, which is added in float32 and rounded once. It cannot overflow.
-  virtual void AllReduceMean(Span buffer) = 0;
+  // Both tensors are contiguous, and do not overlap except as in the three functions below.
+  virtual void Run(const comm::Collective& call, const void* input, void* output) = 0;
+
+  void AllReduce(Span buffer, Reduction reduction) {
+    Run(comm::Collective::Of(comm::Kind::kAllReduce, buffer, reduction), buffer.data, buffer.data);
+  }
   // `buffer` is size() equal parts, of which rank r supplies part r.
-  virtual void AllGather(Span buffer) = 0;
-  virtual void Broadcast(Span buffer, int root) = 0;
+  void AllGather(Span buffer) {
+    const Span own = buffer.Part(rank() * (buffer.size / size()), buffer.size / size());
+    Run(comm::Collective::Of(comm::Kind::kAllGather, own), own.data, buffer.data);
+  }
+  // From the first rank.
+  void Broadcast(Span buffer) {
+    Run(comm::Collective::Of(comm::Kind::kBroadcast, buffer), buffer.data, buffer.data);
+  }
 };
 
 }  // namespace paddle_ext

@@ -154,7 +154,7 @@ class CpuBackend final : public lamb::Backend {
     if (*problem_.found_inf) return;
     for (size_t i = 0; i < split_.size(); ++i) UpdateWeights(*split_[i], nullptr, split_norms_[i]);
 
-    const FlushDenormals flush;
+    const DenormalMode flush(Denormals::kFlush);
     const auto advance = [&](int64_t index) {
       problem_.beta1_pow[index] *= options_.beta1;
       problem_.beta2_pow[index] *= options_.beta2;

@@ -1,5 +1,6 @@
 #include "kernels/cpu/loops.h"
 
+#include "kernels/cpu/combine.h"
 #include "kernels/cpu/lanes.h"
 
 namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL {
@@ -114,6 +115,6 @@ void LambWeights(LambBlock block, LambCoefficients k, float step_size) {
 
 }  // namespace
 
-const Loops kLoops{SumSquares, Scale, Add, LambMoments, LambWeights};
+const Loops kLoops{SumSquares, Scale, Add, LambMoments, LambWeights, Combine};
 
 }  // namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL

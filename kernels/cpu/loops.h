@@ -32,6 +32,16 @@ struct SquaredNorms {
   double direction;
 };
 
+// Combines arrays of any element type but bytes, in order. The output may be one of them.
+struct Combination {
+  const void* const* sources;
+  int count;
+  Span output;
+  void* copy;  // a second output, or null
+  Reduction reduction;
+  int ranks;  // what a mean divides by
+};
+
 struct Loops {
   // Infinite or NaN only if a value is.
   double (*sum_squares)(Span values);
@@ -39,6 +49,7 @@ struct Loops {
   void (*add)(Span to, Span from);
   SquaredNorms (*lamb_moments)(LambBlock block, LambCoefficients coefficients);
   void (*lamb_weights)(LambBlock block, LambCoefficients coefficients, float step_size);
+  void (*combine)(Combination job);
 };
 
 namespace baseline {

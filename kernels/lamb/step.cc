@@ -3,18 +3,18 @@
 namespace paddle_ext::lamb {
 namespace {
 
-void Run(Communicator* communicator, void (Communicator::*collective)(Span), Span buffer) {
-  if (communicator != nullptr && buffer.size > 0) (communicator->*collective)(buffer);
+void AllReduce(Communicator* communicator, Span buffer, Reduction reduction) {
+  if (communicator != nullptr && buffer.size > 0) communicator->AllReduce(buffer, reduction);
 }
 
 // Leaves means in place of the gradients. Unlike sums, these add up over ranks to what the
 // gradients did, so gradients that the user keeps adding to after a step stay right.
 void Reduce(Span grads, Range shard, const Topology& topology) {
   if (topology.replicas == nullptr) {
-    Run(topology.world, &Communicator::AllReduceMean, grads);
+    AllReduce(topology.world, grads, Reduction::kMean);
   } else {
-    Run(topology.shards, &Communicator::AllReduceMean, grads);
-    Run(topology.replicas, &Communicator::AllReduceMean, grads.Part(shard.begin, shard.size()));
+    AllReduce(topology.shards, grads, Reduction::kMean);
+    AllReduce(topology.replicas, grads.Part(shard.begin, shard.size()), Reduction::kMean);
   }
 }
 
@@ -34,11 +34,13 @@ void Step(const Problem& problem, Backend* backend, const Topology& topology) {
       Reduce(problem.Reduced(group), group.shard, topology);
     }
   }
-  Run(topology.world, &Communicator::AllReduceSum, backend->MeasureGrads());
-  Run(topology.shards, &Communicator::AllReduceSum, backend->Update());
+  AllReduce(topology.world, backend->MeasureGrads(), Reduction::kSum);
+  AllReduce(topology.shards, backend->Update(), Reduction::kSum);
   backend->Finish();
   for (const GroupBuffers& group : problem.groups) {
-    Run(topology.shards, &Communicator::AllGather, group.weights);
+    if (topology.shards != nullptr && group.weights.size > 0) {
+      topology.shards->AllGather(group.weights);
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-"""Generated operators for PaddlePaddle, and a sharded fused LAMB built on them."""
+"""Generated operators for PaddlePaddle, and the LAMB and collectives built on them."""
 
 from paddle_ext_codegen.builder import ensure_built as _ensure_built
 
@@ -6,6 +6,7 @@ from paddle_ext_codegen.builder import ensure_built as _ensure_built
 # own, which is compiled now if need be.
 __path__.append(str(_ensure_built()))
 
+from paddle_ext import collectives
 from paddle_ext._ext_ops import distributed_fused_lamb, distributed_fused_lamb_init
 from paddle_ext._optimizer import static_amp as _static_amp
 from paddle_ext._optimizer import stock as _stock
@@ -19,4 +20,9 @@ _translation.patch()
 
 __version__ = "0.1.0"
 
-__all__ = ["DistributedFusedLamb", "distributed_fused_lamb", "distributed_fused_lamb_init"]
+__all__ = [
+    "DistributedFusedLamb",
+    "collectives",
+    "distributed_fused_lamb",
+    "distributed_fused_lamb_init",
+]

@@ -7,7 +7,7 @@ namespace paddle_ext::python {
 
 // In dygraph, stands for the list of these tensors' gradients without making a Python object for
 // each. A tensor that is frozen or has no gradient gives an unallocated one.
-struct GradientsOf {
+struct [[gnu::visibility("hidden")]] GradientsOf {
   py::object tensors;
 };
 

@@ -9,7 +9,8 @@
 #include "runtime/guard.h"
 #include "runtime/library.h"
 #include "runtime/paddle_symbols.h"
-#include "runtime/process_group.h"
+#include "runtime/python/collectives.h"
+#include "runtime/python/interrupt.h"
 #include "runtime/python/modes.h"
 #include "runtime/warn.h"
 
@@ -25,6 +26,7 @@ auto Guard(py::list (*mode)(const OpDef&, const py::tuple&, const py::tuple&, Ex
     } catch (const py::error_already_set&) {
       throw;
     } catch (...) {
+      RaiseInterruption();
       RethrowForPaddle(op);
     }
   };
@@ -73,7 +75,7 @@ PYBIND11_MODULE(_native, module) {
       .def("build_pir", Guard(BuildPir))
       .def("infer_old_ir", Guard(InferOldIr));
   py::class_<GradientsOf>(module, "GradientsOf", py::module_local()).def(py::init<py::object>());
-  module.def("create_process_group", CreateProcessGroup);
+  BindCollectives(&module);
   module.def("load_library", LoadOps);
 }
 

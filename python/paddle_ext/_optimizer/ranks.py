@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,13 +12,12 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext import _native
+from paddle_ext import _ext_ops, _groups
 from paddle_ext._host import Array
 
 from .settings import integer
 
 _T = TypeVar("_T")
-_ALONE = -1  # in place of the id of a group of one, which Paddle cannot make
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,8 @@ class Ranks:
         data = json.dumps(value).encode()
         if self.size == 1:
             return [json.loads(data)]
-        longest = max(int(size[0]) for size in self._all_gather(np.array([len(data)])))
-        parts = self._all_gather(np.frombuffer(data.ljust(longest), np.uint8))
+        words = int(self._all_gather(np.array([len(data)])).max()) // 4 + 1
+        parts = self._all_gather(np.frombuffer(data.ljust(4 * words), np.int32))
         return [json.loads(part.tobytes()) for part in parts]
 
     def together(self, action: Callable[[], _T]) -> _T:
@@ -67,35 +65,25 @@ class Ranks:
             return values
         with _dygraph():
             tensor = paddle.to_tensor(values if self.rank < self.nshards else np.zeros_like(values))
-            dist.all_reduce(tensor, group=dist.get_group(self.ring_ids[0]))
-            return np.asarray(tensor.numpy())
+            return np.asarray(_ext_ops.all_reduce_(tensor, "sum", self.ring_ids[0], self.size))
 
-    def _all_gather(self, values: Array) -> list[Array]:
-        parts: list[Any] = []
+    def _all_gather(self, values: Array) -> Array:
+        """A row for each rank."""
         with _dygraph():
-            dist.all_gather(parts, paddle.to_tensor(values), group=dist.get_group(self.ring_ids[0]))
-            return [part.numpy() for part in parts]
+            row = paddle.to_tensor(values[None])
+            return np.asarray(_ext_ops.all_gather(row, 0, self.ring_ids[0], self.size))
 
 
 def connect(group: Any, nproc_per_node: Any, hierarchical: bool) -> Ranks:
     """Collective when `nproc_per_node` is given."""
-    if group is not None and not isinstance(group, dist.communication.group.Group):
-        raise TypeError(f"group must come from paddle.distributed.new_group, got {group!r}")
-    members = list(range(dist.get_world_size()) if group is None else group.ranks)
-    if dist.get_rank() not in members:
-        raise ValueError(f"group has the ranks {members}, but this is rank {dist.get_rank()}")
-    size = len(members)
+    parent = _groups.resolve(group)
+    members, size = parent.members, len(parent.members)
     per_node = size if nproc_per_node is None else integer("nproc_per_node", nproc_per_node, 1)
     if size % per_node:
         raise ValueError(f"nproc_per_node must divide the {size} ranks, got {nproc_per_node}")
     if size == 1:
         return Ranks()
-    if not dist.is_initialized():
-        raise RuntimeError(
-            f"this job has {size} ranks, but no process group. Call "
-            "paddle.distributed.init_parallel_env() first, before paddle.enable_static()"
-        )
-    world = Ranks(members.index(dist.get_rank()), size, size, (0 if group is None else group.id,))
+    world = Ranks(members.index(dist.get_rank()), size, size, (parent.id,))
     if nproc_per_node is None:
         return world
     if len(choices := {tuple(choice) for choice in world.gather([per_node, hierarchical])}) > 1:
@@ -106,24 +94,15 @@ def connect(group: Any, nproc_per_node: Any, hierarchical: bool) -> Ranks:
         return world
 
     place = world.rank % per_node
-    ring_ids = [*world.ring_ids, _subgroup(members[world.rank - place :][:per_node])]
+    ring_ids = [*world.ring_ids, parent.subgroup(members[world.rank - place :][:per_node])]
     if hierarchical:
-        ring_ids.append(_subgroup(members[place::per_node]))
+        ring_ids.append(parent.subgroup(members[place::per_node]))
     return Ranks(world.rank, size, per_node, tuple(ring_ids))
-
-
-def _subgroup(ranks: list[int]) -> int:
-    if len(ranks) == 1:
-        return _ALONE
-    # The same on all its members with no exchange, and far above Paddle's own ids.
-    group_id = 1 << 30 | zlib.crc32(repr(ranks).encode()) >> 2
-    _native.create_process_group(group_id, ranks.index(dist.get_rank()), len(ranks))
-    return group_id
 
 
 @contextmanager
 def _dygraph() -> Iterator[None]:
-    """Paddle's collectives run at once only in dygraph."""
+    """Ops run at once only in dygraph."""
     if paddle.in_dynamic_mode():
         yield
     else:

@@ -1,0 +1,70 @@
+// One call of a collective. Ranks show theirs to each other, and go on only if all are equal.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "kernels/span.h"
+
+namespace paddle_ext::comm {
+
+enum class Kind : uint8_t { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kBroadcast };
+enum class Route : uint8_t { kOneShot, kTwoShot, kHierarchical, kPaddle };
+
+struct Collective {
+  static constexpr int kMostDims = 9;  // as in Paddle
+
+  Kind kind = Kind::kAllReduce;
+  Element element = Element::kByte;
+  Reduction reduction = Reduction::kSum;
+  Route route = Route::kOneShot;  // set by the communicator
+  uint8_t ndim = 0;
+  uint8_t split_axis = 0;   // along which reduce_scatter and all_to_all cut the input
+  uint8_t concat_axis = 0;  // along which all_gather and all_to_all join the output
+  uint8_t unused = 0;
+  std::array<int64_t, kMostDims> dims{};  // of the input
+
+  // On a flat input.
+  static Collective Of(Kind kind, Span input, Reduction reduction = Reduction::kSum) {
+    Collective call{kind, input.element, reduction};
+    call.ndim = 1;
+    call.dims[0] = input.size;
+    return call;
+  }
+
+  int64_t Product(int first_axis, int end_axis) const {
+    int64_t product = 1;
+    for (int axis = first_axis; axis < end_axis; ++axis) product *= dims[axis];
+    return product;
+  }
+  int64_t size() const { return Product(0, ndim); }
+  int64_t bytes() const { return size() * SizeOf(element); }
+
+  bool operator==(const Collective& other) const {
+    return std::memcmp(this, &other, sizeof(other)) == 0;
+  }
+};
+static_assert(std::has_unique_object_representations_v<Collective>, "compared as bytes");
+
+// As Python spells them.
+const char* Name(Kind kind);
+const char* Name(Reduction reduction);
+const char* Name(Route route);
+
+// From those names. They throw for any other text.
+Element ParseElement(const std::string& name);
+Kind ParseKind(const std::string& name);
+Reduction ParseReduction(const std::string& name);
+Route ParseRoute(const std::string& name);
+
+// "rank 1", or "rank 1 and rank 3".
+std::string ListRanks(const std::vector<int>& ranks);
+
+// Blames the ranks that differ from the most common call. `names` are their ranks in the job.
+std::string DescribeMismatch(const std::vector<Collective>& calls, const std::vector<int>& names);
+
+}  // namespace paddle_ext::comm

@@ -1,0 +1,31 @@
+// The collectives as rounds of an exchange. A message of any length goes in chunks, and an empty
+// one still takes a round, in which the ranks compare their calls.
+#pragma once
+
+#include "kernels/comm/collective.h"
+#include "kernels/comm/host/exchange.h"
+
+namespace paddle_ext::comm {
+
+// `call` is only shown to the peers in these four, so they can be stages of a larger collective.
+// `input` may be the output. A mean divides by `ranks`.
+struct Reduce {
+  const void* input;
+  Span output;
+  Reduction reduction;
+  int ranks;
+};
+void OneShot(Exchange* exchange, const Collective& call, const Reduce& reduce);
+void TwoShot(Exchange* exchange, const Collective& call, const Reduce& reduce);
+// Whichever of the two costs less where every byte and every round is slow.
+void AllReduceOverNetwork(Exchange* exchange, const Collective& call, const Reduce& reduce);
+void Broadcast(Exchange* exchange, const Collective& call, Span buffer);
+
+void ReduceScatter(Exchange* exchange, const Collective& call, const void* input, void* output);
+void AllGather(Exchange* exchange, const Collective& call, const void* input, void* output);
+void AllToAll(Exchange* exchange, const Collective& call, const void* input, void* output);
+
+// What reduce_scatter keeps on `rank` of a tensor that is reduced already.
+void CopyOwnPart(const Collective& call, int rank, int ranks, const void* whole, void* part);
+
+}  // namespace paddle_ext::comm

@@ -1,0 +1,76 @@
+// The rounds of kernels/comm/protocol.h over host memory. The algorithms are written against this,
+// so shared memory and the network give the same bits and the same errors.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kernels/comm/collective.h"
+#include "kernels/comm/host/settings.h"
+
+namespace paddle_ext::comm {
+
+// Another rank's reason for giving up, which is passed on as it is.
+class PeerFailure : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+class Exchange {
+ public:
+  // `names` are the members' ranks in the job, for messages.
+  Exchange(int rank, std::vector<int> names, int64_t capacity, const Settings& settings)
+      : rank_(rank), names_(std::move(names)), capacity_(capacity), settings_(settings) {}
+  virtual ~Exchange() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(names_.size()); }
+  // Of one outbox, in bytes. A multiple of 64.
+  int64_t capacity() const { return capacity_; }
+
+  // What the next round takes to `rank`. This rank's own is what Share sends.
+  virtual char* Outbox(int rank) = 0;
+  // What the last round brought from a peer. It lasts until the next round.
+  virtual const char* Inbox(int rank) const = 0;
+
+  // One round, with at most `bytes` in each outbox. It throws unless all ranks make the same call.
+  void Deliver(const Collective& call, int64_t bytes) { RunRound(call, bytes, /*shared=*/false); }
+  // Likewise, but every peer gets this rank's own outbox.
+  void Share(const Collective& call, int64_t bytes) { RunRound(call, bytes, /*shared=*/true); }
+
+  // Makes the peers' rounds throw this message. It never waits.
+  virtual void Abort(const std::string& message) = 0;
+
+ protected:
+  static constexpr size_t kLongestMessage = 1000;
+
+  virtual void RunRound(const Collective& call, int64_t bytes, bool shared) = 0;
+  virtual const Collective& CallOf(int peer) const = 0;
+
+  void RequireSameCall(const Collective& call) const;
+  // Throws if a wait for `late` has passed its deadline or was interrupted.
+  void RequirePatience(Clock::time_point since, const std::vector<int>& late) const;
+  [[noreturn]] void FailForGone(const std::vector<int>& gone) const;
+
+  template <typename Predicate>
+  std::vector<int> PeersWhere(const Predicate& holds) const {
+    std::vector<int> peers;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer != rank_ && holds(peer)) peers.push_back(peer);
+    }
+    return peers;
+  }
+
+ private:
+  std::string List(std::vector<int> members) const;
+
+  int rank_;
+  std::vector<int> names_;
+  int64_t capacity_;
+  const Settings& settings_;
+};
+
+}  // namespace paddle_ext::comm

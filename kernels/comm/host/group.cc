@@ -1,0 +1,116 @@
+#include "kernels/comm/host/group.h"
+
+#include "kernels/comm/host/algorithms.h"
+#include "kernels/comm/host/hierarchy.h"
+#include "kernels/cpu/denormals.h"
+#include "kernels/errors.h"
+
+namespace paddle_ext::comm {
+namespace {
+
+// Exclusive use of the group. A call that is refused here has sent nothing.
+class Use {
+ public:
+  explicit Use(std::atomic<bool>* busy) : busy_(*busy) {
+    if (busy_.exchange(true, std::memory_order_acquire)) {
+      Fail<std::runtime_error>(
+          "another collective is in progress on this group, and concurrent calls have no order "
+          "that all ranks agree on. Give each thread a group of its own");
+    }
+  }
+  ~Use() { busy_.store(false, std::memory_order_release); }
+  Use(const Use&) = delete;
+  Use& operator=(const Use&) = delete;
+
+ private:
+  std::atomic<bool>& busy_;
+};
+
+}  // namespace
+
+HostGroup::HostGroup(std::unique_ptr<Network> network, std::vector<int> names, Settings* settings)
+    : network_(std::move(network)), names_(std::move(names)), settings_(settings) {}
+
+void HostGroup::Run(const Collective& call, const void* input, void* output) {
+  const Use use(&busy_);
+  Connect();
+  Collective routed = call;
+  routed.route = router_.Choose(call, settings_->forced_route);
+  // Paddle's executors flush denormals on their threads, and other callers do not.
+  const cpu::DenormalMode keep(cpu::Denormals::kKeep);
+  Communicate([&] { Dispatch(routed, input, output); });
+}
+
+Route HostGroup::Explain(const Collective& call, std::string* reason) {
+  const Use use(&busy_);
+  Connect();
+  return router_.Choose(call, settings_->forced_route, reason);
+}
+
+void HostGroup::Connect() {
+  if (!failure_.empty()) {
+    Fail<std::runtime_error>("the group cannot be used after an earlier error: ", failure_);
+  }
+  if (connections_.everyone) return;
+  Communicate([&] { connections_.Open(network_.get(), names_, settings_); });
+  router_ = {connections_.topology, HostThresholds(size())};
+}
+
+template <typename Body>
+void HostGroup::Communicate(const Body& body) {
+  try {
+    body();
+  } catch (const PeerFailure& error) {
+    GiveUp(error.what());
+    throw;
+  } catch (const std::exception& error) {
+    GiveUp(Concat("rank ", names_[rank()], " gave up: ", error.what()));
+    throw;
+  }
+}
+
+void HostGroup::GiveUp(const std::string& message) {
+  failure_ = message;
+  for (const auto* exchange :
+       {&connections_.island, &connections_.leaders, &connections_.everyone}) {
+    if (*exchange) (*exchange)->Abort(message);
+  }
+}
+
+void HostGroup::Dispatch(const Collective& call, const void* input, void* output) {
+  // Every call starts on the same exchange, so that ranks meet even if their routes differ.
+  Exchange* meeting =
+      (router_.topology.islands == 1 ? connections_.island : connections_.everyone).get();
+  if (call.route == Route::kHierarchical) {
+    meeting->Share(call, 0);
+    ReduceInStages(connections_, call, input, output);
+    return;
+  }
+  Exchange* exchange = call.route == Route::kPaddle ? connections_.everyone.get() : meeting;
+  if (exchange != meeting) meeting->Share(call, 0);
+
+  const Span whole{output, call.size(), call.element};
+  switch (call.kind) {
+    case Kind::kAllReduce: {
+      const auto algorithm = call.route == Route::kOneShot   ? OneShot
+                             : call.route == Route::kTwoShot ? TwoShot
+                                                             : AllReduceOverNetwork;
+      algorithm(exchange, call, {input, whole, call.reduction, size()});
+      break;
+    }
+    case Kind::kReduceScatter:
+      ReduceScatter(exchange, call, input, output);
+      break;
+    case Kind::kAllGather:
+      comm::AllGather(exchange, call, input, output);
+      break;
+    case Kind::kAllToAll:
+      AllToAll(exchange, call, input, output);
+      break;
+    case Kind::kBroadcast:
+      comm::Broadcast(exchange, call, whole);
+      break;
+  }
+}
+
+}  // namespace paddle_ext::comm
