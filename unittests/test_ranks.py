@@ -1,44 +1,12 @@
-"""Starts the tests of on_ranks/ under paddle.distributed.launch, on loopback."""
+"""Starts the optimizer's tests in on_ranks/, and the demo."""
 
-import os
 import re
-import signal
-import subprocess
 import sys
 
 import pytest
-from support import ROOT, launch, reference
+from support import reference
+from support.jobs import assert_passed, run_job, run_on_ranks
 from support.modes import Run, assert_close, mixed, randoms
-
-
-def run_job(command, timeout=400, **environment):
-    """Returns the exit status and the output."""
-    with subprocess.Popen(
-        command,
-        cwd=ROOT,
-        env={**os.environ, **launch["ENVIRONMENT"], **environment},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as job:
-        try:
-            output, _ = job.communicate(timeout=timeout)
-        finally:
-            job.send_signal(signal.SIGINT)  # the launcher then stops its workers
-    return job.returncode, output
-
-
-def run_on_ranks(ranks, folder, *selection):
-    logs = folder / f"logs-{ranks}"
-    script = [str(ROOT / "unittests" / "on_ranks" / "main.py"), *selection]
-    status, _ = run_job(launch["command"](ranks, logs, script), SHARED_FOLDER=str(folder))
-    return status, [(logs / f"workerlog.{rank}").read_text() for rank in range(ranks)]
-
-
-def assert_passed(status, logs):
-    report = "\n".join(f"==== rank {rank}\n{log[-5000:]}" for rank, log in enumerate(logs))
-    assert status == 0, report
-    assert all(re.search(r"\d+ passed", log) for log in logs), report
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

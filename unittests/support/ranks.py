@@ -1,16 +1,24 @@
 """For tests that run on several ranks."""
 
 import functools
+import itertools
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.communication.group import Group
 
+from paddle_ext import _native, collectives
+from support import collectives as expected
 from support import launch, reference
 from support.modes import assert_close, assert_same, randoms
 
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
+TIMEOUT = 120  # so that a rank whose test failed does not hold up the others for long
+collectives.set_timeout(TIMEOUT)
+OPS = {name: collectives.ReduceOp[name.upper()] for name in expected.REDUCTIONS}
 
 
 def grads_of(rank, step, dtypes=None):
@@ -37,10 +45,10 @@ def assert_ranks_agree(arrays, group=None):
     assert_same([part.numpy() for part in parts], [parts[0].numpy()] * len(parts))
 
 
-def assert_weights(run, expected, group=None):
+def assert_weights(run, weights, group=None):
     """A half weight may be one rounding step off, where its master lies near a tie."""
     ulps = {"float32": 0, "float16": 2**-10, "bfloat16": 2**-7}
-    for weight, wanted, dtype in zip(run.weights(), expected, run.dtypes, strict=True):
+    for weight, wanted, dtype in zip(run.weights(), weights, run.dtypes, strict=True):
         assert_close(
             [weight], [wanted], atol=1e-6 if dtype == "float32" else 1e-4, rtol=ulps[dtype]
         )
@@ -63,3 +71,56 @@ def all_but_the_first():
     dist.barrier()
     group.store = store  # it must outlive the slowest rank's connection
     return group
+
+
+_fresh_ids = itertools.count(1 << 20)
+
+
+def fresh_group(members=range(SIZE)):
+    """One that a test may break. All ranks call this, and those outside it get None."""
+    group_id, members = next(_fresh_ids), list(members)
+    if RANK not in members:
+        return None
+    _native.define_group(group_id, 0, members, members)
+    return Group(members.index(RANK), group_id, members)
+
+
+@contextmanager
+def forced(route):
+    collectives.force_route(route)
+    try:
+        yield
+    finally:
+        collectives.force_route(None)
+
+
+@contextmanager
+def timeout(seconds):
+    collectives.set_timeout(seconds)
+    try:
+        yield
+    finally:
+        collectives.set_timeout(TIMEOUT)
+
+
+def every_collective(x, arrays, rank=RANK, group=None):
+    """Pairs of a result and what it must be, for an input with three axes."""
+    for name, op in OPS.items():
+        yield collectives.all_reduced(x, op, group), expected.all_reduce(arrays, name)
+    for axis, name in enumerate(["sum", "mean", "max"]):
+        yield (
+            collectives.reduce_scatter(x, axis, OPS[name], group),
+            expected.reduce_scatter(arrays, rank, axis, name),
+        )
+        yield collectives.all_gather(x, axis - 3, group), expected.all_gather(arrays, axis)
+        for joined in range(3):
+            yield (
+                collectives.all_to_all(x, axis, joined, group),
+                expected.all_to_all(arrays, rank, axis, joined),
+            )
+
+
+def meet(group=None):
+    """A barrier that checks its sum."""
+    total = collectives.all_reduce(paddle.ones([1]), group=group).item()
+    assert total == (SIZE if group is None else group.nranks)

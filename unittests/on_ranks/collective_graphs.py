@@ -1,0 +1,173 @@
+"""Collectives inside programs: gradients, order, updates in place, and saving."""
+
+import numpy as np
+import paddle
+import pytest
+from support import collectives as expected
+from support.collectives import assert_identical, inputs
+from support.modes import Session
+from support.ranks import RANK, SIZE
+
+from paddle_ext import collectives
+from paddle_ext.collectives import ReduceOp
+
+SHAPE = (SIZE, 2 * SIZE)
+# Ours on this rank's tensor, and NumPy's for any rank on all of them.
+LINEAR = {
+    "sum": (collectives.all_reduced, lambda xs, r: expected.all_reduce(xs, "sum")),
+    "mean": (
+        lambda x: collectives.all_reduced(x, ReduceOp.AVG),
+        lambda xs, r: expected.all_reduce(xs, "mean"),
+    ),
+    "scatter": (collectives.reduce_scatter, lambda xs, r: expected.reduce_scatter(xs, r, 0, "sum")),
+    "scatter_mean": (
+        lambda x: collectives.reduce_scatter(x, -1, ReduceOp.AVG),
+        lambda xs, r: expected.reduce_scatter(xs, r, 1, "mean"),
+    ),
+    "gather": (lambda x: collectives.all_gather(x, 1), lambda xs, r: expected.all_gather(xs, 1)),
+    "all_to_all": (
+        lambda x: collectives.all_to_all(x, 1, 0),
+        lambda xs, r: expected.all_to_all(xs, r, 1, 0),
+    ),
+}
+
+
+def loss_of(y):
+    """It differs between ranks, in ops that the old IR still has."""
+    return paddle.scale(y, 1.0 + RANK, 0.5).square().mean()
+
+
+def numerical_gradient(model, arrays):
+    """Of the sum of all ranks' losses, by this rank's input. Exact for a quadratic."""
+
+    def total(change):
+        moved = [array + change * (rank == RANK) for rank, array in enumerate(arrays)]
+        return sum(np.mean(((1 + r) * model(moved, r) + 0.5) ** 2) for r in range(SIZE))
+
+    steps = np.eye(arrays[0].size).reshape(-1, *arrays[0].shape)
+    return np.reshape([(total(step) - total(-step)) / 2 for step in steps], arrays[0].shape)
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_gradient(mode, name):
+    ours, model = LINEAR[name]
+    arrays = inputs(0, SIZE, SHAPE, "float64")
+    session = Session(mode)
+    with session.build():
+        x = session.input("x", arrays[RANK], stop_gradient=False)
+        differentiate = paddle.grad if session.eager else paddle.static.gradients
+        grads = differentiate([loss_of(ours(x))], [x])
+    (grad,) = session.fetch(grads, {"x": arrays[RANK]})
+    np.testing.assert_allclose(grad, numerical_gradient(model, arrays), atol=1e-10)
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_gradient_under_to_static(name):
+    ours, model = LINEAR[name]
+    arrays = inputs(1, SIZE, SHAPE, "float64")
+    x = paddle.to_tensor(arrays[RANK], stop_gradient=False)
+
+    def function(t):
+        return ours(t)
+
+    loss_of(paddle.jit.to_static(function, full_graph=True)(x)).backward()
+    np.testing.assert_allclose(x.grad.numpy(), numerical_gradient(model, arrays), atol=1e-10)
+
+
+def test_gradient_of_gathered_scalars():
+    x = paddle.to_tensor(1.0, stop_gradient=False)
+    (collectives.all_gather(x) * paddle.arange(SIZE, dtype="float32")).sum().backward()
+    assert (x.grad.shape, x.grad.item()) == ([], SIZE * RANK)
+
+
+def test_a_maximum_has_no_gradient(native_mode):
+    session = Session(native_mode)
+    with session.build():
+        x = session.input("x", np.ones(3), stop_gradient=False)
+        loss = collectives.all_reduced(x, ReduceOp.MAX).mean()
+        with pytest.raises((ValueError, OSError), match="only a sum or a mean"):
+            (paddle.grad if session.eager else paddle.static.gradients)([loss], [x])
+
+
+def test_independent_collectives_keep_program_order(mode):
+    """Each input is ready at another time on each rank, and all have the same shape."""
+    count, session = 8, Session(mode)
+    value = np.ones((64, 64), "f")
+    with session.build():
+        x, results = session.input("x", value), []
+        for i in range(count):
+            y = paddle.scale(x, float(10**RANK * (i + 1)))
+            for _ in range(3 * (i if RANK % 2 else count - i)):
+                y = paddle.nn.functional.relu(y)
+            results.append((collectives.all_reduce if i % 2 else collectives.all_reduced)(y))
+    for _ in range(20):
+        sums = [result[0, 0] for result in session.fetch(results, {"x": value})]
+        assert sums == [int("1" * SIZE) * (i + 1) for i in range(count)]
+
+
+def test_in_place_is_seen_by_later_readers_and_not_by_earlier_ones(mode):
+    session, value = Session(mode), np.full(5000, 1.0 + RANK, "f")
+    with session.build():
+        x = paddle.scale(session.input("x", value), 1.0)
+        before = x
+        for _ in range(20):
+            before = paddle.nn.functional.relu(before)
+        before = before + x
+        returned = collectives.all_reduce(x)
+        results = [before, paddle.scale(x, 1.0), paddle.scale(returned, 1.0)]
+    total = SIZE * (SIZE + 1) / 2
+    for _ in range(5):
+        fetched = session.fetch(results, {"x": value})
+        assert [set(array) for array in fetched] == [{2 * value[0]}, {total}, {total}]
+
+
+def test_in_place_on_a_feed_leaves_the_callers_array_alone(mode):
+    session, value = Session(mode), np.ones(4, "f")
+    with session.build():
+        x = session.input("x", value)
+        collectives.all_reduce(x)
+        y = paddle.scale(x, 1.0)
+    assert session.fetch([y], {"x": value})[0].tolist() == [SIZE] * 4
+    assert value.tolist() == [1] * 4
+
+
+def test_in_place_on_a_parameter_that_nobody_fetches(mode):
+    session = Session(mode)
+    with session.build():
+        param = session.parameter(np.ones(3))
+        collectives.all_reduce(param)
+    if not session.eager:
+        session.start()
+        session.write(param, np.ones(3))
+        session.fetch([])
+    assert session.read(param).tolist() == [SIZE] * 3
+
+
+def test_in_place_under_to_static():
+    def function(x):
+        y = x * 2
+        collectives.all_reduce(y)
+        return y + 1
+
+    result = paddle.jit.to_static(function, full_graph=True)(paddle.ones([3]))
+    assert result.tolist() == [2 * SIZE + 1] * 3
+
+
+def test_in_place_refuses_a_gradient_that_needs_the_old_values():
+    x = paddle.to_tensor([1.0], stop_gradient=False) * 2
+    loss = x.square().sum()
+    collectives.all_reduce(x)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_saved_program(folder):
+    class Model(paddle.nn.Layer):
+        def forward(self, x):
+            return collectives.all_gather(collectives.reduce_scatter(x, 1), 1)
+
+    path = str(folder / str(RANK))
+    paddle.jit.save(Model(), path, [paddle.static.InputSpec([None, SHAPE[1]])])
+    arrays = inputs(2, SIZE, SHAPE, "float32")
+    result = paddle.jit.load(path)(paddle.to_tensor(arrays[RANK]))
+    assert_identical(result.numpy(), expected.all_reduce(arrays, "sum"))

@@ -1,0 +1,13 @@
+"""Gloo itself gives up on a peer after 30 s, which saving a checkpoint can take."""
+
+import time
+
+import pytest
+from support.ranks import RANK, forced, meet
+
+
+@pytest.mark.parametrize("route", ["paddle", None])
+def test_a_peer_may_be_later_than_gloo_allows(route):
+    time.sleep(35 * (RANK == 1))
+    with forced(route):
+        meet()

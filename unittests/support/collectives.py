@@ -1,0 +1,59 @@
+"""What each collective must give, from every rank's input. Nothing here uses Paddle.
+
+Arrays are in their stored form: bfloat16 is uint16.
+"""
+
+import functools
+
+import numpy as np
+
+from support import reference
+
+FLOATS = ["float32", "float64", "float16", "bfloat16"]
+DTYPES = [*FLOATS, "int32", "int64"]
+REDUCTIONS = ["sum", "mean", "max", "min"]
+
+
+def inputs(seed, ranks, shape, dtype):
+    """Integers span their whole range, so that sums wrap."""
+    random = np.random.default_rng(seed)
+    if dtype in FLOATS:
+        arrays = (reference.stored(random.standard_normal(shape), dtype) for _ in range(ranks))
+    else:
+        limits = np.iinfo(dtype)
+        arrays = (random.integers(limits.min, limits.max, shape, dtype) for _ in range(ranks))
+    return [np.asarray(array) for array in arrays]
+
+
+def all_reduce(arrays, reduction):
+    """In rank order. Half types add in float32 and are rounded once."""
+    dtype = arrays[0].dtype.name.replace("uint16", "bfloat16")
+    combine = {"max": np.maximum, "min": np.minimum}.get(reduction, np.add)
+    if dtype not in FLOATS and reduction == "mean":
+        total = np.asarray(sum(array.astype(object) for array in arrays), object)
+        return np.asarray(np.where(total < 0, -1, 1) * (abs(total) // len(arrays))).astype(dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if dtype not in FLOATS:
+            return np.asarray(functools.reduce(combine, arrays))
+        wide = "float64" if dtype == "float64" else "float32"
+        total = functools.reduce(combine, (reference.loaded(a).astype(wide) for a in arrays))
+        if reduction == "mean":
+            total = total / np.asarray(len(arrays), wide)
+        return np.asarray(reference.stored(total, dtype))
+
+
+def reduce_scatter(arrays, rank, axis, reduction):
+    return np.split(all_reduce(arrays, reduction), len(arrays), axis)[rank]
+
+
+def all_gather(arrays, axis):
+    return np.concatenate([np.atleast_1d(array) for array in arrays], axis)
+
+
+def all_to_all(arrays, rank, split_axis, concat_axis):
+    return np.concatenate([np.split(a, len(arrays), split_axis)[rank] for a in arrays], concat_axis)
+
+
+def assert_identical(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_array_equal(actual, expected)

@@ -1,0 +1,92 @@
+"""The collectives on one rank, and the jobs that test them on several."""
+
+import math
+
+import numpy as np
+import paddle
+import pytest
+from support.jobs import assert_passed, run_on_hosts, run_on_ranks
+from support.modes import Session
+
+from paddle_ext import collectives
+from paddle_ext.collectives import ReduceOp
+
+
+def test_two_ranks(tmp_path):
+    assert_passed(*run_on_ranks(2, tmp_path, "collective_values.py", "collective_stress.py"))
+
+
+def test_three_ranks(tmp_path):
+    files = [f"collective_{name}.py" for name in ("values", "graphs", "stress", "faults")]
+    assert_passed(*run_on_ranks(3, tmp_path, *files))
+
+
+def test_four_ranks(tmp_path):
+    assert_passed(*run_on_ranks(4, tmp_path, "collective_stress.py"))
+
+
+@pytest.mark.slow
+def test_patience(tmp_path):
+    assert_passed(*run_on_ranks(2, tmp_path, "collective_patience.py"))
+
+
+def test_death(tmp_path):
+    logs = run_on_hosts([[0, 1, 2]], tmp_path, "collective_death.py")
+    assert_passed(0, [logs[0], logs[2]])
+
+
+@pytest.mark.parametrize("options", ["size=64k", "ro"])
+def test_without_shared_memory(tmp_path, options):
+    assert_passed(0, run_on_hosts([[0, 1]], tmp_path, "no_shared_memory.py", shm_options=options))
+
+
+def test_two_hosts(tmp_path):
+    logs = run_on_hosts([[0, 2], [1, 3]], tmp_path, "two_hosts.py", shm_options="size=64m")
+    assert_passed(0, logs)
+
+
+def test_one_rank_needs_no_process_group(mode):
+    session, value = Session(mode), np.arange(6.0).reshape(2, 3)
+    with session.build():
+        x = session.input("x", value)
+        results = [
+            collectives.all_reduced(x, ReduceOp.AVG),
+            collectives.reduce_scatter(x, 1),
+            collectives.all_gather(x),
+            collectives.all_to_all(x, 0, 1),
+            collectives.all_reduce(paddle.assign(x), paddle.distributed.ReduceOp.MAX),
+        ]
+        assert collectives.route(x).name == "none"
+    for result in session.fetch(results, {"x": value}):
+        np.testing.assert_array_equal(result, value)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: collectives.all_reduce([1.0]), TypeError, "x must be"),
+        (lambda x: collectives.all_reduce(x, "sum"), ValueError, "op must be ReduceOp"),
+        (lambda x: collectives.all_reduce(x, paddle.distributed.ReduceOp.PROD), ValueError, "op"),
+        (lambda x: collectives.all_reduce(x, group=0), TypeError, "new_group"),
+        (lambda x: collectives.all_reduced(x.astype("int8")), TypeError, "int8"),
+        (lambda x: collectives.all_gather(x, 2), ValueError, "axis 2 is out of range"),
+        (lambda x: collectives.reduce_scatter(x, -3), ValueError, "axis -3 is out of range"),
+        (lambda x: collectives.all_to_all(x, 0, 5), ValueError, "concat_axis 5"),
+        (lambda x: collectives.all_gather(x, 0.5), TypeError, "axis"),
+        (lambda x: collectives.route([1.0]), TypeError, "x must be"),
+        (lambda x: collectives.force_route("ring"), ValueError, "one of 'one_shot'"),
+        (lambda x: collectives.set_timeout("1"), TypeError, "seconds"),
+        (lambda x: collectives.set_timeout(0), ValueError, "positive"),
+        (lambda x: collectives.set_timeout(math.nan), ValueError, "finite"),
+    ],
+)
+def test_bad_input(native_mode, call, error, message):
+    session = Session(native_mode)
+    with session.build(), pytest.raises(error, match=message):
+        call(session.input("x", np.ones((2, 3), "f")))
+
+
+def test_a_job_without_a_process_group_is_told_so(monkeypatch):
+    monkeypatch.setattr(paddle.distributed, "get_world_size", lambda: 2)
+    with pytest.raises(RuntimeError, match="init_parallel_env"):
+        collectives.all_reduce(paddle.ones([1]))
