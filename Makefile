@@ -29,6 +29,8 @@ bench: build
 	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/lamb_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/checkpoint.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/scaling.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/all_reduce.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/sharded_step.py
 
 clean:
 	rm -rf build $(VENV)

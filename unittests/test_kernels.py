@@ -11,7 +11,7 @@ import pybind11
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, build_folder, reference
+from support import ROOT, build_folder, collectives, reference
 
 from paddle_ext_codegen.builder.environment import find_tool
 
@@ -174,6 +174,26 @@ def test_conversions_of_every_half_value_and_every_tie(kernels, dtype):
         narrow = np.empty(values.size, halves.dtype)
         kernels.convert(narrow, values, level)
         np.testing.assert_array_equal(reference.loaded(narrow), reference.rounded(values, dtype))
+
+
+@pytest.mark.parametrize("dtype", collectives.DTYPES)
+@settings(max_examples=40)
+@given(st.integers(1, 5), st.integers(0, 70), st.sampled_from(collectives.REDUCTIONS))
+def test_combining_ranks_gives_the_same_bits_on_any_machine(kernels, dtype, ranks, size, reduction):
+    arrays = collectives.inputs(size, ranks, size, dtype)
+    for level in range(kernels.best_level() + 1):
+        result = np.empty_like(arrays[0])
+        kernels.combine(result, arrays, dtype, reduction, level)
+        collectives.assert_identical(result, collectives.all_reduce(arrays, reduction))
+
+
+@given(st.integers(0, 64), st.integers(0, 300))
+def test_streaming_copies_exactly_its_bytes_at_any_alignment(kernels, start, size):
+    source = np.random.default_rng(size).integers(1, 256, size, np.uint8)
+    for level in range(kernels.best_level() + 1):
+        target = np.zeros(500, np.uint8)
+        kernels.stream(target[start : start + size], source, level)
+        np.testing.assert_array_equal(target, np.pad(source, (start, 500 - start - size)))
 
 
 @pytest.mark.parametrize(("setting", "threads"), [("3", 3), ("4,2", 4), ("0", 1), ("", 1)])

@@ -25,8 +25,9 @@ void RequirePossible(Route route, const Topology& topology) {
 
 }  // namespace
 
-// Measured: see docs/performance.md. Shared memory beats TCP at every size.
-Thresholds HostThresholds(int ranks) { return {ranks == 2 ? 16 << 10 : 8 << 10}; }
+// Measured on 2 to 4 ranks (docs/performance.md). What one-shot reads grows with the ranks, and
+// shared memory beats TCP at every size.
+Thresholds HostThresholds(int ranks) { return {ranks == 2 ? 8 << 10 : (64 << 10) / ranks}; }
 
 Route Router::Choose(const Collective& call, std::optional<Route> forced,
                      std::string* reason) const {

@@ -1,4 +1,4 @@
-// The inner loop of the collectives. Like lanes.h, only for sources compiled once per level.
+// The inner loops of the collectives. Like lanes.h, only for sources compiled once per level.
 #pragma once
 
 #include <type_traits>
@@ -114,6 +114,20 @@ inline void Combine(Combination job) {
       CombineFloats<AsFloats<std::remove_pointer_t<decltype(values)>>, float>(job);
     });
   }
+}
+
+[[gnu::flatten]] inline void Stream(void* to, const void* from, int64_t bytes) {
+  constexpr int64_t kLine = 64;
+  const auto to_next_line = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kLine);
+  int64_t at = to_next_line < bytes ? to_next_line : bytes;
+  __builtin_memcpy(to, from, at);
+  for (; at + int64_t{sizeof(Vec)} <= bytes; at += sizeof(Vec)) {
+    Vec value;
+    __builtin_memcpy(&value, static_cast<const char*>(from) + at, sizeof(Vec));
+    Cursor{0, kWidth, 0}.Stream(reinterpret_cast<float*>(static_cast<char*>(to) + at), value);
+  }
+  __builtin_memcpy(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, bytes - at);
+  FinishStreams();
 }
 
 }  // namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL

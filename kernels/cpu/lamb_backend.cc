@@ -7,6 +7,7 @@
 #include <limits>
 #include <mutex>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "kernels/cpu/convert.h"
@@ -108,10 +109,20 @@ class CpuBackend final : public lamb::Backend {
     }
   }
 
+  int64_t PieceBytes() const override { return 4 << 20; }
+
+  void NoteReduced(const GroupBuffers& group, Range part) override {
+    reduced_squares_ = reduced_squares_.value_or(0) + SumSquares([&](const Param& param) {
+                         if (&problem_.GroupOf(param) != &group) return Span{};
+                         return Part(problem_.Reduced(group), Clamp(part, param.elements));
+                       });
+  }
+
   Span MeasureGrads() override {
-    const double squares = SumSquares([&](const Param& param) {
+    const auto piece = [&](const Param& param) {
       return problem_.nranks > 1 || HasLocalGrad(param) ? GradPiece(param) : Span{};
-    });
+    };
+    const double squares = reduced_squares_ ? *reduced_squares_ : SumSquares(piece);
     measures_.resize(1 + problem_.params.size());
     measures_[0] = SkipRequested() ? std::numeric_limits<double>::infinity() : squares;
     for (const Param& param : problem_.params) {
@@ -303,6 +314,7 @@ class CpuBackend final : public lamb::Backend {
   Machine machine_;
   const Loops& loops_;
 
+  std::optional<double> reduced_squares_;
   // The gradient's sum of squares, then for each parameter how many ranks have a gradient for it.
   std::vector<double> measures_;
   float grad_scale_ = 1;

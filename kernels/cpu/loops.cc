@@ -115,6 +115,6 @@ void LambWeights(LambBlock block, LambCoefficients k, float step_size) {
 
 }  // namespace
 
-const Loops kLoops{SumSquares, Scale, Add, LambMoments, LambWeights, Combine};
+const Loops kLoops{SumSquares, Scale, Add, LambMoments, LambWeights, Combine, Stream};
 
 }  // namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL

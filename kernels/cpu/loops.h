@@ -50,6 +50,8 @@ struct Loops {
   SquaredNorms (*lamb_moments)(LambBlock block, LambCoefficients coefficients);
   void (*lamb_weights)(LambBlock block, LambCoefficients coefficients, float step_size);
   void (*combine)(Combination job);
+  // Like memcpy, but past the caches.
+  void (*stream)(void* to, const void* from, int64_t bytes);
 };
 
 namespace baseline {

@@ -1,5 +1,9 @@
 #include "kernels/lamb/step.h"
 
+#include <algorithm>
+
+#include "kernels/comm/protocol.h"
+
 namespace paddle_ext::lamb {
 namespace {
 
@@ -9,12 +13,20 @@ void AllReduce(Communicator* communicator, Span buffer, Reduction reduction) {
 
 // Leaves means in place of the gradients. Unlike sums, these add up over ranks to what the
 // gradients did, so gradients that the user keeps adding to after a step stay right.
-void Reduce(Span grads, Range shard, const Topology& topology) {
-  if (topology.replicas == nullptr) {
-    AllReduce(topology.world, grads, Reduction::kMean);
-  } else {
+void Reduce(Span grads, const GroupBuffers& group, Backend* backend, const Topology& topology) {
+  if (topology.replicas != nullptr) {
     AllReduce(topology.shards, grads, Reduction::kMean);
-    AllReduce(topology.replicas, grads.Part(shard.begin, shard.size()), Reduction::kMean);
+    AllReduce(topology.replicas, grads.Part(group.shard.begin, group.shard.size()),
+              Reduction::kMean);
+    return;
+  }
+  const int shard = topology.shards != nullptr ? topology.shards->rank() : 0;
+  const int nshards = topology.shards != nullptr ? topology.shards->size() : 1;
+  for (int64_t begin = 0, size = 0; begin < grads.size; begin += size) {
+    size = std::min(backend->PieceBytes() / SizeOf(grads.element), grads.size - begin);
+    AllReduce(topology.world, grads.Part(begin, size), Reduction::kMean);
+    const comm::Slice part = comm::SliceOf(size, shard, nshards, /*alignment=*/1);
+    backend->NoteReduced(group, {begin + part.begin, begin + part.begin + part.size});
   }
 }
 
@@ -31,7 +43,7 @@ void Step(const Problem& problem, Backend* backend, const Topology& topology) {
   if (topology.world != nullptr) {
     backend->PrepareReduce();
     for (const GroupBuffers& group : problem.groups) {
-      Reduce(problem.Reduced(group), group.shard, topology);
+      Reduce(problem.Reduced(group), group, backend, topology);
     }
   }
   AllReduce(topology.world, backend->MeasureGrads(), Reduction::kSum);

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "kernels/comm/communicator.h"
@@ -94,6 +95,10 @@ class Backend {
   virtual void Accumulate(bool replace) = 0;
   // Zeroes the gradients that this rank lacks, and clips the rest if that comes before reducing.
   virtual void PrepareReduce() = 0;
+  // A back end with a cache has the gradients reduced in pieces of this many bytes.
+  virtual int64_t PieceBytes() const { return std::numeric_limits<int64_t>::max(); }
+  // It is then shown this rank's part of each piece, which it may measure in place of its shard.
+  virtual void NoteReduced(const GroupBuffers& /*group*/, Range /*part*/) {}
   // Returns the shard's sum of squares, and which parameters have a gradient here.
   virtual Span MeasureGrads() = 0;
   // Updates the shard's moments, and the weights of parameters that it holds whole. Returns its

@@ -29,6 +29,18 @@ PYBIND11_MODULE(kernel_module, module) {
   module.def("convert", [](py::array to, py::array from, int level) {
     cpu::Convert(SpanOf(to), SpanOf(from), 1, MachineOf(level, 1));
   });
+  module.def("stream", [](py::array to, const py::array& from, int level) {
+    MachineOf(level, 1).loops().stream(to.mutable_data(), from.data(), to.nbytes());
+  });
+  module.def("combine", [](py::array to, const std::vector<py::array>& from,
+                           const std::string& dtype, const std::string& reduction, int level) {
+    std::vector<const void*> sources(from.size());
+    for (size_t i = 0; i < from.size(); ++i) sources[i] = from[i].data();
+    const Span output{to.mutable_data(), to.size(), comm::ParseElement(dtype)};
+    const auto ranks = static_cast<int>(from.size());
+    MachineOf(level, 1).loops().combine(
+        {sources.data(), ranks, output, nullptr, comm::ParseReduction(reduction), ranks});
+  });
   module.def(
       "plan_layout", [](const std::vector<int64_t>& sizes, const std::vector<bool>& half,
                         const std::vector<bool>& decayed, int alignment, int rank, int nranks) {

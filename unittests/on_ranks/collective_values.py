@@ -60,6 +60,13 @@ def test_special_values(route, dtype, reduction):
     assert_identical(loaded(result), loaded(expected.all_reduce(arrays, reduction)))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_result_too_large_for_the_caches(axis):
+    arrays = inputs(5, SIZE, (SIZE, 2_100_001), "int32")
+    result = collectives.all_gather(paddle.to_tensor(arrays[RANK]).tile([2, 1]), axis)
+    assert_identical(result.numpy(), np.concatenate([np.tile(a, (2, 1)) for a in arrays], axis))
+
+
 def test_zero_dimensions():
     arrays = inputs(2, SIZE, (), "float32")
     x = paddle.to_tensor(arrays[RANK])

@@ -11,6 +11,8 @@ namespace paddle_ext::comm {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
+constexpr int64_t kMostCached = 32 << 20;
+constexpr int64_t kShortestStream = 16 << 10;
 
 char* At(const void* data, int64_t offset) {
   return const_cast<char*>(static_cast<const char*>(data)) + offset;
@@ -18,6 +20,11 @@ char* At(const void* data, int64_t offset) {
 
 void Copy(void* to, const void* from, int64_t bytes) {
   if (bytes > 0 && to != from) std::memcpy(to, from, bytes);
+}
+
+const cpu::Loops& Loops() {
+  static const cpu::Loops& loops = cpu::Machine().loops();
+  return loops;
 }
 
 template <typename Body>
@@ -38,11 +45,10 @@ void ForEachPeer(const Exchange& exchange, const Body& body) {
 // Combines `own` and the inboxes in rank order.
 void Combine(const Exchange& exchange, const void* own, Span output, void* copy,
              Reduction reduction, int ranks) {
-  static const cpu::Loops& loops = cpu::Machine().loops();
   thread_local std::vector<const void*> sources;
   sources.assign(exchange.size(), own);
   ForEachPeer(exchange, [&](int peer) { sources[peer] = exchange.Inbox(peer); });
-  loops.combine({sources.data(), exchange.size(), output, copy, reduction, ranks});
+  Loops().combine({sources.data(), exchange.size(), output, copy, reduction, ranks});
 }
 
 // A tensor cut into a part for each rank. Cut along a later axis, a part is several runs of bytes.
@@ -59,8 +65,11 @@ class Parts {
                [&](char* run, int64_t done, int64_t size) { Copy(At(to, done), run, size); });
   }
   void Write(int part, int64_t begin, int64_t bytes, const void* from) const {
-    ForEachRun(part, begin, bytes,
-               [&](char* run, int64_t done, int64_t size) { Copy(run, At(from, done), size); });
+    // What cannot stay in the caches anyway is written past them, which saves reading it first.
+    const bool stream = run_ >= kShortestStream && run_ * runs_ * ranks_ > kMostCached;
+    ForEachRun(part, begin, bytes, [&](char* run, int64_t done, int64_t size) {
+      if (run != At(from, done)) (stream ? Loops().stream : Copy)(run, At(from, done), size);
+    });
   }
 
  private:
@@ -107,7 +116,7 @@ void OneShot(Exchange* exchange, const Collective& call, const Reduce& reduce) {
   const int64_t width = SizeOf(reduce.output.element);
   ForEachChunk(reduce.output.size, exchange->capacity() / width, [&](int64_t begin, int64_t size) {
     const char* own = At(reduce.input, begin * width);
-    Copy(exchange->Outbox(exchange->rank()), own, size * width);
+    Copy(exchange->CommonOutbox(), own, size * width);
     exchange->Share(call, size * width);
     Combine(*exchange, own, reduce.output.Part(begin, size), nullptr, reduce.reduction,
             reduce.ranks);
@@ -130,7 +139,7 @@ void TwoShot(Exchange* exchange, const Collective& call, const Reduce& reduce) {
     exchange->Deliver(call, slice(reduce.input, 0).bytes());
 
     const Span own = slice(reduce.output.data, rank);
-    Combine(*exchange, slice(reduce.input, rank).data, own, exchange->Outbox(rank),
+    Combine(*exchange, slice(reduce.input, rank).data, own, exchange->CommonOutbox(),
             reduce.reduction, reduce.ranks);
     exchange->Share(call, own.bytes());
     ForEachPeer(*exchange, [&](int peer) {
@@ -150,7 +159,7 @@ void AllReduceOverNetwork(Exchange* exchange, const Collective& call, const Redu
 void Broadcast(Exchange* exchange, const Collective& call, Span buffer) {
   const bool is_root = exchange->rank() == 0;
   ForEachChunk(buffer.bytes(), exchange->capacity(), [&](int64_t begin, int64_t bytes) {
-    if (is_root) Copy(exchange->Outbox(0), At(buffer.data, begin), bytes);
+    if (is_root) Copy(exchange->CommonOutbox(), At(buffer.data, begin), bytes);
     exchange->Share(call, is_root ? bytes : 0);
     if (!is_root) Copy(At(buffer.data, begin), exchange->Inbox(0), bytes);
   });
@@ -170,7 +179,7 @@ void AllGather(Exchange* exchange, const Collective& call, const void* input, vo
   const int rank = exchange->rank();
   const Parts parts(output, exchange->size(), call.bytes(), call.Product(0, call.concat_axis));
   ForEachChunk(call.bytes(), exchange->capacity(), [&](int64_t begin, int64_t bytes) {
-    Copy(exchange->Outbox(rank), At(input, begin), bytes);
+    Copy(exchange->CommonOutbox(), At(input, begin), bytes);
     exchange->Share(call, bytes);
     parts.Write(rank, begin, bytes, At(input, begin));
     ForEachPeer(*exchange,

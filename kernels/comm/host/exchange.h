@@ -31,14 +31,17 @@ class Exchange {
   // Of one outbox, in bytes. A multiple of 64.
   int64_t capacity() const { return capacity_; }
 
-  // What the next round takes to `rank`. This rank's own is what Share sends.
+  // What the next Deliver takes to `rank`. This rank's own is scratch memory.
   virtual char* Outbox(int rank) = 0;
-  // What the last round brought from a peer. It lasts until the next round.
+  // What the next Share takes to every peer.
+  virtual char* CommonOutbox() { return Outbox(rank_); }
+  // What the last round brought from a peer. It may be the same memory as an outbox that goes to
+  // that peer next, so read each byte before writing that.
   virtual const char* Inbox(int rank) const = 0;
 
   // One round, with at most `bytes` in each outbox. It throws unless all ranks make the same call.
   void Deliver(const Collective& call, int64_t bytes) { RunRound(call, bytes, /*shared=*/false); }
-  // Likewise, but every peer gets this rank's own outbox.
+  // Likewise, but every peer gets the common outbox.
   void Share(const Collective& call, int64_t bytes) { RunRound(call, bytes, /*shared=*/true); }
 
   // Makes the peers' rounds throw this message. It never waits.

@@ -20,9 +20,7 @@ using std::chrono::microseconds;
 constexpr int64_t kPage = 4096;
 
 // Small enough for a chunk to stay in the cores' own caches from one round to the next.
-int64_t CapacityFor(int ranks) {
-  return std::max(kPage, (256 << 10) / ranks / kPage * kPage);
-}
+int64_t CapacityFor(int ranks) { return std::max(kPage, (256 << 10) / ranks / kPage * kPage); }
 
 // Two cache lines, since CPUs fetch them in pairs.
 struct alignas(128) Post {
@@ -39,10 +37,13 @@ struct Failure {
   std::array<char, 1024> message;
 };
 
-// The segment holds the failure, then each rank's posts, then each rank's outboxes.
+// The segment holds the failure, then each rank's posts, then each rank's boxes.
 int64_t ControlBytes(int ranks) {
   return kPage + (int64_t{sizeof(Post)} * kTurns * ranks + kPage - 1) / kPage * kPage;
 }
+
+// One for each peer, and a common outbox for each turn.
+int BoxesOfEach(int ranks) { return ranks - 1 + kTurns; }
 
 void Relax() {
 #if defined(__x86_64__)
@@ -56,6 +57,8 @@ void Futex(std::atomic<Round>* word, int operation, uint32_t value, const timesp
   syscall(SYS_futex, word, operation, value, timeout, nullptr, 0);
 }
 
+// Two ranks swap their pair of boxes with each delivery, so that each writes where it has just
+// read. Between cores that share no cache, that is twice as fast as keeping a box to oneself.
 class SharedExchange final : public Exchange {
  public:
   SharedExchange(int rank, std::vector<int> names, std::vector<Process> processes,
@@ -65,11 +68,14 @@ class SharedExchange final : public Exchange {
         segment_(std::move(segment)),
         failure_(*reinterpret_cast<Failure*>(segment_->data())),
         posts_(reinterpret_cast<Post*>(segment_->data() + kPage)),
-        outboxes_(segment_->data() + ControlBytes(size())) {}
+        boxes_(segment_->data() + ControlBytes(size())) {}
 
-  char* Outbox(int to) override { return OutboxOf(rank(), round_ + 1, to); }
+  char* Outbox(int to) override {
+    return to == rank() ? CommonBox(rank(), round_ + 1) : PairBox(rank(), to, !swapped_);
+  }
+  char* CommonOutbox() override { return Outbox(size() == 2 ? 1 - rank() : rank()); }
   const char* Inbox(int from) const override {
-    return OutboxOf(from, round_, shared_ ? from : rank());
+    return shared_ ? CommonBox(from, round_) : PairBox(from, rank(), swapped_);
   }
 
   void Abort(const std::string& message) override {
@@ -83,7 +89,8 @@ class SharedExchange final : public Exchange {
  private:
   void RunRound(const Collective& call, int64_t /*bytes*/, bool shared) override {
     ++round_;
-    shared_ = shared;
+    shared_ = shared && size() != 2;
+    if (!shared_) swapped_ = !swapped_;
     Post& own = PostOf(rank());
     own.call = call;
     // Releases the outbox and the call. It is sequentially consistent, as is a sleeper's count, so
@@ -160,24 +167,31 @@ class SharedExchange final : public Exchange {
   }
 
   Post& PostOf(int member) const { return posts_[member * kTurns + TurnOf(round_)]; }
-  char* OutboxOf(int from, Round round, int to) const {
-    return outboxes_ + ((from * kTurns + TurnOf(round)) * size() + to) * capacity();
+  char* Box(int owner, int index) const {
+    return boxes_ + (owner * BoxesOfEach(size()) + index) * capacity();
+  }
+  char* PairBox(int from, int to, bool swapped) const {
+    return swapped ? Box(to, from) : Box(from, to);
+  }
+  char* CommonBox(int from, Round round) const {
+    return Box(from, TurnOf(round) == 0 ? from : size());
   }
 
   std::vector<Process> processes_;
   std::shared_ptr<Segment> segment_;
   Failure& failure_;
   Post* posts_;
-  char* outboxes_;
+  char* boxes_;
   Round round_ = kRoundBeforeFirst;
   Round completed_ = kRoundBeforeFirst;
   bool shared_ = false;
+  bool swapped_ = false;
 };
 
 }  // namespace
 
 int64_t SharedBytes(int ranks) {
-  return ControlBytes(ranks) + CapacityFor(ranks) * ranks * ranks * kTurns;
+  return ControlBytes(ranks) + CapacityFor(ranks) * ranks * BoxesOfEach(ranks);
 }
 
 std::unique_ptr<Exchange> MakeSharedExchange(int rank, std::vector<int> names,
