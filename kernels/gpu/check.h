@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+
+#include "kernels/errors.h"
+
+namespace paddle_ext::gpu {
+
+inline void Check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next library to look would report it again, as its own
+  Fail<std::runtime_error>("CUDA failed to ", action, ": ", cudaGetErrorString(status));
+}
+
+// For destructors, which have nobody to tell. An error that matters is sticky, and the next call
+// reports it.
+inline void Dismiss(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+}
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,89 @@
+#include "kernels/gpu/convert.h"
+
+#include "kernels/gpu/packs.cuh"
+#include "kernels/gpu/tiles.h"
+#include "kernels/gpu/workspace.h"
+
+namespace paddle_ext::gpu {
+namespace {
+
+struct PackTable {
+  const Conversion* conversions;
+  Tiling tiling;
+};
+
+__device__ void ConvertTile(const Conversion& conversion, int64_t offset) {
+  const int size = TileSize(conversion.to.size, offset);
+  VisitFloats(conversion.to, offset, [&](auto* to) {
+    VisitFloats(conversion.from, offset, [&](const auto* from) { ScaleTile(to, from, size, 1); });
+  });
+}
+
+__global__ void __launch_bounds__(kThreads) FillKernel(Span span, float value) {
+  const int64_t offset = BlockIndex() * kTileSize;
+  VisitFloats(span, offset, [&](auto* to) { FillTile(to, TileSize(span.size, offset), value); });
+}
+
+__global__ void __launch_bounds__(kThreads) ConvertKernel(Conversion conversion) {
+  ConvertTile(conversion, BlockIndex() * kTileSize);
+}
+
+__global__ void __launch_bounds__(kThreads) PackKernel(PackTable table) {
+  const TilePlace place = table.tiling.Find(BlockIndex());
+  ConvertTile(table.conversions[place.tensor], place.offset);
+}
+
+void RequireFloats(Span span) {
+  const Element element = span.element;
+  if (span.size > 0 && element != Element::kFloat32 && element != Element::kFloat16 &&
+      element != Element::kBFloat16) {
+    Fail<TypeError>("only float32, float16 and bfloat16 can be filled or converted");
+  }
+}
+
+void RequireConvertible(const Conversion& conversion) {
+  RequireFloats(conversion.to);
+  RequireFloats(conversion.from);
+  if (conversion.to.size != conversion.from.size) {
+    Fail("cannot convert ", conversion.from.size, " elements into ", conversion.to.size);
+  }
+}
+
+PackTable StagePackTable(const std::vector<Conversion>& conversions, Workspace* workspace) {
+  const auto first = FirstTiles(conversions, [](const Conversion& c) { return c.to.size; });
+  return {workspace->Stage(conversions),
+          {workspace->Stage(first), static_cast<int>(conversions.size()), first.back()}};
+}
+
+}  // namespace
+
+void Zero(Span to, Stream stream) {
+  if (to.size > 0) Check(cudaMemsetAsync(to.data, 0, to.bytes(), stream), "zero a buffer");
+}
+
+void Fill(Span to, float value, Stream stream) {
+  RequireFloats(to);
+  Launch(FillKernel, AddTiles(0, to.size), stream, to, value);
+}
+
+void Convert(Span to, Span from, Stream stream) {
+  RequireConvertible({to, from});
+  Launch(ConvertKernel, AddTiles(0, to.size), stream, Conversion{to, from});
+}
+
+int64_t PackWorkspaceBytes(const std::vector<Conversion>& conversions) {
+  Workspace sizes;
+  StagePackTable(conversions, &sizes);
+  return sizes.bytes();
+}
+
+void Pack(const std::vector<Conversion>& conversions, Span workspace, Stream stream) {
+  if (conversions.empty()) return;
+  for (const Conversion& conversion : conversions) RequireConvertible(conversion);
+  Workspace arrays(workspace);
+  const PackTable table = StagePackTable(conversions, &arrays);
+  arrays.Upload(stream);
+  Launch(PackKernel, table.tiling.tiles, stream, table);
+}
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,31 @@
+// What initialising the flat buffers takes. Spans are in device memory, and hold float32, float16
+// or bfloat16. Each call is one launch on `stream`, and neither allocates nor waits.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/gpu/stream.h"
+#include "kernels/span.h"
+
+namespace paddle_ext::gpu {
+
+// Of any element type.
+void Zero(Span to, Stream stream);
+
+void Fill(Span to, float value, Stream stream);
+
+// to = from, in the element type of `to`.
+void Convert(Span to, Span from, Stream stream);
+
+struct Conversion {
+  Span to;
+  Span from;
+};
+
+int64_t PackWorkspaceBytes(const std::vector<Conversion>& conversions);
+
+// All the conversions at once, so no `to` may overlap another span. `workspace` is scratch memory.
+void Pack(const std::vector<Conversion>& conversions, Span workspace, Stream stream);
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,24 @@
+#include "kernels/gpu/lamb/alarm.h"
+
+#include <cstring>
+
+#include "kernels/errors.h"
+
+namespace paddle_ext::gpu {
+
+void LambAlarm::ThrowIfRaised() {
+  const uint64_t word = __atomic_exchange_n(word_.get(), 0, __ATOMIC_RELAXED);
+  const auto cause = static_cast<Cause>(word >> 32);
+  const auto value_bits = static_cast<uint32_t>(word);
+  float value = 0;
+  std::memcpy(&value, &value_bits, sizeof(value));
+  constexpr const char* kWhen = " in an earlier step, which was skipped";
+  if (cause == Cause::kLearningRate) {
+    Fail("learning_rate must be finite, got learning_rate = ", value, kWhen);
+  }
+  if (cause == Cause::kLossScale) {
+    Fail("global_scale must be positive and finite, got global_scale = ", value, kWhen);
+  }
+}
+
+}  // namespace paddle_ext::gpu

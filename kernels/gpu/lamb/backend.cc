@@ -1,0 +1,74 @@
+#include "kernels/gpu/lamb/backend.h"
+
+#include <algorithm>
+
+#include "kernels/gpu/lamb/launches.h"
+
+namespace paddle_ext::gpu {
+namespace {
+
+// The host never learns whether a step is skipped, so every kernel is launched and finds out.
+class GpuBackend final : public lamb::Backend {
+ public:
+  GpuBackend(const lamb::Problem& problem, const LambPlan& plan, Stream stream)
+      : problem_(problem), plan_(plan), stream_(stream) {}
+
+  void Accumulate(bool replace) override { AccumulateGrads(plan_, replace, stream_); }
+
+  void PrepareReduce() override {
+    if (plan_.clips_before_reduce()) {
+      SquareGrads(plan_, Extent::kWhole, stream_);
+      ChooseLocalClip(plan_, stream_);
+    }
+    if (plan_.clips_before_reduce() || MayLackAGrad()) PrepareGrads(plan_, stream_);
+  }
+
+  Span MeasureGrads() override {
+    SquareGrads(plan_, Extent::kShard, stream_);
+    MeasureShard(plan_, stream_);
+    return {plan_.measures, 1 + int64_t{plan_.param_count}, Element::kFloat64};
+  }
+
+  Span Update() override {
+    if (plan_.nranks > 1) DecideStep(plan_, stream_);
+    UpdateMoments(plan_, stream_);
+    SumNorms(plan_, stream_);
+    return {plan_.norms, 2 * int64_t{plan_.split_count}, Element::kFloat64};
+  }
+
+  // Whole parameters wait until here too, so that one launch updates all weights.
+  void Finish() override {
+    if (plan_.split_count > 0) SizeSplitSteps(plan_, stream_);
+    UpdateWeights(plan_, stream_);
+  }
+
+ private:
+  // What has been accumulated includes this call's gradients.
+  bool MayLackAGrad() const {
+    return std::any_of(problem_.params.begin(), problem_.params.end(),
+                       [](const lamb::Param& param) { return param.grad == nullptr; });
+  }
+
+  const lamb::Problem& problem_;
+  LambPlan plan_;
+  Stream stream_;
+};
+
+}  // namespace
+
+int64_t LambWorkspaceBytes(const lamb::Problem& problem) {
+  Workspace sizes;
+  PlanLamb(problem, nullptr, &sizes);
+  return sizes.bytes();
+}
+
+std::unique_ptr<lamb::Backend> MakeLambBackend(const lamb::Problem& problem, Span workspace,
+                                               LambAlarm* alarm, Stream stream) {
+  alarm->ThrowIfRaised();
+  Workspace arrays(workspace);
+  const LambPlan plan = PlanLamb(problem, alarm->word(), &arrays);
+  arrays.Upload(stream);
+  return std::make_unique<GpuBackend>(problem, plan, stream);
+}
+
+}  // namespace paddle_ext::gpu

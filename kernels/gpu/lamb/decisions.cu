@@ -1,0 +1,167 @@
+// Roots and quotients in float64 are taken here, not in every tile: most GPUs are slow at them.
+#include <cuda/atomic>
+#include <limits>
+
+#include "kernels/gpu/block_sum.cuh"
+#include "kernels/gpu/lamb/alarm.h"
+#include "kernels/gpu/lamb/launches.h"
+#include "kernels/gpu/lamb/tile.cuh"
+
+namespace paddle_ext::gpu {
+namespace {
+
+// Zero when both are usable.
+__device__ uint64_t ComplaintAboutScalars(const LambPlan& plan) {
+  const float rate = *plan.learning_rate;
+  const float scale = *plan.loss_scale;
+  if (!isfinite(rate)) {
+    return LambAlarm::Encode(LambAlarm::Cause::kLearningRate, __float_as_uint(rate));
+  }
+  if (!isfinite(scale) || scale <= 0) {
+    return LambAlarm::Encode(LambAlarm::Cause::kLossScale, __float_as_uint(scale));
+  }
+  return 0;
+}
+
+// Undoes a division by the number of ranks that each rank has made already.
+__device__ double RankFactor(const LambPlan& plan) {
+  return plan.options.grad_scaled_by_nranks ? static_cast<double>(plan.nranks) : 1.0;
+}
+
+__device__ double LocalClipFactor(const LambPlan& plan, double squares) {
+  if (!isfinite(squares) || ComplaintAboutScalars(plan) != 0) return 1;
+  const double limit = double{*plan.loss_scale} * plan.options.max_grad_norm;
+  return fmin(1.0, limit / (RankFactor(plan) * sqrt(squares) + 1e-6));
+}
+
+// Only thread 0 gets the total.
+__device__ double SumTileSquares(const LambPlan& plan, Extent extent) {
+  double sum = 0;
+  for (int tile = ThreadIndex(); tile < plan.TilingOf(extent).tiles; tile += kThreads) {
+    sum += plan.tile_squares[tile];
+  }
+  return BlockSum<1>({sum})[0];
+}
+
+// Returns whether the step is taken.
+__device__ bool JudgeGrads(const LambPlan& plan) {
+  // Each shard was counted once for every rank that holds it.
+  const double squares =
+      plan.measures[0] * static_cast<double>(plan.nshards) / static_cast<double>(plan.nranks);
+  double scale = RankFactor(plan) / *plan.loss_scale;
+  const double norm = scale * sqrt(squares);
+  if (plan.options.max_grad_norm > 0 && plan.options.clip_after_reduce) {
+    scale *= fmin(1.0, plan.options.max_grad_norm / (norm + 1e-6));
+  } else if (plan.clips_before_reduce() && plan.nranks == 1) {
+    scale *= LocalClipFactor(plan, squares);
+  }
+  const bool taken = isfinite(norm);
+  *plan.grad_scale = static_cast<float>(scale);
+  *plan.found_inf = !taken;
+  if (plan.grad_norm != nullptr) *plan.grad_norm = static_cast<float>(norm);
+  if (plan.skipped_steps != nullptr) {
+    plan.skipped_steps[0] += taken ? 0 : 1;
+    plan.skipped_steps[1] = taken ? 0 : plan.skipped_steps[1] + 1;
+  }
+  if (taken) ++*plan.step;
+  return taken;
+}
+
+__device__ void AdvanceBetaPowers(const LambPlan& plan, int64_t index) {
+  plan.beta1_pow[index] = FlushDenormal(plan.beta1_pow[index] * plan.options.beta1);
+  plan.beta2_pow[index] = FlushDenormal(plan.beta2_pow[index] * plan.options.beta2);
+}
+
+// By one block. Thread 0 must have written measures[0], if this launch did.
+__device__ void Decide(const LambPlan& plan) {
+  const bool taken = __syncthreads_or(ThreadIndex() == 0 && JudgeGrads(plan)) != 0;
+  for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
+    const int64_t index = plan.params[position].index;
+    const int64_t power = plan.shared_beta_pow ? 0 : index;
+    const bool updated = taken && plan.measures[1 + index] > 0;
+    plan.steps[position] = {updated, 1 / (1 - plan.beta1_pow[power]),
+                            1 / sqrtf(1 - plan.beta2_pow[power]), 0};
+    if (updated && !plan.shared_beta_pow) AdvanceBetaPowers(plan, index);
+  }
+  __syncthreads();  // every thread has read the shared powers
+  if (ThreadIndex() == 0 && taken && plan.shared_beta_pow) AdvanceBetaPowers(plan, 0);
+}
+
+__device__ void SizeStep(const LambPlan& plan, int position, SquaredNorms norms) {
+  const double trust_ratio =
+      norms.weight > 0 && norms.direction > 0 ? sqrt(norms.weight / norms.direction) : 1;
+  plan.steps[position].size =
+      static_cast<float>(trust_ratio * *plan.learning_rate * plan.params[position].rate);
+}
+
+__global__ void __launch_bounds__(kThreads) LocalClipKernel(const __grid_constant__ LambPlan plan) {
+  const double squares = SumTileSquares(plan, Extent::kWhole);
+  if (ThreadIndex() == 0) {
+    *plan.local_clip_factor = static_cast<float>(LocalClipFactor(plan, squares));
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) MeasureKernel(const __grid_constant__ LambPlan plan) {
+  const double squares = SumTileSquares(plan, Extent::kShard);
+  if (ThreadIndex() == 0) {
+    const uint64_t complaint = ComplaintAboutScalars(plan);
+    if (complaint != 0) {  // relaxed: the word is the whole message
+      cuda::atomic_ref<uint64_t, cuda::thread_scope_system>(*plan.alarm)
+          .store(complaint, cuda::memory_order_relaxed);
+    }
+    // The sum over ranks takes an infinity to all of them.
+    const bool refused = complaint != 0 || SkipRequested(plan);
+    plan.measures[0] = refused ? std::numeric_limits<double>::infinity() : squares;
+  }
+  for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
+    const lamb::Param& param = plan.params[position];
+    plan.measures[1 + param.index] = HasLocalGrad(plan, param) ? 1 : 0;
+  }
+  if (plan.nranks == 1) Decide(plan);
+}
+
+__global__ void __launch_bounds__(kThreads) DecideKernel(const __grid_constant__ LambPlan plan) {
+  Decide(plan);
+}
+
+// One block for each parameter.
+__global__ void __launch_bounds__(kThreads) NormsKernel(const __grid_constant__ LambPlan plan) {
+  const int position = BlockIndex();
+  const int begin = plan.shard_tiling.first[position];
+  const int end = plan.steps[position].taken ? plan.shard_tiling.first[position + 1] : begin;
+  SquaredNorms own{};
+  for (int tile = begin + ThreadIndex(); tile < end; tile += kThreads) {
+    own.weight += plan.tile_norms[tile].weight;
+    own.direction += plan.tile_norms[tile].direction;
+  }
+  const auto total = BlockSum<2>({own.weight, own.direction});
+  if (ThreadIndex() != 0) return;
+  const int slot = plan.norm_slots[position];
+  plan.norms[slot] = {total[0], total[1]};
+  if (slot >= plan.split_count) SizeStep(plan, position, {total[0], total[1]});
+}
+
+__global__ void __launch_bounds__(kThreads) SplitKernel(const __grid_constant__ LambPlan plan) {
+  for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
+    const int slot = plan.norm_slots[position];
+    if (slot < plan.split_count) SizeStep(plan, position, plan.norms[slot]);
+  }
+}
+
+}  // namespace
+
+void ChooseLocalClip(const LambPlan& plan, Stream stream) {
+  Launch(LocalClipKernel, 1, stream, plan);
+}
+
+void MeasureShard(const LambPlan& plan, Stream stream) { Launch(MeasureKernel, 1, stream, plan); }
+
+void DecideStep(const LambPlan& plan, Stream stream) { Launch(DecideKernel, 1, stream, plan); }
+
+void SumNorms(const LambPlan& plan, Stream stream) {
+  Launch(NormsKernel, plan.param_count, stream, plan);
+}
+
+void SizeSplitSteps(const LambPlan& plan, Stream stream) { Launch(SplitKernel, 1, stream, plan); }
+
+}  // namespace paddle_ext::gpu

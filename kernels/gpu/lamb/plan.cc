@@ -1,0 +1,71 @@
+#include "kernels/gpu/lamb/plan.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace paddle_ext::gpu {
+namespace {
+
+using lamb::Param;
+
+Tiling StageTiling(const LambPlan& plan, const std::vector<Param>& params, Extent extent,
+                   Workspace* workspace) {
+  const std::vector<int> first = FirstTiles(params, [&](const Param& param) {
+    return std::max<int64_t>(0, plan.RangeOf(param, extent).size());
+  });
+  return {workspace->Stage(first), plan.param_count, first.back()};
+}
+
+std::vector<int> NormSlots(const lamb::Problem& problem, int split_count) {
+  std::vector<int> slots;
+  slots.reserve(problem.params.size());
+  int next_split = 0;
+  int next_whole = split_count;
+  for (const Param& param : problem.params) {
+    slots.push_back(problem.IsSplit(param) ? next_split++ : next_whole++);
+  }
+  return slots;
+}
+
+}  // namespace
+
+LambPlan PlanLamb(const lamb::Problem& problem, uint64_t* alarm, Workspace* workspace) {
+  const std::vector<Param>& params = problem.params;
+  LambPlan plan{};
+  plan.options = problem.options;
+  plan.nranks = problem.nranks;
+  plan.nshards = problem.nshards;
+  plan.groups = problem.groups;
+  plan.beta1_pow = problem.beta1_pow;
+  plan.beta2_pow = problem.beta2_pow;
+  plan.shared_beta_pow = problem.shared_beta_pow;
+  plan.step = problem.step;
+  plan.learning_rate = problem.learning_rate;
+  plan.loss_scale = problem.loss_scale;
+  plan.found_inf = problem.found_inf;
+  plan.accumulated_any = problem.accumulated_any;
+  plan.skip_update = problem.skip_update;
+  plan.grad_norm = problem.grad_norm;
+  plan.skipped_steps = problem.skipped_steps;
+
+  plan.alarm = alarm;
+  plan.param_count = static_cast<int>(params.size());
+  plan.split_count = static_cast<int>(std::count_if(
+      params.begin(), params.end(), [&](const Param& param) { return problem.IsSplit(param); }));
+
+  plan.params = workspace->Stage(params);
+  plan.norm_slots = workspace->Stage(NormSlots(problem, plan.split_count));
+  plan.whole_tiling = StageTiling(plan, params, Extent::kWhole, workspace);
+  plan.shard_tiling = StageTiling(plan, params, Extent::kShard, workspace);
+
+  plan.tile_squares = workspace->Reserve<double>(plan.whole_tiling.tiles);
+  plan.measures = workspace->Reserve<double>(1 + plan.param_count);
+  plan.local_clip_factor = workspace->Reserve<float>(1);
+  plan.grad_scale = workspace->Reserve<float>(1);
+  plan.steps = workspace->Reserve<ParamStep>(plan.param_count);
+  plan.tile_norms = workspace->Reserve<SquaredNorms>(plan.shard_tiling.tiles);
+  plan.norms = workspace->Reserve<SquaredNorms>(plan.param_count);
+  return plan;
+}
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "kernels/gpu/check.h"
+#include "kernels/gpu/stream.h"
+
+// ThreadSanitizer tells only 255 threads apart, so its build of the tests has smaller blocks.
+#ifndef PADDLE_EXT_BLOCK_THREADS
+#define PADDLE_EXT_BLOCK_THREADS 256
+#endif
+
+namespace paddle_ext::gpu {
+
+constexpr int kThreads = PADDLE_EXT_BLOCK_THREADS;
+constexpr int kWarpSize = 32;
+static_assert(kThreads % kWarpSize == 0);
+
+__device__ inline int ThreadIndex() { return static_cast<int>(threadIdx.x); }
+__device__ inline int BlockIndex() { return static_cast<int>(blockIdx.x); }
+
+// Unlike <<<>>>, this is C++, and returns its own error rather than an earlier call's.
+template <typename... Parameters, typename... Arguments>
+void Launch(void (*kernel)(Parameters...), int blocks, Stream stream,
+            const Arguments&... arguments) {
+  if (blocks == 0) return;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(blocks);
+  config.blockDim = dim3(kThreads);
+  config.stream = stream;
+  Check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,162 @@
+// Element-wise loops that move 128 bits at a time wherever the addresses allow.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/gpu/launch.cuh"
+#include "kernels/span.h"
+
+namespace paddle_ext::gpu {
+
+template <typename T>
+constexpr bool kIsHalf = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
+
+// Enough elements for whole 128-bit accesses to arrays of all these types.
+template <typename... Types>
+constexpr int kPackSize = static_cast<int>(sizeof(uint4) / std::min({sizeof(Types)...}));
+
+// Half types are computed with as floats, and others as they are.
+template <typename T>
+using Widened = std::conditional_t<kIsHalf<T>, float, T>;
+
+template <typename T>
+__device__ Widened<T> Widen(T value) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half2float(value);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return __bfloat162float(value);
+  } else {
+    return value;
+  }
+}
+
+template <typename T>
+__device__ T Narrow(Widened<T> value) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __float2half_rn(value);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return __float2bfloat16_rn(value);
+  } else {
+    return value;
+  }
+}
+
+// kCount consecutive elements, at the same place in several arrays of global memory.
+template <int kCount>
+struct Cursor {
+  template <typename T>
+  using Pack = std::array<T, kCount>;
+
+  int at;
+
+  template <typename T>
+  __device__ Pack<T> LoadRaw(const T* array) const {
+    __builtin_assume(__isGlobal(array));  // not known of a pointer read from a table
+    if constexpr (kCount == 1) {
+      return {array[at]};
+    } else {
+      Words<T> words;
+      const auto* source = reinterpret_cast<const uint4*>(array + at);
+      for (size_t i = 0; i < words.size(); ++i) words[i] = source[i];
+      return BitCast<Pack<T>>(words);
+    }
+  }
+
+  template <typename T>
+  __device__ void StoreRaw(T* array, const Pack<T>& pack) const {
+    __builtin_assume(__isGlobal(array));
+    if constexpr (kCount == 1) {
+      array[at] = pack[0];
+    } else {
+      const auto words = BitCast<Words<T>>(pack);
+      auto* target = reinterpret_cast<uint4*>(array + at);
+      for (size_t i = 0; i < words.size(); ++i) target[i] = words[i];
+    }
+  }
+
+  template <typename T>
+  __device__ Pack<Widened<T>> Load(const T* array) const {
+    const Pack<T> raw = LoadRaw(array);
+    Pack<Widened<T>> pack;
+    for (int i = 0; i < kCount; ++i) pack[i] = Widen(raw[i]);
+    return pack;
+  }
+
+  template <typename T>
+  __device__ void Store(T* array, const Pack<Widened<T>>& pack) const {
+    Pack<T> raw;
+    for (int i = 0; i < kCount; ++i) raw[i] = Narrow<T>(pack[i]);
+    StoreRaw(array, raw);
+  }
+
+  template <typename T>
+  __device__ void Fill(T* array, Widened<T> value) const {
+    Pack<Widened<T>> pack;
+    for (int i = 0; i < kCount; ++i) pack[i] = value;
+    Store(array, pack);
+  }
+
+ private:
+  template <typename T>
+  using Words = std::array<uint4, sizeof(Pack<T>) / sizeof(uint4)>;
+
+  template <typename To, typename From>
+  __device__ static To BitCast(const From& from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(static_cast<void*>(&to), &from, sizeof(to));
+    return to;
+  }
+};
+
+// The block's threads share out `size` elements of `arrays`, and call body(cursor) for theirs. A
+// thread gets the same elements in the same order however the arrays are aligned, so its sums do
+// not depend on where a tensor lies.
+template <typename Body, typename... Types>
+__device__ void ForEachPack(int size, const Body& body, const Types*... arrays) {
+  constexpr int kCount = kPackSize<Types...>;
+  const bool aligned = (reinterpret_cast<uintptr_t>(arrays) | ...) % sizeof(uint4) == 0;
+  const int packed = aligned ? size : 0;
+  int at = ThreadIndex() * kCount;
+  for (; at + kCount <= packed; at += kThreads * kCount) body(Cursor<kCount>{at});
+  for (; at < size; at += kThreads * kCount) {
+#pragma unroll 1
+    for (int i = at; i < at + kCount && i < size; ++i) body(Cursor<1>{i});
+  }
+}
+
+// Calls visit(pointer) with the address of span[begin], in its type: float32 or a half type.
+template <typename Visitor>
+__device__ void VisitFloats(const Span& span, int64_t begin, const Visitor& visit) {
+  if (span.element == Element::kFloat32) {
+    visit(static_cast<float*>(span.data) + begin);
+  } else if (span.element == Element::kFloat16) {
+    visit(static_cast<__half*>(span.data) + begin);
+  } else {
+    visit(static_cast<__nv_bfloat16*>(span.data) + begin);
+  }
+}
+
+// to = from * factor, by the whole block. They may be the same array.
+template <typename To, typename From>
+__device__ void ScaleTile(To* to, const From* from, int size, float factor) {
+  const auto scale = [&](auto cursor) {
+    auto values = cursor.Load(from);
+    for (float& value : values) value *= factor;
+    cursor.Store(to, values);
+  };
+  ForEachPack(size, scale, to, from);
+}
+
+template <typename T>
+__device__ void FillTile(T* to, int size, float value) {
+  ForEachPack(size, [&](auto cursor) { cursor.Fill(to, value); }, to);
+}
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,59 @@
+// One launch covers many tensors: each is cut into tiles, and a block works on one tile. Sums are
+// taken per tile and added in a fixed order, so they depend on neither the GPU nor the schedule.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "kernels/errors.h"
+
+namespace paddle_ext::gpu {
+
+constexpr int64_t kTileSize = 8192;
+
+constexpr int TileSize(int64_t tensor_size, int64_t offset) {
+  return static_cast<int>(tensor_size - offset < kTileSize ? tensor_size - offset : kTileSize);
+}
+
+// `before` and the tiles of `size` more elements.
+inline int AddTiles(int before, int64_t size) {
+  const int64_t tiles = before + (size + kTileSize - 1) / kTileSize;
+  if (tiles > std::numeric_limits<int>::max()) Fail("the tensors are too large for one launch");
+  return static_cast<int>(tiles);
+}
+
+// The first tile of each item, and then the number of tiles.
+template <typename Item, typename SizeOfItem>
+std::vector<int> FirstTiles(const std::vector<Item>& items, const SizeOfItem& size_of) {
+  std::vector<int> first{0};
+  first.reserve(items.size() + 1);
+  for (const Item& item : items) first.push_back(AddTiles(first.back(), size_of(item)));
+  return first;
+}
+
+struct TilePlace {
+  int tensor;
+  int64_t offset;  // in elements, within the tensor
+};
+
+struct Tiling {
+  const int* first = nullptr;  // FirstTiles, on the device
+  int tensors = 0;
+  int tiles = 0;
+
+  constexpr TilePlace Find(int tile) const {
+    int low = 0;
+    for (int high = tensors; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      if (first[middle] <= tile) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return {low, (tile - first[low]) * kTileSize};
+  }
+};
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,43 @@
+// What emulated kernels and their launchers call, through the CUDA headers in include/.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+struct CUstream_st;
+
+#pragma GCC visibility push(default)
+namespace simt {
+
+constexpr int kWarpSize = 32;
+
+// Grids and blocks have one dimension.
+struct Index {
+  unsigned x;
+};
+
+struct Position {
+  Index thread;
+  Index block;
+  Index threads;
+  Index blocks;
+};
+
+// Constant for as long as a CUDA thread runs.
+[[gnu::const]] Position Here();
+
+// Returns whether any thread of the block voted.
+bool Barrier(bool vote);
+// All lanes of the warp must take part. Returns the value of `source_lane`.
+uint64_t Shuffle(unsigned mask, uint64_t value, int source_lane);
+// Parks the thread until an atomic has been written or time has passed.
+void Sleep();
+// The clock is virtual: it moves only while every thread sleeps.
+int64_t Nanoseconds();
+void BeforeAtomic(const void* address, bool system_scope, bool writes);
+
+// Returns a cudaError_t.
+int Launch(unsigned blocks, unsigned threads, CUstream_st* stream, std::function<void()> body);
+
+}  // namespace simt
+#pragma GCC visibility pop

@@ -1,0 +1,119 @@
+// The part of CUDA that kernels/gpu uses, under CUDA's own names. nvcc checks the same sources
+// against the real headers.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstring>
+
+#include "unittests/simt/device.h"
+
+#define __host__
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static thread_local
+#ifndef __clang__
+#define __builtin_assume(condition) static_cast<void>(0)
+#endif
+
+#define threadIdx (simt::Here().thread)
+#define blockIdx (simt::Here().block)
+#define blockDim (simt::Here().threads)
+#define gridDim (simt::Here().blocks)
+
+struct dim3 {
+  dim3(unsigned x = 1) : x(x) {}
+  unsigned x;
+};
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+enum cudaError_t {
+  cudaSuccess = 0,
+  cudaErrorInvalidValue = 1,
+  cudaErrorMemoryAllocation = 2,
+  cudaErrorInvalidConfiguration = 9,
+  cudaErrorUnknown = 999
+};
+enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 16 };
+
+constexpr unsigned cudaHostAllocPortable = 1;
+constexpr unsigned cudaHostAllocMapped = 2;
+constexpr unsigned cudaIpcMemLazyEnablePeerAccess = 1;
+constexpr unsigned cudaStreamNonBlocking = 1;
+
+using cudaStream_t = CUstream_st*;
+
+struct cudaIpcMemHandle_t {
+  char reserved[64];
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim;
+  dim3 blockDim;
+  cudaStream_t stream;
+};
+
+#pragma GCC visibility push(default)
+const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaGetLastError();
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaMalloc(void** pointer, size_t bytes);
+cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags);
+cudaError_t cudaFree(void* pointer);
+cudaError_t cudaFreeHost(void* pointer);
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream);
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* pointer);
+cudaError_t cudaIpcOpenMemHandle(void** pointer, cudaIpcMemHandle_t handle, unsigned flags);
+cudaError_t cudaIpcCloseMemHandle(void* pointer);
+#pragma GCC visibility pop
+
+template <typename... Parameters, typename... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments&&... arguments) {
+  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "too many bytes of kernel parameters");
+  const auto bind = [=](Parameters... copies) { return [=] { kernel(copies...); }; };
+  return static_cast<cudaError_t>(
+      simt::Launch(config->gridDim.x, config->blockDim.x, config->stream, bind(arguments...)));
+}
+
+inline void __syncthreads() { simt::Barrier(false); }
+inline int __syncthreads_or(int vote) { return simt::Barrier(vote != 0); }
+inline void __nanosleep(unsigned /*nanoseconds*/) { simt::Sleep(); }
+[[gnu::const]] inline bool __isGlobal(const void* /*pointer*/) { return true; }
+
+inline double __shfl_xor_sync(unsigned mask, double value, int lane_mask) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(bits));
+  bits = simt::Shuffle(mask, bits, (threadIdx.x ^ lane_mask) % simt::kWarpSize);
+  std::memcpy(&value, &bits, sizeof(bits));
+  return value;
+}
+
+inline unsigned __float_as_uint(float value) {
+  unsigned bits = 0;
+  std::memcpy(&bits, &value, sizeof(bits));
+  return bits;
+}
+
+inline float __uint_as_float(unsigned bits) {
+  float value = 0;
+  std::memcpy(&value, &bits, sizeof(bits));
+  return value;
+}
+
+using std::isfinite;
+using std::isinf;
+using std::isnan;
