@@ -13,8 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# These run under the launcher, from test_ranks.py.
-collect_ignore = ["on_ranks"]
+# These run under the launcher, from test_ranks.py, and by `make test-cuda`.
+collect_ignore = ["on_ranks", "cuda"]
 
 
 @pytest.fixture(params=["dygraph", "pir", "old_ir", "translated"])

@@ -47,6 +47,14 @@ __device__ T Narrow(Widened<T> value) {
   }
 }
 
+template <typename To, typename From>
+__device__ To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(to));
+  return to;
+}
+
 // kCount consecutive elements, at the same place in several arrays of global memory.
 template <int kCount>
 struct Cursor {
@@ -105,14 +113,6 @@ struct Cursor {
  private:
   template <typename T>
   using Words = std::array<uint4, sizeof(Pack<T>) / sizeof(uint4)>;
-
-  template <typename To, typename From>
-  __device__ static To BitCast(const From& from) {
-    static_assert(sizeof(To) == sizeof(From));
-    To to;
-    memcpy(static_cast<void*>(&to), &from, sizeof(to));
-    return to;
-  }
 };
 
 // The block's threads share out `size` elements of `arrays`, and call body(cursor) for theirs. A

@@ -1,8 +1,6 @@
 #include "kernels/gpu/workspace.h"
 
-#include <algorithm>
-
-#include "kernels/gpu/check.h"
+#include "kernels/errors.h"
 
 namespace paddle_ext::gpu {
 
@@ -20,15 +18,8 @@ void Workspace::Upload(Stream stream) const {
   if (reinterpret_cast<uintptr_t>(memory_.data) % kAlignment != 0) {
     Fail("the workspace must be aligned to ", kAlignment, " bytes");
   }
-  // CUDA takes a copy of pageable memory at once, and up to this size never waits for the stream.
-  // Pinned memory would have to be left alone until the stream got there.
-  constexpr size_t kLargestAsynchronousCopy = size_t{64} << 10;
-  for (size_t at = 0; at < staged_.size(); at += kLargestAsynchronousCopy) {
-    Check(cudaMemcpyAsync(static_cast<char*>(memory_.data) + at, &staged_[at],
-                          std::min(kLargestAsynchronousCopy, staged_.size() - at),
-                          cudaMemcpyHostToDevice, stream),
-          "upload a table of tensors");
-  }
+  RefuseGraphCapture("a launch over a list of tensors", stream);
+  gpu::Upload(memory_.data, staged_.data(), static_cast<int64_t>(staged_.size()), stream);
 }
 
 }  // namespace paddle_ext::gpu

@@ -12,19 +12,24 @@ namespace simt {
 constexpr int kWarpSize = 32;
 
 // Grids and blocks have one dimension.
-struct Index {
-  unsigned x;
-};
-
 struct Position {
-  Index thread;
-  Index block;
-  Index threads;
-  Index blocks;
+  unsigned thread;
+  unsigned block;
+  unsigned threads;
+  unsigned blocks;
 };
 
 // Constant for as long as a CUDA thread runs.
 [[gnu::const]] Position Here();
+
+// Such as threadIdx. A macro would also replace the members of CUDA's structs that have its name.
+template <unsigned Position::*kField>
+struct BuiltIn {
+  struct Coordinate {
+    operator unsigned() const { return Here().*kField; }
+  };
+  Coordinate x{};
+};
 
 // Returns whether any thread of the block voted.
 bool Barrier(bool vote);

@@ -36,7 +36,7 @@ void* Memory::Allocate(size_t bytes, Kind kind) {
     __asan_poison_memory_region(pages, base - pages);
     __asan_poison_memory_region(base + bytes, RoundUp(bytes, kAlignment) - bytes);
   }
-  Protect(pages, page_bytes, kind == Kind::kPinned);
+  Protect(pages, page_bytes, exposed_ || kind == Kind::kPinned);
   allocations_[base] = {bytes, kind, pages, page_bytes};
   return base;
 }
@@ -59,6 +59,13 @@ bool Memory::Export(void* base) {
   return true;
 }
 
+void Memory::FreeExported() {
+  for (auto next = allocations_.begin(); next != allocations_.end();) {
+    const auto& [base, allocation] = *next++;
+    if (allocation.kind == Kind::kExported) Free(const_cast<char*>(base));
+  }
+}
+
 Memory::Kind Memory::KindOf(const void* address) const {
   if (!Holds(address, 1)) return Kind::kPageable;
   return std::prev(allocations_.upper_bound(static_cast<const char*>(address)))->second.kind;
@@ -73,6 +80,7 @@ bool Memory::Holds(const void* address, size_t bytes) const {
 }
 
 void Memory::ExposeDeviceMemory(bool exposed) {
+  exposed_ = exposed;
   for (const auto& [base, allocation] : allocations_) {
     if (allocation.kind != Kind::kPinned) Protect(allocation.pages, allocation.page_bytes, exposed);
   }

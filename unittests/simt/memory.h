@@ -17,6 +17,7 @@ class Memory {
   // These two are false unless `base` is what Allocate returned.
   bool Free(void* base);
   bool Export(void* base);
+  void FreeExported();
 
   Kind KindOf(const void* address) const;
   // Whether the bytes lie within one allocation.
@@ -32,6 +33,7 @@ class Memory {
   };
 
   std::map<const char*, Allocation> allocations_;
+  bool exposed_ = false;
 };
 
 }  // namespace simt

@@ -1,6 +1,7 @@
 #include "unittests/simt/multiprocessor.h"
 
 #include <algorithm>
+#include <cfenv>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -39,6 +40,7 @@ void Multiprocessor::Advance() {
 }
 
 void Multiprocessor::Serve() {
+  std::fesetenv(FE_DFL_ENV);  // the thread that made this one may flush denormals
   Fiber home;
   home_ = &home;
   while (true) {
@@ -147,7 +149,7 @@ void Multiprocessor::Park(State state) {
 Multiprocessor* Multiprocessor::Running() { return running; }
 
 Position Multiprocessor::position() const {
-  return {{current_}, {block_}, {grid_->threads}, {grid_->blocks}};
+  return {current_, block_, grid_->threads, grid_->blocks};
 }
 
 bool Multiprocessor::Barrier(bool vote) {

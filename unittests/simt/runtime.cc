@@ -1,14 +1,12 @@
-// The CUDA runtime API and the device intrinsics, on top of the scheduler and the memory.
+// CUDA's runtime API, on top of the scheduler and the memory.
 #include <cuda_runtime.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <utility>
 #include <vector>
 
-#include "unittests/simt/fatal.h"
-#include "unittests/simt/memory.h"
-#include "unittests/simt/scheduler.h"
-#include "unittests/simt/simt.h"
+#include "unittests/simt/emulator.h"
 
 namespace simt {
 namespace {
@@ -18,97 +16,103 @@ using Kind = Memory::Kind;
 // CUDA promises not to wait for the stream only for pageable copies up to this size.
 constexpr size_t kLargestAsynchronousUpload = size_t{64} << 10;
 
-struct Emulator {
-  Scheduler scheduler;
-  Memory memory;
-  Stream* default_stream = scheduler.CreateStream();
-  Counters counters;
-  int64_t failing_call = -1;
+Emulator& emulator = TheEmulator();  // NOLINT(bugprone-throwing-static-initialization)
+
+// One call of the API, by the host whose turn it is.
+class Call {
+ public:
+  Host& host() { return host_; }
+
+  Stream* Resolve(cudaStream_t stream) {
+    if (stream != nullptr) return stream;
+    ++host_.counters.on_default_stream;
+    return emulator.default_stream;
+  }
+
+  void Enqueue(Stream* stream, unsigned blocks, unsigned threads, std::function<void()> body) {
+    emulator.scheduler.Enqueue(stream, blocks, threads, std::move(body));
+    if (emulator.uses_host_memory) emulator.Finish(stream, &lock_);
+  }
+
+  void EnqueueCopy(Stream* stream, std::function<void()> copy) {
+    ++host_.counters.copies;
+    Enqueue(stream, 1, 1, std::move(copy));
+  }
+
+  void WaitFor(Stream* stream) {
+    ++host_.counters.synchronizations;
+    emulator.Finish(stream, &lock_);
+  }
+
+  void WaitForDevice() {
+    ++host_.counters.synchronizations;
+    for (Stream* stream : emulator.scheduler.StreamsOf(&host_)) emulator.Finish(stream, &lock_);
+  }
+
+  // Whether the stream finishes before the GPUs have nothing to do but spin.
+  bool Poll(Stream* stream) {
+    ++host_.counters.synchronizations;
+    const World& world = emulator.scheduler.world();
+    const int64_t since = world.nanoseconds;
+    emulator.WaitUntil([&] { return stream->idle() || world.nanoseconds != since; }, &lock_);
+    if (!stream->idle()) return false;
+    stream->Retire();
+    return true;
+  }
+
+ private:
+  Lock lock_{emulator.mutex};
+  Host& host_ = emulator.hosts.current();
 };
 
-// Never destroyed, as its threads never end.
-Emulator& emulator = *new Emulator;  // NOLINT(bugprone-throwing-static-initialization)
-
-// Every API call starts with this.
-bool Admit() { return emulator.counters.calls++ != emulator.failing_call; }
+// Returns what body(call) does, unless this call was chosen to fail.
+template <typename Body>
+cudaError_t Serve(const Body& body) {
+  Call call;
+  if (call.host().counters.calls++ == call.host().failing_call) return cudaErrorUnknown;
+  return body(call);
+}
 
 cudaError_t Valid(bool valid) { return valid ? cudaSuccess : cudaErrorInvalidValue; }
 
-Stream* Resolve(cudaStream_t stream) {
-  if (stream != nullptr) return stream;
-  ++emulator.counters.on_default_stream;
-  return emulator.default_stream;
-}
-
-// For all streams if `stream` is null.
-void WaitFor(Stream* stream) {
-  ++emulator.counters.synchronizations;
-  if (stream != nullptr && stream->grids.empty()) return;
-  emulator.memory.ExposeDeviceMemory(true);
-  stream != nullptr ? emulator.scheduler.Finish(stream) : emulator.scheduler.FinishAll();
-  emulator.memory.ExposeDeviceMemory(false);
-}
-
-void EnqueueCopy(Stream* stream, std::function<void()> copy) {
-  ++emulator.counters.copies;
-  emulator.scheduler.Enqueue(stream, 1, 1, std::move(copy));
+bool OnDevice(const void* address, size_t bytes) {
+  return emulator.uses_host_memory || emulator.memory.Holds(address, bytes);
 }
 
 cudaError_t Allocate(void** pointer, size_t bytes, Kind kind) {
-  if (!Admit()) return cudaErrorUnknown;
-  ++emulator.counters.allocations;
-  *pointer = bytes > 0 ? emulator.memory.Allocate(bytes, kind) : nullptr;
-  return *pointer != nullptr || bytes == 0 ? cudaSuccess : cudaErrorMemoryAllocation;
+  return Serve([&](Call& call) {
+    ++call.host().counters.allocations;
+    *pointer = bytes > 0 ? emulator.memory.Allocate(bytes, kind) : nullptr;
+    return *pointer != nullptr || bytes == 0 ? cudaSuccess : cudaErrorMemoryAllocation;
+  });
 }
+
+// Emulated ranks share a process, so an address will do. Other processes cannot open it.
+struct IpcHandle {
+  void* address;
+  pid_t process;
+};
 
 }  // namespace
 
-void Configure(unsigned seed, int resident_blocks) {
-  emulator.scheduler.Configure(seed, resident_blocks);
-}
-
-Counters ReadCounters() { return emulator.counters; }
-
-void FailAfter(int64_t calls) { emulator.failing_call = emulator.counters.calls + calls; }
-
-Position Here() { return Multiprocessor::Running()->position(); }
-
-bool Barrier(bool vote) { return Multiprocessor::Running()->Barrier(vote); }
-
-uint64_t Shuffle(unsigned mask, uint64_t value, int source_lane) {
-  if (mask != ~0U) Fatal("only shuffles of a whole warp are emulated");
-  return Multiprocessor::Running()->Shuffle(value, source_lane);
-}
-
-void Sleep() { Multiprocessor::Running()->Sleep(); }
-
-int64_t Nanoseconds() { return emulator.scheduler.world().nanoseconds; }
-
-void BeforeAtomic(const void* address, bool system_scope, bool writes) {
-  if (Multiprocessor* running = Multiprocessor::Running()) {
-    if (!system_scope && emulator.memory.KindOf(address) != Kind::kDevice) {
-      Fatal("an atomic that the host or another GPU can see lacks system scope");
-    }
-    if (writes) running->Yield();
-  }
-  if (writes) ++emulator.scheduler.world().news;
-}
-
 int Launch(unsigned blocks, unsigned threads, CUstream_st* stream, std::function<void()> body) {
-  if (!Admit()) return cudaErrorUnknown;
-  if (blocks == 0 || blocks >= 1U << 31 || threads == 0 || threads > 1024) {
-    return cudaErrorInvalidConfiguration;
-  }
-  ++emulator.counters.launches;
-  emulator.scheduler.Enqueue(Resolve(stream), blocks, threads, std::move(body));
-  return cudaSuccess;
+  return Serve([&](Call& call) {
+    if (blocks == 0 || blocks >= 1U << 31 || threads == 0 || threads > 1024) {
+      return cudaErrorInvalidConfiguration;
+    }
+    ++call.host().counters.launches;
+    call.Enqueue(call.Resolve(stream), blocks, threads, std::move(body));
+    return cudaSuccess;
+  });
 }
 
 }  // namespace simt
 
-using simt::Admit;
+using simt::Call;
 using simt::emulator;
 using simt::Kind;
+using simt::OnDevice;
+using simt::Serve;
 using simt::Valid;
 
 const char* cudaGetErrorString(cudaError_t error) {
@@ -121,6 +125,10 @@ const char* cudaGetErrorString(cudaError_t error) {
       return "out of memory";
     case cudaErrorInvalidConfiguration:
       return "invalid configuration argument";
+    case cudaErrorPeerAccessUnsupported:
+      return "peer access is not supported between these two devices";
+    case cudaErrorNotReady:
+      return "device not ready";
     case cudaErrorUnknown:
       break;
   }
@@ -129,14 +137,25 @@ const char* cudaGetErrorString(cudaError_t error) {
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 1;
+  return Serve([](Call&) { return cudaSuccess; });
+}
+
 cudaError_t cudaGetDevice(int* device) {
   *device = 0;
-  return Admit() ? cudaSuccess : cudaErrorUnknown;
+  return Serve([](Call&) { return cudaSuccess; });
+}
+
+cudaError_t cudaSetDevice(int device) {
+  return Serve([&](Call&) { return Valid(device == 0); });
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*multiprocessors*/, int /*device*/) {
-  *value = emulator.scheduler.resident_blocks();
-  return Admit() ? cudaSuccess : cudaErrorUnknown;
+  return Serve([&](Call&) {
+    *value = emulator.scheduler.resident_blocks();
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
@@ -148,76 +167,108 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned /*flags*/) {
 }
 
 cudaError_t cudaFree(void* pointer) {
-  if (!Admit()) return cudaErrorUnknown;
-  simt::WaitFor(nullptr);
-  return Valid(pointer == nullptr || emulator.memory.Free(pointer));
+  return Serve([&](Call& call) {
+    call.WaitForDevice();
+    return Valid(pointer == nullptr || emulator.memory.Free(pointer));
+  });
 }
 
 cudaError_t cudaFreeHost(void* pointer) { return cudaFree(pointer); }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
-  if (!Admit()) return cudaErrorUnknown;
-  if (bytes == 0) return cudaSuccess;
-  if (!emulator.memory.Holds(to, bytes)) return cudaErrorInvalidValue;
-  simt::EnqueueCopy(simt::Resolve(stream), [=] { std::memset(to, value, bytes); });
-  return cudaSuccess;
+  return Serve([&](Call& call) {
+    if (!OnDevice(to, bytes)) return cudaErrorInvalidValue;
+    call.EnqueueCopy(call.Resolve(stream), [=] { std::memset(to, value, bytes); });
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  if (!Admit()) return cudaErrorUnknown;
-  if (bytes == 0) return cudaSuccess;
-  if ((kind != cudaMemcpyDeviceToHost && !emulator.memory.Holds(to, bytes)) ||
-      (kind != cudaMemcpyHostToDevice && !emulator.memory.Holds(from, bytes))) {
-    return cudaErrorInvalidValue;
-  }
-  stream = simt::Resolve(stream);
-  if (emulator.memory.KindOf(from) == Kind::kPageable) {
-    if (bytes > simt::kLargestAsynchronousUpload) simt::WaitFor(stream);
-    const auto* begin = static_cast<const char*>(from);
-    simt::EnqueueCopy(stream, [to, staged = std::vector<char>(begin, begin + bytes)] {
-      std::memcpy(to, staged.data(), staged.size());
-    });
+  return Serve([&](Call& call) {
+    if ((kind != cudaMemcpyDeviceToHost && !OnDevice(to, bytes)) ||
+        (kind != cudaMemcpyHostToDevice && !OnDevice(from, bytes))) {
+      return cudaErrorInvalidValue;
+    }
+    stream = call.Resolve(stream);
+    if (kind == cudaMemcpyHostToDevice) {
+      if (bytes > simt::kLargestAsynchronousUpload) call.WaitFor(stream);
+      const auto* begin = static_cast<const char*>(from);
+      call.EnqueueCopy(stream, [to, staged = std::vector<char>(begin, begin + bytes)] {
+        std::memcpy(to, staged.data(), staged.size());
+      });
+      return cudaSuccess;
+    }
+    call.EnqueueCopy(stream, [=] { std::memcpy(to, from, bytes); });
+    if (kind == cudaMemcpyDeviceToHost) call.WaitFor(stream);
     return cudaSuccess;
-  }
-  simt::EnqueueCopy(stream, [=] { std::memcpy(to, from, bytes); });
-  if (emulator.memory.KindOf(to) == Kind::kPageable) simt::WaitFor(stream);
-  return cudaSuccess;
+  });
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  if (!Admit()) return cudaErrorUnknown;
-  *stream = emulator.scheduler.CreateStream();
-  return cudaSuccess;
+  return Serve([&](Call& call) {
+    *stream = emulator.scheduler.CreateStream(&call.host());
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  if (!Admit()) return cudaErrorUnknown;
-  simt::WaitFor(simt::Resolve(stream));
-  return cudaSuccess;
+  return Serve([&](Call& call) {
+    call.WaitFor(call.Resolve(stream));
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return Serve(
+      [&](Call& call) { return call.Poll(call.Resolve(stream)) ? cudaSuccess : cudaErrorNotReady; });
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  if (!Admit()) return cudaErrorUnknown;
-  simt::WaitFor(stream);
-  emulator.scheduler.DestroyStream(stream);
-  return cudaSuccess;
+  return Serve([&](Call& call) {
+    call.WaitFor(stream);
+    emulator.scheduler.DestroyStream(stream);
+    return cudaSuccess;
+  });
 }
 
-// Emulated ranks share a process, so a handle is just the address.
+// Nothing is recorded: it is enough to see that capture is refused.
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  return Serve([&](Call&) { return Valid(!std::exchange(stream->capturing, true)); });
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* /*graph*/) {
+  return Serve([&](Call&) { return Valid(std::exchange(stream->capturing, false)); });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return Serve([&](Call& call) {
+    const bool capturing = call.Resolve(stream)->capturing;
+    *status = capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    return cudaSuccess;
+  });
+}
+
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* pointer) {
-  if (!Admit()) return cudaErrorUnknown;
-  *handle = {};
-  std::memcpy(handle, static_cast<const void*>(&pointer), sizeof(pointer));
-  return Valid(emulator.memory.Export(pointer));
+  return Serve([&](Call&) {
+    const simt::IpcHandle content{pointer, getpid()};
+    std::memcpy(handle, &content, sizeof(content));
+    return Valid(emulator.memory.Export(pointer));
+  });
 }
 
 cudaError_t cudaIpcOpenMemHandle(void** pointer, cudaIpcMemHandle_t handle, unsigned /*flags*/) {
-  if (!Admit()) return cudaErrorUnknown;
-  std::memcpy(static_cast<void*>(pointer), &handle, sizeof(*pointer));
-  return Valid(emulator.memory.KindOf(*pointer) == Kind::kExported);
+  return Serve([&](Call& call) {
+    simt::IpcHandle content{};
+    std::memcpy(&content, &handle, sizeof(content));
+    if (!call.host().peer_access || content.process != getpid()) {
+      return cudaErrorPeerAccessUnsupported;
+    }
+    *pointer = content.address;
+    return Valid(emulator.memory.KindOf(*pointer) == Kind::kExported);
+  });
 }
 
-cudaError_t cudaIpcCloseMemHandle(void* /*pointer*/) {
-  return Admit() ? cudaSuccess : cudaErrorUnknown;
+cudaError_t cudaIpcCloseMemHandle(void* pointer) {
+  return Serve([&](Call&) { return Valid(emulator.memory.KindOf(pointer) == Kind::kExported); });
 }

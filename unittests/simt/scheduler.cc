@@ -1,16 +1,25 @@
 #include "unittests/simt/scheduler.h"
 
 #include <algorithm>
+#include <chrono>
 #include <numeric>
+#include <thread>
 #include <utility>
 
 #include "unittests/simt/fatal.h"
+
+void CUstream_st::Retire() {
+  if (!grids.empty()) grids.back().finished.Observe();
+  grids.clear();
+  finished = 0;
+}
 
 namespace simt {
 namespace {
 
 constexpr int64_t kShortestPause = 1000;
 constexpr int64_t kLongestPause = int64_t{24} * 3600 * 1000 * 1000 * 1000;
+constexpr int kMostNaps = 500;
 
 }  // namespace
 
@@ -18,6 +27,19 @@ void Scheduler::Configure(unsigned seed, int resident_blocks) {
   world_.random.seed(seed);
   resident_blocks_ = resident_blocks;
   for (Stream& stream : streams_) stream.speed = 1;
+}
+
+Stream* Scheduler::CreateStream(const void* owner) {
+  streams_.emplace_back().owner = owner;
+  return &streams_.back();
+}
+
+std::vector<Stream*> Scheduler::StreamsOf(const void* owner) {
+  std::vector<Stream*> found;
+  for (Stream& stream : streams_) {
+    if (stream.owner == owner) found.push_back(&stream);
+  }
+  return found;
 }
 
 void Scheduler::DestroyStream(Stream* stream) {
@@ -39,29 +61,26 @@ void Scheduler::Enqueue(Stream* stream, unsigned blocks, unsigned threads,
   grid.launched.Signal();
 }
 
-void Scheduler::Finish(Stream* stream) {
-  if (stream->grids.empty()) return;
-  int64_t pause = kShortestPause;
-  uint64_t news_after_pause = 0;
-  while (stream->grids.back().unfinished > 0) {
-    for (Stream& any : streams_) LoadBlocks(&any);
-    if (Multiprocessor* chosen = Choose()) {
-      chosen->Advance();
-      continue;
-    }
-    // Every thread sleeps, so only a deadline can help.
-    pause = world_.news == news_after_pause ? 2 * pause : kShortestPause;
-    if (pause > kLongestPause) Fatal("deadlock: every resident block has been spinning for a day");
-    world_.nanoseconds += pause;
-    news_after_pause = ++world_.news;
+bool Scheduler::Step() {
+  for (Stream& stream : streams_) LoadBlocks(&stream);
+  if (Multiprocessor* chosen = Choose()) {
+    chosen->Advance();
+    return true;
   }
-  stream->grids.back().finished.Observe();
-  stream->grids.clear();
-  stream->finished = 0;
-}
-
-void Scheduler::FinishAll() {
-  for (Stream& stream : streams_) Finish(&stream);
+  const auto idle = [](const Stream& stream) { return stream.idle(); };
+  if (std::all_of(streams_.begin(), streams_.end(), idle)) return false;
+  // Every thread sleeps, so only a deadline can help.
+  pause_ = world_.news == news_after_pause_ ? 2 * pause_ : kShortestPause;
+  if (pause_ > kLongestPause) {  // or a thread of the host, which needs real time
+    if (++naps_ > kMostNaps) Fatal("deadlock: every resident block has been spinning for days");
+    pause_ = kLongestPause;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  } else {
+    naps_ = 0;
+  }
+  world_.nanoseconds += pause_;
+  news_after_pause_ = ++world_.news;
+  return true;
 }
 
 void Scheduler::LoadBlocks(Stream* stream) {

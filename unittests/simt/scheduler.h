@@ -12,6 +12,12 @@ struct CUstream_st {
   size_t finished = 0;
   std::vector<simt::Multiprocessor*> multiprocessors;
   unsigned speed = 1;
+  const void* owner = nullptr;
+  bool capturing = false;
+
+  bool idle() const { return grids.empty() || grids.back().unfinished == 0; }
+  // The host has seen that it is idle.
+  void Retire();
 };
 
 namespace simt {
@@ -25,14 +31,14 @@ class Scheduler {
   int resident_blocks() const { return resident_blocks_; }
   World& world() { return world_; }
 
-  Stream* CreateStream() { return &streams_.emplace_back(); }
+  Stream* CreateStream(const void* owner);
+  std::vector<Stream*> StreamsOf(const void* owner);
   // It must be idle.
   void DestroyStream(Stream* stream);
 
   void Enqueue(Stream* stream, unsigned blocks, unsigned threads, std::function<void()> body);
-  // Other streams advance meanwhile.
-  void Finish(Stream* stream);
-  void FinishAll();
+  // Runs a few warps, or lets time pass if all are asleep. False if no stream has work.
+  bool Step();
 
  private:
   void LoadBlocks(Stream* stream);
@@ -40,6 +46,9 @@ class Scheduler {
 
   World world_;
   int resident_blocks_ = 2;
+  int64_t pause_ = 0;
+  int naps_ = 0;
+  uint64_t news_after_pause_ = 0;
   std::list<Stream> streams_;
   std::vector<Multiprocessor*> spare_;
 };

@@ -2,10 +2,11 @@
 // the CPU. This header is what tests steer it with. See docs/cuda.md for what it can and cannot see.
 //
 // Work is queued, and runs only while the host waits for it. One CUDA thread runs at a time, chosen
-// by a seeded generator, so a seed replays exactly. One host thread may use the emulator.
+// by a seeded generator, so a seed replays exactly.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #pragma GCC visibility push(default)
 namespace simt {
@@ -13,7 +14,20 @@ namespace simt {
 // Each stream behaves as a GPU of its own, with room for `resident_blocks` blocks at a time.
 void Configure(unsigned seed, int resident_blocks);
 
-// Since the process started.
+// For kernels behind another library's CPU tensors. From now on any address counts as device
+// memory, and queued work finishes before the call that queued it returns. Any thread may call.
+void UseHostMemory();
+
+// Calls `wait`, in which the thread sleeps. It is the place to let go of an interpreter's lock.
+using Blocker = std::function<void(const std::function<void()>& wait)>;
+
+// Runs body(rank) for each rank, as if each were a process with a GPU. They are threads, of which
+// one runs at a time, until it waits. `body` must not throw.
+void RunRanks(int ranks, const std::function<void(int)>& body, const Blocker& blocker);
+// Lets the other ranks and all GPUs run. `ready` must not call the emulator.
+void WaitUntil(const std::function<bool()>& ready);
+
+// The rest is about the calling rank.
 struct Counters {
   int64_t calls = 0;  // of the runtime API, launches included
   int64_t launches = 0;
@@ -25,8 +39,12 @@ struct Counters {
 
 Counters ReadCounters();
 
-// Lets `calls` calls of the runtime API succeed, and makes the next one fail.
+// Lets `calls` calls of the runtime API succeed, and makes the next one fail. Negative: none fails.
 void FailAfter(int64_t calls);
+void DenyPeerAccess();
+
+// For an instrumented kernel, which cannot itself be running the emulator's code.
+bool IsDeviceMemory(const void* address);
 
 }  // namespace simt
 #pragma GCC visibility pop

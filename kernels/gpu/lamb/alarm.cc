@@ -6,8 +6,12 @@
 
 namespace paddle_ext::gpu {
 
+int64_t LambAlarm::skipped_in_a_row() const {
+  return __atomic_load_n(&words_->skipped_in_a_row, __ATOMIC_RELAXED);
+}
+
 void LambAlarm::ThrowIfRaised() {
-  const uint64_t word = __atomic_exchange_n(word_.get(), 0, __ATOMIC_RELAXED);
+  const uint64_t word = __atomic_exchange_n(&words_->complaint, 0, __ATOMIC_RELAXED);
   const auto cause = static_cast<Cause>(word >> 32);
   const auto value_bits = static_cast<uint32_t>(word);
   float value = 0;

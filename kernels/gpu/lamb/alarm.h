@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kernels/gpu/pinned.h"
+#include "kernels/gpu/memory.h"
 
 namespace paddle_ext::gpu {
 
@@ -17,12 +17,19 @@ class LambAlarm {
     return static_cast<uint64_t>(cause) << 32 | value_bits;
   }
 
-  uint64_t* word() const { return word_.get(); }
+  struct Words {
+    uint64_t complaint;
+    int64_t skipped_in_a_row;
+  };
+
+  Words* words() const { return words_.get(); }
+  // As of the last step that has run, of those that count their skips. Does not wait.
+  int64_t skipped_in_a_row() const;
   // And lowers it. Does not wait for steps that are still queued.
   void ThrowIfRaised();
 
  private:
-  Pinned<uint64_t> word_ = MakePinned<uint64_t>();
+  Pinned<Words> words_ = MakePinned<Words>();
 };
 
 }  // namespace paddle_ext::gpu

@@ -66,7 +66,7 @@ std::unique_ptr<lamb::Backend> MakeLambBackend(const lamb::Problem& problem, Spa
                                                LambAlarm* alarm, Stream stream) {
   alarm->ThrowIfRaised();
   Workspace arrays(workspace);
-  const LambPlan plan = PlanLamb(problem, alarm->word(), &arrays);
+  const LambPlan plan = PlanLamb(problem, alarm->words(), &arrays);
   arrays.Upload(stream);
   return std::make_unique<GpuBackend>(problem, plan, stream);
 }

@@ -10,6 +10,12 @@
 namespace paddle_ext::gpu {
 namespace {
 
+// Relaxed: the word is the whole message.
+template <typename Word>
+__device__ void TellHost(Word* word, Word value) {
+  cuda::atomic_ref<Word, cuda::thread_scope_system>(*word).store(value, cuda::memory_order_relaxed);
+}
+
 // Zero when both are usable.
 __device__ uint64_t ComplaintAboutScalars(const LambPlan& plan) {
   const float rate = *plan.learning_rate;
@@ -62,6 +68,7 @@ __device__ bool JudgeGrads(const LambPlan& plan) {
   if (plan.skipped_steps != nullptr) {
     plan.skipped_steps[0] += taken ? 0 : 1;
     plan.skipped_steps[1] = taken ? 0 : plan.skipped_steps[1] + 1;
+    TellHost(&plan.alarm->skipped_in_a_row, plan.skipped_steps[1]);
   }
   if (taken) ++*plan.step;
   return taken;
@@ -105,10 +112,7 @@ __global__ void __launch_bounds__(kThreads) MeasureKernel(const __grid_constant_
   const double squares = SumTileSquares(plan, Extent::kShard);
   if (ThreadIndex() == 0) {
     const uint64_t complaint = ComplaintAboutScalars(plan);
-    if (complaint != 0) {  // relaxed: the word is the whole message
-      cuda::atomic_ref<uint64_t, cuda::thread_scope_system>(*plan.alarm)
-          .store(complaint, cuda::memory_order_relaxed);
-    }
+    if (complaint != 0) TellHost(&plan.alarm->complaint, complaint);
     // The sum over ranks takes an infinity to all of them.
     const bool refused = complaint != 0 || SkipRequested(plan);
     plan.measures[0] = refused ? std::numeric_limits<double>::infinity() : squares;

@@ -29,7 +29,7 @@ std::vector<int> NormSlots(const lamb::Problem& problem, int split_count) {
 
 }  // namespace
 
-LambPlan PlanLamb(const lamb::Problem& problem, uint64_t* alarm, Workspace* workspace) {
+LambPlan PlanLamb(const lamb::Problem& problem, LambAlarm::Words* alarm, Workspace* workspace) {
   const std::vector<Param>& params = problem.params;
   LambPlan plan{};
   plan.options = problem.options;

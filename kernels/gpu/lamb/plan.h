@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "kernels/gpu/lamb/alarm.h"
 #include "kernels/gpu/tiles.h"
 #include "kernels/gpu/workspace.h"
 #include "kernels/lamb/step.h"
@@ -44,7 +45,7 @@ struct LambPlan {
   float* grad_norm;
   int64_t* skipped_steps;
 
-  uint64_t* alarm;
+  LambAlarm::Words* alarm;
   int param_count;
   int split_count;
 
@@ -84,6 +85,6 @@ struct LambPlan {
 };
 
 // The tables are staged in `workspace`, not yet uploaded.
-LambPlan PlanLamb(const lamb::Problem& problem, uint64_t* alarm, Workspace* workspace);
+LambPlan PlanLamb(const lamb::Problem& problem, LambAlarm::Words* alarm, Workspace* workspace);
 
 }  // namespace paddle_ext::gpu

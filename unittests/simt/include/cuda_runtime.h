@@ -19,10 +19,10 @@
 #define __builtin_assume(condition) static_cast<void>(0)
 #endif
 
-#define threadIdx (simt::Here().thread)
-#define blockIdx (simt::Here().block)
-#define blockDim (simt::Here().threads)
-#define gridDim (simt::Here().blocks)
+inline constexpr simt::BuiltIn<&simt::Position::thread> threadIdx;
+inline constexpr simt::BuiltIn<&simt::Position::block> blockIdx;
+inline constexpr simt::BuiltIn<&simt::Position::threads> blockDim;
+inline constexpr simt::BuiltIn<&simt::Position::blocks> gridDim;
 
 struct dim3 {
   dim3(unsigned x = 1) : x(x) {}
@@ -38,9 +38,13 @@ enum cudaError_t {
   cudaErrorInvalidValue = 1,
   cudaErrorMemoryAllocation = 2,
   cudaErrorInvalidConfiguration = 9,
+  cudaErrorPeerAccessUnsupported = 217,
+  cudaErrorNotReady = 600,
   cudaErrorUnknown = 999
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed = 2 };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 16 };
 
 constexpr unsigned cudaHostAllocPortable = 1;
@@ -49,6 +53,7 @@ constexpr unsigned cudaIpcMemLazyEnablePeerAccess = 1;
 constexpr unsigned cudaStreamNonBlocking = 1;
 
 using cudaStream_t = CUstream_st*;
+using cudaGraph_t = struct CUgraph_st*;
 
 struct cudaIpcMemHandle_t {
   char reserved[64];
@@ -63,7 +68,9 @@ struct cudaLaunchConfig_t {
 #pragma GCC visibility push(default)
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetLastError();
+cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaMalloc(void** pointer, size_t bytes);
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags);
@@ -74,6 +81,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamQuery(cudaStream_t stream);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* pointer);
 cudaError_t cudaIpcOpenMemHandle(void** pointer, cudaIpcMemHandle_t handle, unsigned flags);

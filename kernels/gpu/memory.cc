@@ -1,8 +1,16 @@
-#include "kernels/gpu/pinned.h"
+#include "kernels/gpu/memory.h"
 
 #include "kernels/gpu/check.h"
 
 namespace paddle_ext::gpu {
+
+DeviceMemory AllocateDevice(int64_t bytes) {
+  void* memory = nullptr;
+  Check(cudaMalloc(&memory, bytes), "allocate device memory");
+  return DeviceMemory(static_cast<char*>(memory));
+}
+
+void FreeDevice::operator()(void* memory) const { Dismiss(cudaFree(memory)); }
 
 void* AllocatePinned(size_t bytes) {
   void* memory = nullptr;

@@ -1,0 +1,265 @@
+#include "kernels/gpu/comm/group.h"
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "kernels/gpu/check.h"
+#include "kernels/gpu/comm/launches.h"
+#include "kernels/gpu/comm/peers.h"
+#include "kernels/gpu/comm/vendor_route.h"
+#include "kernels/gpu/comm/watchdog.h"
+
+namespace paddle_ext::gpu {
+namespace {
+
+using comm::Collective;
+using comm::Kind;
+using comm::Route;
+
+constexpr int64_t kMegabyte = 1'000'000;
+
+// Exclusive use of the group. A call that is refused here has sent nothing.
+class Use {
+ public:
+  explicit Use(std::atomic<bool>* busy) : busy_(*busy) {
+    if (busy_.exchange(true, std::memory_order_acquire)) {
+      Fail<std::runtime_error>(
+          "another collective is in progress on this group, and concurrent calls have no order "
+          "that all ranks agree on. Give each thread a group of its own");
+    }
+  }
+  ~Use() { busy_.store(false, std::memory_order_release); }
+  Use(const Use&) = delete;
+  Use& operator=(const Use&) = delete;
+
+ private:
+  std::atomic<bool>& busy_;
+};
+
+int64_t WholeWords(int64_t bytes) { return (bytes + kWordBytes - 1) / kWordBytes * kWordBytes; }
+
+int64_t OutputBytes(const Collective& call, int ranks) {
+  if (call.kind == Kind::kAllGather) return call.bytes() * ranks;
+  return call.kind == Kind::kReduceScatter ? call.bytes() / ranks : call.bytes();
+}
+
+void RequireValid(const Collective& call, int ranks) {
+  const bool reduces = call.kind == Kind::kAllReduce || call.kind == Kind::kReduceScatter;
+  const bool splits = call.kind == Kind::kReduceScatter || call.kind == Kind::kAllToAll;
+  if (reduces && call.element == Element::kByte) Fail<TypeError>("bytes cannot be reduced");
+  if (splits && (call.split_axis >= call.ndim || call.dims[call.split_axis] % ranks != 0)) {
+    Fail(Name(call.kind), " cannot split axis ", +call.split_axis, " among ", ranks, " ranks");
+  }
+}
+
+}  // namespace
+
+// Published for kernels of the same design on NVLink. They have not been measured with ours.
+comm::Thresholds GpuThresholds(int ranks) {
+  if (ranks == 2) return {16 * kMegabyte, 16 * kMegabyte};
+  if (ranks == 4) return {kMegabyte - 1, 8 * kMegabyte};
+  if (ranks == 6 || ranks == 8) return {kMegabyte / 2 - 1, 8 * kMegabyte};
+  return {0, 0};
+}
+
+struct GpuGroup::Connection {
+  Connection(Vendor* vendor, int64_t staging_bytes, Stream stream)
+      : report(vendor->size(), stream), watchdog(vendor, &report) {
+    const int ranks = vendor->size();
+    constexpr int64_t kLeastPart = 256;  // holds a call, and what ranks exchange to connect
+    const int64_t part = WholeWords(std::max(staging_bytes / ranks, kLeastPart));
+    memory = AllocateDevice(2 * part * ranks);
+    staging = {memory.get(), memory.get() + part * ranks, part};
+  }
+
+  Report report;
+  Watchdog watchdog;
+  DeviceMemory memory;
+  Staging staging{};
+  std::optional<Peers> peers;
+  comm::Router router;
+  Ticket next_ticket = 1;
+};
+
+GpuGroup::GpuGroup(std::unique_ptr<Vendor> vendor, std::vector<int> names, comm::Settings* settings,
+                   Stream stream, GroupCapacity capacity)
+    : vendor_(std::move(vendor)),
+      names_(std::move(names)),
+      settings_(settings),
+      stream_(stream),
+      capacity_(capacity) {
+  if (static_cast<int>(names_.size()) != size()) {
+    Fail("a group of ", size(), " ranks got ", names_.size(), " names");
+  }
+  if (capacity_.outbox_bytes <= 0) {
+    capacity_.outbox_bytes = std::max(GpuThresholds(size()).two_shot, kMegabyte);
+  }
+}
+
+GpuGroup::~GpuGroup() {
+  if (!connection_) return;
+  try {
+    if (failure_.empty()) Guard([&] { Wait(); });
+    SayFarewell();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is nobody to tell
+  }
+  Dismiss(cudaStreamSynchronize(stream_));  // before its kernels' memory is unmapped
+}
+
+void GpuGroup::Run(const Collective& call, const void* input, void* output) {
+  const Use use(&busy_);
+  RequireValid(call, size());
+  RefuseGraphCapture("a collective", stream_);
+  Guard([&] { Connect(); });
+  Collective routed = call;
+  routed.route = Choose(call, nullptr);
+  Guard([&] {
+    const auto leash = connection_->watchdog.Leash();
+    RequireNoReport();
+    Dispatch(routed, input, output);
+  });
+}
+
+Route GpuGroup::Explain(const Collective& call, std::string* reason) {
+  const Use use(&busy_);
+  Guard([&] { Connect(); });
+  return Choose(call, reason);
+}
+
+void GpuGroup::SetStream(Stream stream) {
+  const Use use(&busy_);
+  if (stream != stream_ && connection_) Guard([&] { Wait(); });
+  stream_ = stream;
+}
+
+void GpuGroup::ThrowIfFailed() {
+  const Use use(&busy_);
+  Guard([] {});
+}
+
+void GpuGroup::Synchronize() {
+  const Use use(&busy_);
+  Guard([&] { Wait(); });
+}
+
+// Any error ends the group, as its ranks may no longer be at the same call.
+template <typename Body>
+void GpuGroup::Guard(const Body& body) {
+  if (!failure_.empty()) {
+    Fail<std::runtime_error>("the group cannot be used after an earlier error: ", failure_);
+  }
+  try {
+    RequireNoReport();
+    body();
+  } catch (const std::exception& error) {
+    failure_ = error.what();
+    connection_ ? connection_->watchdog.AbortVendor() : vendor_->Abort();
+    SayFarewell();
+    throw;
+  }
+}
+
+void GpuGroup::Connect() {
+  if (connection_) return;
+  connection_ = std::make_unique<Connection>(vendor_.get(), capacity_.staging_bytes, stream_);
+  const Staging& staging = connection_->staging;
+  const auto gather = [&](const void* own, void* all, int64_t bytes) {
+    Upload(staging.outgoing, own, bytes, stream_);
+    vendor_->AllGather(staging.outgoing, staging.incoming, bytes, stream_);
+    Wait();
+    Download(all, staging.incoming, bytes * size(), stream_);
+  };
+  connection_->peers.emplace(rank(), names_, WholeWords(capacity_.outbox_bytes), gather, stream_);
+  connection_->router = {connection_->peers->topology(), GpuThresholds(size())};
+}
+
+Route GpuGroup::Choose(const Collective& call, std::string* reason) const {
+  const Route route = connection_->router.Choose(call, settings_->forced_route, reason);
+  if (route == Route::kPaddle || call.kind == Kind::kAllReduce) return route;
+  if (reason != nullptr) *reason = "on GPUs, only all_reduce has kernels of its own";
+  return Route::kPaddle;
+}
+
+void GpuGroup::Dispatch(const Collective& call, const void* input, void* output) {
+  Connection& connection = *connection_;
+  const ReportView report = connection.report.view();
+  const auto meeting = [&](int rounds) {
+    constexpr double kForEver = 1e18;
+    const double patience = std::min(settings_->timeout_seconds * 1e9, kForEver);
+    const Ticket ticket = std::exchange(connection.next_ticket, connection.next_ticket + rounds);
+    return Meeting{call, connection.peers->view(), report, ticket, static_cast<int64_t>(patience)};
+  };
+
+  if (call.route != Route::kPaddle) {
+    const int64_t width = SizeOf(call.element);
+    const int64_t chunk = connection.peers->view().outbox_bytes / width;
+    for (int64_t begin = 0; begin == 0 || begin < call.size(); begin += chunk) {
+      const void* from = static_cast<const char*>(input) + begin * width;
+      const Span to =
+          Span{output, call.size(), call.element}.Part(begin, std::min(chunk, call.size() - begin));
+      if (call.route == Route::kOneShot) {
+        OneShot(meeting(1), from, to, stream_);
+      } else {
+        TwoShot(meeting(2), from, to, stream_);
+      }
+    }
+    return;
+  }
+
+  // The vendor compares nothing. Where there are mailboxes, ranks meet even if their routes differ.
+  const Staging& staging = connection.staging;
+  if (connection.peers->mapped()) {
+    Meet(meeting(1), stream_);
+  } else {
+    Upload(staging.outgoing, &call, sizeof(call), stream_);
+    vendor_->AllGather(staging.outgoing, staging.incoming, sizeof(call), stream_);
+    CompareCalls(reinterpret_cast<Collective*>(staging.incoming), size(), report, stream_);
+  }
+  RunThroughVendor(vendor_.get(), staging, call, input, output, stream_);
+  SpoilIfFailed(output, OutputBytes(call, size()), report, stream_);
+}
+
+void GpuGroup::RequireNoReport() const {
+  if (!connection_) return;
+  const std::string failure = connection_->report.Read(rank(), names_);
+  if (!failure.empty()) Fail<std::runtime_error>(failure);
+}
+
+void GpuGroup::Wait() const {
+  // A kernel's own deadline names the peer, so it gets to pass first.
+  constexpr double kGraceSeconds = 1;
+  constexpr std::chrono::milliseconds kEager{1};
+  const auto since = comm::Clock::now();
+  while (!IsIdle(stream_)) {
+    RequireNoReport();
+    const auto waited = comm::Clock::now() - since;
+    if (waited < kEager) continue;
+    if (settings_->interrupted != nullptr && settings_->interrupted(since)) {
+      Fail<std::runtime_error>("interrupted while waiting for the other ranks");
+    }
+    const double timeout = settings_->timeout_seconds;
+    if (std::chrono::duration<double>(waited).count() >= timeout + kGraceSeconds) {
+      Fail<std::runtime_error>("timed out after ", timeout, " s waiting for the other ranks",
+                               " (collectives.set_timeout changes the limit)");
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+  RequireNoReport();
+}
+
+void GpuGroup::SayFarewell() const noexcept {
+  if (!connection_ || !connection_->peers || !connection_->peers->mapped()) return;
+  try {
+    Leave(connection_->peers->view(), stream_);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers time out instead
+  }
+}
+
+void Divide(Span values, int ranks, Stream stream) {
+  if (values.size > 0) Combine(values.data, 1, values, Reduction::kMean, ranks, stream);
+}
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,54 @@
+// The collectives' kernels, one launch each.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/gpu/comm/mailbox.h"
+#include "kernels/gpu/comm/report.h"
+#include "kernels/gpu/stream.h"
+
+namespace paddle_ext::gpu {
+
+// What a kernel needs to meet its peers.
+struct Meeting {
+  comm::Collective call;
+  PeerView peers;
+  ReportView report;
+  Ticket ticket;        // of its first round
+  int64_t patience_ns;  // for each round
+};
+
+// all_reduce.cu: through the mailboxes. The output fits in an outbox, and may be the input.
+// One round.
+void OneShot(const Meeting& meeting, const void* input, Span output, Stream stream);
+// Two rounds.
+void TwoShot(const Meeting& meeting, const void* input, Span output, Stream stream);
+// One round, which only compares the calls.
+void Meet(const Meeting& meeting, Stream stream);
+// Ends the peers' waits for rounds that this rank has not posted.
+void Leave(const PeerView& peers, Stream stream);
+
+// staging.cu: around the vendor's calls.
+// Combines `count` arrays that lie one after another. A mean divides by `ranks`.
+void Combine(const void* arrays, int count, Span output, Reduction reduction, int ranks,
+             Stream stream);
+
+// A tensor cut into a part for each rank. Cut along a later axis, a part is several runs of bytes.
+struct Parts {
+  char* data;
+  int ranks;
+  int64_t bytes;  // of a part
+  int64_t run;
+
+  bool contiguous() const { return run == bytes; }
+};
+
+// Between bytes [begin, begin + bytes) of every part, and `packed`, where they follow each other.
+void PackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream);
+void UnpackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream);
+
+// Reports a mismatch unless all `calls` are equal.
+void CompareCalls(const comm::Collective* calls, int ranks, ReportView report, Stream stream);
+void SpoilIfFailed(void* output, int64_t bytes, ReportView report, Stream stream);
+
+}  // namespace paddle_ext::gpu

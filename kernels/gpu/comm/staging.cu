@@ -1,0 +1,104 @@
+#include "kernels/gpu/comm/launches.h"
+#include "kernels/gpu/comm/round.cuh"
+#include "kernels/gpu/comm/words.cuh"
+
+namespace paddle_ext::gpu {
+namespace {
+
+// Enough to fill any GPU. These kernels wait for nobody.
+constexpr int kMostStagingBlocks = 2048;
+
+template <typename Operation, typename T>
+__global__ void __launch_bounds__(kThreads)
+    CombineKernel(Operation operation, T* arrays, int count, WordArray<T> output) {
+  ForEachIndex(output.words(), [&](int64_t word) {
+    const auto load = [&](int i) {
+      return WordArray<T>{arrays + i * output.size, output.size}.Load(word);
+    };
+    output.Store(word, Fold(operation, count, load));
+  });
+}
+
+// In units, not bytes.
+struct Move {
+  int ranks;
+  int64_t run;
+  int64_t begin;
+  int64_t size;
+  bool packing;
+};
+
+template <typename Unit>
+__global__ void __launch_bounds__(kThreads) MoveKernel(Unit* tensor, Unit* packed, Move move) {
+  ForEachIndex(move.size, [&](int64_t i) {
+    const int64_t at = move.begin + i;
+    Unit* first = tensor + at / move.run * move.ranks * move.run + at % move.run;
+    for (int part = 0; part < move.ranks; ++part) {
+      Unit* in_tensor = first + part * move.run;
+      Unit* in_packed = packed + part * move.size + i;
+      *(move.packing ? in_packed : in_tensor) = *(move.packing ? in_tensor : in_packed);
+    }
+  });
+}
+
+void MoveParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, bool packing,
+               Stream stream) {
+  const uintptr_t offsets = reinterpret_cast<uintptr_t>(parts.data) |
+                            reinterpret_cast<uintptr_t>(packed) | parts.run | begin | bytes;
+  const auto move_as = [&](auto unit) {
+    using Unit = decltype(unit);
+    constexpr int64_t kUnit = sizeof(Unit);
+    const Move move{parts.ranks, parts.run / kUnit, begin / kUnit, bytes / kUnit, packing};
+    Launch(MoveKernel<Unit>, BlocksFor(move.size, kMostStagingBlocks), stream,
+           reinterpret_cast<Unit*>(parts.data), reinterpret_cast<Unit*>(packed), move);
+  };
+  if (offsets % sizeof(Word) == 0) return move_as(Word{});
+  if (offsets % sizeof(uint32_t) == 0) return move_as(uint32_t{});
+  if (offsets % sizeof(uint16_t) == 0) return move_as(uint16_t{});
+  move_as(uint8_t{});
+}
+
+__global__ void __launch_bounds__(kThreads)
+    CompareKernel(const comm::Collective* calls, int ranks, ReportView report) {
+  bool differs = false;
+  ForEachIndex(ranks, [&](int64_t rank) { differs |= !SameCall(calls[rank], calls[0]); });
+  if (__syncthreads_or(differs) == 0 || ThreadIndex() != 0 || HasFailed(report)) return;
+  for (int rank = 0; rank < ranks; ++rank) report.calls[rank] = calls[rank];
+  Announce(report, {Cause::kMismatch});
+}
+
+__global__ void __launch_bounds__(kThreads)
+    SpoilKernel(uint8_t* output, int64_t bytes, ReportView report) {
+  if (HasFailed(report)) ForEachIndex(bytes, [&](int64_t i) { output[i] = 0xFF; });
+}
+
+}  // namespace
+
+void Combine(const void* arrays, int count, Span output, Reduction reduction, int ranks,
+             Stream stream) {
+  VisitOperation(output, reduction, ranks, [&](auto operation, auto words) {
+    using T = typename decltype(operation)::Scalar;
+    Launch(CombineKernel<decltype(operation), T>, BlocksFor(words.words(), kMostStagingBlocks),
+           stream, operation, static_cast<T*>(const_cast<void*>(arrays)), count, words);
+  });
+}
+
+void PackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream) {
+  MoveParts(parts, begin, bytes, packed, /*packing=*/true, stream);
+}
+
+void UnpackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream) {
+  MoveParts(parts, begin, bytes, packed, /*packing=*/false, stream);
+}
+
+void CompareCalls(const comm::Collective* calls, int ranks, ReportView report, Stream stream) {
+  Launch(CompareKernel, 1, stream, calls, ranks, report);
+}
+
+// Few blocks, as nearly always they only start and end.
+void SpoilIfFailed(void* output, int64_t bytes, ReportView report, Stream stream) {
+  Launch(SpoilKernel, BlocksFor(WordCount(bytes), 8), stream, static_cast<uint8_t*>(output), bytes,
+         report);
+}
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,159 @@
+// Collectives move 128-bit words, and look inside them only to combine them.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <type_traits>
+
+#include "kernels/gpu/comm/mailbox.h"
+#include "kernels/gpu/packs.cuh"
+
+namespace paddle_ext::gpu {
+
+using Word = uint4;
+static_assert(sizeof(Word) == kWordBytes);
+
+constexpr int64_t WordCount(int64_t bytes) { return (bytes + kWordBytes - 1) / kWordBytes; }
+
+inline int BlocksFor(int64_t items, int most) {
+  return static_cast<int>(std::clamp<int64_t>((items + kThreads - 1) / kThreads, 1, most));
+}
+
+// The grid's threads share out [0, count), the same way in every grid of the same size.
+template <typename Body>
+__device__ void ForEachIndex(int64_t count, const Body& body) {
+  const int64_t stride = int64_t{gridDim.x} * kThreads;
+  for (int64_t i = int64_t{BlockIndex()} * kThreads + ThreadIndex(); i < count; i += stride) {
+    body(i);
+  }
+}
+
+// A tensor as words. It need be aligned only to its elements, and its last word may be partial.
+template <typename T>
+struct WordArray {
+  static constexpr int kCount = kWordBytes / sizeof(T);
+  using Elements = std::array<T, kCount>;
+
+  T* data;
+  int64_t size;
+
+  constexpr int64_t words() const { return (size + kCount - 1) / kCount; }
+
+  __device__ Word Load(int64_t word) const {
+    if (IsWhole(word)) return reinterpret_cast<const Word*>(data)[word];
+    Elements elements{};
+    for (int i = 0; i < kCount; ++i) {
+      if (word * kCount + i < size) elements[i] = data[word * kCount + i];
+    }
+    return BitCast<Word>(elements);
+  }
+
+  __device__ void Store(int64_t word, Word value) const {
+    if (IsWhole(word)) {
+      reinterpret_cast<Word*>(data)[word] = value;
+      return;
+    }
+    const auto elements = BitCast<Elements>(value);
+    for (int i = 0; i < kCount; ++i) {
+      if (word * kCount + i < size) data[word * kCount + i] = elements[i];
+    }
+  }
+
+ private:
+  __device__ bool IsWhole(int64_t word) const {
+    return reinterpret_cast<uintptr_t>(data) % kWordBytes == 0 && (word + 1) * kCount <= size;
+  }
+};
+
+// A sum of integers wraps. Their mean cannot overflow, and is rounded toward zero.
+template <typename T>
+struct Adder {
+  using Scalar = T;
+  using Total = std::conditional_t<std::is_same_v<T, int64_t>, __int128,
+                                   std::conditional_t<std::is_integral_v<T>, int64_t, Widened<T>>>;
+
+  int divisor;
+
+  __device__ Total Add(Total total, Total value) const { return total + value; }
+  __device__ Total Finish(Total total) const {
+    return divisor == 1 ? total : total / static_cast<Total>(divisor);
+  }
+};
+
+// A NaN wins over any number.
+template <typename T>
+struct Chooser {
+  using Scalar = T;
+  using Total = Widened<T>;
+
+  bool largest;
+
+  __device__ Total Add(Total best, Total value) const {
+    // NOLINTNEXTLINE(misc-redundant-expression): it finds a NaN
+    return (largest ? value > best : value < best) || value != value ? value : best;
+  }
+  __device__ Total Finish(Total best) const { return best; }
+};
+
+// Combines load(0) to load(count - 1) in order, as the CPU does.
+template <typename Operation, typename Load>
+__device__ Word Fold(const Operation& operation, int count, const Load& load) {
+  using T = typename Operation::Scalar;
+  using Elements = typename WordArray<T>::Elements;
+  std::array<typename Operation::Total, WordArray<T>::kCount> totals{};
+  for (int first = 0; first < count; first += kMostPeers) {
+    // All loads are issued before any is used, so that their trips to the peers overlap.
+    std::array<Word, kMostPeers> words{};
+#pragma unroll
+    for (int i = 0; i < kMostPeers; ++i) {
+      if (first + i < count) words[i] = load(first + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kMostPeers; ++i) {
+      if (first + i >= count) break;
+      const auto values = BitCast<Elements>(words[i]);
+      for (size_t k = 0; k < totals.size(); ++k) {
+        totals[k] = first + i == 0 ? Widen(values[k]) : operation.Add(totals[k], Widen(values[k]));
+      }
+    }
+  }
+  Elements result;
+#pragma unroll
+  for (size_t k = 0; k < totals.size(); ++k) {
+    result[k] = Narrow<T>(static_cast<Widened<T>>(operation.Finish(totals[k])));
+  }
+  return BitCast<Word>(result);
+}
+
+// Calls visit(operation, output as a WordArray), on the host.
+template <typename Visitor>
+void VisitOperation(Span output, Reduction reduction, int ranks, const Visitor& visit) {
+  const auto visit_as = [&](auto zero) {
+    using T = decltype(zero);
+    const WordArray<T> words{static_cast<T*>(output.data), output.size};
+    if (reduction == Reduction::kSum || reduction == Reduction::kMean) {
+      visit(Adder<T>{reduction == Reduction::kMean ? ranks : 1}, words);
+    } else {
+      visit(Chooser<T>{reduction == Reduction::kMax}, words);
+    }
+  };
+  switch (output.element) {
+    case Element::kFloat16:
+      return visit_as(__half{});
+    case Element::kBFloat16:
+      return visit_as(__nv_bfloat16{});
+    case Element::kFloat32:
+      return visit_as(float{});
+    case Element::kFloat64:
+      return visit_as(double{});
+    case Element::kInt32:
+      return visit_as(int32_t{});
+    case Element::kInt64:
+      return visit_as(int64_t{});
+    case Element::kByte:
+      break;
+  }
+  Fail<TypeError>("bytes cannot be reduced");
+}
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,20 @@
+# Listed apart, because the emulator of the tests compiles the same files.
+set(PADDLE_EXT_GPU_SOURCES
+  comm/all_reduce.cu
+  comm/group.cc
+  comm/peers.cc
+  comm/report.cc
+  comm/staging.cu
+  comm/vendor_route.cc
+  comm/watchdog.cc
+  convert.cu
+  lamb/alarm.cc
+  lamb/backend.cc
+  lamb/decisions.cu
+  lamb/gradients.cu
+  lamb/plan.cc
+  lamb/update.cu
+  memory.cc
+  stream.cc
+  workspace.cc)
+list(TRANSFORM PADDLE_EXT_GPU_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)

@@ -1,0 +1,51 @@
+#include "kernels/gpu/stream.h"
+
+#include <algorithm>
+
+#include "kernels/gpu/check.h"
+
+namespace paddle_ext::gpu {
+
+void Upload(void* device, const void* host, int64_t bytes, Stream stream) {
+  // CUDA takes a copy of pageable memory at once, and up to this size never waits for the stream.
+  constexpr int64_t kLargestAsynchronousCopy = int64_t{64} << 10;
+  for (int64_t at = 0; at < bytes; at += kLargestAsynchronousCopy) {
+    Check(cudaMemcpyAsync(static_cast<char*>(device) + at, static_cast<const char*>(host) + at,
+                          std::min(kLargestAsynchronousCopy, bytes - at), cudaMemcpyHostToDevice,
+                          stream),
+          "copy to the device");
+  }
+}
+
+void Copy(void* to, const void* from, int64_t bytes, Stream stream) {
+  if (bytes == 0 || to == from) return;
+  Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream), "copy on the device");
+}
+
+void Download(void* host, const void* device, int64_t bytes, Stream stream) {
+  if (bytes == 0) return;
+  Check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream), "copy to the host");
+  Synchronize(stream);
+}
+
+void Synchronize(Stream stream) { Check(cudaStreamSynchronize(stream), "finish a stream"); }
+
+bool IsIdle(Stream stream) {
+  const cudaError_t status = cudaStreamQuery(stream);
+  if (status == cudaErrorNotReady) {
+    Dismiss(status);
+    return false;
+  }
+  Check(status, "finish a stream");
+  return true;
+}
+
+void RefuseGraphCapture(const char* what, Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  Check(cudaStreamIsCapturing(stream, &status), "inspect a stream");
+  if (status != cudaStreamCaptureStatusNone) {
+    Fail<std::runtime_error>(what, " cannot be captured in a CUDA graph. Call it outside the graph");
+  }
+}
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,207 @@
+"""Every route gives the bits that the CPU's collectives do."""
+
+import itertools
+
+import harness
+import numpy as np
+import pytest
+from support import collectives as expected
+from support import reference
+from support.gpu.calls import all_reduce, call_of, launch
+from support.gpu.device import Counting, emulator
+
+COMBINATIONS = list(itertools.product(expected.DTYPES, expected.REDUCTIONS))
+
+
+def ranks_from(*counts):
+    return [pytest.param(n, marks=[pytest.mark.large] * (n > 4)) for n in counts]
+
+
+def queued_all_reduces(rank, routes, outbox):
+    """No rank waits between its calls, so a fast one gets as far ahead as the protocol lets it."""
+    group, random, pending = rank.group(outbox=outbox), np.random.default_rng(rank.count), []
+    for seed, (dtype, reduction) in enumerate(COMBINATIONS):
+        rank.settings.force(routes[random.integers(len(routes))])
+        size = int(random.choice([0, 1, random.integers(2, 70), *random.integers(70, 6000, 3)]))
+        inputs = expected.inputs(seed, rank.count, size, dtype)
+        # Ranks need not agree on alignment, or on working in place.
+        source = rank.device.put(inputs[rank.index], offset=(seed + rank.index) % 3 // 2)
+        target = source if (seed + rank.index) % 2 else rank.device.empty(size, dtype, seed % 5 // 4)
+        group.run(call_of("all_reduce", inputs[0], reduction), source.address, target.address)
+        pending.append((target, expected.all_reduce(inputs, reduction)))
+    group.synchronize()
+    for target, result in pending:
+        expected.assert_identical(target.read(), result)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("ranks", ranks_from(2, 3, 4, 5, 6, 7, 8))
+def test_all_reduce_by_our_kernels(on_ranks, ranks):
+    on_ranks(ranks, queued_all_reduces, ["one_shot", "two_shot"], 1 << 15)
+
+
+@pytest.mark.parametrize("ranks", ranks_from(2, 3, 9))
+def test_all_reduce_through_the_vendor(on_ranks, ranks):
+    on_ranks(ranks, queued_all_reduces, ["paddle"], 16)
+
+
+def special_values(rank):
+    group = rank.group()
+    rows = [[np.nan, 1, np.inf, -0.0, 60000, 1e-7], [1, np.nan, -np.inf, -0.0, 60000, 1e-7]]
+    for route, dtype in itertools.product(["one_shot", "two_shot", "paddle"], expected.FLOATS):
+        rank.settings.force(route)
+        inputs = [reference.stored(row, dtype) for row in rows]
+        for reduction in expected.REDUCTIONS:
+            got = reference.loaded(all_reduce(rank, group, inputs[rank.index], reduction).read())
+            result = reference.loaded(expected.all_reduce(inputs, reduction))
+            np.testing.assert_array_equal(got, result)
+            assert np.signbit(got[3])
+        rank.device.free_all()
+
+
+@pytest.mark.peers
+def test_nan_wins_and_a_half_mean_does_not_overflow(on_ranks):
+    on_ranks(2, special_values)
+
+
+def other_collectives(rank):
+    group, count, own = rank.group(staging=512 * rank.count), rank.count, rank.index
+    shapes = [(count, 2 * count, 3 * count), (8 * count, 16 * count), (count, 0)]
+    cases = [(s, a) for s in shapes for a in itertools.product(range(len(s)), repeat=2)]
+    for seed, (shape, (split, concat)) in enumerate(cases):
+        dtype, reduction = COMBINATIONS[7 * seed % len(COMBINATIONS)]
+        inputs = expected.inputs(seed, count, shape, dtype)
+        results = {
+            "reduce_scatter": expected.reduce_scatter(inputs, own, split, reduction),
+            "all_gather": expected.all_gather(inputs, concat),
+            "all_to_all": expected.all_to_all(inputs, own, split, concat),
+        }
+        for kind, result in results.items():
+            call = call_of(kind, inputs[own], reduction, split, concat)
+            got = launch(rank, group, call, inputs[own], result.size, offset=seed % 2).read()
+            expected.assert_identical(got.reshape(result.shape), result)
+        rank.device.free_all()
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_other_collectives_along_every_axis(on_ranks, ranks):
+    on_ranks(ranks, other_collectives)
+
+
+def in_place(rank):
+    group, size = rank.group(staging=1024), 333
+    for dtype in ("float32", "bfloat16"):
+        inputs = expected.inputs(0, rank.count, size * rank.count, dtype)
+        whole = rank.device.put(inputs[rank.index])
+        own = whole.part(rank.index * size, size)
+        group.run(call_of("reduce_scatter", inputs[0], "mean"), whole.address, own.address)
+        group.run(call_of("all_gather", inputs[0][:size]), own.address, whole.address)
+        expected.assert_identical(whole.read(), expected.all_reduce(inputs, "mean"))
+    text = rank.device.put(np.full(7, rank.index + 1, "uint8"))
+    group.run(call_of("broadcast", text.read()), text.address, text.address)
+    assert text.read().tolist() == [1] * 7
+
+
+def test_in_place_forms(on_ranks):
+    on_ranks(3, in_place)
+
+
+@pytest.mark.parametrize("dtype", expected.FLOATS)
+def test_divide(device, dtype):
+    (values,) = expected.inputs(0, 1, 1001, dtype)
+    array = device.put(values)
+    harness.divide(array.span, 3, device.stream)
+    zeros = np.zeros_like(values)
+    expected.assert_identical(array.read(), expected.all_reduce([values, zeros, zeros], "mean"))
+
+
+def routes(rank, limits):
+    group = rank.group()
+    for size, route in limits.items():
+        assert group.explain(harness.Collective("all_reduce", "float16", [size // 2], "sum", 0, 0))[0] == route
+    route, reason = group.explain(call_of("all_gather", np.zeros(1)))
+    assert (route, reason) == ("paddle", "on GPUs, only all_reduce has kernels of its own")
+
+
+BEYOND_ONE_SHOT = {8_000_000: "two_shot", 8_000_002: "paddle"}
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("ranks", "limits"),
+    [
+        (2, {2: "one_shot", 16_000_000: "one_shot", 16_000_002: "paddle"}),
+        (3, {2: "paddle"}),
+        (4, {999_998: "one_shot", 1_000_000: "two_shot", **BEYOND_ONE_SHOT}),
+        (6, {499_998: "one_shot", 500_000: "two_shot", **BEYOND_ONE_SHOT}),
+        (8, {499_998: "one_shot", 500_000: "two_shot", **BEYOND_ONE_SHOT}),
+    ],
+)
+def test_thresholds(on_ranks, ranks, limits):
+    on_ranks(ranks, routes, limits)
+
+
+def at_the_threshold(rank):
+    group = rank.group(outbox=0, staging=1 << 20)
+    inputs = expected.inputs(0, rank.count, 1_000_000, "float64")
+    got = all_reduce(rank, group, inputs[rank.index]).read()
+    expected.assert_identical(got, expected.all_reduce(inputs, "sum"))
+    assert rank.vendor.calls == ["all_gather"] * 2  # to connect
+
+
+@pytest.mark.large
+@pytest.mark.peers
+def test_the_largest_two_shot_with_the_default_buffers(on_ranks):
+    on_ranks(4, at_the_threshold)
+
+
+def one_launch(rank):
+    group, values = rank.group(), np.ones(3000, "f")
+    array = all_reduce(rank, group, values)
+    for route in ("one_shot", "two_shot"):
+        rank.settings.force(route)
+        with Counting() as used:
+            group.run(call_of("all_reduce", values), array.address, array.address)
+        assert (used.launches, used.copies, used.synchronizations, used.allocations) == (1, 0, 0, 0)
+        assert used.on_default_stream == 0
+    assert (array.read() == 8).all()
+
+
+@pytest.mark.emulator
+@pytest.mark.peers
+def test_an_all_reduce_is_one_launch_and_never_waits(on_ranks):
+    on_ranks(2, one_launch)
+
+
+def without_peer_access(rank):
+    if rank.index == 1:
+        emulator.deny_peer_access()
+    group, values = rank.group(names=[10, 11]), np.ones(5, "f")
+    route, reason = group.explain(call_of("all_reduce", values))
+    assert route == "paddle"
+    assert reason.startswith("rank 11 has no access to a peer's GPU (peer access is not supported")
+    rank.settings.force("one_shot")
+    with pytest.raises(ValueError, match="one_shot was forced, but rank 11 has no access"):
+        all_reduce(rank, group, values)
+    rank.settings.force(None)
+    assert (all_reduce(rank, group, values).read() == 2).all()
+
+
+@pytest.mark.emulator
+@pytest.mark.peers
+def test_one_rank_without_peer_access_sends_all_to_the_vendor(on_ranks):
+    on_ranks(2, without_peer_access)
+
+
+def changing_streams(rank):
+    group, values, other = rank.group(), np.ones(5000, "f"), harness.create_stream()
+    array = all_reduce(rank, group, values)
+    for stream in (other, rank.device.stream):
+        group.set_stream(stream)
+        group.run(call_of("all_reduce", values), array.address, array.address)
+    assert (array.read() == 8).all()
+    harness.destroy_stream(other)
+
+
+def test_calls_stay_in_order_across_streams(on_ranks):
+    on_ranks(2, changing_streams)

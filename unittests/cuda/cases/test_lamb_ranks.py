@@ -1,0 +1,150 @@
+"""Sharded LAMB, against one float64 optimizer that gets the mean gradient."""
+
+import numpy as np
+import pytest
+from support import reference
+from support.gpu.device import Counting
+from support.gpu.optimizer import Optimizer
+
+# Shards cut through the large ones, and hold nothing of some others.
+SIZES = [5, 9000, 70, 1, 2500]
+
+
+class Run:
+    def __init__(self, rank, half="bfloat16", nshards=None, hierarchical=False, **options):
+        self.rank, self.random = rank, np.random.default_rng(0)
+        nshards = nshards or rank.count
+        node, shard = divmod(rank.index, nshards)
+        world = shards = rank.group()
+        self.members = range(node * nshards, (node + 1) * nshards)
+        if nshards < rank.count:
+            shards = rank.group(self.members) if nshards > 1 else None
+        replicas = rank.group(range(shard, rank.count, nshards)) if hierarchical else None
+        self.topology = (world, shards, replicas)
+
+        dtypes = [half, "float32", half, "float32", half]
+        weights = [reference.stored(self.random.standard_normal(n), d) for n, d in zip(SIZES, dtypes, strict=True)]
+        place = {"nranks": rank.count, "nshards": nshards, "shard": shard}
+        self.lamb = Optimizer(rank.device, weights, unit=8, **place, **options)
+        clip = options.get("max_grad_norm") if options.get("clip_after_reduce", True) else None
+        self.expected = reference.Lamb(list(map(reference.loaded, weights)), clip=clip)
+
+    def draw(self):
+        """Each rank's gradients. Their sums and means are exact even in bfloat16."""
+        count = self.rank.count
+        signs = [self.random.choice([-count / 16, count / 16], size) for size in SIZES]
+        return [[s * self.random.integers(1, 4, s.size) for s in signs] for _ in range(count)]
+
+    def step(self, grads):
+        return self.lamb.step(grads[self.rank.index], *self.topology)
+
+    def train(self, steps=2):
+        for _ in range(steps):
+            grads = self.draw()
+            assert not self.step(grads)
+            self.expected.step(mean(grads))
+        self.check()
+
+    def check(self, **tolerances):
+        def exchange(own):
+            return self.rank.exchange(own, self.members)
+
+        self.lamb.assert_matches(self.expected, exchange, **tolerances)
+        assert len(set(self.rank.exchange(b"".join(map(bytes, self.lamb.weights()))))) == 1
+
+
+def mean(grads):
+    present = [[g for g in by_rank if g is not None] for by_rank in zip(*grads, strict=True)]
+    return [sum(found) / len(grads) if found else None for found in present]
+
+
+def train(rank, options):
+    run = Run(rank, max_grad_norm=1, **options)
+    run.train()
+    assert run.lamb["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (2, {"half": "float16"}),
+        (3, {"shared_beta_pow": True}),
+        (4, {}),
+        (2, {"nshards": 1}),
+        pytest.param(4, {"nshards": 2}, marks=pytest.mark.large),
+        pytest.param(4, {"nshards": 2, "hierarchical": True}, marks=pytest.mark.large),
+        pytest.param(8, {"half": "float16"}, marks=pytest.mark.large),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
+)
+def test_step_matches_float64(on_ranks, ranks, options):
+    on_ranks(ranks, train, options)
+
+
+def scaled_and_clipped_first(rank):
+    for half, tolerances in (("float32", {}), ("float16", {"atol": 2e-5, "rtol": 2e-3})):
+        run = Run(rank, half, max_grad_norm=30, clip_after_reduce=False, grad_scaled_by_nranks=True)
+        run.lamb["loss_scale"] = 4
+        for _ in range(2):
+            small, large = run.draw()
+            grads = [[g / 4 for g in small], [g * 4 for g in large]]
+            assert reference.global_norm(grads[0]) < 30 < reference.global_norm(grads[1])
+            run.step([[4 * g / rank.count for g in own] for own in grads])
+            run.expected.step(mean([reference.clipped(own, 30) for own in grads]))
+        run.check(**tolerances)
+
+
+def test_each_rank_can_clip_its_own_scaled_gradient(on_ranks):
+    on_ranks(2, scaled_and_clipped_first)
+
+
+def missing_and_overflowing(rank):
+    run = Run(rank, max_grad_norm=1)
+    run.train(1)
+    grads = run.draw()
+    grads[0][0] = grads[1][4] = grads[0][1] = grads[1][1] = None
+    run.step(grads)
+    run.expected.step(mean(grads))
+    run.check()
+    assert run.lamb["grad_norm"] == pytest.approx(reference.global_norm(mean(grads)), 1e-6)
+
+    before, grads = run.lamb.snapshot(), run.draw()
+    grads[1][1][0] = np.inf  # in the other rank's shard
+    assert run.step(grads)
+    run.lamb["skip_update"] = rank.index == 0
+    assert run.step(run.draw())
+    assert run.lamb.snapshot() == before
+
+
+def test_ranks_agree_on_missing_gradients_and_on_skipping(on_ranks):
+    on_ranks(2, missing_and_overflowing)
+
+
+def accumulating(rank):
+    run = Run(rank, accumulation_steps=2, max_grad_norm=1)
+    for _ in range(2):
+        first, second = run.draw(), run.draw()
+        first[0][2] = second[0][2] = first[1][1] = None
+        calls = len(rank.vendor.calls)
+        run.step(first)
+        assert len(rank.vendor.calls) == calls
+        run.step(second)
+        run.expected.step([a + b for a, b in zip(mean(first), mean(second), strict=True)])
+    run.check()
+
+
+def test_accumulation_communicates_only_in_its_last_call(on_ranks):
+    on_ranks(2, accumulating)
+
+
+def allocations(rank):
+    run = Run(rank)
+    run.train(1)
+    with Counting() as used:
+        run.lamb.launch(*run.topology)
+    assert (used.allocations, used.on_default_stream) == (0, 0)
+
+
+@pytest.mark.emulator
+def test_only_the_first_step_allocates(on_ranks):
+    on_ranks(2, allocations)

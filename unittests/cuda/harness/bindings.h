@@ -1,0 +1,37 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+
+#include "kernels/comm/collective.h"
+#include "kernels/gpu/stream.h"
+
+namespace harness {
+
+namespace py = pybind11;
+using namespace paddle_ext;
+
+// Python holds pointers and streams as integers, and a span as (address, size, dtype).
+using Address = uintptr_t;
+using PySpan = std::tuple<Address, int64_t, std::string>;
+
+template <typename T = void>
+T* At(Address address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+inline gpu::Stream StreamAt(Address address) { return At<CUstream_st>(address); }
+
+inline Span SpanOf(const PySpan& span) {
+  return {At(std::get<0>(span)), std::get<1>(span), comm::ParseElement(std::get<2>(span))};
+}
+
+void BindCollectives(py::module_& module);
+void BindEmulator(py::module_& module);
+void BindLamb(py::module_& module);
+
+}  // namespace harness

@@ -1,0 +1,82 @@
+#include <vector>
+
+#include "kernels/errors.h"
+#include "kernels/gpu/convert.h"
+#include "kernels/gpu/memory.h"
+#include "unittests/cuda/harness/bindings.h"
+#include "unittests/cuda/harness/device.h"
+
+namespace harness {
+namespace {
+
+struct Buffer {
+  gpu::DeviceMemory memory;
+};
+
+std::vector<gpu::Conversion> ConversionsOf(const std::vector<std::pair<PySpan, PySpan>>& pairs) {
+  std::vector<gpu::Conversion> conversions;
+  conversions.reserve(pairs.size());
+  for (const auto& [to, from] : pairs) conversions.push_back({SpanOf(to), SpanOf(from)});
+  return conversions;
+}
+
+void BindDevice(py::module_& module) {
+  module.def("use_device_of_rank", UseDeviceOfRank);
+  module.def("create_stream", [] { return reinterpret_cast<Address>(CreateStream()); });
+  for (const auto& [name, function] : {std::pair{"destroy_stream", DestroyStream},
+                                       {"synchronize", gpu::Synchronize},
+                                       {"begin_capture", BeginCapture},
+                                       {"end_capture", EndCapture}}) {
+    module.def(name, [function = function](Address stream) { function(StreamAt(stream)); });
+  }
+  py::class_<Buffer>(module, "Buffer")
+      .def(py::init([](int64_t bytes) { return Buffer{gpu::AllocateDevice(bytes)}; }))
+      .def("free", [](Buffer& self) { self.memory.reset(); })
+      .def_property_readonly(
+          "address", [](const Buffer& self) { return reinterpret_cast<Address>(self.memory.get()); });
+  for (const auto& [name, function] :
+       {std::pair{"upload", gpu::Upload}, {"download", gpu::Download}, {"copy", gpu::Copy}}) {
+    module.def(name, [function = function](Address to, Address from, int64_t bytes, Address stream) {
+      function(At(to), At(from), bytes, StreamAt(stream));
+    });
+  }
+}
+
+void BindConversions(py::module_& module) {
+  using Pairs = std::vector<std::pair<PySpan, PySpan>>;
+  module.def("zero",
+             [](const PySpan& to, Address stream) { gpu::Zero(SpanOf(to), StreamAt(stream)); });
+  module.def("fill", [](const PySpan& to, float value, Address stream) {
+    gpu::Fill(SpanOf(to), value, StreamAt(stream));
+  });
+  module.def("convert", [](const PySpan& to, const PySpan& from, Address stream) {
+    gpu::Convert(SpanOf(to), SpanOf(from), StreamAt(stream));
+  });
+  module.def("pack_workspace_bytes",
+             [](const Pairs& pairs) { return gpu::PackWorkspaceBytes(ConversionsOf(pairs)); });
+  module.def("pack", [](const Pairs& pairs, const PySpan& workspace, Address stream) {
+    gpu::Pack(ConversionsOf(pairs), SpanOf(workspace), StreamAt(stream));
+  });
+}
+
+void TranslateTypeError(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(std::move(error));
+  } catch (const TypeError& type_error) {
+    py::set_error(PyExc_TypeError, type_error.what());
+  }
+}
+
+}  // namespace
+}  // namespace harness
+
+PYBIND11_MODULE(harness, module) {
+  pybind11::register_exception_translator(harness::TranslateTypeError);
+  harness::BindDevice(module);
+  harness::BindConversions(module);
+  harness::BindCollectives(module);
+  harness::BindLamb(module);
+#ifdef EMULATED
+  harness::BindEmulator(module);
+#endif
+}
