@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: build demo test test-full lint format bench clean
+.PHONY: build demo test test-full test-cuda lint format bench clean
 
 build: $(VENV)/.has-examples
 	@"$(BIN)/paddle-ext" build > /dev/null
@@ -17,6 +17,10 @@ test: build $(VENV)/.has-test
 
 test-full: build $(VENV)/.has-test
 	"$(BIN)/python" -m pytest -m "slow or not slow" $(ARGS)
+
+# Needs nvcc, but no GPU.
+test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda
+	"$(BIN)/python" -m pytest unittests/cuda/without_gpu $(ARGS)
 
 lint: build $(VENV)/.has-test $(VENV)/.has-lint
 	"$(BIN)/python" tools/lint.py

@@ -35,7 +35,7 @@ def files(folders: tuple[str, ...], *patterns: str) -> list[Path]:
 
 
 def formatting(fix: bool) -> list[bool]:
-    cpp = files((*NATIVE, "benchmarks", "unittests"), "*.cc", "*.h")
+    cpp = files((*NATIVE, "benchmarks", "unittests"), "*.cc", "*.h", "*.cu", "*.cuh")
     return [
         run("ruff", "format", *["--check"] * (not fix), "."),
         run("ruff", "check", "--output-format=concise", *["--fix"] * fix, "."),
@@ -65,7 +65,10 @@ def types() -> bool:
 def tidy() -> list[bool]:
     work, paddle = ROOT / "build" / "lint", find_paddle()
     run_cmake(paddle, ROOT, work, target="ext_ops_sources")
-    jobs: list[tuple[str | Path, ...]] = [(file, "-p", work) for file in files(NATIVE, "*.cc")]
+    cuda = files(("kernels/gpu", "unittests"), "*.cu") + files(("kernels/gpu",), "*.cc")
+    jobs: list[tuple[str | Path, ...]] = [
+        (file, "-p", work) for file in files(NATIVE, "*.cc") if file not in cuda
+    ]
 
     # The tests' and benchmarks' C++ is no part of that build, so it gets its flags here.
     plugin = ROOT / "unittests" / "plugin" / "ops.yaml"
@@ -77,7 +80,9 @@ def tidy() -> list[bool]:
         "-fopenmp",
         f"-I{ROOT}",
         *(f"-isystem{folder}" for folder in libraries),
+        f"-isystem{ROOT}/unittests/simt/include",  # with which CUDA is plain C++
     ]
+    jobs += [(file, *flags, "-xc++") for file in cuda]
     jobs += [(file, *flags) for file in files(("benchmarks", "unittests"), "*.cc")]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return [generated, *pool.map(lambda job: run("clang-tidy", "--quiet", *job), jobs)]

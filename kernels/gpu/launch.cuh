@@ -21,6 +21,13 @@ static_assert(kThreads % kWarpSize == 0);
 __device__ inline int ThreadIndex() { return static_cast<int>(threadIdx.x); }
 __device__ inline int BlockIndex() { return static_cast<int>(blockIdx.x); }
 
+// CUDA otherwise loads a kernel at its first launch, which may wait for all running kernels.
+template <typename... Parameters>
+void Preload(void (*kernel)(Parameters...)) {
+  cudaFuncAttributes attributes{};
+  Check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+}
+
 // Unlike <<<>>>, this is C++, and returns its own error rather than an earlier call's.
 template <typename... Parameters, typename... Arguments>
 void Launch(void (*kernel)(Parameters...), int blocks, Stream stream,

@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 __global__ void __launch_bounds__(kThreads) MeetKernel(const __grid_constant__ Meeting meeting) {
-  if (MayBegin(meeting)) RunRound(meeting, meeting.ticket);
+  if (MayBegin(meeting) && RunRound(meeting, meeting.ticket)) RunRound(meeting, meeting.ticket + 1);
 }
 
 __global__ void __launch_bounds__(kThreads) LeaveKernel(const __grid_constant__ PeerView peers) {
@@ -104,6 +104,15 @@ Job<Operation> JobOf(const Operation& operation, const void* input, WordArray<T>
 }
 
 }  // namespace
+
+void PreloadMailboxKernels() {
+  VisitEveryOperation([](auto operation) {
+    Preload(OneShotKernel<decltype(operation)>);
+    Preload(TwoShotKernel<decltype(operation)>);
+  });
+  Preload(MeetKernel);
+  Preload(LeaveKernel);
+}
 
 void OneShot(const Meeting& meeting, const void* input, Span output, Stream stream) {
   const PeerView& peers = meeting.peers;

@@ -164,12 +164,17 @@ void GpuGroup::Guard(const Body& body) {
 
 void GpuGroup::Connect() {
   if (connection_) return;
+  PreloadMailboxKernels();
+  PreloadStagingKernels();
   connection_ = std::make_unique<Connection>(vendor_.get(), capacity_.staging_bytes, stream_);
   const Staging& staging = connection_->staging;
   const auto gather = [&](const void* own, void* all, int64_t bytes) {
-    Upload(staging.outgoing, own, bytes, stream_);
-    vendor_->AllGather(staging.outgoing, staging.incoming, bytes, stream_);
-    Wait();
+    // Guarded here too: unwinding frees memory, which would wait for a vendor that is stuck.
+    Guard([&] {
+      Upload(staging.outgoing, own, bytes, stream_);
+      vendor_->AllGather(staging.outgoing, staging.incoming, bytes, stream_);
+      Wait();
+    });
     Download(all, staging.incoming, bytes * size(), stream_);
   };
   connection_->peers.emplace(rank(), names_, WholeWords(capacity_.outbox_bytes), gather, stream_);
@@ -212,7 +217,7 @@ void GpuGroup::Dispatch(const Collective& call, const void* input, void* output)
   // The vendor compares nothing. Where there are mailboxes, ranks meet even if their routes differ.
   const Staging& staging = connection.staging;
   if (connection.peers->mapped()) {
-    Meet(meeting(1), stream_);
+    Meet(meeting(2), stream_);
   } else {
     Upload(staging.outgoing, &call, sizeof(call), stream_);
     vendor_->AllGather(staging.outgoing, staging.incoming, sizeof(call), stream_);

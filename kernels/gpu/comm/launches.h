@@ -18,12 +18,17 @@ struct Meeting {
   int64_t patience_ns;  // for each round
 };
 
+// So that no launch waits for a kernel that is waiting for a peer.
+void PreloadMailboxKernels();
+void PreloadStagingKernels();
+
 // all_reduce.cu: through the mailboxes. The output fits in an outbox, and may be the input.
 // One round.
 void OneShot(const Meeting& meeting, const void* input, Span output, Stream stream);
 // Two rounds.
 void TwoShot(const Meeting& meeting, const void* input, Span output, Stream stream);
-// One round, which only compares the calls.
+// Two rounds, which only compare the calls. After one, a late rank would not know that its peers
+// had posted and then given up.
 void Meet(const Meeting& meeting, Stream stream);
 // Ends the peers' waits for rounds that this rank has not posted.
 void Leave(const PeerView& peers, Stream stream);

@@ -73,7 +73,7 @@ Peers::Peers(int rank, const std::vector<int>& names, int64_t outbox_bytes, cons
   // Done before any peer learns of it, as gathering waits for the stream.
   Zero({own.get(), sizeof(Mailbox), Element::kByte}, stream);
   Offer offer{HostIdentity(), {}, cudaSuccess, Multiprocessors()};
-  Dismiss(offer.status = cudaIpcGetMemHandle(&offer.handle, own.get()));
+  if (ranks > 1) Dismiss(offer.status = cudaIpcGetMemHandle(&offer.handle, own.get()));
   const std::vector<Offer> offers = GatherAll(gather, offer, ranks);
   topology_.obstacle = ObstacleIn(offers, names);
   if (!topology_.obstacle.empty()) return;

@@ -8,7 +8,7 @@ namespace {
 // Enough to fill any GPU. These kernels wait for nobody.
 constexpr int kMostStagingBlocks = 2048;
 
-template <typename Operation, typename T>
+template <typename Operation, typename T = typename Operation::Scalar>
 __global__ void __launch_bounds__(kThreads)
     CombineKernel(Operation operation, T* arrays, int count, WordArray<T> output) {
   ForEachIndex(output.words(), [&](int64_t word) {
@@ -74,11 +74,21 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
+void PreloadStagingKernels() {
+  VisitEveryOperation([](auto operation) { Preload(CombineKernel<decltype(operation)>); });
+  Preload(MoveKernel<Word>);
+  Preload(MoveKernel<uint32_t>);
+  Preload(MoveKernel<uint16_t>);
+  Preload(MoveKernel<uint8_t>);
+  Preload(CompareKernel);
+  Preload(SpoilKernel);
+}
+
 void Combine(const void* arrays, int count, Span output, Reduction reduction, int ranks,
              Stream stream) {
   VisitOperation(output, reduction, ranks, [&](auto operation, auto words) {
     using T = typename decltype(operation)::Scalar;
-    Launch(CombineKernel<decltype(operation), T>, BlocksFor(words.words(), kMostStagingBlocks),
+    Launch(CombineKernel<decltype(operation)>, BlocksFor(words.words(), kMostStagingBlocks),
            stream, operation, static_cast<T*>(const_cast<void*>(arrays)), count, words);
   });
 }

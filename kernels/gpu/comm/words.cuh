@@ -156,4 +156,15 @@ void VisitOperation(Span output, Reduction reduction, int ranks, const Visitor& 
   Fail<TypeError>("bytes cannot be reduced");
 }
 
+template <typename Visitor>
+void VisitEveryOperation(const Visitor& visit) {
+  for (const Element element : {Element::kFloat16, Element::kBFloat16, Element::kFloat32,
+                                Element::kFloat64, Element::kInt32, Element::kInt64}) {
+    for (const Reduction reduction : {Reduction::kSum, Reduction::kMax}) {
+      VisitOperation({nullptr, 0, element}, reduction, 1,
+                     [&](auto operation, auto /*words*/) { visit(operation); });
+    }
+  }
+}
+
 }  // namespace paddle_ext::gpu

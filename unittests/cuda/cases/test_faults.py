@@ -32,17 +32,11 @@ def late_peer(rank, route):
     rank.settings.set_timeout(600 if emulator else 1)
     rank.vendor.stuck = True
     if rank.index != 1:
-        arrays = [rank.device.put(ONES) for _ in range(2)]
-        for array in arrays:
-            group.run(call_of("all_reduce", ONES), array.address, array.address)
+        arrays = [all_reduce(rank, group, ONES) for _ in range(2)]
         assert_spoiled(group, arrays, r"(rank 1[02] gave up: )?timed out waiting for rank 11 \(")
     rank.barrier()
     if rank.index == 1:
-        arrays = [rank.device.put(ONES) for _ in range(2)]
-        for array in arrays:
-            group.run(call_of("all_reduce", ONES), array.address, array.address)
-            if route == "two_shot":
-                break
+        arrays = [all_reduce(rank, group, ONES) for _ in range(2 if route == "one_shot" else 1)]
         with pytest.raises(RuntimeError, match=r"rank 1[02] gave up: timed out waiting for rank 11"):
             group.synchronize()
         if route == "one_shot":  # what the others posted before they gave up is still good
@@ -144,21 +138,16 @@ def test_a_refused_call_leaves_the_group_usable(on_ranks):
 
 def failing_runtime(rank):
     array, call = rank.device.put(np.ones(5, "f2")), call_of("all_reduce", np.ones(5, "f2"), "max")
+    group = rank.group()
     with Counting() as used:
-        rank.group().run(call, array.address, array.address)
-    tolerated = []
+        group.run(call, array.address, array.address)
+    assert used.calls > 15
     for index in range(used.calls):
+        emulator.fail_after(-1)
         group = rank.group()
         emulator.fail_after(index)
-        try:
+        with pytest.raises(RuntimeError, match="CUDA failed to"):
             group.run(call, array.address, array.address)
-            tolerated.append(group.explain(call)[1])
-        except RuntimeError as error:
-            assert str(error).startswith("CUDA failed to")  # noqa: PT017
-        emulator.fail_after(-1)
-        rank.groups.clear()
-    assert used.calls > 15
-    assert len(tolerated) == 1  # that call only asks whether the memory can be shared
 
 
 @pytest.mark.emulator

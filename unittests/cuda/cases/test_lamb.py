@@ -71,6 +71,27 @@ def test_more_tensors_than_a_block_has_threads(device):
     Run(device, [3] * 300, ["float32", "float16"] * 150, shared_beta_pow=True).train(2)
 
 
+def test_a_shard_that_begins_beyond_2_to_the_32_elements(device):
+    """The buffers only seem to begin that much earlier, with one parameter that fills them."""
+    size, skipped = 16384, 2**32
+    run = Run(device, [size], "float16", max_grad_norm=1)
+    (grad,), buffers = run.draw(), run.lamb.buffers[1]
+    run.lamb.set_grads([grad])
+
+    def earlier(address, itemsize):
+        return (address - skipped * itemsize) % 2**64
+
+    for name in ("weights", "grads"):
+        buffers[name] = (earlier(buffers[name][0], 2), skipped + size, "float16")
+    buffers.update(masters=earlier(buffers["masters"], 4), shard=(skipped, skipped + size))
+    run.lamb.params[0]["elements"] = (0, skipped + size)
+    run.lamb.bind()
+    run.lamb.native.set_grads([buffers["grads"][0]])
+    run.lamb.launch()
+    run.expected.step([grad])
+    run.lamb.assert_matches(run.expected)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -256,8 +277,8 @@ def test_every_call_of_cuda_is_checked(device):
             run.lamb.launch()
 
 
-@pytest.mark.parametrize(("dtype", "expected"), [("float32", 44), ("bfloat16", 44)])
-def test_bytes_moved_for_a_parameter(device, dtype, expected):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_moves_44_bytes_for_a_parameter(device, dtype):
     moved = getattr(ctypes.CDLL(harness.__file__), "DeviceBytesMoved", None)
     if moved is None:
         pytest.skip("only the build `traffic` counts bytes")
@@ -268,4 +289,4 @@ def test_bytes_moved_for_a_parameter(device, dtype, expected):
     device.synchronize()
     # The rest is the tables, which every thread reads and a GPU's caches serve.
     print(f"{dtype}: {(moved() - before) / size:.2f} bytes a parameter")
-    assert (moved() - before) // size == expected
+    assert (moved() - before) // size == 44

@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(harness LANGUAGES CXX)
 
-option(ON_GPU "Build the target gpu with nvcc, instead of the emulated ones")
+option(WITH_NVCC "Add the target gpu to the emulated ones")
 option(REFUSE_SPILLS "Fail if a kernel uses local memory")
 set(MUTANTS "" CACHE FILEPATH "A script that calls add_mutant")
 
@@ -11,9 +11,12 @@ cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
 add_subdirectory(${root}/kernels kernels)
 
 add_library(bindings OBJECT collectives.cc lamb.cc module.cc)
-target_include_directories(bindings SYSTEM PRIVATE ${BINDING_INCLUDES})
-target_link_libraries(bindings PRIVATE paddle_ext_kernels)
-set_target_properties(bindings PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+add_library(emulator_bindings OBJECT emulator.cc)
+foreach(target bindings emulator_bindings)
+  target_include_directories(${target} SYSTEM PRIVATE ${BINDING_INCLUDES})
+  target_link_libraries(${target} PRIVATE paddle_ext_kernels)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+endforeach()
 
 function(add_harness name)
   add_library(${name} MODULE EXCLUDE_FROM_ALL)
@@ -22,8 +25,7 @@ function(add_harness name)
     PREFIX "" OUTPUT_NAME harness LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/out/${name})
 endfunction()
 
-if(ON_GPU)
-  enable_language(CUDA)
+if(WITH_NVCC)
   add_subdirectory(${root}/kernels/gpu kernels_gpu)
   target_sources(paddle_ext_gpu PRIVATE device.cu)
   # Lines for compute-sanitizer's reports.
@@ -33,37 +35,38 @@ if(ON_GPU)
       "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage;--Werror=all-warnings>")
   endif()
   add_harness(gpu paddle_ext_gpu)
-  return()
 endif()
 
 add_subdirectory(${root}/unittests/simt simt)
-target_sources(bindings PRIVATE emulator.cc)
-target_compile_definitions(bindings PRIVATE EMULATED)
 simt_add_kernels(device SOURCES device.cu)
+set(emulated emulator_bindings device)
 
 set(plain_options -O1)
 set(address_options -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
-# ThreadSanitizer keeps only 256 threads apart, so its blocks are smaller.
-set(thread_options -O1 -g1 -fsanitize=thread -DPADDLE_EXT_BLOCK_THREADS=32)
+# ThreadSanitizer keeps only 256 threads apart, so its blocks are smaller. It would take the
+# lazy allocation of shared memory for a write by whichever thread came first.
+set(thread_options -O1 -g1 -fsanitize=thread -DPADDLE_EXT_BLOCK_THREADS=64 -ftls-model=initial-exec)
 set(address_runtime -fsanitize=address,undefined)
 set(thread_runtime -fsanitize=thread)
 
+add_library(plain_kernels ALIAS paddle_ext_gpu_emulated)
+simt_add_kernels(address_kernels OPTIONS ${address_options})
+simt_add_kernels(thread_kernels OPTIONS ${thread_options})
 foreach(build plain address thread)
-  simt_add_kernels(${build}_kernels OPTIONS ${${build}_options})
-  add_harness(${build} device ${build}_kernels ${${build}_runtime})
+  add_harness(${build} ${emulated} ${build}_kernels ${${build}_runtime})
 endforeach()
 
 # ThreadSanitizer's instrumentation, with hooks that count bytes in place of its runtime.
 add_library(traffic_hooks OBJECT traffic.cc)
 target_link_libraries(traffic_hooks PRIVATE simt)
 set_target_properties(traffic_hooks PROPERTIES POSITION_INDEPENDENT_CODE ON)
-add_harness(traffic traffic_hooks device thread_kernels)
+add_harness(traffic traffic_hooks ${emulated} thread_kernels)
 
 # A build in which `source`, compiled with the headers under `folder`, replaces the original.
 function(add_mutant name build folder source)
   simt_add_kernels(${name}_kernels SOURCES ${folder}/${source} OPTIONS ${${build}_options})
   target_include_directories(${name}_kernels BEFORE PRIVATE ${folder})
-  add_harness(${name} device "$<LINK_LIBRARY:WHOLE_ARCHIVE,${name}_kernels>" ${build}_kernels
+  add_harness(${name} ${emulated} "$<LINK_LIBRARY:WHOLE_ARCHIVE,${name}_kernels>" ${build}_kernels
     ${${build}_runtime})
 endfunction()
 

@@ -31,7 +31,8 @@ inline Span SpanOf(const PySpan& span) {
 }
 
 void BindCollectives(py::module_& module);
-void BindEmulator(py::module_& module);
+// Null in a build for a GPU.
+[[gnu::weak]] void BindEmulator(py::module_& module);
 void BindLamb(py::module_& module);
 
 }  // namespace harness

@@ -16,11 +16,13 @@ __global__ void HangKernel(int* released) {
 
 }  // namespace
 
-void UseDeviceOfRank(int rank) {
+int DeviceCount() {
   int count = 0;
   Check(cudaGetDeviceCount(&count), "count the GPUs");
-  Check(cudaSetDevice(rank % count), "choose a GPU");
+  return count;
 }
+
+void UseDeviceOfRank(int rank) { Check(cudaSetDevice(rank % DeviceCount()), "choose a GPU"); }
 
 Stream CreateStream() {
   Stream stream = nullptr;

@@ -7,6 +7,7 @@ namespace harness {
 
 using paddle_ext::gpu::Stream;
 
+int DeviceCount();
 // Ranks share the GPUs out between them.
 void UseDeviceOfRank(int rank);
 Stream CreateStream();

@@ -21,6 +21,7 @@ std::vector<gpu::Conversion> ConversionsOf(const std::vector<std::pair<PySpan, P
 }
 
 void BindDevice(py::module_& module) {
+  module.def("device_count", DeviceCount);
   module.def("use_device_of_rank", UseDeviceOfRank);
   module.def("create_stream", [] { return reinterpret_cast<Address>(CreateStream()); });
   for (const auto& [name, function] : {std::pair{"destroy_stream", DestroyStream},
@@ -76,7 +77,5 @@ PYBIND11_MODULE(harness, module) {
   harness::BindConversions(module);
   harness::BindCollectives(module);
   harness::BindLamb(module);
-#ifdef EMULATED
-  harness::BindEmulator(module);
-#endif
+  if (harness::BindEmulator != nullptr) harness::BindEmulator(module);
 }

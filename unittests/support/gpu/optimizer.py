@@ -87,7 +87,7 @@ class Optimizer:
             "grad_norm": device.zeros(1, "float32"),
             "skipped_steps": device.zeros(2, "int64"),
         }
-        params = [
+        self.params = [
             {
                 "index": i,
                 "half": bool(self.half[i]),
@@ -98,9 +98,13 @@ class Optimizer:
             for group in self.groups
             for i, (begin, size) in group.places.items()
         ]
-        fields = {**options, **{name: array.address for name, array in self.scalars.items()}}
-        self.native = harness.Optimizer(fields, [group.fields() for group in self.groups], params)
-        self.workspace = device.empty(self.native.workspace_bytes(), "uint8")
+        self.buffers = [group.fields() for group in self.groups]
+        self.fields = {**options, **{name: array.address for name, array in self.scalars.items()}}
+        self.bind()
+
+    def bind(self):
+        self.native = harness.Optimizer(self.fields, self.buffers, self.params)
+        self.workspace = self.device.empty(self.native.workspace_bytes(), "uint8")
 
     def view(self, name, i):
         group = self.groups[self.half[i]]

@@ -39,18 +39,15 @@ class Rank:
     def barrier(self):
         self.exchange(None)
 
-    def open_group(self, members=None, names=None, outbox=1 << 16, staging=1 << 16):
-        """Returns its index in `groups`. Small buffers make tensors pass in several chunks."""
+    def group(self, members=None, names=None, outbox=1 << 16, staging=1 << 16):
+        """Small buffers make tensors pass in several chunks."""
         members = list(members or range(self.count))
         self.vendor = HostVendor(
             members.index(self.index), len(members), lambda value: self.exchange(value, members)
         )
         arguments = (names or members, self.settings, self.device.stream, outbox, staging)
         self.groups.append(harness.Group(self.vendor, *arguments))
-        return len(self.groups) - 1
-
-    def group(self, *arguments, **options):
-        return self.groups[self.open_group(*arguments, **options)]
+        return self.groups[-1]
 
 
 class PeerError(Exception):
