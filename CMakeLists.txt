@@ -5,37 +5,54 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(cmake/PaddleExt.cmake)
 add_subdirectory(kernels)
 
-# PIR and process groups are units of their own: not every Paddle wheel ships their headers.
-add_library(runtime_pir OBJECT runtime/pir_op.cc)
-add_library(runtime_process_group OBJECT runtime/gloo_network.cc runtime/process_group.cc)
-foreach(unit runtime_pir runtime_process_group)
-  target_link_libraries(${unit} PRIVATE paddle)
-  set_target_properties(${unit} PROPERTIES POSITION_INDEPENDENT_CODE ON)
-endforeach()
-
 # What every op library shares, ours and other people's.
 add_library(paddle_ext_runtime SHARED
+  runtime/abi_check.cc
   runtime/call.cc
+  runtime/cpu_device.cc
   runtime/guard.cc
   runtime/library.cc
   runtime/meta.cc
   runtime/old_ir.cc
+  runtime/places.cc
+  runtime/process_group.cc
   runtime/tensors.cc
   runtime/warn.cc)
-target_link_libraries(paddle_ext_runtime PRIVATE
-  paddle runtime_pir runtime_process_group paddle_ext_kernels ${CMAKE_DL_LIBS})
+target_link_libraries(paddle_ext_runtime PRIVATE paddle paddle_ext_kernels ${CMAKE_DL_LIBS})
 target_link_options(paddle_ext_runtime PRIVATE -Wl,--no-undefined -Wl,--allow-shlib-undefined)
 
 add_library(_native MODULE
   runtime/python/arguments.cc
-  runtime/python/collectives.cc
+  runtime/python/devices.cc
   runtime/python/eager.cc
   runtime/python/interrupt.cc
   runtime/python/module.cc
-  runtime/python/static_graph.cc)
+  runtime/python/old_ir.cc)
 set_target_properties(_native PROPERTIES PREFIX "")
 target_include_directories(_native SYSTEM PRIVATE ${PADDLE_EXT_PYTHON_INCLUDE})
 target_link_libraries(_native PRIVATE paddle paddle_ext_runtime)
+
+if(PADDLE_MAJOR EQUAL 2)
+  target_sources(paddle_ext_runtime PRIVATE runtime/paddle2/no_gloo.cc)
+  target_sources(_native PRIVATE runtime/paddle2/no_pir.cc)
+else()
+  target_sources(paddle_ext_runtime PRIVATE runtime/gloo_network.cc runtime/pir_op.cc)
+  target_sources(_native PRIVATE runtime/python/pir.cc)
+endif()
+
+if(PADDLE_EXT_WITH_GPU)
+  # A project that includes this one may bring its own, as the tests do with their emulator.
+  if(NOT TARGET paddle_ext_gpu)
+    add_subdirectory(kernels/gpu)
+    find_package(CUDAToolkit REQUIRED)
+    target_sources(paddle_ext_runtime PRIVATE runtime/gpu/place.cc)
+    target_link_libraries(paddle_ext_runtime PRIVATE CUDA::cudart_static)
+    # Or Paddle's own CUDA runtime, which may be of another version, could stand in for ours.
+    target_link_options(paddle_ext_runtime PRIVATE LINKER:--exclude-libs,libcudart_static.a)
+  endif()
+  target_sources(paddle_ext_runtime PRIVATE runtime/gpu/gpu_device.cc runtime/gpu/nccl.cc)
+  target_link_libraries(paddle_ext_runtime PRIVATE paddle_ext_gpu)
+endif()
 
 paddle_ext_add_ops(ext
   SPECS ops.yaml

@@ -46,6 +46,9 @@
     func : distributed_fused_lamb_init
     data_type : param
     dtypes : float32, float16, bfloat16
+    devices : cpu, gpu
+    host : fused_param_offsets, fp32_shard_fused_param_offsets, fp16_shard_fused_param_offsets,
+      param_info, param_order
   data_transform :
     skip_transform : param, grad
   optional : grad, fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad
@@ -86,7 +89,7 @@
     global_scale : The loss scale, which the gradients are divided by.
     fp32_acc_fused_grad : When accumulating, float32 zeros shaped like `fp32_fused_grad`.
     fp16_acc_fused_grad : When accumulating, zeros shaped like `fp16_fused_grad`.
-    acc_step : When accumulating, one int64 that counts the calls from 0.
+    acc_step : When accumulating, one int64 on the CPU that counts the calls from 0.
     acc_has_grad : When accumulating, one bool for each parameter.
     skip_update : One bool. If true on any rank, the step is skipped like a non-finite one.
     grad_norm : One float32, which receives the global norm of the reduced gradients.
@@ -154,6 +157,9 @@
     func : distributed_fused_lamb
     data_type : moment1
     dtypes : float32
+    devices : cpu, gpu
+    host : fused_param_offsets, fp32_shard_fused_param_offsets, fp16_shard_fused_param_offsets,
+      param_info, param_order, acc_step, stop_update
   data_transform :
     skip_transform : param, grad
   optional : fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
@@ -191,6 +197,7 @@
   kernel :
     func : broadcast_parameters
     dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
   data_transform :
     skip_transform : param
   inplace : (param -> param_out)
@@ -214,10 +221,12 @@
   kernel :
     func : buffer_tail
     dtypes : float32, float16, bfloat16
+    devices : cpu, gpu
   traits : paddle::dialect::ForwardOnlyTrait
 
 # The collectives, which paddle_ext.collectives documents. `group_id` is the id of a process group
 # of `nranks` ranks. They have side effects: a rank that pruned one would leave its peers waiting.
+# `mark` tells a gradient which call it belongs to, so that ranks can check that too.
 
 - op : all_reduce_
   doc : Combine `x` over the ranks, in place, by a sum, mean, max or min.
@@ -229,27 +238,33 @@
   kernel :
     func : all_reduce
     dtypes : float32, float64, float16, bfloat16, int32, int64
+    devices : cpu, gpu
   inplace : (x -> out)
   traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait
 
 - op : all_reduced
   doc : Combine `x` over the ranks into a new tensor.
   args : (Tensor x, str reduction, int group_id, int nranks)
-  output : Tensor(out)
+  output : Tensor(out), Tensor(mark)
   infer_meta :
     func : CheckReduction
     param : [reduction]
     outputs :
       out : like(x)
+      mark : int32[1]
   kernel :
     func : all_reduced
     dtypes : float32, float64, float16, bfloat16, int32, int64
+    devices : cpu, gpu
+    host : mark
+  intermediate : mark
   backward : all_reduced_grad
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
 
 - backward_op : all_reduced_grad
-  forward : all_reduced (Tensor x, str reduction, int group_id, int nranks) -> Tensor(out)
-  args : (Tensor out_grad, str reduction, int group_id, int nranks)
+  forward : all_reduced (Tensor x, str reduction, int group_id, int nranks)
+    -> Tensor(out), Tensor(mark)
+  args : (Tensor mark, Tensor out_grad, str reduction, int group_id, int nranks)
   output : Tensor(x_grad)
   infer_meta :
     func : CheckDifferentiable
@@ -258,54 +273,72 @@
       x_grad : like(out_grad)
   kernel :
     func : all_reduced_grad
+    data_type : out_grad
     dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+    host : mark
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
 
 - op : reduce_scatter
   doc : Combine `x` over the ranks, and keep this rank's equal part of `axis`.
   args : (Tensor x, int axis, str reduction, int group_id, int nranks)
-  output : Tensor(out)
+  output : Tensor(out), Tensor(mark)
   infer_meta :
     func : ReduceScatterInferMeta
     param : [x, axis, reduction, nranks]
     checks :
       - nranks >= 1
+    outputs :
+      mark : int32[1]
   kernel :
     func : reduce_scatter
     dtypes : float32, float64, float16, bfloat16, int32, int64
+    devices : cpu, gpu
+    host : mark
+  intermediate : mark
   backward : reduce_scatter_grad
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
 
 - backward_op : reduce_scatter_grad
-  forward : reduce_scatter (Tensor x, int axis, str reduction, int group_id, int nranks) -> Tensor(out)
-  args : (Tensor out_grad, int axis, str reduction, int group_id, int nranks)
+  forward : reduce_scatter (Tensor x, int axis, str reduction, int group_id, int nranks)
+    -> Tensor(out), Tensor(mark)
+  args : (Tensor mark, Tensor out_grad, int axis, str reduction, int group_id, int nranks)
   output : Tensor(x_grad)
   infer_meta :
     func : ReduceScatterGradInferMeta
     param : [out_grad, axis, reduction, nranks]
   kernel :
     func : reduce_scatter_grad
+    data_type : out_grad
     dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+    host : mark
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
 
 - op : all_gather
   doc : Join every rank's `x` along `axis`, in rank order.
   args : (Tensor x, int axis, int group_id, int nranks)
-  output : Tensor(out)
+  output : Tensor(out), Tensor(mark)
   infer_meta :
     func : AllGatherInferMeta
     param : [x, axis, nranks]
     checks :
       - nranks >= 1
+    outputs :
+      mark : int32[1]
   kernel :
     func : all_gather
     dtypes : float32, float64, float16, bfloat16, int32, int64
+    devices : cpu, gpu
+    host : mark
+  intermediate : mark
   backward : all_gather_grad
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
 
 - backward_op : all_gather_grad
-  forward : all_gather (Tensor x, int axis, int group_id, int nranks) -> Tensor(out)
-  args : (Tensor x, Tensor out_grad, int axis, int group_id, int nranks)
+  forward : all_gather (Tensor x, int axis, int group_id, int nranks)
+    -> Tensor(out), Tensor(mark)
+  args : (Tensor x, Tensor mark, Tensor out_grad, int axis, int group_id, int nranks)
   output : Tensor(x_grad)
   infer_meta :
     outputs :
@@ -314,32 +347,43 @@
     func : all_gather_grad
     data_type : out_grad
     dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+    host : mark
   no_need_buffer : x
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
 
 - op : all_to_all
   doc : Send each rank its equal part of `split_axis`, and join what arrives along `concat_axis`.
   args : (Tensor x, int split_axis, int concat_axis, int group_id, int nranks)
-  output : Tensor(out)
+  output : Tensor(out), Tensor(mark)
   infer_meta :
     func : AllToAllInferMeta
     param : [x, split_axis, concat_axis, nranks]
     checks :
       - nranks >= 1
+    outputs :
+      mark : int32[1]
   kernel :
     func : all_to_all
     dtypes : float32, float64, float16, bfloat16, int32, int64
+    devices : cpu, gpu
+    host : mark
+  intermediate : mark
   backward : all_to_all_grad
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
 
 - backward_op : all_to_all_grad
-  forward : all_to_all (Tensor x, int split_axis, int concat_axis, int group_id, int nranks) -> Tensor(out)
-  args : (Tensor out_grad, int split_axis, int concat_axis, int group_id, int nranks)
+  forward : all_to_all (Tensor x, int split_axis, int concat_axis, int group_id, int nranks)
+    -> Tensor(out), Tensor(mark)
+  args : (Tensor mark, Tensor out_grad, int split_axis, int concat_axis, int group_id, int nranks)
   output : Tensor(x_grad)
   infer_meta :
     func : AllToAllGradInferMeta
     param : [out_grad, split_axis, concat_axis, nranks]
   kernel :
     func : all_to_all_grad
+    data_type : out_grad
     dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+    host : mark
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait

@@ -1,11 +1,13 @@
 # Builds op libraries against an installed Paddle. codegen/builder/cmake.py passes:
 #   PADDLE_ROOT            the folder of the `paddle` package
+#   PADDLE_MAJOR           2 or 3
+#   PADDLE_EXT_WITH_GPU    whether to build the GPU kernels
 #   PADDLE_EXT_PYTHON      the interpreter that runs the generator
 #   PADDLE_EXT_GENERATOR   the generator's package folder
 #   PADDLE_EXT_RUNTIME     (for other projects) the folder of paddle_ext's own build
 include_guard(GLOBAL)
 
-foreach(setting PADDLE_ROOT PADDLE_EXT_PYTHON PADDLE_EXT_GENERATOR)
+foreach(setting PADDLE_ROOT PADDLE_MAJOR PADDLE_EXT_PYTHON PADDLE_EXT_GENERATOR)
   if(NOT ${setting})
     message(FATAL_ERROR "${setting} is not set. Build with `paddle-ext build`, which sets it.")
   endif()
@@ -31,9 +33,18 @@ add_library(paddle INTERFACE)
 target_include_directories(paddle INTERFACE ${PADDLE_EXT_SOURCES})
 target_include_directories(paddle SYSTEM INTERFACE
   ${PADDLE_ROOT}/include ${PADDLE_ROOT}/include/third_party ${PADDLE_EXT_SOURCES}/runtime/compat)
+if(PADDLE_MAJOR EQUAL 2)
+  target_compile_definitions(paddle INTERFACE PADDLE_EXT_PADDLE2)
+  set(phi ${PADDLE_ROOT}/libs/libphi.so)
+else()
+  file(GLOB phi ${PADDLE_ROOT}/libs/libphi_core.so ${PADDLE_ROOT}/libs/libphi_gpu.so)
+endif()
+if(PADDLE_EXT_WITH_GPU)
+  target_compile_definitions(paddle INTERFACE PADDLE_EXT_WITH_GPU)
+endif()
 # As options, so that they come first: without GCC's unique symbols, the first definition wins.
 target_link_options(paddle INTERFACE -Wl,--no-as-needed
-  ${PADDLE_ROOT}/base/libpaddle.so ${PADDLE_ROOT}/libs/libphi_core.so ${PADDLE_ROOT}/libs/libcommon.so)
+  ${PADDLE_ROOT}/base/libpaddle.so ${phi} ${PADDLE_ROOT}/libs/libcommon.so)
 target_compile_options(paddle INTERFACE -Wall)
 
 if(PADDLE_EXT_RUNTIME)
@@ -77,6 +88,9 @@ function(paddle_ext_add_ops prefix)
 
   add_custom_target(${target}_sources DEPENDS ${generated})
 
+  if(PADDLE_MAJOR EQUAL 2)  # which ships no headers for PIR
+    set_source_files_properties(${folder}/pir_ops.cc PROPERTIES HEADER_FILE_ONLY ON)
+  endif()
   add_library(${target} MODULE ${generated} ${module} ${arg_SOURCES})
   add_dependencies(${target} ${target}_sources)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${target})

@@ -44,6 +44,7 @@ def flags(slot: Slot) -> str:
         "kSkipTransform": slot.skip_transform,
         "kIntermediate": slot.intermediate,
         "kInPlace": slot.updates is not None,
+        "kOnHost": slot.on_host,
     }
     return " | ".join(flag for flag, is_set in chosen.items() if is_set) or "kPlain"
 

@@ -115,6 +115,8 @@ class Kernel:
     func: Text
     data_type: Text | None
     dtypes: tuple[Text, ...]
+    devices: tuple[Text, ...] = ()
+    host: tuple[Text, ...] = ()
 
 
 @dataclass(frozen=True)

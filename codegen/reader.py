@@ -22,7 +22,7 @@ _KEYS = {
         "composite interfaces invoke view",
     ),
     "infer_meta": ("func param checks outputs", "spmd_rule local_shape global_shape"),
-    "kernel": ("func data_type dtypes", "param backend layout"),
+    "kernel": ("func data_type dtypes devices host", "param backend layout"),
     "data_transform": ("skip_transform", "support_trans_dtype"),
     "python": ("name positional", ""),
 }
@@ -120,6 +120,8 @@ def _kernel(section: _Section) -> Kernel:
         section.required("func").text(),
         section.get("data_type", Node.text),
         section.words("dtypes"),
+        section.words("devices"),
+        section.words("host"),
     )
 
 

@@ -31,6 +31,7 @@ class Slot:
     no_need_buffer: bool = False
     skip_transform: bool = False
     intermediate: bool = False
+    on_host: bool = False
     updates: int | None = None  # the input that this output changes in place
     sized_by: int | None = None  # the input list that is as long as this output list
 
@@ -57,6 +58,10 @@ class Op:
     @property
     def in_place(self) -> bool:
         return bool(self.spec.inplace)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.spec.kernel is not None and _has(self.spec.kernel.devices, "gpu")
 
     @property
     def collective(self) -> bool:
@@ -199,6 +204,15 @@ def _check_kernel(spec: model.Op, kernel: model.Kernel, problems: Problems) -> N
     inputs = [tensor.name for tensor in spec.signature.inputs]
     _require(filter(None, [kernel.data_type]), "input", inputs, problems)
     _require(kernel.dtypes, "dtype", DTYPES, problems)
+    _require(kernel.devices, "device", ("cpu", "gpu"), problems)
+    if kernel.devices and not _has(kernel.devices, "cpu"):
+        problems.add(kernel.devices[0].where, "every op needs a kernel for the device 'cpu'")
+    outputs = [tensor.name for tensor in spec.signature.outputs]
+    _require(kernel.host, "tensor", inputs + outputs, problems)
+
+
+def _on_host(spec: model.Op, *names: str) -> bool:
+    return spec.kernel is not None and any(_has(spec.kernel.host, name) for name in names)
 
 
 def _legacy_name(spec: model.Op, name: str) -> str:
@@ -215,6 +229,7 @@ def _input(spec: model.Op, tensor: model.Input) -> Slot:
         optional=_has(spec.optional, tensor.name),
         no_need_buffer=_has(spec.no_need_buffer, tensor.name),
         skip_transform=_has(spec.skip_transform, tensor.name),
+        on_host=_on_host(spec, tensor.name),
     )
 
 
@@ -232,6 +247,7 @@ def _output(spec: model.Op, tensor: model.Output) -> Slot:
         tensor.is_list,
         optional=_has(spec.optional, tensor.name) or _has(spec.optional, source),
         intermediate=_has(spec.intermediate, tensor.name),
+        on_host=_on_host(spec, tensor.name, source),
         updates=inputs.get(source),
         sized_by=sizes.get(tensor.size or ""),
     )

@@ -1,8 +1,8 @@
 #include <sstream>
 
 #include "generated/ops.h"
+#include "runtime/device.h"
 #include "runtime/meta.h"
-#include "runtime/process_group.h"
 #include "runtime/tensors.h"
 
 namespace ext_ops {
@@ -11,7 +11,9 @@ namespace {
 namespace meta = paddle_ext::meta;
 using paddle_ext::Communicator;
 using paddle_ext::Concat;
+using paddle_ext::Device;
 using paddle_ext::Element;
+using paddle_ext::Span;
 using phi::DenseTensor;
 
 // One fact a line.
@@ -27,11 +29,23 @@ std::string DescribeModel(const std::vector<const DenseTensor*>& param,
   return text;
 }
 
-std::string FromFirstRank(Communicator* group, std::string text) {
+// Runs an in-place collective on bytes of the host, which a GPU's group cannot reach.
+void Exchange(Device* device, Communicator* group, void (Communicator::*collective)(Span),
+              void* host, size_t size) {
+  const auto bytes = static_cast<int64_t>(size);
+  DenseTensor copy;
+  copy.Resize({bytes});
+  void* data = device->context().Alloc(&copy, phi::DataType::UINT8);
+  device->Upload(data, host, bytes);
+  (group->*collective)({data, bytes, Element::kByte});
+  device->Download(host, data, bytes);
+}
+
+std::string FromFirstRank(Device* device, Communicator* group, std::string text) {
   size_t size = text.size();
-  group->Broadcast({&size, sizeof(size), Element::kByte});
+  Exchange(device, group, &Communicator::Broadcast, &size, sizeof(size));
   text.resize(size);
-  group->Broadcast({text.data(), static_cast<int64_t>(size), Element::kByte});
+  Exchange(device, group, &Communicator::Broadcast, text.data(), size);
   return text;
 }
 
@@ -51,12 +65,13 @@ std::string FirstDifference(const std::string& own, const std::string& first, in
 }
 
 // Every rank raises the same error, so that none is left waiting for the others.
-void RequireSameModel(Communicator* group, const std::string& model) {
+void RequireSameModel(Device* device, Communicator* group, const std::string& model) {
   constexpr size_t kReportSize = 512;
-  const std::string difference = FirstDifference(model, FromFirstRank(group, model), group->rank());
+  const std::string difference =
+      FirstDifference(model, FromFirstRank(device, group, model), group->rank());
   std::string reports(kReportSize * group->size(), '\0');
   difference.copy(&reports[kReportSize * group->rank()], kReportSize - 1);
-  group->AllGather({reports.data(), static_cast<int64_t>(reports.size()), Element::kByte});
+  Exchange(device, group, &Communicator::AllGather, reports.data(), reports.size());
   if (const size_t at = reports.find_first_not_of('\0'); at != std::string::npos) {
     paddle_ext::Fail("the ranks built different models: ", &reports[at]);
   }
@@ -65,13 +80,13 @@ void RequireSameModel(Communicator* group, const std::string& model) {
 }  // namespace
 
 template <typename T, typename Context>
-void BroadcastParametersKernel(const Context& /*dev_ctx*/,
-                               const std::vector<const DenseTensor*>& param,
+void BroadcastParametersKernel(const Context& dev_ctx, const std::vector<const DenseTensor*>& param,
                                const std::vector<std::string>& roles,
                                const std::vector<std::string>& settings, int group_id,
                                std::vector<DenseTensor*> param_out) {
-  Communicator* group = paddle_ext::GroupCommunicator(group_id);
-  RequireSameModel(group, DescribeModel(param, roles, settings));
+  const auto device = paddle_ext::DeviceOf(dev_ctx);
+  Communicator* group = device->Group(group_id);
+  RequireSameModel(device.get(), group, DescribeModel(param, roles, settings));
   for (size_t i = 0; i < param.size(); ++i) {
     if (param[i]->numel() == 0) continue;
     if (!param[i]->initialized()) paddle_ext::Fail("param[", i, "] has no data");
@@ -83,6 +98,6 @@ void BroadcastParametersKernel(const Context& /*dev_ctx*/,
   }
 }
 
-PADDLE_EXT_INSTANTIATE(BroadcastParametersKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(BroadcastParametersKernel);
 
 }  // namespace ext_ops

@@ -9,6 +9,6 @@ void BufferTailKernel(const Context& /*dev_ctx*/, const phi::DenseTensor& buffer
   tail->set_offset(buffer.offset() + (buffer.numel() - size) * sizeof(T));
 }
 
-PADDLE_EXT_INSTANTIATE(BufferTailKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(BufferTailKernel);
 
 }  // namespace ext_ops

@@ -1,21 +1,17 @@
 #include "infermeta/collectives.h"
 
-#include <cstring>
-
 #include "generated/ops.h"
-#include "kernels/cpu/machine.h"
-#include "runtime/process_group.h"
+#include "runtime/device.h"
+#include "runtime/gloo_network.h"
 #include "runtime/tensors.h"
 
 namespace ext_ops {
 namespace {
 
 using paddle_ext::Reduction;
-using paddle_ext::Span;
 using paddle_ext::comm::Collective;
 using paddle_ext::comm::Kind;
 using paddle_ext::comm::ParseReduction;
-using phi::CPUContext;
 using phi::DenseTensor;
 
 Collective Describe(Kind kind, const DenseTensor& x, Reduction reduction = Reduction::kSum) {
@@ -25,115 +21,156 @@ Collective Describe(Kind kind, const DenseTensor& x, Reduction reduction = Reduc
   return call;
 }
 
+Collective AllReduce(const DenseTensor& x, const std::string& reduction) {
+  return Describe(Kind::kAllReduce, x, ParseReduction(reduction));
+}
+
+Collective ReduceScatter(const DenseTensor& x, int axis, const std::string& reduction) {
+  Collective call = Describe(Kind::kReduceScatter, x, ParseReduction(reduction));
+  call.split_axis = ResolveAxis("axis", axis, x.dims());
+  return call;
+}
+
+Collective AllGather(const DenseTensor& x, int axis, const DenseTensor& out) {
+  Collective call = Describe(Kind::kAllGather, x);
+  call.concat_axis = ResolveAxis("axis", axis, out.dims());
+  return call;
+}
+
+Collective AllToAll(const DenseTensor& x, int split_axis, int concat_axis) {
+  Collective call = Describe(Kind::kAllToAll, x);
+  call.split_axis = ResolveAxis("split_axis", split_axis, x.dims());
+  call.concat_axis = ResolveAxis("concat_axis", concat_axis, x.dims());
+  return call;
+}
+
 // Paddle leaves an empty tensor without memory.
 const void* DataOf(const DenseTensor& tensor) {
   return tensor.numel() > 0 ? tensor.data() : nullptr;
 }
 
-void Run(const Collective& call, int group_id, int nranks, const void* input, void* output) {
-  if (nranks == 1) {  // Paddle makes no process group for one rank
-    if (call.bytes() > 0 && input != output) std::memcpy(output, input, call.bytes());
-    return;
+class Group {
+ public:
+  template <typename Context>
+  Group(const Context& dev_ctx, int id, int nranks) : device_(paddle_ext::DeviceOf(dev_ctx)) {
+    // Paddle makes no process group for one rank. Group 0 is all ranks, however many there are now.
+    if (nranks == 1 && (id != 0 || !paddle_ext::HasProcessGroups())) return;
+    group_ = device_->Group(id);
+    if (group_->size() != nranks) {
+      paddle_ext::Fail("the op was built for ", nranks, " rank(s), but process group ", id, " has ",
+                       group_->size());
+    }
   }
-  paddle_ext::Communicator* group = paddle_ext::GroupCommunicator(group_id);
-  if (group->size() != nranks) {
-    paddle_ext::Fail("the op was built for ", nranks, " ranks, but process group ", group_id,
-                     " has ", group->size());
+
+  paddle_ext::Device& device() const { return *device_; }
+
+  // Returns the call's mark.
+  int Run(const Collective& call, const void* input, void* output) const {
+    if (group_ == nullptr) {
+      device_->Copy(output, input, call.bytes());
+      return 0;
+    }
+    group_->Run(call, input, output);
+    return group_->NextMark();
   }
-  group->Run(call, input, output);
-}
 
-void RunInto(const CPUContext& dev_ctx, const Collective& call, int group_id, int nranks,
-             const DenseTensor& x, DenseTensor* out) {
-  Run(call, group_id, nranks, DataOf(x), dev_ctx.Alloc(out, x.dtype()));
-}
+  void Forward(const Collective& call, const DenseTensor& x, DenseTensor* out,
+               DenseTensor* mark) const {
+    *device_->context().HostAlloc<int>(mark) = RunInto(call, x, out);
+  }
 
-void Divide(Span values, int ranks) {
-  const void* source = values.data;
-  paddle_ext::cpu::Machine().loops().combine(
-      {&source, 1, values, nullptr, Reduction::kMean, ranks});
-}
+  void Backward(Collective call, const DenseTensor& mark, const DenseTensor& out_grad,
+                DenseTensor* x_grad) const {
+    call.gradient_of = *mark.data<int>();
+    RunInto(call, out_grad, x_grad);
+  }
+
+ private:
+  int RunInto(const Collective& call, const DenseTensor& x, DenseTensor* out) const {
+    return Run(call, DataOf(x), device_->context().Alloc(out, x.dtype()));
+  }
+
+  std::unique_ptr<paddle_ext::Device> device_;
+  paddle_ext::Communicator* group_ = nullptr;
+};
 
 }  // namespace
 
 template <typename T, typename Context>
-void AllReduceKernel(const Context& /*dev_ctx*/, const DenseTensor& x, const std::string& reduction,
+void AllReduceKernel(const Context& dev_ctx, const DenseTensor& x, const std::string& reduction,
                      int group_id, int nranks, DenseTensor* /*out*/) {
   void* data = const_cast<void*>(DataOf(x));
-  Run(Describe(Kind::kAllReduce, x, ParseReduction(reduction)), group_id, nranks, data, data);
+  Group(dev_ctx, group_id, nranks).Run(AllReduce(x, reduction), data, data);
 }
 
 template <typename T, typename Context>
 void AllReducedKernel(const Context& dev_ctx, const DenseTensor& x, const std::string& reduction,
-                      int group_id, int nranks, DenseTensor* out) {
-  RunInto(dev_ctx, Describe(Kind::kAllReduce, x, ParseReduction(reduction)), group_id, nranks, x,
-          out);
+                      int group_id, int nranks, DenseTensor* out, DenseTensor* mark) {
+  Group(dev_ctx, group_id, nranks).Forward(AllReduce(x, reduction), x, out, mark);
 }
 
 template <typename T, typename Context>
-void AllReducedGradKernel(const Context& dev_ctx, const DenseTensor& out_grad,
-                          const std::string& reduction, int group_id, int nranks,
-                          DenseTensor* x_grad) {
-  AllReducedKernel<T>(dev_ctx, out_grad, reduction, group_id, nranks, x_grad);
+void AllReducedGradKernel(const Context& dev_ctx, const DenseTensor& mark,
+                          const DenseTensor& out_grad, const std::string& reduction, int group_id,
+                          int nranks, DenseTensor* x_grad) {
+  Group(dev_ctx, group_id, nranks).Backward(AllReduce(out_grad, reduction), mark, out_grad, x_grad);
 }
 
 template <typename T, typename Context>
 void ReduceScatterKernel(const Context& dev_ctx, const DenseTensor& x, int axis,
-                         const std::string& reduction, int group_id, int nranks, DenseTensor* out) {
-  Collective call = Describe(Kind::kReduceScatter, x, ParseReduction(reduction));
-  call.split_axis = ResolveAxis("axis", axis, x.dims());
-  RunInto(dev_ctx, call, group_id, nranks, x, out);
+                         const std::string& reduction, int group_id, int nranks, DenseTensor* out,
+                         DenseTensor* mark) {
+  Group(dev_ctx, group_id, nranks).Forward(ReduceScatter(x, axis, reduction), x, out, mark);
 }
 
 template <typename T, typename Context>
-void AllGatherKernel(const Context& dev_ctx, const DenseTensor& x, int axis, int group_id,
-                     int nranks, DenseTensor* out) {
-  Collective call = Describe(Kind::kAllGather, x);
-  call.concat_axis = ResolveAxis("axis", axis, out->dims());
-  RunInto(dev_ctx, call, group_id, nranks, x, out);
-}
-
-template <typename T, typename Context>
-void ReduceScatterGradKernel(const Context& dev_ctx, const DenseTensor& out_grad, int axis,
-                             const std::string& reduction, int group_id, int nranks,
-                             DenseTensor* x_grad) {
-  AllGatherKernel<T>(dev_ctx, out_grad, axis, group_id, nranks, x_grad);
+void ReduceScatterGradKernel(const Context& dev_ctx, const DenseTensor& mark,
+                             const DenseTensor& out_grad, int axis, const std::string& reduction,
+                             int group_id, int nranks, DenseTensor* x_grad) {
+  const Group group(dev_ctx, group_id, nranks);
+  group.Backward(AllGather(out_grad, axis, *x_grad), mark, out_grad, x_grad);
   if (ParseReduction(reduction) == Reduction::kMean && x_grad->numel() > 0) {
-    Divide(paddle_ext::SpanOf(x_grad), nranks);
+    group.device().Divide(paddle_ext::SpanOf(x_grad), nranks);
   }
 }
 
 template <typename T, typename Context>
-void AllGatherGradKernel(const Context& dev_ctx, const DenseTensor& /*x*/,
+void AllGatherKernel(const Context& dev_ctx, const DenseTensor& x, int axis, int group_id,
+                     int nranks, DenseTensor* out, DenseTensor* mark) {
+  Group(dev_ctx, group_id, nranks).Forward(AllGather(x, axis, *out), x, out, mark);
+}
+
+template <typename T, typename Context>
+void AllGatherGradKernel(const Context& dev_ctx, const DenseTensor& /*x*/, const DenseTensor& mark,
                          const DenseTensor& out_grad, int axis, int group_id, int nranks,
                          DenseTensor* x_grad) {
-  ReduceScatterKernel<T>(dev_ctx, out_grad, axis, "sum", group_id, nranks, x_grad);
+  Group(dev_ctx, group_id, nranks)
+      .Backward(ReduceScatter(out_grad, axis, "sum"), mark, out_grad, x_grad);
 }
 
 template <typename T, typename Context>
 void AllToAllKernel(const Context& dev_ctx, const DenseTensor& x, int split_axis, int concat_axis,
-                    int group_id, int nranks, DenseTensor* out) {
-  Collective call = Describe(Kind::kAllToAll, x);
-  call.split_axis = ResolveAxis("split_axis", split_axis, x.dims());
-  call.concat_axis = ResolveAxis("concat_axis", concat_axis, x.dims());
-  RunInto(dev_ctx, call, group_id, nranks, x, out);
+                    int group_id, int nranks, DenseTensor* out, DenseTensor* mark) {
+  Group(dev_ctx, group_id, nranks).Forward(AllToAll(x, split_axis, concat_axis), x, out, mark);
 }
 
 template <typename T, typename Context>
-void AllToAllGradKernel(const Context& dev_ctx, const DenseTensor& out_grad, int split_axis,
-                        int concat_axis, int group_id, int nranks, DenseTensor* x_grad) {
+void AllToAllGradKernel(const Context& dev_ctx, const DenseTensor& mark,
+                        const DenseTensor& out_grad, int split_axis, int concat_axis, int group_id,
+                        int nranks, DenseTensor* x_grad) {
   // NOLINTNEXTLINE(readability-suspicious-call-argument): the gradient goes the other way
-  AllToAllKernel<T>(dev_ctx, out_grad, concat_axis, split_axis, group_id, nranks, x_grad);
+  const Collective call = AllToAll(out_grad, concat_axis, split_axis);
+  Group(dev_ctx, group_id, nranks).Backward(call, mark, out_grad, x_grad);
 }
 
-PADDLE_EXT_INSTANTIATE(AllReduceKernel);
-PADDLE_EXT_INSTANTIATE(AllReducedKernel);
-PADDLE_EXT_INSTANTIATE(AllReducedGradKernel);
-PADDLE_EXT_INSTANTIATE(ReduceScatterKernel);
-PADDLE_EXT_INSTANTIATE(ReduceScatterGradKernel);
-PADDLE_EXT_INSTANTIATE(AllGatherKernel);
-PADDLE_EXT_INSTANTIATE(AllGatherGradKernel);
-PADDLE_EXT_INSTANTIATE(AllToAllKernel);
-PADDLE_EXT_INSTANTIATE(AllToAllGradKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(AllReduceKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(AllReducedKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(AllReducedGradKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(ReduceScatterKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(ReduceScatterGradKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(AllGatherKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(AllGatherGradKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(AllToAllKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(AllToAllGradKernel);
 
 }  // namespace ext_ops

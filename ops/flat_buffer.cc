@@ -1,7 +1,6 @@
 #include "ops/flat_buffer.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "runtime/tensors.h"
@@ -17,10 +16,11 @@ uintptr_t Address(const DenseTensor& tensor) {
 
 size_t Bytes(const DenseTensor& tensor) { return tensor.numel() * phi::SizeOf(tensor.dtype()); }
 
-DenseTensor Copy(const phi::CPUContext& dev_ctx, const DenseTensor& tensor) {
+DenseTensor Copy(paddle_ext::Device* device, const DenseTensor& tensor) {
   DenseTensor copy;
   copy.Resize(tensor.dims());
-  std::memcpy(dev_ctx.Alloc(&copy, tensor.dtype()), tensor.data(), Bytes(tensor));
+  device->Copy(device->context().Alloc(&copy, tensor.dtype()), tensor.data(),
+               static_cast<int64_t>(Bytes(tensor)));
   return copy;
 }
 
@@ -37,23 +37,27 @@ bool Overlaps(const DenseTensor& tensor, const DenseTensor& flat) {
          Address(flat) < Address(tensor) + Bytes(tensor);
 }
 
-void Adopt(const phi::CPUContext& dev_ctx, const std::vector<Member>& members) {
+void Adopt(paddle_ext::Device* device, const std::vector<Member>& members) {
   // Read everything before writing anything: a member may be a view of another member's place,
   // and two members may be one tensor.
   std::vector<DenseTensor> sources(members.size());
   for (size_t i = 0; i < members.size(); ++i) {
     if (!members[i].input->initialized()) continue;
     sources[i] = paddle_ext::Contiguous(*members[i].input);
-    if (Overlaps(sources[i], *members[i].flat)) sources[i] = Copy(dev_ctx, sources[i]);
+    if (Overlaps(sources[i], *members[i].flat)) sources[i] = Copy(device, sources[i]);
   }
+  std::vector<paddle_ext::Device::Move> moves;
   for (size_t i = 0; i < members.size(); ++i) {
-    const Member& member = members[i];
-    const DenseTensor source = std::move(sources[i]);  // freed as we go
-    DenseTensor place;
-    DenseTensor* view = member.output != nullptr ? paddle_ext::Mutable(member.input) : &place;
+    if (!sources[i].initialized()) continue;
+    const paddle_ext::Span from = paddle_ext::SpanOf(&sources[i]);
+    moves.push_back({paddle_ext::SpanOf(members[i].flat).Part(members[i].begin, from.size), from});
+  }
+  device->CopyAll(moves);
+  for (const Member& member : members) {
+    if (member.output == nullptr) continue;
+    DenseTensor* view = paddle_ext::Mutable(member.input);
     paddle_ext::PointInto(*member.flat, member.begin, member.dims, view);
-    if (source.initialized()) std::memcpy(view->data(), source.data(), Bytes(source));
-    if (member.output != nullptr && member.output != view) member.output->ShareDataWith(*view);
+    if (member.output != view) member.output->ShareDataWith(*view);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/device.h"
 #include "runtime/kernel.h"
 
 namespace ext_ops {
@@ -22,7 +23,7 @@ bool IsViewAt(const phi::DenseTensor& tensor, const phi::DenseTensor& flat, int6
 bool Overlaps(const phi::DenseTensor& tensor, const phi::DenseTensor& flat);
 
 // Copies each member that has data into its place, and makes each with an output a view of that.
-void Adopt(const phi::CPUContext& dev_ctx, const std::vector<Member>& members);
+void Adopt(paddle_ext::Device* device, const std::vector<Member>& members);
 
 // Throws unless each parameter has data, and is a different tensor from all the others.
 void RequireDistinctParams(const std::vector<const phi::DenseTensor*>& params);

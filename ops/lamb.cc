@@ -2,7 +2,6 @@
 #include <utility>
 
 #include "generated/ops.h"
-#include "kernels/cpu/lamb_backend.h"
 #include "ops/flat_buffer.h"
 #include "ops/lamb_state.h"
 #include "ops/lamb_topology.h"
@@ -117,12 +116,12 @@ std::vector<Member> LocateTensors(const std::array<FlatTensors, 2>& flat, const 
 }
 
 // Loss scaling skips a few steps in a row while it looks for its scale. This many is trouble.
-void WarnIfStuck(int64_t skipped_in_a_row) {
+void WarnIfStuck(lamb::Range skipped_in_a_row) {
   constexpr int64_t kFirstWarning = 20;
-  const int64_t multiple = skipped_in_a_row / kFirstWarning;
-  if (multiple > 0 && skipped_in_a_row % kFirstWarning == 0 && (multiple & (multiple - 1)) == 0) {
+  for (int64_t count = kFirstWarning; count < skipped_in_a_row.end; count *= 2) {
+    if (count < skipped_in_a_row.begin) continue;
     paddle_ext::Warn(
-        paddle_ext::Concat("LAMB has skipped ", skipped_in_a_row,
+        paddle_ext::Concat("LAMB has skipped ", count,
                            " steps in a row because the gradients are not finite. "
                            "The model is not training: check the loss and its scale, and do not "
                            "wrap float16 parameters in DataParallel on the CPU."));
@@ -159,7 +158,8 @@ void DistributedFusedLambKernel(
     DenseTensor* acc_step_out, DenseTensor* stop_update, DenseTensor* acc_has_grad_out,
     DenseTensor* grad_norm_out, DenseTensor* skipped_steps_out) {
   RequireDistinctParams(param);
-  const LambGroups groups(ring_ids, rank, nranks, use_hierarchical_allreduce);
+  const auto device = paddle_ext::DeviceOf(dev_ctx);
+  const LambGroups groups(device.get(), ring_ids, rank, nranks, use_hierarchical_allreduce);
   const lamb::Layout layout = ReadLayout({fused_param_offsets, fp32_shard_fused_param_offsets,
                                           fp16_shard_fused_param_offsets, param_info, param_order},
                                          param, groups.shard(), groups.nshards());
@@ -219,12 +219,12 @@ void DistributedFusedLambKernel(
 
   const auto strays = LocateTensors(flat, {param, std::move(param_out)},
                                     {grad, std::move(grad_out)}, adopt_grad, &problem);
-  const auto backend = paddle_ext::cpu::MakeLambBackend(problem);
-  Adopt(dev_ctx, strays);
+  const auto backend = device->MakeLambBackend(problem);
+  Adopt(device.get(), strays);
   lamb::Step(problem, backend.get(), groups.topology());
-  if (*problem.found_inf && problem.skipped_steps != nullptr) WarnIfStuck(problem.skipped_steps[1]);
+  WarnIfStuck(device->NewlySkipped(problem));
 }
 
-PADDLE_EXT_INSTANTIATE(DistributedFusedLambKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(DistributedFusedLambKernel);
 
 }  // namespace ext_ops

@@ -1,36 +1,29 @@
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cstring>
 
 #include "generated/ops.h"
 #include "infermeta/lamb.h"
-#include "kernels/cpu/convert.h"
 #include "ops/flat_buffer.h"
 #include "runtime/tensors.h"
 
 namespace ext_ops {
 namespace {
 
+using paddle_ext::Device;
 using phi::DenseTensor;
 
 // Always fresh memory. When a startup program runs again, parameters may still view the old.
-void AllocateZeros(const phi::CPUContext& dev_ctx, DenseTensor* tensor) {
+void AllocateZeros(Device* device, DenseTensor* tensor) {
   tensor->clear();
-  void* data = dev_ctx.Alloc(tensor, tensor->dtype());
-  const size_t bytes = tensor->numel() * phi::SizeOf(tensor->dtype());
-  // Every step sweeps these buffers. It is only advice, so failure does not matter.
-  if (bytes >= size_t{2} << 20) madvise(data, bytes, MADV_HUGEPAGE);
-  std::memset(data, 0, bytes);
+  void* data = device->context().Alloc(tensor, tensor->dtype());
+  device->Zero({data, tensor->numel(), paddle_ext::ElementOf(tensor->dtype())});
 }
 
-template <typename T>
-void Fill(const phi::CPUContext& dev_ctx, T value, DenseTensor* tensor) {
-  std::fill_n(dev_ctx.Alloc<T>(tensor), tensor->numel(), value);
+void Fill(Device* device, float value, DenseTensor* tensor) {
+  device->Fill(device->context().Alloc<float>(tensor), tensor->numel(), value);
 }
 
 template <typename Indices>
-void WriteIndices(const phi::CPUContext& dev_ctx, const Indices& indices, DenseTensor* tensor) {
+void WriteIndices(const phi::DeviceContext& dev_ctx, const Indices& indices, DenseTensor* tensor) {
   if (tensor->dtype() == phi::DataType::INT64) {
     std::copy(indices.begin(), indices.end(), dev_ctx.HostAlloc<int64_t>(tensor));
   } else {
@@ -56,13 +49,14 @@ void DistributedFusedLambInitKernel(
   const paddle_ext::lamb::Layout layout =
       PlanLambLayout({param.begin(), param.end()}, apply_weight_decay, alignment, rank, nranks);
 
+  const auto device = paddle_ext::DeviceOf(dev_ctx);
   for (DenseTensor* buffer : {fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
                               moment1, moment2, step}) {
-    if (buffer != nullptr) AllocateZeros(dev_ctx, buffer);
+    if (buffer != nullptr) AllocateZeros(device.get(), buffer);
   }
-  Fill(dev_ctx, beta1, beta1_pow);
-  Fill(dev_ctx, beta2, beta2_pow);
-  if (!global_scale->initialized()) Fill(dev_ctx, 1.0F, global_scale);
+  Fill(device.get(), beta1, beta1_pow);
+  Fill(device.get(), beta2, beta2_pow);
+  if (!global_scale->initialized()) Fill(device.get(), 1.0F, global_scale);
   WriteIndices(dev_ctx, layout.offsets, fused_param_offsets);
   WriteIndices(dev_ctx, layout.fp32.shard.offsets, fp32_shard_fused_param_offsets);
   WriteIndices(dev_ctx, layout.half.shard.offsets, fp16_shard_fused_param_offsets);
@@ -83,12 +77,11 @@ void DistributedFusedLambInitKernel(
     }
     paddle_ext::PointInto(*fp32_fused_param, layout.offsets[position], dims, master_param_out[i]);
   }
-  Adopt(dev_ctx, members);
-  paddle_ext::cpu::Convert(
-      paddle_ext::SpanOf(fp32_fused_param).Part(layout.fp32.size, layout.half.size),
-      paddle_ext::SpanOf(fp16_fused_param));
+  Adopt(device.get(), members);
+  device->Convert(paddle_ext::SpanOf(fp32_fused_param).Part(layout.fp32.size, layout.half.size),
+                  paddle_ext::SpanOf(fp16_fused_param));
 }
 
-PADDLE_EXT_INSTANTIATE(DistributedFusedLambInitKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(DistributedFusedLambInitKernel);
 
 }  // namespace ext_ops

@@ -1,31 +1,30 @@
 #include "ops/lamb_topology.h"
 
 #include "kernels/errors.h"
-#include "runtime/process_group.h"
 
 namespace ext_ops {
 
 using paddle_ext::Fail;
-using paddle_ext::GroupCommunicator;
 
-LambGroups::LambGroups(const std::vector<int>& ring_ids, int rank, int nranks, bool hierarchical) {
+LambGroups::LambGroups(paddle_ext::Device* device, const std::vector<int>& ring_ids, int rank,
+                       int nranks, bool hierarchical) {
   if (nranks == 1) return;
   if (ring_ids.empty()) Fail("ring_ids is empty, but nranks = ", nranks);
-  topology_.world = topology_.shards = GroupCommunicator(ring_ids[0]);
+  topology_.world = topology_.shards = device->Group(ring_ids[0]);
   if (topology_.world->rank() != rank || topology_.world->size() != nranks) {
     Fail("got rank = ", rank, ", nranks = ", nranks, ", but this process is rank ",
          topology_.world->rank(), " of ", topology_.world->size(), " in group ", ring_ids[0]);
   }
   // Paddle has no process group for a single rank.
   if (ring_ids.size() > 1)
-    topology_.shards = ring_ids[1] < 0 ? nullptr : GroupCommunicator(ring_ids[1]);
+    topology_.shards = ring_ids[1] < 0 ? nullptr : device->Group(ring_ids[1]);
   if (nranks % nshards() != 0) {
     Fail("ring_ids[1] has ", nshards(), " ranks, which does not divide nranks = ", nranks);
   }
   if (!hierarchical) return;
   if (ring_ids.size() < 3)
     Fail("use_hierarchical_allreduce needs 3 ring_ids, got ", ring_ids.size());
-  topology_.replicas = GroupCommunicator(ring_ids[2]);
+  topology_.replicas = device->Group(ring_ids[2]);
   if (topology_.replicas->size() * nshards() != nranks) {
     Fail("ring_ids[2] has ", topology_.replicas->size(), " ranks, but there are ",
          nranks / nshards(), " nodes");

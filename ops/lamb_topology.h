@@ -3,13 +3,15 @@
 #include <vector>
 
 #include "kernels/lamb/step.h"
+#include "runtime/device.h"
 
 namespace ext_ops {
 
 // The process groups that `ring_ids` name, checked against the op's other attributes.
 class LambGroups {
  public:
-  LambGroups(const std::vector<int>& ring_ids, int rank, int nranks, bool hierarchical);
+  LambGroups(paddle_ext::Device* device, const std::vector<int>& ring_ids, int rank, int nranks,
+             bool hierarchical);
 
   const paddle_ext::lamb::Topology& topology() const { return topology_; }
   int shard() const { return topology_.shards != nullptr ? topology_.shards->rank() : 0; }

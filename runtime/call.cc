@@ -4,20 +4,22 @@
 #include <utility>
 
 #include "kernels/errors.h"
+#include "paddle/phi/core/compat/convert_utils.h"
 #include "paddle/phi/core/infermeta_utils.h"
 #include "paddle/phi/core/kernel_context.h"
 #include "paddle/phi/core/kernel_factory.h"
 #include "runtime/guard.h"
 #include "runtime/meta.h"
+#include "runtime/places.h"
 #include "runtime/tensors.h"
 
 namespace paddle_ext {
 namespace {
 
-const KernelDef& KernelFor(const OpDef& op, phi::DataType dtype) {
+const KernelDef& KernelFor(const OpDef& op, phi::DataType dtype, bool on_gpu = false) {
   if (dtype == phi::DataType::UNDEFINED) Fail(op.inputs[op.dtype_input].Label(0), " has no data");
   std::string supported;
-  for (const KernelDef& kernel : op.kernels) {
+  for (const KernelDef& kernel : on_gpu ? op.gpu_kernels : op.kernels) {
     if (kernel.dtype == dtype) return kernel;
     supported += (supported.empty() ? "" : ", ") + meta::Show(kernel.dtype);
   }
@@ -44,14 +46,18 @@ std::vector<phi::TensorBase*> OutputsOf(phi::KernelContext* context, size_t slot
 }
 
 // The executors hand over whatever a variable holds, and phi casts it to a dense tensor unchecked.
-void RequireDenseInputs(const OpDef& op, phi::KernelContext* context) {
+// Nor do they move every input to the kernel's device.
+void RequireUsableInputs(const OpDef& op, phi::KernelContext* context) {
+  const phi::Place& place = context->GetDeviceContext<phi::DeviceContext>().GetPlace();
   for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
     const auto tensors = InputsOf(context, slot);
     for (size_t i = 0; i < tensors.size(); ++i) {
-      if (tensors[i] != nullptr && !phi::DenseTensor::classof(tensors[i])) {
+      if (tensors[i] == nullptr) continue;
+      if (!phi::DenseTensor::classof(tensors[i])) {
         Fail<TypeError>(op.inputs[slot].Label(i), " is a ", tensors[i]->type_info().name(),
                         ", but only dense tensors are supported");
       }
+      RequirePlace(op.inputs[slot], i, *static_cast<const phi::DenseTensor*>(tensors[i]), place);
     }
   }
 }
@@ -81,18 +87,32 @@ void InferAndDispatch(const OpDef& op, phi::KernelContext* context) {
 }
 
 template <typename Run>
-void Register(const OpDef& op, phi::DataType dtype, const KernelDef& like, Run run) {
-  const phi::KernelKey key(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype);
+void Register(const OpDef& op, phi::Backend backend, phi::DataType dtype, const KernelDef& like,
+              Run run) {
+  const phi::KernelKey key(backend, phi::DataLayout::ALL_LAYOUT, dtype);
   const auto guarded = [&op, run](phi::KernelContext* context) {
     Guarded(op, [&] {
-      RequireDenseInputs(op, context);
+      RequireUsableInputs(op, context);
       run(context);
     });
   };
   // The second argument only has to be non-null: it marks a kernel that takes a KernelContext.
   phi::Kernel kernel(guarded, reinterpret_cast<void*>(like.run));
   like.describe_arguments(key, kernel.mutable_args_def());
+  for (size_t i = 0; i < op.inputs.size(); ++i) {
+    if (op.inputs[i].Is(kOnHost)) kernel.InputAt(i).SetBackend(phi::Backend::CPU);
+  }
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    if (op.outputs[i].Is(kOnHost)) kernel.OutputAt(i).SetBackend(phi::Backend::CPU);
+  }
   phi::KernelFactory::Instance().kernels()[op.type][key] = std::move(kernel);
+}
+
+void RegisterAll(const OpDef& op, phi::Backend backend, const std::vector<KernelDef>& kernels) {
+  if (kernels.empty()) return;
+  for (const KernelDef& kernel : kernels) Register(op, backend, kernel.dtype, kernel, kernel.run);
+  Register(op, backend, phi::DataType::ALL_DTYPE, kernels.front(),
+           [&op](phi::KernelContext* context) { InferAndDispatch(op, context); });
 }
 
 }  // namespace
@@ -157,7 +177,8 @@ void Call::Run(phi::DeviceContext* device) {
   for (const auto& tensors : outputs) {
     context.EmplaceBackOutputs(Pack<paddle::small_vector<phi::TensorBase*>>(tensors));
   }
-  KernelFor(op, inputs[op.dtype_input][0]->dtype()).run(&context);
+  const bool on_gpu = IsGpu(device->GetPlace()) && !op.gpu_kernels.empty();
+  KernelFor(op, inputs[op.dtype_input][0]->dtype(), on_gpu).run(&context);
 }
 
 void RunInferMeta(const OpDef& op, phi::InferMetaContext* context) {
@@ -171,10 +192,21 @@ void RunInferMeta(const OpDef& op, phi::InferMetaContext* context) {
   op.infer_meta(context);
 }
 
+void RequirePlace(const SlotDef& slot, size_t index, const phi::DenseTensor& tensor,
+                  const phi::Place& place) {
+  if (!tensor.IsInitialized() || slot.Is(kNoNeedBuffer)) return;
+  const phi::Place& found = tensor.Holder()->place();
+  const phi::Place wanted = slot.Is(kOnHost) ? phi::CPUPlace() : place;
+  if (found == wanted || (tensor.numel() == 0 && tensor.offset() == 0)) return;
+  if (!tensor.initialized()) Fail(slot.Label(index), " has no data; initialise it first");
+  Fail(slot.Label(index), " is on ", found, ", but the kernel needs it on ", wanted);
+}
+
 void RegisterKernels(const OpDef& op) {
-  for (const KernelDef& kernel : op.kernels) Register(op, kernel.dtype, kernel, kernel.run);
-  Register(op, phi::DataType::ALL_DTYPE, op.kernels.front(),
-           [&op](phi::KernelContext* context) { InferAndDispatch(op, context); });
+  RegisterAll(op, phi::Backend::CPU, op.kernels);
+#ifdef PADDLE_EXT_WITH_GPU
+  RegisterAll(op, phi::TransToPhiBackend(GpuPlace(0)), op.gpu_kernels);
+#endif
 }
 
 }  // namespace paddle_ext

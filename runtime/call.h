@@ -37,6 +37,10 @@ struct Call {
 // The op's InferMeta, after checking that it has a kernel for the dtype.
 void RunInferMeta(const OpDef& op, phi::InferMetaContext* context);
 
+// Throws unless an input with data is where the op's kernel for `place` reads it.
+void RequirePlace(const SlotDef& slot, size_t index, const phi::DenseTensor& tensor,
+                  const phi::Place& place);
+
 // Puts the op's kernels in phi's registry, where both executors find them.
 void RegisterKernels(const OpDef& op);
 

@@ -12,6 +12,7 @@
 
 #include "kernels/comm/host/settings.h"
 #include "kernels/errors.h"
+#include "paddle/phi/core/distributed/collective/process_group.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
 
 // The wheel exports Gloo but leaves its headers out. The linker checks these functions' parameters.
@@ -204,7 +205,23 @@ class GlooNetwork final : public comm::Network {
 
 }  // namespace
 
+bool HasProcessGroups() { return phi::distributed::ProcessGroupMapFromGid::getInstance()->has(0); }
+
+int SizeOfGlooGroup(int group_id) {
+  const auto* group = phi::distributed::ProcessGroupMapFromGid::getInstance()->get(group_id);
+  if (group == nullptr) {
+    Fail("there is no process group with id ", group_id,
+         ". Call paddle.distributed.init_parallel_env() first, before paddle.enable_static()");
+  }
+  if (group->GetBackendName() != "GLOO") {
+    Fail("process group ", group_id, " uses ", group->GetBackendName(),
+         ", but tensors on the CPU need Gloo. Set PADDLE_DISTRI_BACKEND=gloo");
+  }
+  return group->GetSize();
+}
+
 std::unique_ptr<comm::Network> MakeGlooNetwork(int group_id, std::vector<int> members, int tag) {
+  SizeOfGlooGroup(group_id);
   const auto* context = static_cast<const GlooCommContext*>(
       phi::distributed::CommContextManager::GetInstance().Get(std::to_string(group_id)));
   if (context->gloo->rank != context->GetRank() || context->gloo->size != context->GetSize()) {

@@ -1,17 +1,18 @@
 #include "runtime/guard.h"
 
 #include "kernels/errors.h"
-#include "paddle/common/enforce.h"
 
 namespace paddle_ext {
 
 void RethrowForPaddle(const OpDef& op) {
   try {
     throw;
-  } catch (const common::enforce::EnforceNotMet&) {
+  } catch (const PaddleError&) {
     throw;
+#ifndef PADDLE_EXT_PADDLE2  // which has no error that becomes a TypeError
   } catch (const TypeError& error) {
     PADDLE_THROW(common::errors::InvalidType("%s: %s", op.name, error.what()));
+#endif
   } catch (const std::invalid_argument& error) {
     PADDLE_THROW(common::errors::InvalidArgument("%s: %s", op.name, error.what()));
   } catch (const std::bad_alloc& error) {

@@ -1,8 +1,15 @@
 #pragma once
 
+#include "paddle/phi/core/enforce.h"
 #include "runtime/op_def.h"
 
 namespace paddle_ext {
+
+#ifdef PADDLE_EXT_PADDLE2
+using PaddleError = phi::enforce::EnforceNotMet;
+#else
+using PaddleError = common::enforce::EnforceNotMet;
+#endif
 
 // Rethrows the current exception as Paddle's own kind, with the op's name in front. Any other kind
 // loses its message in the executors, and aborts the process under to_static.

@@ -8,6 +8,18 @@
 #include "paddle/phi/backends/cpu/cpu_context.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/utils/optional.h"
+#include "runtime/gpu/paddle_gpu.h"
 
-// Instantiates a kernel template for the dtypes that its spec lists.
-#define PADDLE_EXT_INSTANTIATE(kernel) PADDLE_EXT_INSTANTIATE_##kernel
+// These instantiate a kernel template for the dtypes that its spec lists: on the CPU, on the GPU if
+// the build has one, and on both.
+#define PADDLE_EXT_INSTANTIATE(kernel) PADDLE_EXT_INSTANTIATE_##kernel(phi::CPUContext)
+
+#ifdef PADDLE_EXT_WITH_GPU
+#define PADDLE_EXT_INSTANTIATE_GPU(kernel) PADDLE_EXT_INSTANTIATE_##kernel(phi::GPUContext)
+#else
+#define PADDLE_EXT_INSTANTIATE_GPU(kernel) static_assert(true)
+#endif
+
+#define PADDLE_EXT_INSTANTIATE_BOTH(kernel) \
+  PADDLE_EXT_INSTANTIATE(kernel);           \
+  PADDLE_EXT_INSTANTIATE_GPU(kernel)

@@ -39,7 +39,9 @@ const std::vector<const OpDef*>& LoadLibrary(const std::string& path) {
     RegisterKernels(*op);
     RegisterOldIrOp(*op);
   }
+#ifndef PADDLE_EXT_PADDLE2
   Entry<void()>(library, "paddle_ext_register_pir_ops")();
+#endif
   return loaded[library] = ops;
 }
 

@@ -33,6 +33,7 @@ enum SlotFlag : uint8_t {
   kSkipTransform = 8,  // the kernel accepts strided and unallocated tensors
   kIntermediate = 16,  // not returned to Python
   kInPlace = 32,
+  kOnHost = 64,  // in host memory even when the kernel runs on a GPU
 };
 
 struct SlotDef {
@@ -137,7 +138,8 @@ struct OpDef {
   void (*infer_meta)(phi::InferMetaContext*) = nullptr;
   int dtype_input = 0;  // its dtype picks the kernel
   std::vector<KernelDef> kernels;
-  bool collective = false;  // must run in program order with other collectives
+  std::vector<KernelDef> gpu_kernels;  // for the same dtypes, or none
+  bool collective = false;             // must run in program order with other collectives
   BackwardDef backward;
 };
 

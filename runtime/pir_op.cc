@@ -8,6 +8,7 @@
 #include "paddle/fluid/pir/dialect/operator/ir/op_dialect.h"
 #include "paddle/fluid/pir/dialect/operator/utils/utils.h"
 #include "paddle/pir/include/core/builtin_op.h"
+#include "runtime/paddle_symbols.h"
 #include "runtime/pir_attributes.h"
 #include "runtime/pir_build.h"
 
@@ -140,7 +141,8 @@ Slots<pir::Value> BuildPirOp(const OpDef& op, const Slots<pir::Value>& inputs,
     argument.AddAttribute(kAttrStopGradients, builder.array_attr(stopped));
   }
 
-  const pir::Operation* operation = builder.Build(std::move(argument));
+  pir::Operation* operation = builder.Build(std::move(argument));
+  if (op.collective) pir_op::KeepInOrder(operation);  // again, now that it is in a block
   Slots<pir::Value> outputs(op.outputs.size());
   for (size_t slot = 0; slot < outputs.size(); ++slot) {
     const SlotDef& def = op.outputs[slot];
@@ -198,6 +200,11 @@ void Verify(const OpDef& op, const pir::Operation& operation) {
 
 void KeepInOrder(pir::Operation* operation) {
   operation->set_attribute(kOrderAttribute, Attr<int>::Make(kNoRing));
+  // The executor rebuilds `if` and `while` without their attributes, so nothing less orders those.
+  const pir::Operation* parent = operation->GetParent() ? operation->GetParentOp() : nullptr;
+  if (parent != nullptr && parent->name() != "builtin.module") {
+    paddle_flags::FLAGS_new_executor_sequential_run = true;
+  }
 }
 
 phi::Attribute ReadAttribute(const AttrDef& def, const pir::AttributeMap& attributes) {

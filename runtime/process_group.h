@@ -7,12 +7,15 @@
 
 namespace paddle_ext {
 
-// On host memory. It lives as long as the process.
-comm::HostGroup* GroupCommunicator(int group_id);
-
 // Unless it exists, makes a group of those ranks of Paddle's group `parent_id` that are `members`.
 // `names` are their ranks in the job, for messages. Nothing is communicated.
 void DefineGroup(int group_id, int parent_id, std::vector<int> members, std::vector<int> names);
+
+// Of a group that was defined.
+std::vector<int> GroupNames(int group_id);
+
+// On host memory. It lives as long as the process.
+comm::HostGroup* GroupCommunicator(int group_id);
 
 comm::Settings& CollectiveSettings();
 

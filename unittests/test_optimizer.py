@@ -16,6 +16,7 @@ from support.modes import (
     batch,
     mixed,
     mlp,
+    needs_paddle3,
     ours,
     randoms,
     stock,
@@ -113,6 +114,7 @@ def test_model_under_to_static(full_graph):
     assert_close(run.weights(), expected.weights())
 
 
+@needs_paddle3("Paddle 2 cannot trace backward()")
 def test_whole_step_under_to_static():
     model = mlp()
     optimizer = ours()(model.parameters())
@@ -287,6 +289,7 @@ def test_model_fit_save_and_load(tmp_path):
     assert_close(*([param.numpy() for param in model.parameters()] for model in (second, expected)))
 
 
+@needs_paddle3("Paddle 2 cannot reset its memory statistics")
 def test_state_is_eight_bytes_a_parameter_and_a_step_allocates_nothing_like_it():
     def stat(kind):
         return getattr(paddle.base.core, f"host_memory_stat_{kind}_value")("Allocated", 0)

@@ -8,10 +8,11 @@ import numpy as np
 import paddle
 import pytest
 from support import reference
-from support.modes import Run, Training, assert_close, mixed, ours, randoms
+from support.modes import Run, Training, assert_close, mixed, needs_paddle3, ours, randoms
 
 import paddle_ext  # noqa: F401
 
+pytestmark = needs_paddle3("Paddle 2 has the stock op, and it runs only on a GPU")
 STOCK = paddle.incubate.DistributedFusedLamb
 
 

@@ -10,7 +10,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from . import sources
-from .environment import BuildError, Paddle, find_compiler, find_python_headers, find_tool
+from .environment import (
+    BuildError,
+    Paddle,
+    find_compiler,
+    find_nvcc,
+    find_python_headers,
+    find_tool,
+)
 
 _MEMORY_PER_JOB = 2 << 30  # a file that includes Paddle's headers needs about half of this
 
@@ -24,11 +31,15 @@ def run_cmake(
 ) -> None:
     """Configures and builds `source` in `work`. The products land in `work`/out."""
     environment = {**os.environ, "CXX": find_compiler(), "NINJA_STATUS": "[%f/%t] "}
+    if paddle.with_gpu:
+        environment["CUDACXX"] = find_nvcc()
     cmake = find_tool("cmake")
     settings = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_MAKE_PROGRAM": find_tool("ninja"),
         "PADDLE_ROOT": paddle.root,
+        "PADDLE_MAJOR": paddle.major,
+        "PADDLE_EXT_WITH_GPU": "ON" if paddle.with_gpu else "OFF",
         "PADDLE_EXT_PYTHON": sys.executable,
         "PADDLE_EXT_PYTHON_INCLUDE": find_python_headers(),
         "PADDLE_EXT_GENERATOR": sources.GENERATOR,

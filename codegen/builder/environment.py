@@ -23,6 +23,12 @@ class Paddle:
     root: Path
     version: str
     build_id: str
+    with_gpu: bool  # whether our build for it has the GPU kernels
+
+    @property
+    def major(self) -> int:
+        """A build from source calls itself 0.0.0."""
+        return 2 if self.version.startswith("2.") else 3
 
 
 def find_paddle() -> Paddle:
@@ -36,14 +42,22 @@ def find_paddle() -> Paddle:
     if sys.platform != "linux":
         raise BuildError(f"paddle_ext runs on Linux only, and this is {sys.platform}.")
     description = (root / "version" / "__init__.py").read_text(encoding="utf-8")
-    match = re.search(r"^full_version\s*=\s*'([^']*)'", description, re.MULTILINE)
-    version = match[1] if match else "unknown"
-    if version.startswith(("1.", "2.")):
+    facts = dict(re.findall(r"^(\w+)\s*=\s*'([^']*)'", description, re.MULTILINE))
+    version = facts.get("full_version", "unknown")
+    if version.startswith(("1.", "2.")) and not version.startswith("2.6."):
         raise BuildError(
-            f"paddle_ext needs PaddlePaddle 3, but {root} is version {version}. Install "
+            f"paddle_ext needs PaddlePaddle 3 or 2.6, but {root} is version {version}. Install "
             "`paddlepaddle==3.3.1`, or paddlepaddle-gpu 3.x from Paddle's own package index."
         )
-    return Paddle(root, version, _build_id(root, description))
+    with_gpu = facts.get("cuda_version", "False") != "False" and _wants_gpu()
+    return Paddle(root, version, _build_id(root, f"{description}{with_gpu}"), with_gpu)
+
+
+def _wants_gpu() -> bool:
+    choice = os.environ.get("PADDLE_EXT_GPU") or "1"
+    if choice not in ("0", "1"):
+        raise BuildError(f"PADDLE_EXT_GPU must be 0 or 1, got '{choice}'.")
+    return choice == "1"
 
 
 def _build_id(root: Path, description: str) -> str:
@@ -71,6 +85,22 @@ def find_compiler() -> str:
     raise BuildError(
         "paddle_ext must be compiled for your Paddle, but no C++ compiler was found. Install one "
         "(`apt install g++` or `dnf install gcc-c++`), or name yours in CXX."
+    )
+
+
+def find_nvcc() -> str:
+    """The command in CUDACXX, or else the nvcc of CUDA_HOME, of PATH or of the usual place."""
+    homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    usual = [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    chosen = os.environ.get("CUDACXX", "").strip()
+    for name in [chosen] if chosen else usual:
+        if path := shutil.which(shlex.split(name)[0] if chosen else name):
+            return chosen or path
+    problem = f"CUDACXX names '{chosen}', which is not installed" if chosen else "none was found"
+    raise BuildError(
+        f"Paddle is a CUDA build, so paddle_ext needs nvcc, but {problem}. Install the CUDA "
+        "toolkit, 11.8 or newer, or name its nvcc in CUDACXX. To build only the CPU kernels, set "
+        "PADDLE_EXT_GPU=0."
     )
 
 

@@ -13,7 +13,7 @@ IN_CHECKOUT = not (GENERATOR / SHIPPED).is_dir()
 ROOT = GENERATOR.parent if IN_CHECKOUT else GENERATOR / SHIPPED
 
 _NATIVE = ("CMakeLists.txt", "ops.yaml", "cmake", "infermeta", "kernels", "ops", "runtime")
-_SUFFIXES = (".cc", ".cu", ".cuh", ".h", ".txt", ".cmake", ".yaml", ".py", ".j2")
+_SUFFIXES = (".cc", ".cu", ".cuh", ".h", ".inl", ".txt", ".cmake", ".yaml", ".py", ".j2")
 
 
 def _files(path: Path) -> Iterator[Path]:

@@ -38,7 +38,8 @@ std::string Describe(const Collective& call, bool with_route) {
   if (call.kind == Kind::kAllGather || call.kind == Kind::kAllToAll) {
     text += Concat(", joined along ", +call.concat_axis);
   }
-  return with_route ? Concat(text, ") by the route ", Name(call.route)) : text + ")";
+  text += call.gradient_of != 0 ? Concat(") for the gradient of call ", +call.gradient_of) : ")";
+  return with_route ? Concat(text, " by the route ", Name(call.route)) : text;
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ struct Collective {
   uint8_t ndim = 0;
   uint8_t split_axis = 0;   // along which reduce_scatter and all_to_all cut the input
   uint8_t concat_axis = 0;  // along which all_gather and all_to_all join the output
-  uint8_t unused = 0;
+  uint8_t gradient_of = 0;  // in a backward pass, the mark of the call that it differentiates
   std::array<int64_t, kMostDims> dims{};  // of the input
 
   // On a flat input.

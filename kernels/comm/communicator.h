@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "kernels/comm/collective.h"
 #include "kernels/span.h"
 
@@ -29,6 +31,13 @@ class Communicator {
   void Broadcast(Span buffer) {
     Run(comm::Collective::Of(comm::Kind::kBroadcast, buffer), buffer.data, buffer.data);
   }
+
+  // Counts from 1 to 255 and again, alike on all ranks. Autograd's order follows each rank's own
+  // graph, so a gradient shows its forward call's mark, lest it meet another call of equal shape.
+  int NextMark() { return static_cast<int>(marks_++ % 255) + 1; }
+
+ private:
+  std::atomic<uint64_t> marks_{0};
 };
 
 }  // namespace paddle_ext

@@ -7,13 +7,15 @@ from paddle_ext_codegen.builder import ensure_built as _ensure_built
 __path__.append(str(_ensure_built()))
 
 from paddle_ext import collectives
+from paddle_ext._dispatch import in_place as _in_place
 from paddle_ext._ext_ops import distributed_fused_lamb, distributed_fused_lamb_init
 from paddle_ext._optimizer import static_amp as _static_amp
 from paddle_ext._optimizer import stock as _stock
 from paddle_ext._optimizer import translation as _translation
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
 
-# Each mends something in Paddle that could only raise.
+# Each mends something in Paddle that could only raise, or that concerns only our ops.
+_in_place.guard_export()
 _static_amp.patch()
 _stock.patch()
 _translation.patch()

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import paddle.distributed as dist
+from paddle.base import core
 from paddle.distributed.communication.group import Group as PaddleGroup
 
-from paddle_ext import _native
+from paddle_ext import _devices, _native
 
 ALONE = -1  # in place of the id of a group of one, which Paddle cannot make
 
@@ -17,6 +18,7 @@ ALONE = -1  # in place of the id of a group of one, which Paddle cannot make
 class Group(NamedTuple):
     id: int
     members: Sequence[int]  # their ranks in the job
+    on_gpus: bool = False
 
     def subgroup(self, members: Sequence[int]) -> int:
         """The id of a group of some members, which only our ops can use. Just they call this."""
@@ -25,7 +27,7 @@ class Group(NamedTuple):
         # The same on all of them with no exchange, and far above Paddle's own ids.
         group_id = 1 << 30 | zlib.crc32(repr(list(members)).encode()) >> 2
         places = [self.members.index(member) for member in members]
-        _native.define_group(group_id, self.id, places, members)
+        _define(group_id, self, places)
         return group_id
 
 
@@ -43,12 +45,25 @@ def resolve(group: Any) -> Group:
     if dist.get_rank() not in members:
         raise ValueError(f"group has the ranks {members}, but this is rank {dist.get_rank()}")
     if len(members) == 1:
-        return Group(ALONE, members)
+        return Group(0 if group is None else ALONE, members)
     if not dist.is_initialized():
         raise RuntimeError(
             f"this job has {len(members)} ranks, but no process group. Call "
             "paddle.distributed.init_parallel_env() first, before paddle.enable_static()"
         )
-    group_id = 0 if group is None else group.id
-    _native.define_group(group_id, group_id, range(len(members)), members)
-    return _resolved.setdefault(group, Group(group_id, members))
+    backend = dist.get_backend(group if group is not None and group.process_group else None)
+    resolved = Group(0 if group is None else group.id, members, backend == "NCCL")
+    _define(resolved.id, resolved, range(len(members)))
+    return _resolved.setdefault(group, resolved)
+
+
+def _define(group_id: int, parent: Group, places: Sequence[int]) -> None:
+    """On GPUs, this waits for the other members."""
+    members = [parent.members[place] for place in places]
+    _native.define_group(group_id, parent.id, places, members)
+    if parent.on_gpus:
+        # A communicator of its own, because ours is aborted after a fault. See runtime/gpu/nccl.cc.
+        store, manager = core.create_or_get_global_tcp_store(), core.CommContextManager
+        manager.set_device_id(_devices.current_gpu() or 0)
+        rank = members.index(dist.get_rank())
+        manager.create_nccl_comm_context(store, f"{group_id}/paddle_ext", rank, len(members))

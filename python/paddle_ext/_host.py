@@ -1,8 +1,12 @@
-"""NumPy views of the memory behind Paddle's tensors, in any mode."""
+"""NumPy views of the memory behind Paddle's tensors, in any mode and on any device."""
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +15,12 @@ import paddle
 from numpy.typing import NDArray
 from paddle.base import core
 
+from paddle_ext import _devices, _native, _paddle
+
 Array = NDArray[Any]
+# Each with the tensor that it came from, by GPU, address and size.
+_Copies = dict[tuple[int, int, int], tuple[Array, Any]]
+_edited: ContextVar[_Copies | None] = ContextVar("edited", default=None)
 
 _OLD_IR_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
@@ -32,34 +41,85 @@ def handle_of(tensor: Any) -> Any:
     return tensor if isinstance(tensor, core.eager.Tensor) else tensor.name
 
 
-def view(handle: Any) -> Array:
-    """Writable, and without a copy. A name is looked up in the global scope."""
-    if isinstance(handle, str):
-        variable = paddle.static.global_scope().find_var(handle)
-        dense = variable.get_tensor() if variable is not None else None
-        if dense is None or not dense._is_initialized():
-            raise RuntimeError(
-                f"'{handle}' has no value in the global scope. Run the startup program first, "
-                "and use paddle.static.scope_guard if you run it in a scope of your own"
-            )
-    else:
-        dense = handle.get_tensor()
+def outline(handle: Any) -> tuple[tuple[int, ...], str]:
+    """The shape and dtype that it has now."""
+    dense = _dense(handle)
+    return tuple(dense.shape()), dtype_name(dense._dtype())
+
+
+def view(handle: Any, last: int | None = None) -> Array:
+    """The tensor, or the `last` elements of a vector. A name is looked up in the global scope.
+
+    On the CPU this is the memory itself. From a GPU it is a copy, read-only outside `editing`.
+    """
+    dense = _dense(handle)
     dtype = numpy_dtype(dtype_name(dense._dtype()))
-    if dense._numel() == 0:
-        return np.empty(dense.shape(), dtype)
-    if not dense._place().is_cpu_place():
-        raise RuntimeError(f"only tensors on the CPU are supported, got one on {dense._place()}")
-    strided = not isinstance(handle, str) and not handle.is_contiguous()
-    owner = core.DenseTensor()  # keeps the memory alive even if the tensor moves on
-    owner._share_data_nocheck_with(dense)
+    shape = tuple(dense.shape()) if last is None else (last,)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    address = dense._ptr() + (0 if last is None else dense._numel() - last) * dtype.itemsize
+    strides, extent = None, math.prod(shape)
+    if not isinstance(handle, str) and not handle.is_contiguous():
+        strides = tuple(step * dtype.itemsize for step in handle.get_strides())
+        extent = 1 + sum((n - 1) * s for n, s in zip(shape, handle.get_strides(), strict=True))
+
+    owner = _paddle.alias(dense)  # keeps the memory alive even if the tensor moves on
+    read_only = False
+    if (gpu := _devices.gpu_of(dense._place())) is not None:
+        owner = _stage(gpu, address, extent * dtype.itemsize, owner)
+        address, read_only = owner.ctypes.data, not owner.flags.writeable
+    elif not (dense._place().is_cpu_place() or dense._place().is_cuda_pinned_place()):
+        raise RuntimeError(f"only the CPU and GPUs are supported, got a tensor on {dense._place()}")
     interface = {
         "version": 3,
-        "data": (dense._ptr(), False),
-        "shape": tuple(dense.shape()),
-        "strides": tuple(s * dtype.itemsize for s in handle.get_strides()) if strided else None,
+        "data": (address, read_only),
+        "shape": shape,
+        "strides": strides,
         "typestr": dtype.str,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+@contextmanager
+def editing() -> Iterator[None]:
+    """Views made inside are writable. A GPU gets their values at the end, unless that is an error.
+
+    Two of them must be of the same memory, or else not overlap.
+    """
+    copies: _Copies = {}
+    token = _edited.set(copies)
+    try:
+        yield
+    finally:
+        _edited.reset(token)
+    for (gpu, address, size), (copy, _) in copies.items():
+        _native.upload(gpu, address, copy.ctypes.data, size)
+
+
+def _stage(gpu: int, address: int, size: int, owner: Any) -> Array:
+    copies = _edited.get()
+    if copies is not None and (gpu, address, size) in copies:
+        return copies[gpu, address, size][0]
+    copy = np.empty(size, np.uint8)
+    _native.download(gpu, copy.ctypes.data, address, size)
+    if copies is None:
+        copy.flags.writeable = False
+    else:
+        copies[gpu, address, size] = copy, owner
+    return copy
+
+
+def _dense(handle: Any) -> Any:
+    if not isinstance(handle, str):
+        return handle.get_tensor()
+    variable = paddle.static.global_scope().find_var(handle)
+    dense = variable.get_tensor() if variable is not None else None
+    if dense is None or not dense._is_initialized():
+        raise RuntimeError(
+            f"'{handle}' has no value in the global scope. Run the startup program first, "
+            "and use paddle.static.scope_guard if you run it in a scope of your own"
+        )
+    return dense
 
 
 def widen(values: Array) -> Array:

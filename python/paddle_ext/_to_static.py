@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import paddle
 from paddle.base import core
-from paddle.jit.sot.utils import paddle_api_config as _sot
+
+from paddle_ext import _paddle
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -19,13 +20,12 @@ core.eval_frame_skip_file_prefix((f"{Path(__file__).parent}/",))  # anything but
 def as_op(function: _Function) -> _Function:
     """For a function that works in every mode: it is put into the graph as it is."""
     paddle.jit.not_to_static(function)
-    _sot.paddle_api_list.append(function)
+    _paddle.sot_ops.append(function)
     return function
 
 
 def outside_graph(function: _Function) -> _Function:
     """For a function that only works in dygraph: the graph is broken around it."""
     paddle.jit.not_to_static(function)
-    breaks = getattr(_sot, "break_graph_functions", None)  # Paddle 3.0 has another name for it
-    (_sot.break_graph_set if breaks is None else breaks).add(function)
+    _paddle.sot_breaks.add(function)
     return function

@@ -16,8 +16,10 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from paddle_ext import _ext_ops, _groups, _host, _native
+from paddle_ext import _devices, _ext_ops, _groups, _host, _native
+from paddle_ext._dispatch import in_place as _in_place
 from paddle_ext._to_static import as_op as _as_op
+from paddle_ext._to_static import outside_graph as _outside_graph
 
 __all__ = [
     "ReduceOp",
@@ -30,6 +32,7 @@ __all__ = [
     "reduce_scatter",
     "route",
     "set_timeout",
+    "synchronize",
 ]
 
 
@@ -49,6 +52,8 @@ class Route(NamedTuple):
 
 
 _REDUCTIONS: dict[Any, str] = {0: "sum", 1: "max", 2: "min", 4: "mean"}
+_COLLECTIVES = ("all_reduce", "all_reduced", "reduce_scatter", "all_gather", "all_to_all")
+_DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 
 
 @_as_op
@@ -60,11 +65,14 @@ def all_reduce(x: Tensor, op: int = ReduceOp.SUM, group: Any = None) -> Tensor:
     arguments = (_reduction(op), *_locate(group))
     if not (isinstance(x, core.eager.Tensor) and paddle.in_dynamic_mode()):
         _ext_ops.all_reduce_(x, *arguments)
+        _in_place.guard_gradients()
         return x
     if x.is_contiguous() or not x.is_dense():
         _ext_ops.all_reduce_(x, *arguments)
     else:
-        _host.view(x)[...] = _host.view(_ext_ops.all_reduced(x.detach(), *arguments))
+        reduced = _host.view(_ext_ops.all_reduced(x.detach(), *arguments))
+        with _host.editing():
+            _host.view(x)[...] = reduced
     x._bump_inplace_version()  # so that a gradient that needs the old values is refused
     return x
 
@@ -93,6 +101,17 @@ def all_to_all(x: Tensor, split_axis: int, concat_axis: int, group: Any = None) 
     return _ext_ops.all_to_all(x, split_axis, concat_axis, *_locate(group))
 
 
+@_outside_graph
+def synchronize(group: Any = None) -> None:
+    """Connect `group` if need be, wait for all collectives queued on the GPU, and raise any fault.
+
+    On the CPU there is nothing to wait for: a collective raises by itself.
+    """
+    _groups.resolve(group)
+    _native.finish_collectives(_devices.current_gpu())
+
+
+@_outside_graph
 def set_timeout(seconds: float) -> None:
     """How long this process waits for a peer before it raises. The default is 30 minutes."""
     if not isinstance(seconds, numbers.Real) or isinstance(seconds, bool):
@@ -102,6 +121,7 @@ def set_timeout(seconds: float) -> None:
     _native.set_timeout(float(seconds))
 
 
+@_outside_graph
 def route(
     x: Tensor, op: int = ReduceOp.SUM, group: Any = None, *, collective: str = "all_reduce"
 ) -> Route:
@@ -113,13 +133,19 @@ def route(
         raise TypeError(f"x must be a Tensor, got a {type(x).__name__}")
     if min(x.shape, default=0) < 0:
         raise ValueError(f"a route depends on the size, but x has shape {list(x.shape)}")
+    if collective not in _COLLECTIVES:
+        raise ValueError(f"collective must be one of {_COLLECTIVES}, got {collective!r}")
+    if (dtype := _host.dtype_name(x.dtype)) not in _DTYPES:
+        raise TypeError(f"x has dtype {dtype}, which is not supported; use {', '.join(_DTYPES)}")
     reduction, (group_id, nranks) = _reduction(op), _locate(group)
     if nranks == 1:
         return Route("none", "the group has one rank")
-    dtype, size = _host.dtype_name(x.dtype), math.prod(x.shape)
-    return Route(*_native.explain_route(group_id, collective, dtype, size, reduction))
+    gpu = _devices.gpu_of(x.place) if isinstance(x, core.eager.Tensor) else _devices.current_gpu()
+    kind, size = collective.removesuffix("d"), math.prod(x.shape)
+    return Route(*_native.explain_route(gpu, group_id, kind, dtype, size, reduction))
 
 
+@_outside_graph
 def force_route(name: Literal["one_shot", "two_shot", "hierarchical", "paddle"] | None) -> None:
     """Send this process's collectives by one route, or with None let the router choose again.
 
@@ -133,9 +159,11 @@ def force_route(name: Literal["one_shot", "two_shot", "hierarchical", "paddle"] 
 def _reduction(op: Any) -> str:
     if isinstance(op, int) and not isinstance(op, bool) and op in _REDUCTIONS:
         return _REDUCTIONS[op]
-    raise ValueError(f"op must be ReduceOp.SUM, AVG, MAX or MIN, got {op!r}")
+    # On a TypeError, to_static's bytecode tracer stops treating an int that changes as a tensor.
+    kind = TypeError if isinstance(op, paddle.pir.Value) else ValueError
+    raise kind(f"op must be ReduceOp.SUM, AVG, MAX or MIN, got {op!r}")
 
 
 def _locate(group: Any) -> tuple[int, int]:
-    group_id, members = _groups.resolve(group)
-    return group_id, len(members)
+    resolved = _groups.resolve(group)
+    return resolved.id, len(resolved.members)

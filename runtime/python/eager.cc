@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "paddle/phi/api/include/tensor.h"
-#include "paddle/phi/backends/context_pool.h"
 #include "runtime/call.h"
 #include "runtime/paddle_symbols.h"
+#include "runtime/places.h"
 #include "runtime/python/modes.h"
 #include "runtime/tensors.h"
 
@@ -63,12 +63,17 @@ class EagerCall {
   EagerCall(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes) : call_(op) {
     call_.attributes = ReadAttributes(op, attributes);
     for (size_t slot = 0; slot < op.inputs.size(); ++slot) AddInput(slot, inputs[slot]);
+    context_ = ContextAt(ChoosePlace());
+    for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
+      auto& dense = call_.inputs[slot];
+      for (size_t i = 0; i < dense.size(); ++i) dense[i] = Prepare(slot, i, dense[i]);
+    }
   }
 
   void Run() {
     const py::gil_scoped_release release;
     call_.AddOutputs();
-    call_.Run(phi::DeviceContextPool::Instance().Get(phi::CPUPlace()));
+    call_.Run(context_);
   }
 
   py::object Output(size_t slot) const {
@@ -101,7 +106,16 @@ class EagerCall {
       dense[i] = tensors[i] != nullptr ? DenseOf(def, i, tensors[i]) : call_.NewTensor();
       Prefetch(dense[i]->Holder().get());
     }
-    for (size_t i = 0; i < dense.size(); ++i) dense[i] = Prepare(slot, i, dense[i]);
+  }
+
+  // That of the input that picks the kernel.
+  phi::Place ChoosePlace() const {
+    const auto& tensors = call_.inputs[call_.op.dtype_input];
+    if (tensors.empty() || !tensors[0]->IsInitialized() || call_.op.gpu_kernels.empty()) {
+      return phi::CPUPlace();
+    }
+    const phi::Place& place = tensors[0]->Holder()->place();
+    return IsGpu(place) ? place : phi::CPUPlace();
   }
 
   static phi::DenseTensor* DenseOf(const SlotDef& def, size_t index, paddle::Tensor* tensor) {
@@ -116,10 +130,7 @@ class EagerCall {
   // What the kernel gets: the tensor itself, or a contiguous copy.
   phi::DenseTensor* Prepare(size_t slot, size_t index, phi::DenseTensor* dense) {
     const SlotDef& def = call_.op.inputs[slot];
-    if (dense->IsInitialized() && dense->Holder()->place().GetType() != phi::AllocationType::CPU) {
-      if (!dense->initialized()) Fail(def.Label(index), " has no data; initialise it first");
-      Fail(def.Label(index), " is on ", dense->place(), ", but the op has only CPU kernels");
-    }
+    RequirePlace(def, index, *dense, context_->GetPlace());
     if (def.Is(kSkipTransform)) return dense;
     if (!dense->IsInitialized() && !def.Is(kNoNeedBuffer)) Fail(def.Label(index), " has no data");
     if (dense->meta().is_contiguous()) return dense;
@@ -130,6 +141,7 @@ class EagerCall {
   }
 
   Call call_;
+  phi::DeviceContext* context_ = nullptr;
   Slots<py::handle> objects_;  // None where the caller holds no object for the tensor
 };
 

@@ -5,11 +5,11 @@
 #include <memory>
 #include <string>
 
-#include "paddle/common/enforce.h"
+#include "runtime/abi_check.h"
 #include "runtime/guard.h"
 #include "runtime/library.h"
 #include "runtime/paddle_symbols.h"
-#include "runtime/python/collectives.h"
+#include "runtime/python/devices.h"
 #include "runtime/python/interrupt.h"
 #include "runtime/python/modes.h"
 #include "runtime/warn.h"
@@ -25,6 +25,10 @@ auto Guard(py::list (*mode)(const OpDef&, const py::tuple&, const py::tuple&, Ex
       return mode(op, inputs, attributes, extra...);
     } catch (const py::error_already_set&) {
       throw;
+#ifdef PADDLE_EXT_PADDLE2  // see guard.cc
+    } catch (const TypeError& error) {
+      throw py::type_error(Concat(op.name, ": ", error.what()));
+#endif
     } catch (...) {
       RaiseInterruption();
       RethrowForPaddle(op);
@@ -61,21 +65,23 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
       std::rethrow_exception(error);
-    } catch (const common::enforce::EnforceNotMet&) {
+    } catch (const PaddleError&) {
       paddle::pybind::ThrowExceptionToPython(error);
     }
   });
 
+  RequireSameTensorLayout();  // pybind11 makes its error an ImportError
   SetWarningHandler(WarnInPython);
 
   py::class_<OpDef>(module, "Op", py::module_local())
       .def_property_readonly("name", [](const OpDef& op) { return op.name; })
       .def_readonly("collective", &OpDef::collective)
+      .def_property_readonly("on_gpu", [](const OpDef& op) { return !op.gpu_kernels.empty(); })
       .def("run_eager", Guard(RunEager))
       .def("build_pir", Guard(BuildPir))
       .def("infer_old_ir", Guard(InferOldIr));
   py::class_<GradientsOf>(module, "GradientsOf", py::module_local()).def(py::init<py::object>());
-  BindCollectives(&module);
+  BindDevices(&module);
   module.def("load_library", LoadOps);
 }
 

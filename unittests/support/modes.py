@@ -4,13 +4,20 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import paddle
+import pytest
 from paddle import static
 
 import paddle_ext
 from support import reference
 
+PADDLE2 = paddle.__version__.startswith("2.")
+PLACE = paddle.framework._current_expected_place()  # the GPU, where Paddle has one
 SHAPES = [(13, 7), (5,), (), (90, 101), (3, 4, 2), (200,)]
 MIXED = ["float32", "half", "float32", "half", "half", "float32"]
+
+
+def needs_paddle3(reason):
+    return pytest.mark.skipif(PADDLE2, reason=reason)
 
 
 def mixed(half):
@@ -40,12 +47,14 @@ class Session:
     """Programs and a scope of their own. In dygraph, `build` and `running` change nothing."""
 
     def __init__(self, mode):
+        if PADDLE2 and mode in ("pir", "translated"):
+            pytest.skip("needs Paddle 3")
         self.mode, self.eager = mode, mode == "dygraph"
         self.scope = static.Scope()
         self._started = False
         with self._ir(mode == "pir"):
             self.main, self.startup = static.Program(), static.Program()
-            self.executor = static.Executor(paddle.CPUPlace())
+            self.executor = static.Executor(PLACE)
 
     @contextmanager
     def _ir(self, pir):
@@ -53,7 +62,7 @@ class Session:
             if not self.eager:
                 paddle.enable_static()
                 stack.callback(paddle.disable_static)
-                if not pir:
+                if not pir and not PADDLE2:
                     stack.enter_context(paddle.pir_utils.OldIrGuard())
             yield
 
@@ -132,7 +141,7 @@ class Session:
         """In place, the way that Paddle's loading functions do."""
         dense = self.dense(tensor)
         dtype = np.array(dense).dtype.name.replace("uint16", "bfloat16")
-        dense.set(np.asarray(reference.stored(value, dtype)), paddle.CPUPlace())
+        dense.set(np.asarray(reference.stored(value, dtype)), PLACE)
 
 
 class Run(Session):

@@ -47,7 +47,7 @@ def stored(values, dtype):
 def loaded(values):
     """The inverse of `stored`."""
     if values.dtype == np.uint16:
-        values = np.asarray(values.astype(np.uint32) << 16).view(np.float32)
+        values = np.asarray(values.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return np.asarray(values, np.float64)
 
 

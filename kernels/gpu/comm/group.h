@@ -46,6 +46,8 @@ class GpuGroup final : public Communicator {
   void SetStream(Stream stream);
   // About the calls that have run so far. Does not wait.
   void ThrowIfFailed();
+  // Whether it has thrown for a failure.
+  bool HasGivenUp() const { return !failure_.empty(); }
   // Waits for the stream. Unlike CUDA's own wait, it has a deadline and can be interrupted.
   void Synchronize();
 

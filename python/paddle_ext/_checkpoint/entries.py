@@ -52,19 +52,14 @@ def live_entries(shard: Shard, model: Any) -> list[Entry]:
         if model is not None and name is None:
             name, outside = f"<parameter {outside} outside the model>", outside + 1
         piece = shard.pieces.get(position)
-        shape, dtype = _outline(member.handle)
+        shape, dtype = _host.outline(member.handle)
         is_buffer = piece is None and (model is None or member.handle in buffers)
         entries.append(
             Entry(member.handle, name, shape, dtype, member.group.index, piece, is_buffer)
         )
     for handle, (name, _) in named.items():
-        entries.append(Entry(handle, name, *_outline(handle), None, None, handle in buffers))
+        entries.append(Entry(handle, name, *_host.outline(handle), None, None, handle in buffers))
     return entries
-
-
-def _outline(handle: Any) -> tuple[tuple[int, ...], str]:
-    values = _host.view(handle)
-    return values.shape, "bfloat16" if values.dtype == "uint16" else values.dtype.name
 
 
 def _buffers(model: Any, saved: Iterable[Any]) -> set[Any]:

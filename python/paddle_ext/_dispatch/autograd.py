@@ -70,7 +70,12 @@ class _Node(PyLayer):  # type: ignore[misc]
         saved = _flatten(slots, call.operands)
         # Detached, because an output that its own node refers to would never be freed.
         ctx.save_for_backward(*(tensor.detach() for tensor in saved))
-        ctx.versions = [tensor.inplace_version for tensor in saved]
+        read = (
+            not s.no_need_buffer
+            for s, v in zip(slots, call.operands, strict=True)
+            for _ in s.items(v)
+        )
+        ctx.versions = [t.inplace_version if r else None for t, r in zip(saved, read, strict=True)]
         ctx.counts = [len(s.items(v)) for s, v in zip(slots, call.operands, strict=True)]
         ctx.wanted = [not tensor.stop_gradient for tensor in inputs]
         ctx.schema, ctx.attributes, ctx.output_counts = (
@@ -91,7 +96,9 @@ class _Node(PyLayer):  # type: ignore[misc]
         if paddle.is_grad_enabled():
             raise NotImplementedError(f"{name} has no second derivative: use create_graph=False")
         saved = ctx.saved_tensor() if ctx.versions else ()
-        if [tensor.inplace_version for tensor in saved] != ctx.versions:
+        if any(
+            v not in (None, t.inplace_version) for t, v in zip(saved, ctx.versions, strict=True)
+        ):
             raise RuntimeError(f"a tensor that the gradient of {name} needs was changed in place")
 
         operands = _unflatten(backward.op.inputs, ctx.counts, saved)

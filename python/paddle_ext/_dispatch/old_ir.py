@@ -100,6 +100,8 @@ def _infer_shape(op: Any, block: Any) -> None:
     if schema.native.collective:
         block.var(_ORDER.encode()).set_dtype(core.VarDesc.VarType.BOOL)
         op.set_output("Order", [_ORDER])
+        if block.parent >= 0:  # an enclosing `if` or `while` does not claim it
+            paddle.set_flags({"FLAGS_new_executor_sequential_run": True})
     for attribute in schema.attributes:
         if op.has_attr(attribute.name):
             continue

@@ -15,6 +15,8 @@ class Slot:
     legacy_name: str
     is_list: bool = False
     optional: bool = False
+    no_need_buffer: bool = False
+    on_host: bool = False
     intermediate: bool = False
     updates: int | None = None  # the input that this output changes in place
 
@@ -63,3 +65,7 @@ class Schema:
     attributes: tuple[Attribute, ...]
     outputs: tuple[Slot, ...]
     backward: Backward | None
+
+    @property
+    def host_inputs(self) -> set[str]:
+        return {slot.name for slot in self.inputs if slot.on_host}

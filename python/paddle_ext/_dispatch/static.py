@@ -9,14 +9,17 @@ from paddle.base import core
 from paddle.base.dygraph.base import in_to_static_mode, param_guard
 from paddle.framework import in_pir_mode
 
+from paddle_ext import _paddle
+
 from .schema import Schema, Slot
 
 
 def checked_inputs(schema: Schema, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     op = schema.native.name
-    if (device := paddle.get_device()) != "cpu":
+    device = paddle.get_device()
+    if device != "cpu" and not (device.startswith("gpu") and schema.native.on_gpu):
         # An executor would run the kernel on copies, and lose what it changes in place.
-        raise RuntimeError(f"{op} has only CPU kernels, but Paddle's device is '{device}'")
+        raise RuntimeError(f"{op} has no kernel for Paddle's device, '{device}'")
     checked = tuple(_checked(op, *pair) for pair in zip(schema.inputs, inputs, strict=True))
     for output in schema.outputs:
         if output.updates is not None:
@@ -42,7 +45,7 @@ def _checked(op: str, slot: Slot, value: Any) -> Any:
         if not isinstance(item, kind):
             found = "None" if item is None else f"a {type(item).__name__}"
             raise TypeError(f"{op}: {slot.label(index)} must be a {kind.__name__}, got {found}")
-        if not in_pir_mode() and item.type.name not in ("DENSE_TENSOR", "LOD_TENSOR"):
+        if not in_pir_mode() and item.type.name not in _paddle.DENSE_TYPES:
             raise TypeError(
                 f"{op}: {slot.label(index)} is a {item.type.name}, "
                 "but only dense tensors are supported, not sparse ones"

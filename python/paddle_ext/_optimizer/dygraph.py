@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
+from paddle.base import core, framework
 
-from paddle_ext import _host, _native
+from paddle_ext import _devices, _host, _native
 
 from . import state
 from .members import Groups, rate_reader
@@ -34,7 +35,8 @@ class DygraphTrainer:
         members = tuple(self._groups.member(param, trained=flag) for param, flag in pairs)
         _refuse_frozen_aliases(pairs)
         recipe = state.Recipe(settings, ranks, members)
-        self.handles, init = state.create(recipe, self._params, [None] * sum(trained))
+        with _beside(self._params[0]):
+            self.handles, init = state.create(recipe, self._params, [None] * sum(trained))
         self.recipe = recipe
         self._trained = [param for param, flag in pairs if flag]
         self._rates = rate_reader(recipe.trained, self._trained)
@@ -54,7 +56,7 @@ class DygraphTrainer:
                 self.recipe, settings=replace(self.recipe.settings, clip_norm=clip_norm)
             )
         if rate != self._rate:
-            self._rate, self._rate_tensor = rate, paddle.full([1], rate, "float32")
+            self._rate, self._rate_tensor = rate, self.scalar(rate, "float32")
         try:
             return self._update(skip, grads)
         except TypeError:
@@ -62,6 +64,11 @@ class DygraphTrainer:
             if not self.refresh():
                 raise
         return self._update(skip, grads)
+
+    def scalar(self, value: float, dtype: str) -> Any:
+        """On the device of the state."""
+        with _beside(self.handles["moment1"]):
+            return paddle.full([1], value, dtype)
 
     def _update(self, skip: Any, grads: dict[Any, Any] | None) -> Any:
         params = self._trained
@@ -91,7 +98,8 @@ class DygraphTrainer:
             raise RuntimeError("a parameter was unfrozen or cast during a gradient accumulation")
         self._build(old.settings, old.ranks, trained)
         self.handles["global_scale"] = scale
-        _carry_over(before, Shard(self.recipe, self.handles))
+        with _host.editing():
+            _carry_over(before, Shard(self.recipe, self.handles))
         return True
 
     def clear_grad(self, set_to_zero: bool) -> None:
@@ -100,6 +108,16 @@ class DygraphTrainer:
                 param.clear_gradient(set_to_zero)
         if set_to_zero:
             _zero_in_place(self._trained, self._grad_views)
+
+
+def _beside(tensor: Any) -> Any:
+    """A context in which new tensors go to this one's device, which may not be the default."""
+    gpu = _devices.gpu_of(tensor.place) if tensor._is_initialized() else _devices.current_gpu()
+    if gpu == _devices.current_gpu():
+        return nullcontext()
+    return framework._dygraph_place_guard(
+        paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
+    )
 
 
 def _refuse_frozen_aliases(pairs: Sequence[tuple[Any, bool]]) -> None:

@@ -58,7 +58,7 @@ class GraphTrainer:
             if isinstance(scale, float):
                 tensors["global_scale"] = state.filled([1], "float32", scale)
             self.handles = {name: _keep(name, tensor) for name, tensor in tensors.items()}
-        inputs = {name: _declare(self.handles[name], tensors[name]) for name in tensors}
+        inputs = {kind: _declare(kind, self.handles[kind], tensors[kind]) for kind in tensors}
         if scale is not None and not isinstance(scale, float):
             inputs["global_scale"] = scale
             self.handles["global_scale"] = _host.handle_of(scale)
@@ -144,7 +144,7 @@ def _initial_values(names: Sequence[str], needed: Sequence[bool]) -> list[Any]:
 def _keep_only_tails(tensors: dict[str, Any]) -> None:
     """Of the flat buffers, Paddle then saves and loads nothing but the masters."""
     masters = tensors["fp16_fused_param"].shape[0] if "fp16_fused_param" in tensors else 0
-    for name in ("fp32_fused_param", "fp32_fused_grad", "fp16_fused_param", "fp16_fused_grad"):
+    for name in state.FLAT_BUFFERS:
         if name in tensors:
             size = masters if name == "fp32_fused_param" else 0
             tensors[name] = _ext_ops.buffer_tail(tensors[name], size)
@@ -160,11 +160,15 @@ def _keep(kind: str, tensor: Any) -> str:
     return name
 
 
-def _declare(name: str, like: Any) -> Any:
+def _declare(kind: str, name: str, like: Any) -> Any:
     """A persistent tensor of the main program."""
     if in_pir_mode():
+        # What has no place is copied to the executor's at every run, which would lose updates.
+        place = core.Place()
+        if kind in _ext_ops._distributed_fused_lamb__op.schema.host_inputs:
+            place.set_place(paddle.CPUPlace())
         # Not static.data, whose cost grows with the size of the program.
-        tensor = paddle._pir_ops.data(name, like.shape, like.dtype, core.Place())
+        tensor = paddle._pir_ops.data(name, like.shape, like.dtype, place)
         tensor.persistable = True
         return tensor
     block = static.default_main_program().global_block()

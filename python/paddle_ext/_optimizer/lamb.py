@@ -179,7 +179,8 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
         With `model`, tensors match by its structured names; otherwise by position and shape. A
         checkpoint that is damaged or does not fit raises, and leaves the live state untouched.
         """
-        _checkpoint.load(Path(folder), self._shard(refresh=True), model, self._scheduler())
+        with _host.editing():
+            _checkpoint.load(Path(folder), self._shard(refresh=True), model, self._scheduler())
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's share of the state, under the keys of `paddle.optimizer.Lamb`."""
@@ -194,12 +195,13 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes this rank's `state_dict`, or a whole one: a single process's or a stock Lamb's."""
-        shard = self._shard(refresh=True)
-        try:
-            apply = lamb_dict.plan_import(shard, self._scheduler(), state_dict)
-        except ValueError as error:
-            raise ValueError(f"cannot use this state_dict: {error}") from None
-        apply()
+        with _host.editing():
+            shard = self._shard(refresh=True)
+            try:
+                apply = lamb_dict.plan_import(shard, self._scheduler(), state_dict)
+            except ValueError as error:
+                raise ValueError(f"cannot use this state_dict: {error}") from None
+            apply()
 
     load_state_dict = set_state_dict
 
@@ -216,7 +218,7 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
         if isinstance(scale, (int, float)):
             scale = settings.number("scale", scale)
         if isinstance(self._trainer, DygraphTrainer):
-            tensor = paddle.full([1], scale, "float32") if isinstance(scale, float) else scale
+            tensor = self._trainer.scalar(scale, "float32") if isinstance(scale, float) else scale
             self._trainer.handles["global_scale"] = tensor
         elif self._trainer is not None:
             raise RuntimeError("set the loss scale before minimize")
@@ -228,10 +230,10 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
     def _step(self, grads: dict[Any, Any] | None) -> None:
         # GradScaler leaves what this rank found here, and afterwards reads what all ranks found.
         found = self._get_auxiliary_var("found_inf")
-        skip = None
+        trainer, skip = self._dygraph("step"), None
         if found is not None and found is not self._found_inf:
-            skip = paddle.full([1], bool(found), "bool")
-        self._found_inf = self._dygraph("step").step(
+            skip = trainer.scalar(bool(found), "bool")
+        self._found_inf = trainer.step(
             self.get_lr(), settings.clip_norm(self._grad_clip), skip, grads
         )
         self._set_auxiliary_var("found_inf", self._found_inf)

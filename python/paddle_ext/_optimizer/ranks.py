@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext import _ext_ops, _groups
+from paddle_ext import _devices, _ext_ops, _groups, _native
 from paddle_ext._host import Array
 
 from .settings import integer
@@ -65,13 +65,13 @@ class Ranks:
             return values
         with _dygraph():
             tensor = paddle.to_tensor(values if self.rank < self.nshards else np.zeros_like(values))
-            return np.asarray(_ext_ops.all_reduce_(tensor, "sum", self.ring_ids[0], self.size))
+            return _read(_ext_ops.all_reduce_(tensor, "sum", self.ring_ids[0], self.size))
 
     def _all_gather(self, values: Array) -> Array:
         """A row for each rank."""
         with _dygraph():
             row = paddle.to_tensor(values[None])
-            return np.asarray(_ext_ops.all_gather(row, 0, self.ring_ids[0], self.size))
+            return _read(_ext_ops.all_gather(row, 0, self.ring_ids[0], self.size))
 
 
 def connect(group: Any, nproc_per_node: Any, hierarchical: bool) -> Ranks:
@@ -98,6 +98,11 @@ def connect(group: Any, nproc_per_node: Any, hierarchical: bool) -> Ranks:
     if hierarchical:
         ring_ids.append(parent.subgroup(members[place::per_node]))
     return Ranks(world.rank, size, per_node, tuple(ring_ids))
+
+
+def _read(result: Any) -> Array:
+    _native.finish_collectives(_devices.gpu_of(result.place))
+    return np.asarray(result)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""This rank's share of the state, parameter by parameter, as writable arrays."""
+"""This rank's share of the state, parameter by parameter, as arrays (see `_host.view`)."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from paddle_ext import _host
 from paddle_ext._host import Array
 
 from .members import Member
-from .state import Recipe
+from .state import FLAT_BUFFERS, Recipe
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Piece:
 class Shard:
     def __init__(self, recipe: Recipe, handles: Mapping[str, Any]) -> None:
         self.recipe = recipe
-        self._arrays = {name: _host.view(handle) for name, handle in handles.items()}
-        self.pieces = self._cut()  # by position among all members
+        self._arrays = {k: _host.view(v) for k, v in handles.items() if k not in FLAT_BUFFERS}
+        self.pieces = self._cut(handles["fp32_fused_param"])  # by position among all members
 
     def counters(self) -> dict[str, Any]:
         """The state that belongs to no parameter, as plain values."""
@@ -96,13 +96,12 @@ class Shard:
         if piece.accumulated is not None and piece.accumulated_any is not None:
             piece.accumulated[:] = piece.accumulated_any[:] = 0
 
-    def _cut(self) -> dict[int, Piece]:
+    def _cut(self, flat: Any) -> dict[int, Piece]:
         arrays, ranks = self._arrays, self.recipe.ranks
         offsets = arrays["fused_param_offsets"].tolist()
         starts = dict(zip(arrays["param_order"].tolist(), offsets, strict=False))
         fp32_size = offsets[sum(not member.half for member in self.recipe.trained)]
-        flat = arrays["fp32_fused_param"]  # or only its tail
-        masters = flat[flat.size - (offsets[-1] - fp32_size) :]
+        masters = _host.view(flat, last=offsets[-1] - fp32_size)
         positions = [i for i, member in enumerate(self.recipe.members) if member.trained]
 
         pieces = {}

@@ -16,6 +16,7 @@ from .ranks import Ranks
 from .settings import Settings
 
 _VIEWS = ("param_out", "master_param_out", "grad_out")
+FLAT_BUFFERS = ("fp32_fused_param", "fp32_fused_grad", "fp16_fused_param", "fp16_fused_grad")
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def create(
     state["grad_norm"] = filled([1], "float32")
     state["skipped_steps"] = filled([2], "int64")
     if settings.gradient_accumulation_steps > 1:
-        state["acc_step"] = filled([1], "int64")
+        state["acc_step"] = filled([1], "int64", on_host=True)
         state["acc_has_grad"] = filled([len(trained)], "bool")
         for group in ("fp32", "fp16"):
             if (flat := state.get(f"{group}_fused_grad")) is not None:
@@ -85,13 +86,13 @@ def create(
     return state, init
 
 
-def filled(shape: Sequence[int], dtype: Any, value: float = 0) -> Any:
+def filled(shape: Sequence[int], dtype: Any, value: float = 0, *, on_host: bool = False) -> Any:
     out = None
     if not paddle.framework.in_dynamic_or_pir_mode():
         # The old IR numbers temporaries per program, so the default name is not unique in a scope.
         block = paddle.static.default_main_program().global_block()
         out = block.create_var(name=paddle.utils.unique_name.generate("fused_lamb"), dtype=dtype)
-    return paddle.tensor.fill_constant(shape, dtype, value, out=out)
+    return paddle.tensor.fill_constant(shape, dtype, value, force_cpu=on_host, out=out)
 
 
 def _role(member: Member) -> str:

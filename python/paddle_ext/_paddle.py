@@ -1,0 +1,22 @@
+"""What Paddle's versions spell differently in Python. Their binaries' differences are in runtime/."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from paddle.base import core
+from paddle.jit.sot.utils import paddle_api_config as sot
+
+DenseTensor: Any = getattr(core, "DenseTensor", None) or core.LoDTensor
+DENSE_TYPES = ("DENSE_TENSOR", "LOD_TENSOR")
+
+# The functions that the bytecode tracer records as they are, and those that end a graph.
+sot_ops: list[Any] = sot.paddle_api_list
+sot_breaks: set[Any] = getattr(sot, "break_graph_functions", None) or sot.break_graph_set
+
+
+def alias(dense: Any) -> Any:
+    """Another dense tensor on the same memory, which it keeps alive."""
+    other = DenseTensor()
+    getattr(other, "_share_data_nocheck_with", other._share_data_with)(dense)
+    return other

@@ -1,0 +1,133 @@
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "kernels/gpu/check.h"
+#include "kernels/gpu/comm/group.h"
+#include "kernels/gpu/convert.h"
+#include "kernels/gpu/lamb/backend.h"
+#include "paddle/phi/core/dense_tensor.h"
+#include "runtime/device.h"
+#include "runtime/gpu/nccl.h"
+#include "runtime/process_group.h"
+
+namespace paddle_ext {
+namespace {
+
+// What the host knows of one optimizer's steps, which it never waits for.
+struct LambWatch {
+  gpu::LambAlarm alarm;
+  int64_t skipped_in_a_row = 0;
+};
+
+// Never destroyed: at exit, CUDA may be gone first.
+struct Registry {
+  std::mutex mutex;
+  std::map<int, gpu::GpuGroup> groups;
+  std::map<const void*, LambWatch> watches;  // by the address of the step counter
+
+  static Registry& Instance() {
+    static auto* const registry = new Registry;
+    return *registry;
+  }
+};
+
+LambWatch& WatchOf(const lamb::Problem& problem) {
+  const std::scoped_lock lock(Registry::Instance().mutex);
+  return Registry::Instance().watches[problem.step];
+}
+
+class GpuDevice final : public Device {
+ public:
+  explicit GpuDevice(const phi::GPUContext& context) : Device(context), stream_(context.stream()) {
+    // Our copy of the CUDA runtime is not Paddle's, so it is told too.
+    gpu::Check(cudaSetDevice(context.GetPlace().GetDeviceId()), "select a GPU");
+  }
+
+  void Upload(void* to, const void* host, int64_t bytes) override {
+    gpu::Upload(to, host, bytes, stream_);
+  }
+  void Download(void* host, const void* from, int64_t bytes) override {
+    FinishCollectives();  // or we could read what a failed one left
+    gpu::Download(host, from, bytes, stream_);
+  }
+  void Copy(void* to, const void* from, int64_t bytes) override {
+    gpu::Copy(to, from, bytes, stream_);
+  }
+  void Zero(Span to) override { gpu::Zero(to, stream_); }
+
+  void CopyAll(const std::vector<Move>& moves) override {
+    if (moves.empty()) return;
+    std::vector<gpu::Conversion> conversions;
+    conversions.reserve(moves.size());
+    for (const Move& move : moves) conversions.push_back({move.to, move.from});
+    gpu::Pack(conversions, Scratch(gpu::PackWorkspaceBytes(conversions)), stream_);
+  }
+  void Fill(float* to, int64_t size, float value) override {
+    gpu::Fill({to, size, Element::kFloat32}, value, stream_);
+  }
+  void Convert(Span to, Span from) override { gpu::Convert(to, from, stream_); }
+  void Divide(Span values, int ranks) override { gpu::Divide(values, ranks, stream_); }
+
+  gpu::GpuGroup* Group(int group_id) override {
+    gpu::GpuGroup* group = Connected(group_id);
+    group->SetStream(stream_);
+    return group;
+  }
+  comm::Route Explain(int group_id, const comm::Collective& call, std::string* reason) override {
+    return Group(group_id)->Explain(call, reason);
+  }
+
+  void FinishCollectives() override {
+    // A failure is reported once, so that what is left can still be read.
+    std::vector<gpu::GpuGroup*> groups;
+    {
+      const std::scoped_lock lock(Registry::Instance().mutex);
+      for (auto& [id, group] : Registry::Instance().groups) groups.push_back(&group);
+    }
+    for (gpu::GpuGroup* group : groups) {
+      if (!group->HasGivenUp()) group->Synchronize();
+    }
+  }
+
+  std::unique_ptr<lamb::Backend> MakeLambBackend(const lamb::Problem& problem) override {
+    const Span workspace = Scratch(gpu::LambWorkspaceBytes(problem));
+    return gpu::MakeLambBackend(problem, workspace, &WatchOf(problem).alarm, stream_);
+  }
+  lamb::Range NewlySkipped(const lamb::Problem& problem) override {
+    LambWatch& watch = WatchOf(problem);
+    const int64_t now = watch.alarm.skipped_in_a_row();
+    const int64_t before = std::exchange(watch.skipped_in_a_row, now);
+    return {now < before ? 1 : before + 1, now + 1};
+  }
+
+ private:
+  gpu::GpuGroup* Connected(int group_id) const {
+    const std::scoped_lock lock(Registry::Instance().mutex);
+    auto& groups = Registry::Instance().groups;
+    if (const auto found = groups.find(group_id); found != groups.end()) return &found->second;
+    auto nccl = MakeNccl(group_id);
+    return &groups
+                .try_emplace(group_id, std::move(nccl), GroupNames(group_id), &CollectiveSettings(),
+                             stream_)
+                .first->second;
+  }
+
+  // From Paddle's pool, which hands it out again only to work that comes later on the stream.
+  Span Scratch(int64_t bytes) {
+    phi::DenseTensor& tensor = scratch_.emplace_back();
+    tensor.Resize({bytes});
+    return {context().Alloc(&tensor, phi::DataType::UINT8), bytes, Element::kByte};
+  }
+
+  gpu::Stream stream_;
+  std::vector<phi::DenseTensor> scratch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> DeviceOf(const phi::GPUContext& context) {
+  return std::make_unique<GpuDevice>(context);
+}
+
+}  // namespace paddle_ext

@@ -1,0 +1,7 @@
+#include "runtime/places.h"
+
+namespace paddle_ext {
+
+phi::Place GpuPlace(int id) { return phi::GPUPlace(id); }
+
+}  // namespace paddle_ext

@@ -1,0 +1,80 @@
+#include "runtime/python/devices.h"
+
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "kernels/errors.h"
+#include "runtime/device.h"
+#include "runtime/places.h"
+#include "runtime/process_group.h"
+#include "runtime/python/interrupt.h"
+#include "runtime/warn.h"
+
+namespace paddle_ext::python {
+namespace {
+
+namespace py = pybind11;
+using Gpu = std::optional<int>;  // its id, or none for the CPU
+
+std::unique_ptr<Device> DeviceAt(Gpu gpu) {
+  if (!gpu) return DeviceOf(*static_cast<phi::CPUContext*>(ContextAt(phi::CPUPlace())));
+#ifdef PADDLE_EXT_WITH_GPU
+  return DeviceOf(*static_cast<phi::GPUContext*>(ContextAt(GpuPlace(*gpu))));
+#else
+  Fail<std::runtime_error>("paddle_ext was built without its GPU kernels");
+#endif
+}
+
+// For work that may wait.
+template <typename Body>
+auto OnDevice(Gpu gpu, const Body& body) {
+  try {
+    const py::gil_scoped_release release;
+    return body(*DeviceAt(gpu));
+  } catch (...) {
+    RaiseInterruption();
+    throw;
+  }
+}
+
+std::pair<std::string, std::string> ExplainRoute(Gpu gpu, int group_id, const std::string& kind,
+                                                 const std::string& dtype, int64_t size,
+                                                 const std::string& reduction) {
+  const auto call =
+      comm::Collective::Of(comm::ParseKind(kind), {nullptr, size, comm::ParseElement(dtype)},
+                           comm::ParseReduction(reduction));
+  std::string reason;
+  const comm::Route route =
+      OnDevice(gpu, [&](Device& device) { return device.Explain(group_id, call, &reason); });
+  return {comm::Name(route), reason};
+}
+
+void* Pointer(uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+}  // namespace
+
+void BindDevices(py::module_* module) {
+  module->def("download", [](Gpu gpu, uintptr_t host, uintptr_t from, int64_t bytes) {
+    OnDevice(gpu, [&](Device& device) { device.Download(Pointer(host), Pointer(from), bytes); });
+  });
+  module->def("upload", [](Gpu gpu, uintptr_t to, uintptr_t host, int64_t bytes) {
+    OnDevice(gpu, [&](Device& device) { device.Upload(Pointer(to), Pointer(host), bytes); });
+  });
+
+  comm::Settings& settings = CollectiveSettings();
+  settings.warn = Warn;
+  settings.interrupted = IsInterrupted;
+  module->def("define_group", DefineGroup);
+  module->def("explain_route", ExplainRoute);
+  module->def("finish_collectives",
+              [](Gpu gpu) { OnDevice(gpu, [](Device& device) { device.FinishCollectives(); }); });
+  module->def("set_timeout", [&](double seconds) { settings.timeout_seconds = seconds; });
+  module->def("force_route", [&](const std::optional<std::string>& name) {
+    settings.forced_route = name ? std::optional(comm::ParseRoute(*name)) : std::nullopt;
+  });
+}
+
+}  // namespace paddle_ext::python

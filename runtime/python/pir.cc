@@ -1,0 +1,25 @@
+#include "runtime/paddle_symbols.h"
+#include "runtime/pir_build.h"
+#include "runtime/python/modes.h"
+
+namespace paddle_ext::python {
+
+py::list BuildPir(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes) {
+  Slots<pir::Value> operands;
+  for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
+    auto& values = operands.emplace_back();
+    for (const py::handle object : ReadInput(op.inputs[slot], inputs[slot])) {
+      values.push_back(paddle::pybind::CastPyArg2Value(object.ptr(), op.name, slot, false));
+    }
+  }
+  const Slots<pir::Value> results = BuildPirOp(op, operands, ReadAttributes(op, attributes));
+  py::list outputs;
+  for (size_t slot = 0; slot < results.size(); ++slot) {
+    outputs.append(WriteOutput(op.outputs[slot], results[slot].size(), [&](size_t i) {
+      return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(results[slot][i]));
+    }));
+  }
+  return outputs;
+}
+
+}  // namespace paddle_ext::python
