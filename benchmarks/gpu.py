@@ -1,4 +1,4 @@
-"""The LAMB step beside a device copy and PyTorch, and the all-reduce. tools/check_gpu.py runs it."""
+"""Times the LAMB step beside a copy and PyTorch, and the all-reduce. Run tools/check_gpu.py."""
 
 from __future__ import annotations
 
@@ -19,7 +19,20 @@ from support.gpu.device import Device, emulator
 from support.gpu.optimizer import Optimizer
 
 STEP_BYTES = 44  # for each parameter
-GPT2_LAYER = [768, 768, 768 * 2304, 2304, 768 * 768, 768, 768, 768, 768 * 3072, 3072, 3072 * 768, 768]
+GPT2_LAYER = [
+    768,
+    768,
+    768 * 2304,
+    2304,
+    768 * 768,
+    768,
+    768,
+    768,
+    768 * 3072,
+    3072,
+    3072 * 768,
+    768,
+]
 GPT2 = [50257 * 768, 1024 * 768, *GPT2_LAYER * 12, 768, 768]
 
 
@@ -39,7 +52,9 @@ def seconds(call: Callable[[], object], synchronize: Callable[[], object], calls
 def time_copy(size: int, calls: int) -> float:
     with Device() as device:
         to, source = (device.zeros(size, "float32").address for _ in range(2))
-        return seconds(lambda: harness.copy(to, source, 4 * size, device.stream), device.synchronize, calls)
+        return seconds(
+            lambda: harness.copy(to, source, 4 * size, device.stream), device.synchronize, calls
+        )
 
 
 def time_ours(sizes: list[int], dtype: str, calls: int) -> float:

@@ -44,7 +44,8 @@ void RefuseGraphCapture(const char* what, Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   Check(cudaStreamIsCapturing(stream, &status), "inspect a stream");
   if (status != cudaStreamCaptureStatusNone) {
-    Fail<std::runtime_error>(what, " cannot be captured in a CUDA graph. Call it outside the graph");
+    Fail<std::runtime_error>(what,
+                             " cannot be captured in a CUDA graph. Call it outside the graph");
   }
 }
 

@@ -70,10 +70,6 @@ void DenyPeerAccess() {
   emulator.hosts.current().peer_access = false;
 }
 
-bool IsDeviceMemory(const void* address) {
-  return emulator.memory.KindOf(address) >= Memory::Kind::kDevice;
-}
-
 Position Here() { return Multiprocessor::Running()->position(); }
 
 bool Barrier(bool vote) { return Multiprocessor::Running()->Barrier(vote); }

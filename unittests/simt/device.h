@@ -23,7 +23,7 @@ struct Position {
 [[gnu::const]] Position Here();
 
 // Such as threadIdx. A macro would also replace the members of CUDA's structs that have its name.
-template <unsigned Position::*kField>
+template <unsigned Position::* kField>
 struct BuiltIn {
   struct Coordinate {
     operator unsigned() const { return Here().*kField; }

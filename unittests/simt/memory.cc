@@ -26,7 +26,8 @@ void Protect(void* pages, size_t bytes, bool exposed) {
 void* Memory::Allocate(size_t bytes, Kind kind) {
   const size_t page = getpagesize();
   const size_t page_bytes = RoundUp(bytes, page);
-  void* mapping = mmap(nullptr, page_bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* mapping =
+      mmap(nullptr, page_bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
   char* pages = static_cast<char*>(mapping) + page;
   char* base = pages + page_bytes - RoundUp(bytes, kAlignment);

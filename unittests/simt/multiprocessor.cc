@@ -108,7 +108,8 @@ bool Multiprocessor::CompleteBarrier() {
   const unsigned all = grid_->threads;
   if (Count(State::kAsleep, 0, all) > 0 || Count(State::kExited, 0, all) == all) return false;
   if (Count(State::kAtShuffle, 0, all) > 0) Fatal("not every lane of a warp reaches a shuffle");
-  if (Count(State::kAtBarrier, 0, all) < all) Fatal("not every thread of a block reaches a barrier");
+  if (Count(State::kAtBarrier, 0, all) < all)
+    Fatal("not every thread of a block reaches a barrier");
   for (unsigned i = 0; i < all; ++i) threads_[i].state = State::kReady;
   votes_[++barriers_passed_ % 2] = false;
   return true;

@@ -220,8 +220,9 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
-  return Serve(
-      [&](Call& call) { return call.Poll(call.Resolve(stream)) ? cudaSuccess : cudaErrorNotReady; });
+  return Serve([&](Call& call) {
+    return call.Poll(call.Resolve(stream)) ? cudaSuccess : cudaErrorNotReady;
+  });
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {

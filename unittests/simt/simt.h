@@ -1,5 +1,6 @@
 // A SIMT emulator: with include/ on its path, a C++ compiler builds unmodified .cu files to run on
-// the CPU. This header is what tests steer it with. See docs/cuda.md for what it can and cannot see.
+// the CPU. This header is what tests steer it with. See docs/cuda.md for what it can and cannot
+// see.
 //
 // Work is queued, and runs only while the host waits for it. One CUDA thread runs at a time, chosen
 // by a seeded generator, so a seed replays exactly.
@@ -42,9 +43,6 @@ Counters ReadCounters();
 // Lets `calls` calls of the runtime API succeed, and makes the next one fail. Negative: none fails.
 void FailAfter(int64_t calls);
 void DenyPeerAccess();
-
-// For an instrumented kernel, which cannot itself be running the emulator's code.
-bool IsDeviceMemory(const void* address);
 
 }  // namespace simt
 #pragma GCC visibility pop

@@ -64,7 +64,15 @@ def environment_for(work, target):
 
 
 def pytest_command(*arguments):
-    own = ["--confcutdir", str(CASES), "-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]
+    own = [
+        "--confcutdir",
+        str(CASES),
+        "-q",
+        "--tb=short",
+        "--capture=sys",
+        "-p",
+        "no:cacheprovider",
+    ]
     return [sys.executable, "-m", "pytest", *own, *arguments]
 
 

@@ -7,84 +7,108 @@
 namespace paddle_ext::gpu {
 namespace {
 
-template <typename Operation>
-struct Job {
-  using Array = WordArray<typename Operation::Scalar>;
-
-  Operation operation;
-  Array input;
-  Array output;
-};
+// Every type that can be reduced is made of these.
+using Tensor = WordArray<uint16_t>;
 
 template <typename Body>
 __device__ void ForEachWord(comm::Slice slice, const Body& body) {
   ForEachIndex(slice.size, [&](int64_t i) { body(slice.begin + i); });
 }
 
-template <typename Operation>
-__device__ void Offer(const Meeting& meeting, const Job<Operation>& job, comm::Slice slice) {
+__device__ void Offer(const Meeting& meeting, const Tensor& input, comm::Slice slice) {
   Word* outbox = OutboxOf(meeting.peers, meeting.peers.rank, meeting.ticket);
-  ForEachWord(slice, [&](int64_t word) { outbox[word] = job.input.Load(word); });
+  ForEachWord(slice, [&](int64_t word) { outbox[word] = input.Load(word); });
 }
 
-template <typename Operation>
-__device__ Word CombineOffers(const Meeting& meeting, const Job<Operation>& job, int64_t word) {
+__device__ Word CombineOffers(const Meeting& meeting, const Tensor& input, int64_t word) {
   const PeerView& peers = meeting.peers;
-  const Word own = job.input.Load(word);
-  return Fold(job.operation, peers.ranks, [&](int rank) {
-    Word offer = own;
-    if (rank != peers.rank) offer = OutboxOf(peers, rank, meeting.ticket)[word];
-    return offer;
+  // All loads are issued before any is used, so that their trips to the peers overlap.
+  std::array<Word, kMostPeers> offers;
+  const Word own = input.Load(word);
+#pragma unroll
+  for (int rank = 0; rank < kMostPeers; ++rank) {
+    offers[rank] = own;
+    if (rank < peers.ranks && rank != peers.rank) {
+      offers[rank] = OutboxOf(peers, rank, meeting.ticket)[word];
+    }
+  }
+  Word result{};
+  VisitOperation(meeting.call.element, meeting.call.reduction, peers.ranks, [&](auto operation) {
+    Fold<decltype(operation)> fold(operation, offers[0]);
+#pragma unroll
+    for (int rank = 1; rank < kMostPeers; ++rank) {
+      if (rank < peers.ranks) fold.Add(offers[rank]);
+    }
+    result = fold.Finish();
   });
+  return result;
 }
 
 // NaN in every floating type, so that a failed result cannot pass for a good one.
-template <typename T>
-__device__ void Spoil(const WordArray<T>& output, comm::Slice slice) {
+__device__ void Spoil(const Tensor& output, comm::Slice slice) {
   ForEachWord(slice, [&](int64_t word) { output.Store(word, {~0U, ~0U, ~0U, ~0U}); });
 }
 
-template <typename Operation>
 __global__ void __launch_bounds__(kThreads, 1)
-    OneShotKernel(const __grid_constant__ Meeting meeting, const Job<Operation> job) {
-  const comm::Slice all{0, job.output.words()};
-  if (!MayBegin(meeting)) return Spoil(job.output, all);
-  Offer(meeting, job, all);
-  if (!RunRound(meeting, meeting.ticket)) return Spoil(job.output, all);
-  ForEachWord(all, [&](int64_t word) { job.output.Store(word, CombineOffers(meeting, job, word)); });
+    OneShotKernel(const __grid_constant__ Meeting meeting, Tensor input, Tensor output) {
+  const comm::Slice all{0, output.words()};
+  if (!MayBegin(meeting)) return Spoil(output, all);
+  Offer(meeting, input, all);
+  if (!RunRound(meeting, meeting.ticket)) return Spoil(output, all);
+  ForEachWord(all, [&](int64_t word) { output.Store(word, CombineOffers(meeting, input, word)); });
 }
 
-template <typename Operation>
-__global__ void __launch_bounds__(kThreads, 1)
-    TwoShotKernel(const __grid_constant__ Meeting meeting, const Job<Operation> job) {
+__device__ comm::Slice SliceOf(const Tensor& tensor, int rank, int ranks) {
   constexpr int64_t kWordsInALine = 8;
+  return comm::SliceOf(tensor.words(), rank, ranks, kWordsInALine);
+}
+
+// A word of every peer's slice at a time, so that those trips overlap too.
+__device__ void CollectResults(const PeerView& peers, Ticket ticket, const Tensor& output) {
+  const int64_t longest = SliceOf(output, 0, peers.ranks).size;
+  ForEachIndex(longest, [&](int64_t i) {
+    const auto is_due = [&](int rank) {
+      return rank != peers.rank && rank * longest + i < output.words();
+    };
+    std::array<Word, kMostPeers> results{};
+#pragma unroll
+    for (int rank = 0; rank < kMostPeers; ++rank) {
+      if (is_due(rank)) results[rank] = OutboxOf(peers, rank, ticket)[rank * longest + i];
+    }
+#pragma unroll
+    for (int rank = 0; rank < kMostPeers; ++rank) {
+      if (is_due(rank)) output.Store(rank * longest + i, results[rank]);
+    }
+  });
+}
+
+// Returns whether both rounds were met.
+__device__ bool RunTwoShot(const Meeting& meeting, const Tensor& input, const Tensor& output) {
   const PeerView& peers = meeting.peers;
-  const auto slice_of = [&](int rank) {
-    return comm::SliceOf(job.output.words(), rank, peers.ranks, kWordsInALine);
-  };
-  const auto spoil = [&] {
-    for (int rank = 0; rank < peers.ranks; ++rank) Spoil(job.output, slice_of(rank));
-  };
-  if (!MayBegin(meeting)) return spoil();
+#pragma unroll 1
   for (int rank = 0; rank < peers.ranks; ++rank) {
-    if (rank != peers.rank) Offer(meeting, job, slice_of(rank));
+    if (rank != peers.rank) Offer(meeting, input, SliceOf(output, rank, peers.ranks));
   }
-  if (!RunRound(meeting, meeting.ticket)) return spoil();
+  if (!RunRound(meeting, meeting.ticket)) return false;
 
   const Ticket second = meeting.ticket + 1;
-  ForEachWord(slice_of(peers.rank), [&](int64_t word) {
-    const Word result = CombineOffers(meeting, job, word);
+  ForEachWord(SliceOf(output, peers.rank, peers.ranks), [&](int64_t word) {
+    const Word result = CombineOffers(meeting, input, word);
     OutboxOf(peers, peers.rank, second)[word] = result;
-    job.output.Store(word, result);
+    output.Store(word, result);
   });
-  if (!RunRound(meeting, second)) return spoil();
+  if (!RunRound(meeting, second)) return false;
 
-  // Each rank starts on another peer, so that all links are busy.
-  for (int step = 1; step < peers.ranks; ++step) {
-    const int peer = (peers.rank + step) % peers.ranks;
-    const Word* results = OutboxOf(peers, peer, second);
-    ForEachWord(slice_of(peer), [&](int64_t word) { job.output.Store(word, results[word]); });
-  }
+  CollectResults(peers, second, output);
+  return true;
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    TwoShotKernel(const __grid_constant__ Meeting meeting, Tensor input, Tensor output) {
+  if (MayBegin(meeting) && RunTwoShot(meeting, input, output)) return;
+  const int ranks = meeting.peers.ranks;
+#pragma unroll 1
+  for (int rank = 0; rank < ranks; ++rank) Spoil(output, SliceOf(output, rank, ranks));
 }
 
 __global__ void __launch_bounds__(kThreads) MeetKernel(const __grid_constant__ Meeting meeting) {
@@ -98,37 +122,30 @@ __global__ void __launch_bounds__(kThreads) LeaveKernel(const __grid_constant__ 
   for (int peer = 0; peer < peers.ranks; ++peer) TellPeer(peers, peer, {Cause::kLeft, peers.rank});
 }
 
-template <typename Operation, typename T>
-Job<Operation> JobOf(const Operation& operation, const void* input, WordArray<T> output) {
-  return {operation, {static_cast<T*>(const_cast<void*>(input)), output.size}, output};
+Tensor TensorAt(const void* data, int64_t bytes) {
+  return {static_cast<uint16_t*>(const_cast<void*>(data)), bytes / int64_t{sizeof(uint16_t)}};
 }
 
 }  // namespace
 
 void PreloadMailboxKernels() {
-  VisitEveryOperation([](auto operation) {
-    Preload(OneShotKernel<decltype(operation)>);
-    Preload(TwoShotKernel<decltype(operation)>);
-  });
+  Preload(OneShotKernel);
+  Preload(TwoShotKernel);
   Preload(MeetKernel);
   Preload(LeaveKernel);
 }
 
 void OneShot(const Meeting& meeting, const void* input, Span output, Stream stream) {
-  const PeerView& peers = meeting.peers;
-  VisitOperation(output, meeting.call.reduction, peers.ranks, [&](auto operation, auto words) {
-    Launch(OneShotKernel<decltype(operation)>, BlocksFor(words.words(), peers.most_blocks), stream,
-           meeting, JobOf(operation, input, words));
-  });
+  const int blocks = BlocksFor(WordCount(output.bytes()), meeting.peers.most_blocks);
+  Launch(OneShotKernel, blocks, stream, meeting, TensorAt(input, output.bytes()),
+         TensorAt(output.data, output.bytes()));
 }
 
 void TwoShot(const Meeting& meeting, const void* input, Span output, Stream stream) {
   const PeerView& peers = meeting.peers;
-  VisitOperation(output, meeting.call.reduction, peers.ranks, [&](auto operation, auto words) {
-    Launch(TwoShotKernel<decltype(operation)>,
-           BlocksFor(words.words() / peers.ranks, peers.most_blocks), stream, meeting,
-           JobOf(operation, input, words));
-  });
+  const int blocks = BlocksFor(WordCount(output.bytes()) / peers.ranks, peers.most_blocks);
+  Launch(TwoShotKernel, blocks, stream, meeting, TensorAt(input, output.bytes()),
+         TensorAt(output.data, output.bytes()));
 }
 
 void Meet(const Meeting& meeting, Stream stream) { Launch(MeetKernel, 1, stream, meeting); }

@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "kernels/comm/exclusive_use.h"
 #include "kernels/gpu/check.h"
 #include "kernels/gpu/comm/launches.h"
 #include "kernels/gpu/comm/peers.h"
@@ -21,29 +22,20 @@ using comm::Route;
 
 constexpr int64_t kMegabyte = 1'000'000;
 
-// Exclusive use of the group. A call that is refused here has sent nothing.
-class Use {
- public:
-  explicit Use(std::atomic<bool>* busy) : busy_(*busy) {
-    if (busy_.exchange(true, std::memory_order_acquire)) {
-      Fail<std::runtime_error>(
-          "another collective is in progress on this group, and concurrent calls have no order "
-          "that all ranks agree on. Give each thread a group of its own");
-    }
-  }
-  ~Use() { busy_.store(false, std::memory_order_release); }
-  Use(const Use&) = delete;
-  Use& operator=(const Use&) = delete;
-
- private:
-  std::atomic<bool>& busy_;
-};
-
 int64_t WholeWords(int64_t bytes) { return (bytes + kWordBytes - 1) / kWordBytes * kWordBytes; }
 
 int64_t OutputBytes(const Collective& call, int ranks) {
   if (call.kind == Kind::kAllGather) return call.bytes() * ranks;
   return call.kind == Kind::kReduceScatter ? call.bytes() / ranks : call.bytes();
+}
+
+// The bytes of the output that this rank supplies in place. A failure leaves them good, and they
+// may be the only copy of its shard of the weights.
+comm::Slice SuppliedInPlace(const Collective& call, int rank, const void* input, void* output) {
+  const int64_t begin = rank * call.bytes();
+  const bool supplies =
+      call.kind == Kind::kAllGather || (call.kind == Kind::kBroadcast && rank == 0);
+  return {begin, supplies && input == static_cast<char*>(output) + begin ? call.bytes() : 0};
 }
 
 void RequireValid(const Collective& call, int ranks) {
@@ -110,7 +102,7 @@ GpuGroup::~GpuGroup() {
 }
 
 void GpuGroup::Run(const Collective& call, const void* input, void* output) {
-  const Use use(&busy_);
+  const comm::ExclusiveUse use(&busy_);
   RequireValid(call, size());
   RefuseGraphCapture("a collective", stream_);
   Guard([&] { Connect(); });
@@ -124,24 +116,24 @@ void GpuGroup::Run(const Collective& call, const void* input, void* output) {
 }
 
 Route GpuGroup::Explain(const Collective& call, std::string* reason) {
-  const Use use(&busy_);
+  const comm::ExclusiveUse use(&busy_);
   Guard([&] { Connect(); });
   return Choose(call, reason);
 }
 
 void GpuGroup::SetStream(Stream stream) {
-  const Use use(&busy_);
+  const comm::ExclusiveUse use(&busy_);
   if (stream != stream_ && connection_) Guard([&] { Wait(); });
   stream_ = stream;
 }
 
 void GpuGroup::ThrowIfFailed() {
-  const Use use(&busy_);
+  const comm::ExclusiveUse use(&busy_);
   Guard([] {});
 }
 
 void GpuGroup::Synchronize() {
-  const Use use(&busy_);
+  const comm::ExclusiveUse use(&busy_);
   Guard([&] { Wait(); });
 }
 
@@ -182,10 +174,20 @@ void GpuGroup::Connect() {
 }
 
 Route GpuGroup::Choose(const Collective& call, std::string* reason) const {
-  const Route route = connection_->router.Choose(call, settings_->forced_route, reason);
-  if (route == Route::kPaddle || call.kind == Kind::kAllReduce) return route;
-  if (reason != nullptr) *reason = "on GPUs, only all_reduce has kernels of its own";
-  return Route::kPaddle;
+  const std::optional<Route> forced = settings_->forced_route;
+  const Route route = connection_->router.Choose(call, forced, reason);
+  const auto vendor_because = [reason](const char* text) {
+    if (reason != nullptr) *reason = text;
+    return Route::kPaddle;
+  };
+  if (forced == Route::kPaddle || !connection_->peers->mapped()) return route;
+  if (call.kind != Kind::kAllReduce) {
+    return vendor_because("on GPUs, only all_reduce has kernels of its own");
+  }
+  if (!forced && connection_->router.thresholds.two_shot == 0) {
+    return vendor_because("our kernels are chosen only for 2, 4, 6 or 8 GPUs");
+  }
+  return route;
 }
 
 void GpuGroup::Dispatch(const Collective& call, const void* input, void* output) {
@@ -224,7 +226,8 @@ void GpuGroup::Dispatch(const Collective& call, const void* input, void* output)
     CompareCalls(reinterpret_cast<Collective*>(staging.incoming), size(), report, stream_);
   }
   RunThroughVendor(vendor_.get(), staging, call, input, output, stream_);
-  SpoilIfFailed(output, OutputBytes(call, size()), report, stream_);
+  SpoilIfFailed(output, OutputBytes(call, size()), SuppliedInPlace(call, rank(), input, output),
+                report, stream_);
 }
 
 void GpuGroup::RequireNoReport() const {

@@ -54,6 +54,7 @@ void UnpackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed,
 
 // Reports a mismatch unless all `calls` are equal.
 void CompareCalls(const comm::Collective* calls, int ranks, ReportView report, Stream stream);
-void SpoilIfFailed(void* output, int64_t bytes, ReportView report, Stream stream);
+void SpoilIfFailed(void* output, int64_t bytes, comm::Slice spared, ReportView report,
+                   Stream stream);
 
 }  // namespace paddle_ext::gpu

@@ -19,7 +19,9 @@ struct Verdict {
   int rank = 0;       // that gave up
   unsigned late = 0;  // a bit for each rank that it was waiting for
 
-  constexpr uint32_t Encode() const { return late << 16 | rank << 8 | static_cast<unsigned>(cause); }
+  constexpr uint32_t Encode() const {
+    return late << 16 | rank << 8 | static_cast<unsigned>(cause);
+  }
   static constexpr Verdict Decode(uint32_t word) {
     return {static_cast<Cause>(word & 0xFF), static_cast<int>(word >> 8 & 0xFF), word >> 16};
   }

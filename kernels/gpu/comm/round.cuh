@@ -81,11 +81,12 @@ __device__ inline Verdict PostAndWait(const Meeting& meeting, Ticket ticket, int
   return {SameCall(received.call, meeting.call) ? Cause::kNone : Cause::kMismatch, peers.rank};
 }
 
-// By one thread, given what the block learned of each peer. Kept out of the way of the fast path.
+// By one thread, given what the block learned of each peer.
 __device__ inline void GiveUp(const Meeting& meeting, Ticket ticket, const uint32_t* findings) {
   const PeerView& peers = meeting.peers;
   Verdict verdict{Cause::kMismatch, peers.rank};
   unsigned late = 0;
+#pragma unroll 1
   for (int peer = 0; peer < peers.ranks; ++peer) {
     const Verdict found = Verdict::Decode(findings[peer]);
     if (found.cause == Cause::kTimeout || found.cause == Cause::kLeft) verdict = found;
@@ -95,12 +96,14 @@ __device__ inline void GiveUp(const Meeting& meeting, Ticket ticket, const uint3
   if (verdict.cause == Cause::kMismatch) {
     // Grids differ when calls do. Only the first block is sure to hear from every rank.
     if (BlockIndex() != 0) return;
+#pragma unroll 1
     for (int peer = 0; peer < peers.ranks; ++peer) {
       meeting.report.calls[peer] =
           peer == peers.rank ? meeting.call : PostAt(peers, peers.rank, peer, ticket).call;
     }
   }
   Announce(meeting.report, verdict);
+#pragma unroll 1
   for (int peer = 0; peer < peers.ranks; ++peer) TellPeer(peers, peer, verdict);
 }
 

@@ -8,14 +8,20 @@ namespace {
 // Enough to fill any GPU. These kernels wait for nobody.
 constexpr int kMostStagingBlocks = 2048;
 
-template <typename Operation, typename T = typename Operation::Scalar>
 __global__ void __launch_bounds__(kThreads)
-    CombineKernel(Operation operation, T* arrays, int count, WordArray<T> output) {
-  ForEachIndex(output.words(), [&](int64_t word) {
-    const auto load = [&](int i) {
-      return WordArray<T>{arrays + i * output.size, output.size}.Load(word);
+    CombineKernel(Span first, int count, void* output, Reduction reduction, int ranks) {
+  VisitOperation(first.element, reduction, ranks, [&](auto operation) {
+    using T = typename decltype(operation)::Scalar;
+    const auto source = [&](int i) {
+      return WordArray<T>{static_cast<T*>(first.data) + i * first.size, first.size};
     };
-    output.Store(word, Fold(operation, count, load));
+    const WordArray<T> results{static_cast<T*>(output), first.size};
+    ForEachIndex(results.words(), [&](int64_t word) {
+      Fold<decltype(operation)> fold(operation, source(0).Load(word));
+#pragma unroll 1
+      for (int i = 1; i < count; ++i) fold.Add(source(i).Load(word));
+      results.Store(word, fold.Finish());
+    });
   });
 }
 
@@ -33,6 +39,7 @@ __global__ void __launch_bounds__(kThreads) MoveKernel(Unit* tensor, Unit* packe
   ForEachIndex(move.size, [&](int64_t i) {
     const int64_t at = move.begin + i;
     Unit* first = tensor + at / move.run * move.ranks * move.run + at % move.run;
+#pragma unroll 1
     for (int part = 0; part < move.ranks; ++part) {
       Unit* in_tensor = first + part * move.run;
       Unit* in_packed = packed + part * move.size + i;
@@ -68,14 +75,17 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 __global__ void __launch_bounds__(kThreads)
-    SpoilKernel(uint8_t* output, int64_t bytes, ReportView report) {
-  if (HasFailed(report)) ForEachIndex(bytes, [&](int64_t i) { output[i] = 0xFF; });
+    SpoilKernel(uint8_t* output, int64_t bytes, comm::Slice spared, ReportView report) {
+  if (!HasFailed(report)) return;
+  ForEachIndex(bytes, [&](int64_t i) {
+    if (i < spared.begin || i >= spared.begin + spared.size) output[i] = 0xFF;
+  });
 }
 
 }  // namespace
 
 void PreloadStagingKernels() {
-  VisitEveryOperation([](auto operation) { Preload(CombineKernel<decltype(operation)>); });
+  Preload(CombineKernel);
   Preload(MoveKernel<Word>);
   Preload(MoveKernel<uint32_t>);
   Preload(MoveKernel<uint16_t>);
@@ -86,11 +96,10 @@ void PreloadStagingKernels() {
 
 void Combine(const void* arrays, int count, Span output, Reduction reduction, int ranks,
              Stream stream) {
-  VisitOperation(output, reduction, ranks, [&](auto operation, auto words) {
-    using T = typename decltype(operation)::Scalar;
-    Launch(CombineKernel<decltype(operation)>, BlocksFor(words.words(), kMostStagingBlocks),
-           stream, operation, static_cast<T*>(const_cast<void*>(arrays)), count, words);
-  });
+  if (output.element == Element::kByte) Fail<TypeError>("bytes cannot be reduced");
+  const Span first{const_cast<void*>(arrays), output.size, output.element};
+  Launch(CombineKernel, BlocksFor(WordCount(output.bytes()), kMostStagingBlocks), stream, first,
+         count, output.data, reduction, ranks);
 }
 
 void PackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream) {
@@ -106,9 +115,10 @@ void CompareCalls(const comm::Collective* calls, int ranks, ReportView report, S
 }
 
 // Few blocks, as nearly always they only start and end.
-void SpoilIfFailed(void* output, int64_t bytes, ReportView report, Stream stream) {
+void SpoilIfFailed(void* output, int64_t bytes, comm::Slice spared, ReportView report,
+                   Stream stream) {
   Launch(SpoilKernel, BlocksFor(WordCount(bytes), 8), stream, static_cast<uint8_t*>(output), bytes,
-         report);
+         spared, report);
 }
 
 }  // namespace paddle_ext::gpu

@@ -1,8 +1,9 @@
 // Collectives through the vendor's library, with the CPU's meaning.
 //
-// The library adds half types in their own precision, lets a number win over a NaN, and has no exact
-// mean of integers. For those it only moves bytes, as many as its own ring would, and our kernel
-// combines them. It also knows nothing of axes, so parts that are not contiguous are packed first.
+// The library adds half types in their own precision, lets a number win over a NaN, and has no
+// exact mean of integers. For those it only moves bytes, as many as its own ring would, and our
+// kernel combines them. It also knows nothing of axes, so parts that are not contiguous are packed
+// first.
 #pragma once
 
 #include <cstdint>

@@ -23,6 +23,7 @@ inline int BlocksFor(int64_t items, int most) {
 template <typename Body>
 __device__ void ForEachIndex(int64_t count, const Body& body) {
   const int64_t stride = int64_t{gridDim.x} * kThreads;
+#pragma unroll 1
   for (int64_t i = int64_t{BlockIndex()} * kThreads + ThreadIndex(); i < count; i += stride) {
     body(i);
   }
@@ -95,49 +96,52 @@ struct Chooser {
   __device__ Total Finish(Total best) const { return best; }
 };
 
-// Combines load(0) to load(count - 1) in order, as the CPU does.
-template <typename Operation, typename Load>
-__device__ Word Fold(const Operation& operation, int count, const Load& load) {
+// Combines words in the order given, as the CPU does.
+template <typename Operation>
+class Fold {
+ public:
+  __device__ Fold(Operation operation, Word first) : operation_(operation) {
+    const auto values = BitCast<Elements>(first);
+    for (int i = 0; i < kCount; ++i) totals_[i] = Widen(values[i]);
+  }
+
+  __device__ void Add(Word word) {
+    const auto values = BitCast<Elements>(word);
+    for (int i = 0; i < kCount; ++i) totals_[i] = operation_.Add(totals_[i], Widen(values[i]));
+  }
+
+  __device__ Word Finish() const {
+    Elements result;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      result[i] = Narrow<T>(static_cast<Widened<T>>(operation_.Finish(totals_[i])));
+    }
+    return BitCast<Word>(result);
+  }
+
+ private:
   using T = typename Operation::Scalar;
   using Elements = typename WordArray<T>::Elements;
-  std::array<typename Operation::Total, WordArray<T>::kCount> totals{};
-  for (int first = 0; first < count; first += kMostPeers) {
-    // All loads are issued before any is used, so that their trips to the peers overlap.
-    std::array<Word, kMostPeers> words{};
-#pragma unroll
-    for (int i = 0; i < kMostPeers; ++i) {
-      if (first + i < count) words[i] = load(first + i);
-    }
-#pragma unroll
-    for (int i = 0; i < kMostPeers; ++i) {
-      if (first + i >= count) break;
-      const auto values = BitCast<Elements>(words[i]);
-      for (size_t k = 0; k < totals.size(); ++k) {
-        totals[k] = first + i == 0 ? Widen(values[k]) : operation.Add(totals[k], Widen(values[k]));
-      }
-    }
-  }
-  Elements result;
-#pragma unroll
-  for (size_t k = 0; k < totals.size(); ++k) {
-    result[k] = Narrow<T>(static_cast<Widened<T>>(operation.Finish(totals[k])));
-  }
-  return BitCast<Word>(result);
-}
+  static constexpr int kCount = WordArray<T>::kCount;
 
-// Calls visit(operation, output as a WordArray), on the host.
+  Operation operation_;
+  std::array<typename Operation::Total, kCount> totals_;
+};
+
+// Calls visit(operation). The branch is the same for all threads, and one kernel for all types
+// compiles several times faster than a kernel for each.
 template <typename Visitor>
-void VisitOperation(Span output, Reduction reduction, int ranks, const Visitor& visit) {
+__device__ void VisitOperation(Element element, Reduction reduction, int ranks,
+                               const Visitor& visit) {
   const auto visit_as = [&](auto zero) {
     using T = decltype(zero);
-    const WordArray<T> words{static_cast<T*>(output.data), output.size};
     if (reduction == Reduction::kSum || reduction == Reduction::kMean) {
-      visit(Adder<T>{reduction == Reduction::kMean ? ranks : 1}, words);
+      visit(Adder<T>{reduction == Reduction::kMean ? ranks : 1});
     } else {
-      visit(Chooser<T>{reduction == Reduction::kMax}, words);
+      visit(Chooser<T>{reduction == Reduction::kMax});
     }
   };
-  switch (output.element) {
+  switch (element) {
     case Element::kFloat16:
       return visit_as(__half{});
     case Element::kBFloat16:
@@ -150,20 +154,8 @@ void VisitOperation(Span output, Reduction reduction, int ranks, const Visitor& 
       return visit_as(int32_t{});
     case Element::kInt64:
       return visit_as(int64_t{});
-    case Element::kByte:
+    case Element::kByte:  // refused on the host
       break;
-  }
-  Fail<TypeError>("bytes cannot be reduced");
-}
-
-template <typename Visitor>
-void VisitEveryOperation(const Visitor& visit) {
-  for (const Element element : {Element::kFloat16, Element::kBFloat16, Element::kFloat32,
-                                Element::kFloat64, Element::kInt32, Element::kInt64}) {
-    for (const Reduction reduction : {Reduction::kSum, Reduction::kMax}) {
-      VisitOperation({nullptr, 0, element}, reduction, 1,
-                     [&](auto operation, auto /*words*/) { visit(operation); });
-    }
   }
 }
 

@@ -50,8 +50,8 @@ __device__ bool AdoptSetWeights(const Pack& weights, Pack* masters) {
 
 // Returns the calling thread's share of the norms.
 template <typename Grad, typename Weight>
-__device__ SquaredNorms UpdateTileMoments(const LambPlan& plan, const State& state, const Grad* grad,
-                                          const Weight* weight) {
+__device__ SquaredNorms UpdateTileMoments(const LambPlan& plan, const State& state,
+                                          const Grad* grad, const Weight* weight) {
   const float beta1 = plan.options.beta1;
   const float beta2 = plan.options.beta2;
   const float grad_scale = *plan.grad_scale;

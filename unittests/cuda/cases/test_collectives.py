@@ -26,7 +26,9 @@ def queued_all_reduces(rank, routes, outbox):
         inputs = expected.inputs(seed, rank.count, size, dtype)
         # Ranks need not agree on alignment, or on working in place.
         source = rank.device.put(inputs[rank.index], offset=(seed + rank.index) % 3 // 2)
-        target = source if (seed + rank.index) % 2 else rank.device.empty(size, dtype, seed % 5 // 4)
+        target = (
+            source if (seed + rank.index) % 2 else rank.device.empty(size, dtype, seed % 5 // 4)
+        )
         group.run(call_of("all_reduce", inputs[0], reduction), source.address, target.address)
         pending.append((target, expected.all_reduce(inputs, reduction)))
     group.synchronize()
@@ -118,9 +120,14 @@ def test_divide(device, dtype):
 def routes(rank, limits):
     group = rank.group()
     for size, route in limits.items():
-        assert group.explain(harness.Collective("all_reduce", "float16", [size // 2], "sum", 0, 0))[0] == route
+        assert (
+            group.explain(harness.Collective("all_reduce", "float16", [size // 2], "sum", 0, 0))[0]
+            == route
+        )
     route, reason = group.explain(call_of("all_gather", np.zeros(1)))
     assert (route, reason) == ("paddle", "on GPUs, only all_reduce has kernels of its own")
+    reason = group.explain(call_of("all_reduce", np.zeros(1)))[1]
+    assert ("only for 2, 4, 6 or 8 GPUs" in reason) == (rank.count % 2 == 1)
 
 
 BEYOND_ONE_SHOT = {8_000_000: "two_shot", 8_000_002: "paddle"}

@@ -1,4 +1,4 @@
-"""A late, missing or mistaken peer is an error that names it, and never a hang or a wrong result."""
+"""A late, missing or mistaken peer is an error that names it, never a hang or a wrong result."""
 
 import harness
 import numpy as np
@@ -37,7 +37,9 @@ def late_peer(rank, route):
     rank.barrier()
     if rank.index == 1:
         arrays = [all_reduce(rank, group, ONES) for _ in range(2 if route == "one_shot" else 1)]
-        with pytest.raises(RuntimeError, match=r"rank 1[02] gave up: timed out waiting for rank 11"):
+        with pytest.raises(
+            RuntimeError, match=r"rank 1[02] gave up: timed out waiting for rank 11"
+        ):
             group.synchronize()
         if route == "one_shot":  # what the others posted before they gave up is still good
             assert (arrays[0].read() == 3).all()
@@ -85,7 +87,9 @@ def mistaken_peer_elsewhere(rank):
     output = rank.device.put(ONES)
     values = ONES.reshape(2, -1) if rank.index == 2 else ONES
     group.run(call_of("all_reduce", values), output.address, output.address)
-    assert_spoiled(group, [output], rf"rank 12 called all_reduce\(float32\[2, 4500\], sum\), {OTHERS}")
+    assert_spoiled(
+        group, [output], rf"rank 12 called all_reduce\(float32\[2, 4500\], sum\), {OTHERS}"
+    )
 
 
 @pytest.mark.emulator

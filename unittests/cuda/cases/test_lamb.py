@@ -6,7 +6,7 @@ import harness
 import numpy as np
 import pytest
 from support import reference
-from support.gpu.device import Counting, emulator
+from support.gpu.device import Counting, emulator, storage_of
 from support.gpu.optimizer import Optimizer
 
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -205,7 +205,9 @@ def test_accumulation_sums(device, accumulate_in):
             assert run.lamb["found_inf"] == 0
             for i, grad in enumerate(grads):
                 if grad is not None:
-                    totals[i] = reference.rounded(grad + (0 if totals[i] is None else totals[i]), dtypes[i])
+                    totals[i] = reference.rounded(
+                        grad + (0 if totals[i] is None else totals[i]), dtypes[i]
+                    )
         run.expected.step(totals)
     run.lamb.assert_matches(run.expected)
 
@@ -279,14 +281,15 @@ def test_every_call_of_cuda_is_checked(device):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_step_moves_44_bytes_for_a_parameter(device, dtype):
-    moved = getattr(ctypes.CDLL(harness.__file__), "DeviceBytesMoved", None)
-    if moved is None:
+    hooks, size = ctypes.CDLL(harness.__file__), 16 * 8192
+    if not hasattr(hooks, "WatchBytes"):
         pytest.skip("only the build `traffic` counts bytes")
-    moved.restype, size = ctypes.c_int64, 16 * 8192
     run = Run(device, [size], dtype, max_grad_norm=1).train(1)
-    before = moved()
+    group = run.lamb.groups[run.lamb.half[0]]
+    for array in (group.weights, group.grads, group.masters, group.moment1, group.moment2):
+        length = array.size * storage_of(array.dtype).itemsize
+        hooks.WatchBytes(ctypes.c_size_t(array.address), ctypes.c_size_t(length))
     run.lamb.launch()
     device.synchronize()
-    # The rest is the tables, which every thread reads and a GPU's caches serve.
-    print(f"{dtype}: {(moved() - before) / size:.2f} bytes a parameter")
-    assert (moved() - before) // size == 44
+    assert run.lamb.workspace.size < size / 100  # all else that a step touches, and a cache holds
+    assert hooks.StopWatching() == 44 * size

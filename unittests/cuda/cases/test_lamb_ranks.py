@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import reference
-from support.gpu.device import Counting
+from support.gpu.device import Counting, emulator
 from support.gpu.optimizer import Optimizer
 
 # Shards cut through the large ones, and hold nothing of some others.
@@ -23,7 +23,10 @@ class Run:
         self.topology = (world, shards, replicas)
 
         dtypes = [half, "float32", half, "float32", half]
-        weights = [reference.stored(self.random.standard_normal(n), d) for n, d in zip(SIZES, dtypes, strict=True)]
+        weights = [
+            reference.stored(self.random.standard_normal(n), d)
+            for n, d in zip(SIZES, dtypes, strict=True)
+        ]
         place = {"nranks": rank.count, "nshards": nshards, "shard": shard}
         self.lamb = Optimizer(rank.device, weights, unit=8, **place, **options)
         clip = options.get("max_grad_norm") if options.get("clip_after_reduce", True) else None
@@ -135,6 +138,28 @@ def accumulating(rank):
 
 def test_accumulation_communicates_only_in_its_last_call(on_ranks):
     on_ranks(2, accumulating)
+
+
+def abandoned(rank):
+    run = Run(rank)
+    run.train(1)
+    before = [run.lamb.owned(name) for name in ("masters", "moment1", "moment2")]
+    run.lamb.set_grads(run.draw()[rank.index])
+    rank.settings.set_timeout(600 if emulator else 1)
+    rank.vendor.stuck = True
+    if rank.index == 0:
+        run.lamb.launch(*run.topology)
+        assert (run.lamb["found_inf"], run.lamb["step"]) == (1, 1)
+        np.testing.assert_equal(
+            [run.lamb.owned(n) for n in ("masters", "moment1", "moment2")], before
+        )
+        with pytest.raises(RuntimeError, match="timed out waiting for rank 1"):
+            run.lamb.launch(*run.topology)
+
+
+@pytest.mark.peers
+def test_a_step_that_a_peer_misses_leaves_the_shard_alone_and_the_next_raises(on_ranks):
+    on_ranks(2, abandoned)
 
 
 def allocations(rank):

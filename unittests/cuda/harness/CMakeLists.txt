@@ -58,7 +58,8 @@ endforeach()
 
 # ThreadSanitizer's instrumentation, with hooks that count bytes in place of its runtime.
 add_library(traffic_hooks OBJECT traffic.cc)
-target_link_libraries(traffic_hooks PRIVATE simt)
+# Inlined, or the linker could pick instrumented copies of std::vector for the hooks.
+target_compile_options(traffic_hooks PRIVATE -O2)
 set_target_properties(traffic_hooks PROPERTIES POSITION_INDEPENDENT_CODE ON)
 add_harness(traffic traffic_hooks ${emulated} thread_kernels)
 

@@ -65,7 +65,8 @@ class PythonVendor final : public gpu::Vendor {
 Collective CallOf(const std::string& kind, const std::string& dtype,
                   const std::vector<int64_t>& shape, const std::string& reduction, int split_axis,
                   int concat_axis) {
-  Collective call{comm::ParseKind(kind), comm::ParseElement(dtype), comm::ParseReduction(reduction)};
+  Collective call{comm::ParseKind(kind), comm::ParseElement(dtype),
+                  comm::ParseReduction(reduction)};
   call.ndim = shape.size();
   call.split_axis = split_axis;
   call.concat_axis = concat_axis;
@@ -87,8 +88,9 @@ void BindCollectives(py::module_& module) {
   py::class_<GpuGroup>(module, "Group")
       .def(py::init([](py::object vendor, std::vector<int> names, comm::Settings* settings,
                        Address stream, int64_t outbox_bytes, int64_t staging_bytes) {
-             return new GpuGroup(std::make_unique<PythonVendor>(std::move(vendor)), std::move(names),
-                                 settings, StreamAt(stream), {outbox_bytes, staging_bytes});
+             return new GpuGroup(std::make_unique<PythonVendor>(std::move(vendor)),
+                                 std::move(names), settings, StreamAt(stream),
+                                 {outbox_bytes, staging_bytes});
            }),
            py::keep_alive<1, 4>())
       .def("run", [](GpuGroup& self, const Collective& call, Address input,

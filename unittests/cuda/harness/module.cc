@@ -33,13 +33,15 @@ void BindDevice(py::module_& module) {
   py::class_<Buffer>(module, "Buffer")
       .def(py::init([](int64_t bytes) { return Buffer{gpu::AllocateDevice(bytes)}; }))
       .def("free", [](Buffer& self) { self.memory.reset(); })
-      .def_property_readonly(
-          "address", [](const Buffer& self) { return reinterpret_cast<Address>(self.memory.get()); });
+      .def_property_readonly("address", [](const Buffer& self) {
+        return reinterpret_cast<Address>(self.memory.get());
+      });
   for (const auto& [name, function] :
        {std::pair{"upload", gpu::Upload}, {"download", gpu::Download}, {"copy", gpu::Copy}}) {
-    module.def(name, [function = function](Address to, Address from, int64_t bytes, Address stream) {
-      function(At(to), At(from), bytes, StreamAt(stream));
-    });
+    module.def(name,
+               [function = function](Address to, Address from, int64_t bytes, Address stream) {
+                 function(At(to), At(from), bytes, StreamAt(stream));
+               });
   }
 }
 

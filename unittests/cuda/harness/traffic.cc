@@ -1,22 +1,33 @@
-// Stands in for ThreadSanitizer's runtime, and counts the bytes of device memory that kernels touch.
+// Stands in for ThreadSanitizer's runtime, and counts the bytes that kernels read and write.
 #include <cstddef>
 #include <cstdint>
-
-#include "unittests/simt/simt.h"
+#include <utility>
+#include <vector>
 
 namespace {
 
+struct Watched {
+  uintptr_t begin;
+  size_t bytes;
+};
+
+std::vector<Watched> watched;
 int64_t bytes_moved = 0;
 
 void Count(const void* address, size_t bytes) {
-  if (simt::IsDeviceMemory(address)) bytes_moved += static_cast<int64_t>(bytes);
+  for (const Watched& range : watched) {
+    if (reinterpret_cast<uintptr_t>(address) - range.begin < range.bytes) {
+      bytes_moved += static_cast<int64_t>(bytes);
+      return;
+    }
+  }
 }
 
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses, misc-use-internal-linkage)
-#define COUNT_ACCESSES(bytes)                                            \
-  void __tsan_read##bytes(void* address) { Count(address, bytes); }      \
+#define COUNT_ACCESSES(bytes)                                       \
+  void __tsan_read##bytes(void* address) { Count(address, bytes); } \
   void __tsan_write##bytes(void* address) { Count(address, bytes); }
 
 // Only one thread runs at a time.
@@ -31,7 +42,12 @@ void Count(const void* address, size_t bytes) {
 
 extern "C" {
 
-int64_t DeviceBytesMoved() { return bytes_moved; }
+void WatchBytes(uintptr_t begin, size_t bytes) { watched.push_back({begin, bytes}); }
+
+int64_t StopWatching() {
+  watched.clear();
+  return std::exchange(bytes_moved, 0);
+}
 
 COUNT_ACCESSES(1)
 COUNT_ACCESSES(2)

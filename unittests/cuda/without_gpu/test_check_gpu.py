@@ -19,7 +19,9 @@ def check(work, tmp_path):
         environment = {**os.environ, "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
         environment["CUDA_VISIBLE_DEVICES"] = ""
         command = [sys.executable, ROOT / "tools" / "check_gpu.py", "--build", work, *arguments]
-        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
+        result = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=500
+        )
         return result.returncode, result.stdout + result.stderr
 
     gpu_build.build(work, "plain")

@@ -71,7 +71,7 @@ harness.emulator.use_host_memory()
 source, results = np.arange(20000, dtype="f") / 64, np.zeros((4, 20000), "f2")
 
 def convert(target):
-    harness.convert((target.ctypes.data, 20000, "float16"), (source.ctypes.data, 20000, "float32"), 0)
+    harness.convert(*((a.ctypes.data, a.size, a.dtype.name) for a in (target, source)), 0)
 
 for target in results:
     thread = threading.Thread(target=convert, args=(target,))

@@ -13,7 +13,18 @@ from support import gpu_build
 
 WHEELS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
 # Those that pass over whole tensors.
-STREAMING = "Pack Convert Accumulate Square Prepare Moments Weights OneShot TwoShot Combine".split()
+STREAMING = [
+    "Pack",
+    "Convert",
+    "Accumulate",
+    "Square",
+    "Prepare",
+    "Moments",
+    "Weights",
+    "OneShot",
+    "TwoShot",
+    "Combine",
+]
 
 
 def cuobjdump(*arguments):

@@ -31,7 +31,9 @@ class FlatGroup:
         self.shard = (shard * self.shard_size, (shard + 1) * self.shard_size)
         total = self.shard_size * nshards
         self.weights, self.grads = device.zeros(total, dtype), device.zeros(total, dtype)
-        self.accumulated = device.zeros(total if accumulated_dtype else 0, accumulated_dtype or dtype)
+        self.accumulated = device.zeros(
+            total if accumulated_dtype else 0, accumulated_dtype or dtype
+        )
         self.masters = self.weights if dtype == "float32" else device.zeros(total, "float32")
         self.moment1, self.moment2 = (device.zeros(self.shard_size, "float32") for _ in range(2))
 
