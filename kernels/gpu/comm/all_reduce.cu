@@ -52,10 +52,13 @@ __device__ void Spoil(const Tensor& output, comm::Slice slice) {
 __global__ void __launch_bounds__(kThreads, 1)
     OneShotKernel(const __grid_constant__ Meeting meeting, Tensor input, Tensor output) {
   const comm::Slice all{0, output.words()};
-  if (!MayBegin(meeting)) return Spoil(output, all);
-  Offer(meeting, input, all);
-  if (!RunRound(meeting, meeting.ticket)) return Spoil(output, all);
-  ForEachWord(all, [&](int64_t word) { output.Store(word, CombineOffers(meeting, input, word)); });
+  const bool began = MayBegin(meeting);
+  if (began) Offer(meeting, input, all);
+  if (began && RunRound(meeting, meeting.ticket)) {
+    ForEachWord(all, [&](int64_t i) { output.Store(i, CombineOffers(meeting, input, i)); });
+  } else {
+    Spoil(output, all);
+  }
 }
 
 __device__ comm::Slice SliceOf(const Tensor& tensor, int rank, int ranks) {

@@ -71,7 +71,7 @@ struct GpuGroup::Connection {
   Watchdog watchdog;
   DeviceMemory memory;
   Staging staging{};
-  std::optional<Peers> peers;
+  std::unique_ptr<Peers> peers;
   comm::Router router;
   Ticket next_ticket = 1;
 };
@@ -169,7 +169,8 @@ void GpuGroup::Connect() {
     });
     Download(all, staging.incoming, bytes * size(), stream_);
   };
-  connection_->peers.emplace(rank(), names_, WholeWords(capacity_.outbox_bytes), gather, stream_);
+  connection_->peers =
+      std::make_unique<Peers>(rank(), names_, WholeWords(capacity_.outbox_bytes), gather, stream_);
   connection_->router = {connection_->peers->topology(), GpuThresholds(size())};
 }
 

@@ -59,10 +59,15 @@ void MoveParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, b
     Launch(MoveKernel<Unit>, BlocksFor(move.size, kMostStagingBlocks), stream,
            reinterpret_cast<Unit*>(parts.data), reinterpret_cast<Unit*>(packed), move);
   };
-  if (offsets % sizeof(Word) == 0) return move_as(Word{});
-  if (offsets % sizeof(uint32_t) == 0) return move_as(uint32_t{});
-  if (offsets % sizeof(uint16_t) == 0) return move_as(uint16_t{});
-  move_as(uint8_t{});
+  if (offsets % sizeof(Word) == 0) {
+    move_as(Word{});
+  } else if (offsets % sizeof(uint32_t) == 0) {
+    move_as(uint32_t{});
+  } else if (offsets % sizeof(uint16_t) == 0) {
+    move_as(uint16_t{});
+  } else {
+    move_as(uint8_t{});
+  }
 }
 
 __global__ void __launch_bounds__(kThreads)

@@ -61,7 +61,10 @@ class VendorCall {
 
   void AllGather() const {
     const Parts to = JoinOutput(call_);
-    if (to.contiguous()) return vendor_->AllGather(input_, output_, to.bytes, stream_);
+    if (to.contiguous()) {
+      vendor_->AllGather(input_, output_, to.bytes, stream_);
+      return;
+    }
     ForEachChunk(0, to.bytes, [&](int64_t begin, int64_t bytes) {
       vendor_->AllGather(input_ + begin, staging_.incoming, bytes, stream_);
       UnpackParts(to, begin, bytes, staging_.incoming, stream_);
@@ -74,7 +77,8 @@ class VendorCall {
     const Parts from = SplitInput();
     const Parts to = JoinOutput(piece);
     if (from.contiguous() && to.contiguous()) {
-      return vendor_->AllToAll(input_, from.bytes, output_, from.bytes, stream_);
+      vendor_->AllToAll(input_, from.bytes, output_, from.bytes, stream_);
+      return;
     }
     ForEachChunk(0, from.bytes, [&](int64_t begin, int64_t bytes) {
       Scatter(from, begin, bytes);
@@ -112,7 +116,8 @@ class VendorCall {
   // Sends each rank a chunk of its part.
   void Scatter(const Parts& from, int64_t begin, int64_t bytes) const {
     if (from.contiguous()) {
-      return vendor_->AllToAll(input_ + begin, from.bytes, staging_.incoming, bytes, stream_);
+      vendor_->AllToAll(input_ + begin, from.bytes, staging_.incoming, bytes, stream_);
+      return;
     }
     PackParts(from, begin, bytes, staging_.outgoing, stream_);
     vendor_->AllToAll(staging_.outgoing, bytes, staging_.incoming, bytes, stream_);
@@ -144,15 +149,20 @@ void RunThroughVendor(Vendor* vendor, const Staging& staging, const Collective& 
   const VendorCall vendor_call(vendor, staging, call, input, output, stream);
   switch (call.kind) {
     case Kind::kAllReduce:
-      return vendor_call.AllReduce();
+      vendor_call.AllReduce();
+      break;
     case Kind::kReduceScatter:
-      return vendor_call.ReduceScatter();
+      vendor_call.ReduceScatter();
+      break;
     case Kind::kAllGather:
-      return vendor_call.AllGather();
+      vendor_call.AllGather();
+      break;
     case Kind::kAllToAll:
-      return vendor_call.AllToAll();
+      vendor_call.AllToAll();
+      break;
     case Kind::kBroadcast:
-      return vendor->Broadcast(output, call.bytes(), stream);
+      vendor->Broadcast(output, call.bytes(), stream);
+      break;
   }
 }
 

@@ -143,17 +143,23 @@ __device__ void VisitOperation(Element element, Reduction reduction, int ranks,
   };
   switch (element) {
     case Element::kFloat16:
-      return visit_as(__half{});
+      visit_as(__half{});
+      break;
     case Element::kBFloat16:
-      return visit_as(__nv_bfloat16{});
+      visit_as(__nv_bfloat16{});
+      break;
     case Element::kFloat32:
-      return visit_as(float{});
+      visit_as(float{});
+      break;
     case Element::kFloat64:
-      return visit_as(double{});
+      visit_as(double{});
+      break;
     case Element::kInt32:
-      return visit_as(int32_t{});
+      visit_as(int32_t{});
+      break;
     case Element::kInt64:
-      return visit_as(int64_t{});
+      visit_as(int64_t{});
+      break;
     case Element::kByte:  // refused on the host
       break;
   }

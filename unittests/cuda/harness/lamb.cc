@@ -92,7 +92,7 @@ Optimizer* MakeOptimizer(const py::dict& fields, const py::list& groups, const p
 
 }  // namespace
 
-void BindLamb(py::module_& module) {
+void BindLamb(const py::module_& module) {
   using gpu::GpuGroup;
   py::class_<Optimizer>(module, "Optimizer")
       .def(py::init(&MakeOptimizer))

@@ -24,7 +24,7 @@ void BindDevice(py::module_& module) {
   module.def("device_count", DeviceCount);
   module.def("use_device_of_rank", UseDeviceOfRank);
   module.def("create_stream", [] { return reinterpret_cast<Address>(CreateStream()); });
-  for (const auto& [name, function] : {std::pair{"destroy_stream", DestroyStream},
+  for (const auto& [name, function] : {std::pair{"destroy_stream", &DestroyStream},
                                        {"synchronize", gpu::Synchronize},
                                        {"begin_capture", BeginCapture},
                                        {"end_capture", EndCapture}}) {
@@ -37,7 +37,7 @@ void BindDevice(py::module_& module) {
         return reinterpret_cast<Address>(self.memory.get());
       });
   for (const auto& [name, function] :
-       {std::pair{"upload", gpu::Upload}, {"download", gpu::Download}, {"copy", gpu::Copy}}) {
+       {std::pair{"upload", &gpu::Upload}, {"download", gpu::Download}, {"copy", gpu::Copy}}) {
     module.def(name,
                [function = function](Address to, Address from, int64_t bytes, Address stream) {
                  function(At(to), At(from), bytes, StreamAt(stream));

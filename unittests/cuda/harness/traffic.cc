@@ -26,9 +26,9 @@ void Count(const void* address, size_t bytes) {
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses, misc-use-internal-linkage)
-#define COUNT_ACCESSES(bytes)                                       \
-  void __tsan_read##bytes(void* address) { Count(address, bytes); } \
-  void __tsan_write##bytes(void* address) { Count(address, bytes); }
+#define COUNT_ACCESSES(bytes)                                             \
+  void __tsan_read##bytes(const void* address) { Count(address, bytes); } \
+  void __tsan_write##bytes(const void* address) { Count(address, bytes); }
 
 // Only one thread runs at a time.
 #define PLAIN_ATOMICS(bits, T)                                                               \
@@ -58,8 +58,8 @@ PLAIN_ATOMICS(8, uint8_t)
 PLAIN_ATOMICS(16, uint16_t)
 PLAIN_ATOMICS(32, uint32_t)
 PLAIN_ATOMICS(64, uint64_t)
-void __tsan_read_range(void* address, size_t bytes) { Count(address, bytes); }
-void __tsan_write_range(void* address, size_t bytes) { Count(address, bytes); }
+void __tsan_read_range(const void* address, size_t bytes) { Count(address, bytes); }
+void __tsan_write_range(const void* address, size_t bytes) { Count(address, bytes); }
 void __tsan_init() {}
 void __tsan_func_entry(void* /*caller*/) {}
 void __tsan_func_exit() {}
