@@ -32,7 +32,9 @@ def late_peer(rank, route):
     rank.settings.set_timeout(600 if emulator else 1)
     rank.vendor.stuck = True
     if rank.index != 1:
-        arrays = [all_reduce(rank, group, ONES) for _ in range(2)]
+        arrays = [rank.device.put(ONES) for _ in range(2)]  # first, as allocating may wait
+        for array in arrays:
+            group.run(call_of("all_reduce", ONES), array.address, array.address)
         assert_spoiled(group, arrays, r"(rank 1[02] gave up: )?timed out waiting for rank 11 \(")
     rank.barrier()
     if rank.index == 1:

@@ -2,7 +2,7 @@
 
 #include <cuda/atomic>
 
-#include "kernels/gpu/check.h"
+#include "kernels/gpu/launch.cuh"
 
 namespace harness {
 namespace {
@@ -25,6 +25,7 @@ int DeviceCount() {
 void UseDeviceOfRank(int rank) { Check(cudaSetDevice(rank % DeviceCount()), "choose a GPU"); }
 
 Stream CreateStream() {
+  paddle_ext::gpu::Preload(HangKernel);  // or Hang itself could wait for the stream
   Stream stream = nullptr;
   Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
   return stream;

@@ -76,6 +76,8 @@ def serve(index, inboxes, body, arguments):
         try:
             body(rank, *arguments)
             device.synchronize()
+            rank.barrier()
+            rank.groups.clear()
             rank.barrier()  # a process's memory ends with it
         except PeerError:
             pass
