@@ -1,23 +1,34 @@
-// Stands in for ThreadSanitizer's runtime, and counts the bytes of device memory that kernels touch.
+// Stands in for ThreadSanitizer's runtime, and counts the bytes that kernels read and write.
 #include <cstddef>
 #include <cstdint>
-
-#include "unittests/simt/simt.h"
+#include <utility>
+#include <vector>
 
 namespace {
 
+struct Watched {
+  uintptr_t begin;
+  size_t bytes;
+};
+
+std::vector<Watched> watched;
 int64_t bytes_moved = 0;
 
 void Count(const void* address, size_t bytes) {
-  if (simt::IsDeviceMemory(address)) bytes_moved += static_cast<int64_t>(bytes);
+  for (const Watched& range : watched) {
+    if (reinterpret_cast<uintptr_t>(address) - range.begin < range.bytes) {
+      bytes_moved += static_cast<int64_t>(bytes);
+      return;
+    }
+  }
 }
 
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses, misc-use-internal-linkage)
-#define COUNT_ACCESSES(bytes)                                            \
-  void __tsan_read##bytes(void* address) { Count(address, bytes); }      \
-  void __tsan_write##bytes(void* address) { Count(address, bytes); }
+#define COUNT_ACCESSES(bytes)                                             \
+  void __tsan_read##bytes(const void* address) { Count(address, bytes); } \
+  void __tsan_write##bytes(const void* address) { Count(address, bytes); }
 
 // Only one thread runs at a time.
 #define PLAIN_ATOMICS(bits, T)                                                               \
@@ -31,7 +42,12 @@ void Count(const void* address, size_t bytes) {
 
 extern "C" {
 
-int64_t DeviceBytesMoved() { return bytes_moved; }
+void WatchBytes(uintptr_t begin, size_t bytes) { watched.push_back({begin, bytes}); }
+
+int64_t StopWatching() {
+  watched.clear();
+  return std::exchange(bytes_moved, 0);
+}
 
 COUNT_ACCESSES(1)
 COUNT_ACCESSES(2)
@@ -42,8 +58,8 @@ PLAIN_ATOMICS(8, uint8_t)
 PLAIN_ATOMICS(16, uint16_t)
 PLAIN_ATOMICS(32, uint32_t)
 PLAIN_ATOMICS(64, uint64_t)
-void __tsan_read_range(void* address, size_t bytes) { Count(address, bytes); }
-void __tsan_write_range(void* address, size_t bytes) { Count(address, bytes); }
+void __tsan_read_range(const void* address, size_t bytes) { Count(address, bytes); }
+void __tsan_write_range(const void* address, size_t bytes) { Count(address, bytes); }
 void __tsan_init() {}
 void __tsan_func_entry(void* /*caller*/) {}
 void __tsan_func_exit() {}
