@@ -9,6 +9,7 @@ import paddle
 import pytest
 from support import reference
 from support.modes import (
+    PLACE,
     Run,
     Session,
     Training,
@@ -179,7 +180,7 @@ def test_static_amp_with_pure_half_parameters():
         optimizer.minimize(loss)
     session.start()
     with session.running():
-        optimizer.amp_init(paddle.CPUPlace())
+        optimizer.amp_init(PLACE)
         masters = inner.state_dict()["master_weights"]
     halves = [session.read(param) for param in model.parameters()]
     assert_same([masters[param.name] for param in model.parameters()], halves)

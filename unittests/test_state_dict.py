@@ -79,6 +79,7 @@ def test_stock_lamb_with_masters_and_a_name():
         name="opt",
     )
     lamb = source.optimizer
+    lamb.helper = paddle.base.layer_helper.LayerHelper("lamb")
     lamb._create_accumulators(paddle.base.default_main_program().global_block(), source.params)
     state = lamb.state_dict()
     next(iter(state["master_weights"].values())).fill_(1.0001)

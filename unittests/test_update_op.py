@@ -4,9 +4,12 @@ import numpy as np
 import paddle
 import pytest
 from support import reference
-from support.modes import SHAPES, Session, assert_close, assert_same, randoms
+from support.modes import ON_GPU, PADDLE2, SHAPES, Session, assert_close, assert_same, randoms
 
 import paddle_ext
+
+NO_GROUP = "need Paddle 3" if PADDLE2 else "no process group with id 0.*init_parallel_env"
+NO_GROUP = "no NCCL communicator" if ON_GPU else NO_GROUP
 
 VIEWS = ("param_out", "master_param_out", "grad_out")
 
@@ -101,7 +104,7 @@ def ints(*values):
         (lambda: {"weight_decay": float("nan")}, "got weight_decay = nan"),
         (lambda: {"lr_ratios": [1.0]}, r"len\(lr_ratios\) = 1, len\(param\) = 6"),
         (lambda: {"rank": 1}, "got rank = 1, nranks = 1"),
-        (lambda: {"nranks": 2}, "no process group with id 0.*init_parallel_env"),
+        (lambda: {"nranks": 2}, NO_GROUP),
         (lambda: {"acc_steps": 2}, "fp32_acc_fused_grad is missing"),
         (lambda: {"learning_rate": paddle.ones([2])}, r"numel\(learning_rate\) = 2"),
         (lambda: {"learning_rate": paddle.full([1], np.nan)}, "learning_rate = nan"),

@@ -15,6 +15,7 @@ from support.modes import (
     batch,
     mixed,
     mlp,
+    needs_paddle3,
     ours,
     randoms,
     stock,
@@ -53,6 +54,7 @@ def test_backward_writes_into_the_flat_buffer():
 
 
 @pytest.mark.parametrize("mode", ["pir", "old_ir"])
+@needs_paddle3("Paddle 2 cannot list a scope")
 def test_static_gradients_lie_in_the_flat_buffer_after_the_first_step(mode):
     run = Training(mode, ours())
     run.train([0, 1])

@@ -1,4 +1,4 @@
-"""What Paddle's versions spell differently in Python. Their binaries' differences are in runtime/."""
+"""What Paddle's versions spell differently in Python. For C++, see runtime/."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ DENSE_TYPES = ("DENSE_TENSOR", "LOD_TENSOR")
 
 # The functions that the bytecode tracer records as they are, and those that end a graph.
 sot_ops: list[Any] = sot.paddle_api_list
-sot_breaks: set[Any] = getattr(sot, "break_graph_functions", None) or sot.break_graph_set
+sot_breaks: set[Any] = (
+    sot.break_graph_set if hasattr(sot, "break_graph_set") else sot.break_graph_functions
+)
 
 
 def alias(dense: Any) -> Any:

@@ -1,14 +1,16 @@
 """Collectives inside programs: gradients, order, updates in place, and saving."""
 
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
 from support import collectives as expected
 from support.collectives import assert_identical, inputs
 from support.modes import Session
-from support.ranks import RANK, SIZE
+from support.ranks import RANK, SIZE, fresh_group
 
-from paddle_ext import collectives
+from paddle_ext import _groups, collectives
 from paddle_ext.collectives import ReduceOp
 
 SHAPE = (SIZE, 2 * SIZE)
@@ -161,10 +163,113 @@ def test_in_place_refuses_a_gradient_that_needs_the_old_values():
         loss.backward()
 
 
-def test_saved_program(folder):
+@pytest.mark.parametrize("mode", ["pir", "old_ir"])
+@pytest.mark.parametrize("needed_as", ["input", "output"])
+def test_so_does_a_graph(mode, needed_as):
+    session = Session(mode)
+    with session.build():
+        x = session.input("x", np.ones(1, "f"), stop_gradient=False)
+        y = paddle.scale(x, 2.0) if needed_as == "input" else paddle.nn.functional.relu(x)
+        loss = (y.square() if needed_as == "input" else y).mean()
+        collectives.all_reduce(y)
+        with pytest.raises(RuntimeError, match="needs a tensor that all_reduce then changes"):
+            paddle.static.gradients([loss], [x])
+
+
+def test_gradients_pass_through_in_place_unseen(native_mode):
+    session, value = Session(native_mode), np.ones(1, "f")
+    with session.build():
+        x = session.input("x", value, stop_gradient=False)
+        y = paddle.scale(x, 2.0) + x
+        loss = collectives.all_reduce(y).square().mean()
+        collectives.all_reduce(loss)
+        grads = (paddle.grad if session.eager else paddle.static.gradients)([loss], [x])
+    assert session.fetch(grads, {"x": value})[0].item() == 2 * (3 * SIZE) * 3
+
+
+def test_a_gradient_that_needs_only_a_shape_allows_a_change_in_place():
+    x = paddle.to_tensor([1.0], stop_gradient=False)
+    y = x * 1
+    gathered = collectives.all_gather(y)
+    y.scale_(2.0)
+    gathered.sum().backward()
+    assert x.grad.item() == SIZE
+
+
+def test_gradients_that_ranks_reach_in_another_order_raise(native_mode):
+    session, group, value = Session(native_mode), fresh_group(), np.ones(1, "f")
+    with session.build():
+        x = session.input("x", value, stop_gradient=False)
+        results = [collectives.all_reduced(paddle.scale(x, 1.0), group=group) for _ in range(2)]
+        # Each rank differentiates only one of them.
+        loss = results[RANK == 1].mean()
+        differentiate = paddle.grad if session.eager else paddle.static.gradients
+        grads = None if session.eager else differentiate([loss], [x])
+    with pytest.raises((RuntimeError, OSError), match=r"rank 1 called .* the gradient of call 2"):  # noqa: PT012
+        session.fetch(grads or differentiate([loss], [x]), {"x": value})
+        collectives.synchronize()
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_to_static_with_a_changing_reduction_and_the_other_functions(full_graph):
+    @paddle.jit.to_static(full_graph=full_graph)
+    def function(x, op):
+        collectives.force_route(None)
+        assert collectives.route(x).reason
+        return collectives.all_reduced(x * 1, op) + 0
+
+    x = paddle.to_tensor([1.0 + RANK])
+    results = [function(x, op).item() for op in (0, 1, 2, 4, 0)]
+    assert results == [SIZE * (SIZE + 1) / 2, SIZE, 1, (SIZE + 1) / 2, SIZE * (SIZE + 1) / 2]
+
+
+def inside_if(condition, x):
+    return paddle.static.nn.cond(condition, lambda: collectives.all_reduced(x), lambda: x + 0)
+
+
+def inside_while(condition, x):
+    def body(_, value):
+        return paddle.full([1], False, "bool"), collectives.all_reduced(value)
+
+    return paddle.static.nn.while_loop(lambda go, _: go, body, [paddle.assign(condition), x])[1]
+
+
+@pytest.mark.parametrize(
+    ("mode", "enclosed"), [("pir", inside_if), ("pir", inside_while), ("old_ir", inside_while)]
+)
+def test_control_flow_keeps_program_order(mode, enclosed, request):
+    flag = "FLAGS_new_executor_sequential_run"
+    request.addfinalizer(lambda: paddle.set_flags({flag: False}))
+    session, value = Session(mode), np.ones((500, 500), "f")
+    with session.build():
+        x, condition = session.input("x", value), session.input("p", np.ones(1, bool))
+        pair = [paddle.scale(x, 1.0), paddle.scale(x, 100.0)]
+        for _ in range(50):
+            pair[RANK % 2] = paddle.nn.functional.relu(pair[RANK % 2])
+        results = [enclosed(condition, pair[0]), collectives.all_reduced(pair[1])]
+    for _ in range(3):
+        fetched = session.fetch(results, {"x": value, "p": np.ones(1, bool)})
+        assert [result[0, 0] for result in fetched] == [SIZE, 100 * SIZE]
+
+
+def test_a_program_made_for_one_rank_is_refused():
+    session, value = Session("pir"), np.ones(1, "f")
+    alone = mock.patch.multiple(paddle.distributed, get_world_size=lambda: 1, get_rank=lambda: 0)
+    with session.build(), alone, mock.patch.dict(_groups._resolved, clear=True):
+        y = collectives.all_reduced(session.input("x", value))
+    with pytest.raises(ValueError, match=f"built for 1 rank.* has {SIZE}"):
+        session.fetch([y], {"x": value})
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_saved_program(folder, in_place):
     class Model(paddle.nn.Layer):
         def forward(self, x):
-            return collectives.all_gather(collectives.reduce_scatter(x, 1), 1)
+            if not in_place:
+                return collectives.all_gather(collectives.reduce_scatter(x, 1), 1)
+            y = x * 1
+            collectives.all_reduce(y)
+            return y + 0
 
     path = str(folder / str(RANK))
     paddle.jit.save(Model(), path, [paddle.static.InputSpec([None, SHAPE[1]])])

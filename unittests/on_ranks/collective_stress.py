@@ -5,6 +5,7 @@ import time
 import numpy as np
 import paddle
 import pytest
+from support.modes import PLACE
 from support.ranks import RANK, SIZE, forced
 
 from paddle_ext import collectives
@@ -17,7 +18,7 @@ def stress(calls):
     for call in range(calls):
         size = int(2 ** common.uniform(0, 18.6 if call % 20 == 0 else 13))
         ramp = RAMP[:size]
-        x = paddle.Tensor((RANK + 1) * ramp + call, paddle.CPUPlace())
+        x = paddle.Tensor((RANK + 1) * ramp + call, PLACE)
         if own.random() < 0.02:  # some beyond the time for which a peer spins
             time.sleep(own.uniform(0, 0.002))
         if common.random() < 0.8:

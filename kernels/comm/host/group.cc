@@ -1,38 +1,18 @@
 #include "kernels/comm/host/group.h"
 
+#include "kernels/comm/exclusive_use.h"
 #include "kernels/comm/host/algorithms.h"
 #include "kernels/comm/host/hierarchy.h"
 #include "kernels/cpu/denormals.h"
 #include "kernels/errors.h"
 
 namespace paddle_ext::comm {
-namespace {
-
-// Exclusive use of the group. A call that is refused here has sent nothing.
-class Use {
- public:
-  explicit Use(std::atomic<bool>* busy) : busy_(*busy) {
-    if (busy_.exchange(true, std::memory_order_acquire)) {
-      Fail<std::runtime_error>(
-          "another collective is in progress on this group, and concurrent calls have no order "
-          "that all ranks agree on. Give each thread a group of its own");
-    }
-  }
-  ~Use() { busy_.store(false, std::memory_order_release); }
-  Use(const Use&) = delete;
-  Use& operator=(const Use&) = delete;
-
- private:
-  std::atomic<bool>& busy_;
-};
-
-}  // namespace
 
 HostGroup::HostGroup(std::unique_ptr<Network> network, std::vector<int> names, Settings* settings)
     : network_(std::move(network)), names_(std::move(names)), settings_(settings) {}
 
 void HostGroup::Run(const Collective& call, const void* input, void* output) {
-  const Use use(&busy_);
+  const ExclusiveUse use(&busy_);
   Connect();
   Collective routed = call;
   routed.route = router_.Choose(call, settings_->forced_route);
@@ -42,7 +22,7 @@ void HostGroup::Run(const Collective& call, const void* input, void* output) {
 }
 
 Route HostGroup::Explain(const Collective& call, std::string* reason) {
-  const Use use(&busy_);
+  const ExclusiveUse use(&busy_);
   Connect();
   return router_.Choose(call, settings_->forced_route, reason);
 }

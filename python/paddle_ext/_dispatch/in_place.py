@@ -32,9 +32,9 @@ def guard_gradients() -> None:
 
     def get_grad_op_desc(op: Any, *others: Any) -> Any:
         result = stock_grad_op_desc(op, *others)
-        if names := _reduced_after(op) & {*op.input_arg_names(), *op.output_arg_names()}:
-            if any(names.intersection(_read_by(grad_op)) for grad_op in result[0]):
-                _refuse(op.type())
+        names = _reduced_after(op) & {*op.input_arg_names(), *op.output_arg_names()}
+        if names and any(names.intersection(_read_by(grad_op)) for grad_op in result[0]):
+            _refuse(op.type())
         return result
 
     core.call_vjp, core.get_grad_op_desc = call_vjp, get_grad_op_desc

@@ -9,7 +9,7 @@ from paddle.base import core
 from paddle.base.dygraph.base import in_to_static_mode, param_guard
 from paddle.framework import in_pir_mode
 
-from paddle_ext import _paddle
+from paddle_ext import _devices, _paddle
 
 from .schema import Schema, Slot
 
@@ -17,7 +17,7 @@ from .schema import Schema, Slot
 def checked_inputs(schema: Schema, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     op = schema.native.name
     device = paddle.get_device()
-    if device != "cpu" and not (device.startswith("gpu") and schema.native.on_gpu):
+    if device != "cpu" and not (schema.native.on_gpu and _devices.current_gpu() is not None):
         # An executor would run the kernel on copies, and lose what it changes in place.
         raise RuntimeError(f"{op} has no kernel for Paddle's device, '{device}'")
     checked = tuple(_checked(op, *pair) for pair in zip(schema.inputs, inputs, strict=True))

@@ -165,7 +165,7 @@ def _declare(kind: str, name: str, like: Any) -> Any:
     if in_pir_mode():
         # What has no place is copied to the executor's at every run, which would lose updates.
         place = core.Place()
-        if kind in _ext_ops._distributed_fused_lamb__op.schema.host_inputs:
+        if kind in _ext_ops._distributed_fused_lamb_op.schema.host_inputs:
             place.set_place(paddle.CPUPlace())
         # Not static.data, whose cost grows with the size of the program.
         tensor = paddle._pir_ops.data(name, like.shape, like.dtype, place)
