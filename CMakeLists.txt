@@ -50,7 +50,8 @@ if(PADDLE_EXT_WITH_GPU)
     # Or Paddle's own CUDA runtime, which may be of another version, could stand in for ours.
     target_link_options(paddle_ext_runtime PRIVATE LINKER:--exclude-libs,libcudart_static.a)
   endif()
-  target_sources(paddle_ext_runtime PRIVATE runtime/gpu/gpu_device.cc runtime/gpu/nccl.cc)
+  target_sources(paddle_ext_runtime PRIVATE
+    runtime/gpu/gpu_device.cc runtime/gpu/host_inputs.cc runtime/gpu/nccl.cc)
   target_link_libraries(paddle_ext_runtime PRIVATE paddle_ext_gpu)
 endif()
 

@@ -89,7 +89,8 @@
     global_scale : The loss scale, which the gradients are divided by.
     fp32_acc_fused_grad : When accumulating, float32 zeros shaped like `fp32_fused_grad`.
     fp16_acc_fused_grad : When accumulating, zeros shaped like `fp16_fused_grad`.
-    acc_step : When accumulating, one int64 on the CPU that counts the calls from 0.
+    acc_step : When accumulating, one int64 that counts the calls from 0. Keep it on the CPU, or
+      every call waits for the GPU.
     acc_has_grad : When accumulating, one bool for each parameter.
     skip_update : One bool. If true on any rank, the step is skipped like a non-finite one.
     grad_norm : One float32, which receives the global norm of the reduced gradients.

@@ -8,6 +8,7 @@
 #include "paddle/phi/core/infermeta_utils.h"
 #include "paddle/phi/core/kernel_context.h"
 #include "paddle/phi/core/kernel_factory.h"
+#include "runtime/gpu/host_inputs.h"
 #include "runtime/guard.h"
 #include "runtime/meta.h"
 #include "runtime/places.h"
@@ -25,6 +26,17 @@ const KernelDef& KernelFor(const OpDef& op, phi::DataType dtype, bool on_gpu = f
   }
   Fail<TypeError>(op.inputs[op.dtype_input].Label(0), " has dtype ", meta::Show(dtype),
                   ", which is not supported; use ", supported);
+}
+
+void RunKernel([[maybe_unused]] const OpDef& op, const KernelDef& kernel,
+               phi::KernelContext* context) {
+#ifdef PADDLE_EXT_WITH_GPU
+  if (context->GetDeviceContext<phi::DeviceContext>().GetPlace() != phi::CPUPlace()) {
+    RunWithHostInputs(op, kernel, context);
+    return;
+  }
+#endif
+  kernel.run(context);
 }
 
 // phi marks an absent slot with one null item.
@@ -100,17 +112,22 @@ void Register(const OpDef& op, phi::Backend backend, phi::DataType dtype, const 
   phi::Kernel kernel(guarded, reinterpret_cast<void*>(like.run));
   like.describe_arguments(key, kernel.mutable_args_def());
   for (size_t i = 0; i < op.inputs.size(); ++i) {
-    if (op.inputs[i].Is(kOnHost)) kernel.InputAt(i).SetBackend(phi::Backend::CPU);
+    if (op.inputs[i].Is(kOnHost)) kernel.InputAt(i).SetBackend(phi::Backend::ALL_BACKEND);
   }
   for (size_t i = 0; i < op.outputs.size(); ++i) {
-    if (op.outputs[i].Is(kOnHost)) kernel.OutputAt(i).SetBackend(phi::Backend::CPU);
+    if (op.outputs[i].Is(kOnHost) && !op.outputs[i].Is(kInPlace)) {
+      kernel.OutputAt(i).SetBackend(phi::Backend::CPU);
+    }
   }
   phi::KernelFactory::Instance().kernels()[op.type][key] = std::move(kernel);
 }
 
 void RegisterAll(const OpDef& op, phi::Backend backend, const std::vector<KernelDef>& kernels) {
   if (kernels.empty()) return;
-  for (const KernelDef& kernel : kernels) Register(op, backend, kernel.dtype, kernel, kernel.run);
+  for (const KernelDef& kernel : kernels) {
+    Register(op, backend, kernel.dtype, kernel,
+             [&op, &kernel](phi::KernelContext* context) { RunKernel(op, kernel, context); });
+  }
   Register(op, backend, phi::DataType::ALL_DTYPE, kernels.front(),
            [&op](phi::KernelContext* context) { InferAndDispatch(op, context); });
 }
@@ -178,7 +195,7 @@ void Call::Run(phi::DeviceContext* device) {
     context.EmplaceBackOutputs(Pack<paddle::small_vector<phi::TensorBase*>>(tensors));
   }
   const bool on_gpu = IsGpu(device->GetPlace()) && !op.gpu_kernels.empty();
-  KernelFor(op, inputs[op.dtype_input][0]->dtype(), on_gpu).run(&context);
+  RunKernel(op, KernelFor(op, inputs[op.dtype_input][0]->dtype(), on_gpu), &context);
 }
 
 void RunInferMeta(const OpDef& op, phi::InferMetaContext* context) {
@@ -196,10 +213,11 @@ void RequirePlace(const SlotDef& slot, size_t index, const phi::DenseTensor& ten
                   const phi::Place& place) {
   if (!tensor.IsInitialized() || slot.Is(kNoNeedBuffer)) return;
   const phi::Place& found = tensor.Holder()->place();
-  const phi::Place wanted = slot.Is(kOnHost) ? phi::CPUPlace() : place;
-  if (found == wanted || (tensor.numel() == 0 && tensor.offset() == 0)) return;
+  if (found == place || (slot.Is(kOnHost) && found == phi::CPUPlace()) ||
+      (tensor.numel() == 0 && tensor.offset() == 0))
+    return;
   if (!tensor.initialized()) Fail(slot.Label(index), " has no data; initialise it first");
-  Fail(slot.Label(index), " is on ", found, ", but the kernel needs it on ", wanted);
+  Fail(slot.Label(index), " is on ", found, ", but the kernel needs it on ", place);
 }
 
 void RegisterKernels(const OpDef& op) {

@@ -129,8 +129,12 @@ def ints(*values):
 )
 def test_bad_input_is_named_and_changes_nothing(changes, message):
     case = Case()
-    with pytest.raises((ValueError, TypeError), match=f"distributed_fused_lamb: .*{message}"):
-        case.step(**changes())
+    # A GPU's host does not read these two, and hears of them at the next step.
+    is_late = ON_GPU and message in ("learning_rate = nan", "got global_scale = 0")
+    with pytest.raises((ValueError, TypeError), match=f"distributed_fused_lamb: .*{message}"):  # noqa: PT012
+        for _ in range(1 + is_late):
+            case.step(**changes())
+            case.state["step"].numpy()  # waits for the GPU
     assert_same([param.numpy() for param in case.params], case.weights)
     assert not any(
         case.state[name].numpy().any() for name in ("moment1", "step", "fp32_fused_grad")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from paddle.base import framework
+from paddle.base import core
+
+from paddle_ext import _paddle
 
 
 def gpu_of(place: Any) -> int | None:
@@ -15,6 +17,6 @@ def gpu_of(place: Any) -> int | None:
 
 def current_gpu() -> int | None:
     """As `paddle.set_device` chose it."""
-    place = framework.core.Place()
-    place.set_place(framework._current_expected_place())
+    place = core.Place()
+    place.set_place(_paddle.default_place())
     return gpu_of(place)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from paddle.base import core
+from paddle.base import core, framework
 from paddle.jit.sot.utils import paddle_api_config as sot
 
 DenseTensor: Any = getattr(core, "DenseTensor", None) or core.LoDTensor
@@ -14,6 +14,11 @@ DENSE_TYPES = ("DENSE_TENSOR", "LOD_TENSOR")
 sot_ops: list[Any] = sot.paddle_api_list
 sot_breaks: set[Any] = (
     sot.break_graph_set if hasattr(sot, "break_graph_set") else sot.break_graph_functions
+)
+
+# Paddle 3's function without the last underscore gives no place while a PIR program is built.
+default_place: Any = getattr(
+    framework, "_current_expected_place_", framework._current_expected_place
 )
 
 

@@ -19,6 +19,8 @@ from .members import Groups, rate_reader
 from .ranks import Ranks
 from .settings import Settings
 
+_HOST_STATE = _ext_ops._distributed_fused_lamb_op.schema.host_inputs
+
 
 class GraphTrainer:
     """Adds the state to the default startup program, and the update to the default main one."""
@@ -152,6 +154,10 @@ def _keep_only_tails(tensors: dict[str, Any]) -> None:
 
 def _keep(kind: str, tensor: Any) -> str:
     """Makes a startup tensor outlive the run, and returns its name in the scope."""
+    if not in_pir_mode() and kind in _HOST_STATE and len(tensor.op.output_names) > 1:
+        # Translation copies it to the device, and then loses one result among an op's several.
+        copy = state.filled(tensor.shape, tensor.dtype, on_host=True)
+        tensor = paddle.assign(tensor, copy)
     tensor.persistable = True
     if not in_pir_mode():
         return str(tensor.name)
@@ -165,7 +171,7 @@ def _declare(kind: str, name: str, like: Any) -> Any:
     if in_pir_mode():
         # What has no place is copied to the executor's at every run, which would lose updates.
         place = core.Place()
-        if kind in _ext_ops._distributed_fused_lamb_op.schema.host_inputs:
+        if kind in _HOST_STATE:
             place.set_place(paddle.CPUPlace())
         # Not static.data, whose cost grows with the size of the program.
         tensor = paddle._pir_ops.data(name, like.shape, like.dtype, place)
