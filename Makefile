@@ -1,6 +1,8 @@
 # Every target sets up .venv and builds what it needs. Only Python 3.10+ and a C++ compiler are assumed.
 PYTHON ?= python3
 VENV ?= .venv
+# Or gpu, which also runs the tests on a GPU if there is one.
+PADDLE ?= cpu
 BIN := $(VENV)/bin
 
 .PHONY: build demo test test-full test-cuda lint format bench clean
@@ -13,7 +15,10 @@ demo: build
 	@"$(BIN)/python" examples/train_gpt.py $(ARGS)
 
 test: build $(VENV)/.has-test
+	CUDA_VISIBLE_DEVICES= "$(BIN)/python" -m pytest $(ARGS)
+ifeq ($(PADDLE),gpu)
 	"$(BIN)/python" -m pytest $(ARGS)
+endif
 
 test-full: build $(VENV)/.has-test
 	"$(BIN)/python" -m pytest -m "slow or not slow" $(ARGS)
@@ -40,7 +45,7 @@ clean:
 	rm -rf build $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/.created
-	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[cpu,$*]"
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[$(PADDLE),$*]"
 	@touch $@
 
 $(VENV)/.created:

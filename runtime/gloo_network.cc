@@ -215,7 +215,8 @@ int SizeOfGlooGroup(int group_id) {
   }
   if (group->GetBackendName() != "GLOO") {
     Fail("process group ", group_id, " uses ", group->GetBackendName(),
-         ", but tensors on the CPU need Gloo. Set PADDLE_DISTRI_BACKEND=gloo");
+         ", but tensors on the CPU need Gloo. Move the tensor to the GPU, or set ",
+         "PADDLE_DISTRI_BACKEND=gloo");
   }
   return group->GetSize();
 }

@@ -65,15 +65,16 @@ def types() -> bool:
 def tidy() -> list[bool]:
     work, paddle = ROOT / "build" / "lint", find_paddle()
     run_cmake(paddle, ROOT, work, target="ext_ops_sources")
-    cuda = files(("kernels/gpu", "unittests"), "*.cu") + files(("kernels/gpu",), "*.cc")
+    elsewhere = files(("kernels/gpu", "runtime/gpu", "runtime/paddle2"), "*.cc", "*.cu")
     jobs: list[tuple[str | Path, ...]] = [
-        (file, "-p", work) for file in files(NATIVE, "*.cc") if file not in cuda
+        (file, "-p", work) for file in files(NATIVE, "*.cc") if file not in elsewhere
     ]
 
-    # The tests' and benchmarks' C++ is no part of that build, so it gets its flags here.
+    # What is no part of a build for the CPU gets its flags here.
     plugin = ROOT / "unittests" / "plugin" / "ops.yaml"
     generated = run("paddle-ext", "generate", plugin, "--prefix=probe", "-o", work / "generated")
-    libraries = (work, paddle.root / "include", pybind11.get_include(), find_python_headers())
+    libraries = [work, paddle.root / "include", pybind11.get_include(), find_python_headers()]
+    libraries += [ROOT / "runtime" / "compat"]
     flags = [
         "--",
         "-std=c++17",
@@ -82,8 +83,8 @@ def tidy() -> list[bool]:
         *(f"-isystem{folder}" for folder in libraries),
         f"-isystem{ROOT}/unittests/simt/include",  # with which CUDA is plain C++
     ]
-    jobs += [(file, *flags, "-xc++") for file in cuda]
-    jobs += [(file, *flags) for file in files(("benchmarks", "unittests"), "*.cc")]
+    elsewhere += files(("benchmarks", "unittests"), "*.cc", "*.cu")
+    jobs += [(file, *flags, "-xc++") for file in elsewhere]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return [generated, *pool.map(lambda job: run("clang-tidy", "--quiet", *job), jobs)]
 

@@ -6,40 +6,49 @@ import numpy as np
 import paddle
 import pytest
 from support.jobs import assert_passed, run_on_hosts, run_on_ranks
-from support.modes import Session
+from support.modes import ON_GPU, Session, cpu_only
 
 from paddle_ext import collectives
 from paddle_ext.collectives import ReduceOp
 
+ON_HOST = cpu_only("about shared memory, Gloo or the order of sums; a GPU's cases are in cuda/")
+
 
 def test_two_ranks(tmp_path):
-    assert_passed(*run_on_ranks(2, tmp_path, "collective_values.py", "collective_stress.py"))
+    second = "collective_graphs.py" if ON_GPU else "collective_stress.py"
+    assert_passed(*run_on_ranks(2, tmp_path, "collective_values.py", second))
 
 
+@ON_HOST
 def test_three_ranks(tmp_path):
     files = [f"collective_{name}.py" for name in ("values", "graphs", "stress", "faults")]
     assert_passed(*run_on_ranks(3, tmp_path, *files))
 
 
+@ON_HOST
 def test_four_ranks(tmp_path):
     assert_passed(*run_on_ranks(4, tmp_path, "collective_stress.py"))
 
 
 @pytest.mark.slow
+@ON_HOST
 def test_patience(tmp_path):
     assert_passed(*run_on_ranks(2, tmp_path, "collective_patience.py"))
 
 
+@ON_HOST
 def test_death(tmp_path):
     logs = run_on_hosts([[0, 1, 2]], tmp_path, "collective_death.py")
     assert_passed(0, [logs[0], logs[2]])
 
 
 @pytest.mark.parametrize("options", ["size=64k", "ro"])
+@ON_HOST
 def test_without_shared_memory(tmp_path, options):
     assert_passed(0, run_on_hosts([[0, 1]], tmp_path, "no_shared_memory.py", shm_options=options))
 
 
+@ON_HOST
 def test_two_hosts(tmp_path):
     logs = run_on_hosts([[0, 2], [1, 3]], tmp_path, "two_hosts.py", shm_options="size=64m")
     assert_passed(0, logs)

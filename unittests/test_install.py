@@ -12,6 +12,7 @@ import pytest
 from support import ROOT
 
 from paddle_ext_codegen.builder import build_key, ensure_built, find_paddle
+from paddle_ext_codegen.builder.environment import find_compiler
 
 TRAIN = """
 import paddle, paddle_ext
@@ -79,10 +80,10 @@ def test_setup_py_compiles_when_it_sees_paddle(tmp_path):
     assert not (tmp_path / "unused").exists()
 
 
-def fake_paddle(folder, version, library=b"\x7fELF"):
+def fake_paddle(folder, version, library=b"\x7fELF", cuda="False"):
     for name, content in {
         "__init__.py": b"",
-        "version/__init__.py": f"full_version = '{version}'".encode(),
+        "version/__init__.py": f"full_version = '{version}'\ncuda_version = '{cuda}'".encode(),
         "base/libpaddle.so": library,
     }.items():
         (folder / "paddle" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -103,17 +104,26 @@ def test_key_tells_two_builds_of_one_version_apart(tmp_path):
     assert len({finish(python(script, tmp_path, [build])) for build in builds}) == 2
 
 
+def test_key_follows_what_is_built_for_the_gpu(tmp_path):
+    script = "from paddle_ext_codegen.builder import *; print(build_key(find_paddle()))"
+    path = [fake_paddle(tmp_path, "3.3.1", cuda="12.6")]
+    choices = [{"CUDAARCHS": "80"}, {"CUDAARCHS": "90"}, {"PADDLE_EXT_GPU": "0"}]
+    assert len({finish(python(script, tmp_path, path, **choice)) for choice in choices}) == 3
+
+
 @pytest.mark.parametrize(
     ("prelude", "environment", "advice"),
     [
         ("sys.modules['paddle'] = None", {}, "pip install paddlepaddle==3.3.1"),
-        ("sys.path.insert(0, 'old')", {}, "needs PaddlePaddle 3, but"),
+        ("sys.path.insert(0, 'old')", {}, "needs PaddlePaddle 3 or 2.6, but"),
+        ("sys.path.insert(0, 'cuda')", {"CUDACXX": "none"}, "PADDLE_EXT_GPU=0"),
         ("", {"PATH": "/nowhere", "CXX": ""}, "apt install g++"),
         ("", {"PADDLE_EXT_CACHE": "/dev/null/cache"}, "Set PADDLE_EXT_CACHE"),
     ],
 )
 def test_import_error_says_what_to_do(tmp_path, prelude, environment, advice):
-    fake_paddle(tmp_path / "old", "2.6.2")
+    fake_paddle(tmp_path / "old", "2.5.2")
+    fake_paddle(tmp_path / "cuda", "3.3.1", cuda="12.6")
     script = f"import sys\n{prelude}\ntry: import paddle_ext\n"
     script += "except ImportError as error: print('ImportError', error)"
     output = finish(python(script, tmp_path, **{"PADDLE_EXT_CACHE": str(tmp_path), **environment}))
@@ -131,3 +141,19 @@ def test_readme_example_runs(tmp_path):
     example = Path(ROOT, "README.md").read_text().split("```python\n")[1].split("```")[0]
     finish(python(example, tmp_path))
     assert (tmp_path / "checkpoint" / "manifest.json").exists()
+
+
+def test_tensors_that_differ_from_their_headers_are_an_import_error(tmp_path):
+    """The check is built with one member too many, and put in front of the real one."""
+    header = tmp_path / "paddle" / "phi" / "core" / "dense_tensor.inl"
+    header.parent.mkdir(parents=True)
+    header.write_text('#include_next "paddle/phi/core/dense_tensor.inl"\nchar extra_[16];\n')
+    folders = [tmp_path, find_paddle().root / "include", ROOT, ROOT / "runtime" / "compat"]
+    build = [find_compiler(), "-std=c++17", "-w", "-fPIC", "-shared", "-o", tmp_path / "check.so"]
+    build += [*(f"-I{folder}" for folder in folders), ROOT / "runtime" / "abi_check.cc"]
+    subprocess.run([*build, *find_paddle().root.glob("libs/libphi*.so")], check=True)
+    script = (
+        "import ctypes, paddle; ctypes.CDLL('./check.so', ctypes.RTLD_GLOBAL); import paddle_ext"
+    )
+    output = finish(python(script, tmp_path), 1)
+    assert "ImportError: paddle_ext does not fit this build of Paddle: its tensors take" in output

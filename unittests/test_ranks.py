@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import reference
 from support.jobs import assert_passed, run_job, run_on_ranks
-from support.modes import Run, assert_close, mixed, randoms
+from support.modes import Run, assert_close, cpu_only, mixed, randoms
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -18,6 +18,7 @@ def test_two_nodes_of_two_ranks(tmp_path):
     assert_passed(*run_on_ranks(4, tmp_path, "nodes.py"))
 
 
+@cpu_only("on a GPU, a killed peer looks like a late one")
 def test_killed_rank_fails_its_peer_and_the_last_checkpoint_resumes_on_one(tmp_path):
     status, logs = run_on_ranks(2, tmp_path, "killed.py")
     assert status != 0, logs
@@ -30,6 +31,7 @@ def test_killed_rank_fails_its_peer_and_the_last_checkpoint_resumes_on_one(tmp_p
     assert_close(run.train([3]).masters(), expected.weights)
 
 
+@cpu_only("it starts its ranks on the CPU")
 def test_demo_learns_a_text(tmp_path):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 30)
     demo = [

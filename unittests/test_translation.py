@@ -112,7 +112,7 @@ def test_broadcast_op():
     op = only(session.main, "broadcast_parameters")
     assert outline(op.operand_source(0)) == outline(op.result(0)) == [("FLOAT32", [2])]
     assert {"roles": ["frozen"], "settings": [], "group_id": 7}.items() <= op.attrs().items()
-    with pytest.raises(ValueError, match="process group (with id )?7"):
+    with pytest.raises(ValueError, match=r"process group (with id )?7"):
         session.fetch([])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -33,6 +34,8 @@ def run_cmake(
     environment = {**os.environ, "CXX": find_compiler(), "NINJA_STATUS": "[%f/%t] "}
     if paddle.with_gpu:
         environment["CUDACXX"] = find_nvcc()
+        if compiler := shutil.which(environment["CXX"]):  # an old nvcc may refuse the default one
+            environment.setdefault("CUDAHOSTCXX", compiler)
     cmake = find_tool("cmake")
     settings = {
         "CMAKE_BUILD_TYPE": "Release",

@@ -50,7 +50,14 @@ def find_paddle() -> Paddle:
             "`paddlepaddle==3.3.1`, or paddlepaddle-gpu 3.x from Paddle's own package index."
         )
     with_gpu = facts.get("cuda_version", "False") != "False" and _wants_gpu()
-    return Paddle(root, version, _build_id(root, f"{description}{with_gpu}"), with_gpu)
+    return Paddle(root, version, _build_id(root, f"{description}{with_gpu and _gpus()}"), with_gpu)
+
+
+def _gpus() -> str:
+    """What decides the architectures to build for. Hosts that share a cache may differ in it."""
+    files = Path("/proc/driver/nvidia/gpus").glob("*/information")
+    models = {line for file in files for line in file.read_text().splitlines() if "Model" in line}
+    return os.environ.get("CUDAARCHS") or repr(sorted(models))
 
 
 def _wants_gpu() -> bool:

@@ -64,6 +64,8 @@ def _define(group_id: int, parent: Group, places: Sequence[int]) -> None:
     if parent.on_gpus:
         # A communicator of its own, because ours is aborted after a fault. See runtime/gpu/nccl.cc.
         store, manager = core.create_or_get_global_tcp_store(), core.CommContextManager
-        manager.set_device_id(_devices.current_gpu() or 0)
+        if (gpu := _devices.current_gpu()) is None:
+            raise RuntimeError("the group uses NCCL, but paddle.set_device has chosen no GPU")
+        manager.set_device_id(gpu)
         rank = members.index(dist.get_rank())
         manager.create_nccl_comm_context(store, f"{group_id}/paddle_ext", rank, len(members))

@@ -67,10 +67,11 @@ def all_reduce(x: Tensor, op: int = ReduceOp.SUM, group: Any = None) -> Tensor:
         _ext_ops.all_reduce_(x, *arguments)
         _in_place.guard_gradients()
         return x
-    if x.is_contiguous() or not x.is_dense():
+    source = _devices.unpinned(x)
+    if source is x and (x.is_contiguous() or not x.is_dense()):
         _ext_ops.all_reduce_(x, *arguments)
     else:
-        reduced = _host.view(_ext_ops.all_reduced(x.detach(), *arguments))
+        reduced = _host.view(_ext_ops.all_reduced(source.detach(), *arguments))
         with _host.editing():
             _host.view(x)[...] = reduced
     x._bump_inplace_version()  # so that a gradient that needs the old values is refused
@@ -80,25 +81,25 @@ def all_reduce(x: Tensor, op: int = ReduceOp.SUM, group: Any = None) -> Tensor:
 @_as_op
 def all_reduced(x: Tensor, op: int = ReduceOp.SUM, group: Any = None) -> Tensor:
     """`x` combined over the ranks."""
-    return _ext_ops.all_reduced(x, _reduction(op), *_locate(group))
+    return _ext_ops.all_reduced(_devices.unpinned(x), _reduction(op), *_locate(group))
 
 
 @_as_op
 def reduce_scatter(x: Tensor, axis: int = 0, op: int = ReduceOp.SUM, group: Any = None) -> Tensor:
     """This rank's part of `x` combined over the ranks, whose number must divide `axis`."""
-    return _ext_ops.reduce_scatter(x, axis, _reduction(op), *_locate(group))
+    return _ext_ops.reduce_scatter(_devices.unpinned(x), axis, _reduction(op), *_locate(group))
 
 
 @_as_op
 def all_gather(x: Tensor, axis: int = 0, group: Any = None) -> Tensor:
     """Every rank's `x`, joined along `axis` in rank order. 0-d tensors give a vector."""
-    return _ext_ops.all_gather(x, axis, *_locate(group))
+    return _ext_ops.all_gather(_devices.unpinned(x), axis, *_locate(group))
 
 
 @_as_op
 def all_to_all(x: Tensor, split_axis: int, concat_axis: int, group: Any = None) -> Tensor:
     """This rank's part of `split_axis` from every rank's `x`, joined along `concat_axis`."""
-    return _ext_ops.all_to_all(x, split_axis, concat_axis, *_locate(group))
+    return _ext_ops.all_to_all(_devices.unpinned(x), split_axis, concat_axis, *_locate(group))
 
 
 @_outside_graph
@@ -140,7 +141,8 @@ def route(
     reduction, (group_id, nranks) = _reduction(op), _locate(group)
     if nranks == 1:
         return Route("none", "the group has one rank")
-    gpu = _devices.gpu_of(x.place) if isinstance(x, core.eager.Tensor) else _devices.current_gpu()
+    eager = isinstance(x, core.eager.Tensor)
+    gpu = _devices.gpu_of(_devices.unpinned(x).place) if eager else _devices.current_gpu()
     kind, size = collective.removesuffix("d"), math.prod(x.shape)
     return Route(*_native.explain_route(gpu, group_id, kind, dtype, size, reduction))
 

@@ -5,14 +5,14 @@ import paddle
 import pytest
 from support import collectives as expected
 from support.collectives import DTYPES, FLOATS, REDUCTIONS, assert_identical, inputs
-from support.modes import Session
+from support.modes import ON_GPU, Session, cpu_only
 from support.ranks import OPS, RANK, SIZE, all_but_the_first, every_collective, forced
 from support.reference import loaded, stored
 
 from paddle_ext import collectives
 
 
-@pytest.fixture(params=["one_shot", "two_shot", "paddle"])
+@pytest.fixture(params=[None, "paddle"] if ON_GPU else ["one_shot", "two_shot", "paddle"])
 def route(request):
     with forced(request.param):
         yield request.param
@@ -98,6 +98,7 @@ def test_a_group_of_some_ranks():
         assert_identical(result.numpy(), array)
 
 
+@cpu_only("a GPU has thresholds of its own")
 def test_the_router_goes_by_size_and_says_why():
     small, large = paddle.zeros([4]), paddle.zeros([1 << 22])
     assert collectives.route(small).name == "one_shot"

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import paddle
 import pytest
 
 from support import ROOT, launch
@@ -32,11 +33,20 @@ def run_job(command, timeout=400, **environment):
     return job.returncode, output
 
 
+def backend_for(ranks):
+    """With Gloo, Paddle puts the ranks on the CPU."""
+    if not paddle.get_device().startswith("gpu"):
+        return {}
+    if paddle.device.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    return {"PADDLE_DISTRI_BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"}
+
+
 def run_on_ranks(ranks, folder, *selection):
     """Under paddle.distributed.launch. Returns the exit status and each rank's output."""
     logs = folder / f"logs-{ranks}"
     command = launch["command"](ranks, logs, [MAIN, *selection])
-    status, _ = run_job(command, SHARED_FOLDER=str(folder))
+    status, _ = run_job(command, SHARED_FOLDER=str(folder), **backend_for(ranks))
     return status, [(logs / f"workerlog.{rank}").read_text() for rank in range(ranks)]
 
 

@@ -8,11 +8,11 @@ import pytest
 from paddle import static
 
 import paddle_ext
-from paddle_ext import _devices
+from paddle_ext import _devices, _paddle
 from support import reference
 
 PADDLE2 = paddle.__version__.startswith("2.")
-PLACE = paddle.framework._current_expected_place()  # the GPU, where Paddle has one
+PLACE = _paddle.default_place()  # the GPU, where Paddle has one
 ON_GPU = _devices.current_gpu() is not None
 SHAPES = [(13, 7), (5,), (), (90, 101), (3, 4, 2), (200,)]
 MIXED = ["float32", "half", "float32", "half", "half", "float32"]

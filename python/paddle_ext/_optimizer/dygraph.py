@@ -70,6 +70,14 @@ class DygraphTrainer:
         with _beside(self.handles["moment1"]):
             return paddle.full([1], value, dtype)
 
+    def flag(self, value: Any) -> Any:
+        """As a tensor beside the state. One that is there already is not read, which would wait."""
+        if isinstance(value, core.eager.Tensor) and value.dtype == paddle.bool:
+            here, there = (_devices.gpu_of(t.place) for t in (self.handles["moment1"], value))
+            if here == there:
+                return value
+        return self.scalar(bool(value), "bool")
+
     def _update(self, skip: Any, grads: dict[Any, Any] | None) -> Any:
         params = self._trained
         return state.update(

@@ -232,7 +232,7 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
         found = self._get_auxiliary_var("found_inf")
         trainer, skip = self._dygraph("step"), None
         if found is not None and found is not self._found_inf:
-            skip = trainer.scalar(bool(found), "bool")
+            skip = trainer.flag(found)
         self._found_inf = trainer.step(
             self.get_lr(), settings.clip_norm(self._grad_clip), skip, grads
         )

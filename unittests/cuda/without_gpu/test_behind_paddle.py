@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import ROOT, build_folder
@@ -11,7 +12,8 @@ from paddle_ext_codegen.builder import find_paddle
 from paddle_ext_codegen.builder.cache import build_key
 from paddle_ext_codegen.builder.cmake import run_cmake
 
-ONE_RANK = "init_op update_op optimizer mixed_precision views checkpoint state_dict translation"
+FILES = "init_op update_op optimizer mixed_precision views checkpoint state_dict translation"
+ONE_RANK = ["cuda/behind_paddle/launches.py", *(f"test_{name}.py" for name in FILES.split())]
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +31,21 @@ def environment(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        ["cuda/behind_paddle/launches.py", *(f"test_{name}.py" for name in ONE_RANK.split())],
-        ["test_collectives.py", "test_ranks.py"],
-    ],
-    ids=["one rank", "several"],
-)
-def test_ops(environment, files):
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", *files]
+def run_tests(environment, *selection):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", *selection]
     subprocess.run(command, cwd=ROOT / "unittests", env=environment, timeout=1200, check=True)
+
+
+def test_one_rank(environment):
+    run_tests(environment, *ONE_RANK)
+
+
+def test_several_ranks(environment):
+    run_tests(environment, "test_collectives.py", "test_ranks.py")
+
+
+def test_on_a_place_that_is_not_the_cpu(environment):
+    """Dygraph and `set_program_state` put some results of a plug-in device on the CPU."""
+    devices = next(Path(environment["PADDLE_EXT_CACHE"]).iterdir()).resolve().parent / "devices"
+    chosen = "(pir or old_ir or translated or state_dict.py or update_op.py) and not program_state"
+    run_tests({**environment, "CUSTOM_DEVICE_ROOT": str(devices)}, *ONE_RANK, "-k", chosen)

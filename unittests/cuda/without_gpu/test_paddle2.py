@@ -1,0 +1,62 @@
+"""What `pip install paddlepaddle-gpu` gives, in an environment of its own, on CPU tensors."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, build_folder
+
+PACKAGES = ["paddlepaddle-gpu==2.6.2", "numpy<2", "-e", f"{ROOT}[test]"]
+FILES = "init_op update_op optimizer optimizer_input mixed_precision views checkpoint state_dict"
+
+pytestmark = pytest.mark.skipif(
+    sys.version_info >= (3, 13), reason="it has no wheel for this Python"
+)
+
+
+@pytest.fixture(scope="module")
+def python():
+    folder = build_folder("paddle2", PACKAGES)
+    if not (folder / "complete").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "-q", *PACKAGES], check=True)
+        (folder / "complete").touch()
+
+    def run(*arguments, **environment):
+        # One architecture, because test_nvcc.py builds them all.
+        environment = {**os.environ, "CUDAARCHS": "80", "CUDA_VISIBLE_DEVICES": "", **environment}
+        command = [folder / "bin" / "python", *arguments]
+        subprocess.run(command, cwd=ROOT / "unittests", env=environment, timeout=1500, check=True)
+
+    return run
+
+
+REGISTERED = """
+import paddle, paddle_ext, yaml
+kernels = paddle.base.core._get_all_register_op_kernels("phi")
+for entry in yaml.safe_load(open("../ops.yaml")):
+    name = entry.get("op") or entry["backward_op"]
+    keys = kernels["ext_" + name.removesuffix("_")]
+    gpu, cpu = ([key for key in keys if f"Place({place}" in key] for place in ("gpu", "cpu"))
+    assert len(gpu) == len(cpu) > len(entry["kernel"]["dtypes"].split(",")), (name, keys)
+"""
+
+
+def test_it_builds_and_imports_with_its_gpu_kernels_registered(python):
+    python("-c", REGISTERED)
+
+
+def test_ops_and_optimizer(python):
+    python("-m", "pytest", "-q", "--tb=short", *(f"test_{name}.py" for name in FILES.split()))
+
+
+PIR = """
+import paddle, paddle_ext, pytest
+with paddle.pir_utils.IrGuard(), pytest.raises(RuntimeError, match="PIR needs Paddle 3"):
+    paddle_ext.collectives.all_reduced(paddle.static.data("x", [1]))
+"""
+
+
+def test_pir_says_that_it_needs_paddle_3(python):
+    python("-c", PIR)
