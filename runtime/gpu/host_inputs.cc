@@ -61,7 +61,7 @@ void RunWithHostInputs(const OpDef& op, const KernelDef& kernel, phi::KernelCont
       if (!op.inputs[slot].Is(kOnHost)) continue;
       const auto [begin, end] = context->InputRangeAt(slot);
       for (int i = begin; i < end; ++i) {
-        auto* input = Mutable(static_cast<const DenseTensor*>(context->MutableInputAt(i)));
+        auto* input = Mutable(context->InputsBetween<DenseTensor>(i, i + 1)[0]);
         if (input == nullptr || !input->initialized() || input->place() == phi::CPUPlace())
           continue;
         const DenseTensor on_host = Download(gpu, *input);

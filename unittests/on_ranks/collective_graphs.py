@@ -271,7 +271,7 @@ def test_saved_program(folder, in_place):
             collectives.all_reduce(y)
             return y + 0
 
-    path = str(folder / str(RANK))
+    path = f"{folder}-{RANK}/model"  # Paddle makes the folder, and fails if another rank just did
     paddle.jit.save(Model(), path, [paddle.static.InputSpec([None, SHAPE[1]])])
     arrays = inputs(2, SIZE, SHAPE, "float32")
     result = paddle.jit.load(path)(paddle.to_tensor(arrays[RANK]))
