@@ -8,6 +8,7 @@ set(PADDLE_EXT_GPU_SOURCES
   comm/vendor_route.cc
   comm/watchdog.cc
   convert.cu
+  event.cc
   lamb/alarm.cc
   lamb/backend.cc
   lamb/decisions.cu

@@ -30,14 +30,15 @@ void Download(void* host, const void* device, int64_t bytes, Stream stream) {
 
 void Synchronize(Stream stream) { Check(cudaStreamSynchronize(stream), "finish a stream"); }
 
-bool IsIdle(Stream stream) {
-  const cudaError_t status = cudaStreamQuery(stream);
-  if (status == cudaErrorNotReady) {
-    Dismiss(status);
-    return false;
-  }
-  Check(status, "finish a stream");
-  return true;
+void FinishAndDestroy::operator()(Stream stream) const {
+  Dismiss(cudaStreamSynchronize(stream));
+  Dismiss(cudaStreamDestroy(stream));
+}
+
+OwnedStream MakeStream() {
+  Stream stream = nullptr;
+  Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  return OwnedStream(stream);
 }
 
 void RefuseGraphCapture(const char* what, Stream stream) {

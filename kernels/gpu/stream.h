@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 struct CUstream_st;
 
@@ -18,7 +19,15 @@ void Copy(void* to, const void* from, int64_t bytes, Stream stream);
 void Download(void* host, const void* device, int64_t bytes, Stream stream);
 
 void Synchronize(Stream stream);
-bool IsIdle(Stream stream);
+
+struct FinishAndDestroy {
+  void operator()(Stream stream) const;
+};
+
+using OwnedStream = std::unique_ptr<CUstream_st, FinishAndDestroy>;
+
+// It does not wait for the default stream.
+OwnedStream MakeStream();
 
 // For work whose arguments change at every call, which a replay would get wrong in silence.
 void RefuseGraphCapture(const char* what, Stream stream);

@@ -65,13 +65,22 @@ class Nccl final : public gpu::Vendor {
     Check(result != ncclSuccess ? result : end);
   }
 
+  // Paddle's communicator is a blocking one, so it never answers ncclInProgress.
+  std::string AsyncError() override {
+    ncclResult_t error = ncclSuccess;
+    const ncclResult_t result = ncclCommGetAsyncError_(comm_, &error);
+    if (result != ncclSuccess) return Describe(result);
+    return error == ncclSuccess ? "" : Describe(error);
+  }
   void Abort() noexcept override { ncclCommAbort_(comm_); }
 
  private:
+  std::string Describe(ncclResult_t result) const {
+    return Concat("NCCL failed: ", ncclGetErrorString_(result),
+                  ". Set NCCL_DEBUG=WARN to learn why");
+  }
   void Check(ncclResult_t result) const {
-    if (result == ncclSuccess) return;
-    Fail<std::runtime_error>("NCCL failed: ", ncclGetErrorString_(result),
-                             ". Set NCCL_DEBUG=WARN to learn why");
+    if (result != ncclSuccess) Fail<std::runtime_error>(Describe(result));
   }
 
   int rank_;
@@ -81,6 +90,7 @@ class Nccl final : public gpu::Vendor {
   PADDLE_EXT_FIND(ncclAllReduce);
   PADDLE_EXT_FIND(ncclBroadcast);
   PADDLE_EXT_FIND(ncclCommAbort);
+  PADDLE_EXT_FIND(ncclCommGetAsyncError);
   PADDLE_EXT_FIND(ncclGetErrorString);
   PADDLE_EXT_FIND(ncclGroupEnd);
   PADDLE_EXT_FIND(ncclGroupStart);

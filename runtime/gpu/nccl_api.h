@@ -42,6 +42,7 @@ static_assert(ncclSuccess == 0 && ncclSum == 0 && ncclInt8 == 0 && ncclInt32 == 
 extern "C" {
 const char* ncclGetErrorString(ncclResult_t result);
 ncclResult_t ncclCommAbort(ncclComm* comm);
+ncclResult_t ncclCommGetAsyncError(ncclComm* comm, ncclResult_t* error);
 ncclResult_t ncclGroupStart();
 ncclResult_t ncclGroupEnd();
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,

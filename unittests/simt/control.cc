@@ -59,15 +59,23 @@ Counters ReadCounters() {
   return emulator.hosts.current().counters;
 }
 
-void FailAfter(int64_t calls) {
+void FailAfter(int64_t calls, int error) {
   const Lock lock(emulator.mutex);
   Host& host = emulator.hosts.current();
   host.failing_call = calls < 0 ? -1 : host.counters.calls + calls;
+  host.failure = error;
 }
 
 void DenyPeerAccess() {
   const Lock lock(emulator.mutex);
   emulator.hosts.current().peer_access = false;
+}
+
+void ShowDevices(int count, bool native_atomics) {
+  const Lock lock(emulator.mutex);
+  Host& host = emulator.hosts.current();
+  host.devices = count;
+  host.native_atomics = native_atomics;
 }
 
 Position Here() { return Multiprocessor::Running()->position(); }

@@ -17,7 +17,11 @@ struct Host {
   std::function<bool()> ready;  // whether it can go on; empty once it has ended
   Counters counters;
   int64_t failing_call = -1;
+  int failure = 0;  // the cudaError_t of that call
   bool peer_access = true;
+  int devices = 1;
+  int current_device = 0;
+  bool native_atomics = true;
   std::condition_variable turn;
 };
 

@@ -2,11 +2,24 @@
 #include <cuda_runtime.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstring>
+#include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "unittests/simt/emulator.h"
+#include "unittests/simt/fatal.h"
+
+// Each record makes a new mark, so that a stream goes on waiting for the one it was given.
+struct CUevent_st {  // NOLINT(misc-use-internal-linkage)
+  struct Mark {
+    bool reached = false;
+    simt::OrderingEdge edge;
+  };
+  std::shared_ptr<Mark> mark = std::make_shared<Mark>(Mark{true, {}});
+};
 
 namespace simt {
 namespace {
@@ -24,7 +37,10 @@ class Call {
   Host& host() { return host_; }
 
   Stream* Resolve(cudaStream_t stream) {
-    if (stream != nullptr) return stream;
+    if (stream != nullptr) {
+      if (!emulator.scheduler.Exists(stream)) Fatal("a stream is used after it was destroyed");
+      return stream;
+    }
     ++host_.counters.on_default_stream;
     return emulator.default_stream;
   }
@@ -49,15 +65,14 @@ class Call {
     for (Stream* stream : emulator.scheduler.StreamsOf(&host_)) emulator.Finish(stream, &lock_);
   }
 
-  // Whether the stream finishes before the GPUs have nothing to do but spin.
-  bool Poll(Stream* stream) {
+  // Whether the mark is reached before the GPUs have nothing to do but spin.
+  bool Poll(CUevent_st::Mark* mark) {
     ++host_.counters.synchronizations;
     const World& world = emulator.scheduler.world();
     const int64_t since = world.nanoseconds;
-    emulator.WaitUntil([&] { return stream->idle() || world.nanoseconds != since; }, &lock_);
-    if (!stream->idle()) return false;
-    stream->Retire();
-    return true;
+    emulator.WaitUntil([&] { return mark->reached || world.nanoseconds != since; }, &lock_);
+    if (mark->reached) mark->edge.Observe();
+    return mark->reached;
   }
 
  private:
@@ -69,7 +84,8 @@ class Call {
 template <typename Body>
 cudaError_t Serve(const Body& body) {
   Call call;
-  if (call.host().counters.calls++ == call.host().failing_call) return cudaErrorUnknown;
+  Host& host = call.host();
+  if (host.counters.calls++ == host.failing_call) return static_cast<cudaError_t>(host.failure);
   return body(call);
 }
 
@@ -86,6 +102,8 @@ cudaError_t Allocate(void** pointer, size_t bytes, Kind kind) {
     return *pointer != nullptr || bytes == 0 ? cudaSuccess : cudaErrorMemoryAllocation;
   });
 }
+
+std::string BusIdOf(int device) { return "0000:0" + std::to_string(device) + ":00.0"; }
 
 // Emulated ranks share a process, so an address will do. Other processes cannot open it.
 struct IpcHandle {
@@ -125,6 +143,8 @@ const char* cudaGetErrorString(cudaError_t error) {
       return "out of memory";
     case cudaErrorInvalidConfiguration:
       return "invalid configuration argument";
+    case cudaErrorInsufficientDriver:
+      return "CUDA driver version is insufficient for CUDA runtime version";
     case cudaErrorPeerAccessUnsupported:
       return "peer access is not supported between these two devices";
     case cudaErrorNotReady:
@@ -138,17 +158,47 @@ const char* cudaGetErrorString(cudaError_t error) {
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = 1;
-  return Serve([](Call&) { return cudaSuccess; });
+  return Serve([&](Call& call) {
+    *count = call.host().devices;
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
-  return Serve([](Call&) { return cudaSuccess; });
+  return Serve([&](Call& call) {
+    *device = call.host().current_device;
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return Serve([&](Call&) { return Valid(device == 0); });
+  return Serve([&](Call& call) {
+    if (device < 0 || device >= call.host().devices) return cudaErrorInvalidValue;
+    call.host().current_device = device;
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int device) {
+  return Serve([&](Call&) {
+    return Valid(std::snprintf(id, length, "%s", simt::BusIdOf(device).c_str()) < length);
+  });
+}
+
+cudaError_t cudaDeviceGetByPCIBusId(int* device, const char* id) {
+  return Serve([&](Call& call) {
+    for (*device = 0; *device < call.host().devices; ++*device) {
+      if (simt::BusIdOf(*device) == id) return cudaSuccess;
+    }
+    return cudaErrorInvalidValue;
+  });
+}
+
+cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr /*atomics*/, int from, int to) {
+  return Serve([&](Call& call) {
+    *value = call.host().native_atomics ? 1 : 0;
+    return Valid(from != to);
+  });
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*multiprocessors*/, int /*device*/) {
@@ -219,16 +269,51 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   });
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) {
-  return Serve([&](Call& call) {
-    return call.Poll(call.Resolve(stream)) ? cudaSuccess : cudaErrorNotReady;
-  });
-}
-
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return Serve([&](Call& call) {
     call.WaitFor(stream);
     emulator.scheduler.DestroyStream(stream);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  return Serve([&](Call&) {
+    *event = new CUevent_st;
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return Serve([&](Call& call) {
+    event->mark = std::make_shared<CUevent_st::Mark>();
+    call.Enqueue(call.Resolve(stream), 1, 1, [mark = event->mark] {
+      mark->edge.Signal();
+      mark->reached = true;
+      ++emulator.scheduler.world().news;
+    });
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  return Serve([&](Call& call) {
+    call.Enqueue(call.Resolve(stream), 1, 1, [mark = event->mark] {
+      while (!mark->reached) simt::Sleep();
+      mark->edge.Observe();
+    });
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return Serve(
+      [&](Call& call) { return call.Poll(event->mark.get()) ? cudaSuccess : cudaErrorNotReady; });
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return Serve([&](Call&) {
+    delete event;
     return cudaSuccess;
   });
 }

@@ -42,6 +42,11 @@ std::vector<Stream*> Scheduler::StreamsOf(const void* owner) {
   return found;
 }
 
+bool Scheduler::Exists(const Stream* stream) const {
+  return std::any_of(streams_.begin(), streams_.end(),
+                     [&](const Stream& other) { return &other == stream; });
+}
+
 void Scheduler::DestroyStream(Stream* stream) {
   spare_.insert(spare_.end(), stream->multiprocessors.begin(), stream->multiprocessors.end());
   streams_.remove_if([&](const Stream& other) { return &other == stream; });

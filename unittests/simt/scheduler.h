@@ -24,7 +24,7 @@ namespace simt {
 
 using Stream = CUstream_st;
 
-// Interleaves the blocks of all streams at random. Streams never wait for each other.
+// Interleaves the blocks of all streams at random. Only events make streams wait for each other.
 class Scheduler {
  public:
   void Configure(unsigned seed, int resident_blocks);
@@ -33,6 +33,7 @@ class Scheduler {
 
   Stream* CreateStream(const void* owner);
   std::vector<Stream*> StreamsOf(const void* owner);
+  bool Exists(const Stream* stream) const;
   // It must be idle.
   void DestroyStream(Stream* stream);
 

@@ -40,9 +40,12 @@ struct Counters {
 
 Counters ReadCounters();
 
-// Lets `calls` calls of the runtime API succeed, and makes the next one fail. Negative: none fails.
-void FailAfter(int64_t calls);
+// Lets `calls` calls of the runtime API succeed, and makes the next one return the cudaError_t
+// `error`. Negative: none fails.
+void FailAfter(int64_t calls, int error);
 void DenyPeerAccess();
+// The rank sees one device until then. Devices differ only in their numbers and bus addresses.
+void ShowDevices(int count, bool native_atomics);
 
 }  // namespace simt
 #pragma GCC visibility pop

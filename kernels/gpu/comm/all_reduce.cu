@@ -116,6 +116,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 __global__ void __launch_bounds__(kThreads) MeetKernel(const __grid_constant__ Meeting meeting) {
   if (MayBegin(meeting) && RunRound(meeting, meeting.ticket)) RunRound(meeting, meeting.ticket + 1);
+  if (ThreadIndex() == 0) SetCallInVendor(meeting.report, meeting.ticket);
 }
 
 __global__ void __launch_bounds__(kThreads) LeaveKernel(const __grid_constant__ PeerView peers) {

@@ -7,11 +7,12 @@
 #include <utility>
 
 #include "kernels/comm/exclusive_use.h"
-#include "kernels/gpu/check.h"
 #include "kernels/gpu/comm/launches.h"
 #include "kernels/gpu/comm/peers.h"
 #include "kernels/gpu/comm/vendor_route.h"
 #include "kernels/gpu/comm/watchdog.h"
+#include "kernels/gpu/current_device.h"
+#include "kernels/gpu/event.h"
 
 namespace paddle_ext::gpu {
 namespace {
@@ -21,6 +22,7 @@ using comm::Kind;
 using comm::Route;
 
 constexpr int64_t kMegabyte = 1'000'000;
+constexpr std::chrono::microseconds kNap{50};
 
 int64_t WholeWords(int64_t bytes) { return (bytes + kWordBytes - 1) / kWordBytes * kWordBytes; }
 
@@ -58,8 +60,8 @@ comm::Thresholds GpuThresholds(int ranks) {
 }
 
 struct GpuGroup::Connection {
-  Connection(Vendor* vendor, int64_t staging_bytes, Stream stream)
-      : report(vendor->size(), stream), watchdog(vendor, &report) {
+  Connection(Vendor* vendor, const comm::Settings* settings, int64_t staging_bytes, Stream stream)
+      : report(vendor->size(), stream), watchdog(vendor, &report, settings) {
     const int ranks = vendor->size();
     constexpr int64_t kLeastPart = 256;  // holds a call, and what ranks exchange to connect
     const int64_t part = WholeWords(std::max(staging_bytes / ranks, kLeastPart));
@@ -74,6 +76,10 @@ struct GpuGroup::Connection {
   std::unique_ptr<Peers> peers;
   comm::Router router;
   Ticket next_ticket = 1;
+  // The caller's stream may be destroyed once a call has returned, so these two outlast it.
+  Event queued;                                // follows all of the group's work
+  OwnedStream farewell_stream = MakeStream();  // last, so that it ends before memory is unmapped
+  bool said_farewell = false;
 };
 
 GpuGroup::GpuGroup(std::unique_ptr<Vendor> vendor, std::vector<int> names, comm::Settings* settings,
@@ -82,6 +88,7 @@ GpuGroup::GpuGroup(std::unique_ptr<Vendor> vendor, std::vector<int> names, comm:
       names_(std::move(names)),
       settings_(settings),
       stream_(stream),
+      device_(CurrentDevice()),
       capacity_(capacity) {
   if (static_cast<int>(names_.size()) != size()) {
     Fail("a group of ", size(), " ranks got ", names_.size(), " names");
@@ -92,38 +99,33 @@ GpuGroup::GpuGroup(std::unique_ptr<Vendor> vendor, std::vector<int> names, comm:
 }
 
 GpuGroup::~GpuGroup() {
-  if (!connection_) return;
   try {
-    if (failure_.empty()) Guard([&] { Wait(); });
-    SayFarewell();
+    Close();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is nobody to tell
   }
-  Dismiss(cudaStreamSynchronize(stream_));  // before its kernels' memory is unmapped
 }
 
 void GpuGroup::Run(const Collective& call, const void* input, void* output) {
   const comm::ExclusiveUse use(&busy_);
+  RequireOwnDevice();
   RequireValid(call, size());
   RefuseGraphCapture("a collective", stream_);
   Guard([&] { Connect(); });
   Collective routed = call;
   routed.route = Choose(call, nullptr);
-  Guard([&] {
-    const auto leash = connection_->watchdog.Leash();
-    RequireNoReport();
-    Dispatch(routed, input, output);
-  });
+  Guard([&] { Dispatch(routed, input, output); });
 }
 
 Route GpuGroup::Explain(const Collective& call, std::string* reason) {
   const comm::ExclusiveUse use(&busy_);
+  RequireOwnDevice();
   Guard([&] { Connect(); });
   return Choose(call, reason);
 }
 
 void GpuGroup::SetStream(Stream stream) {
   const comm::ExclusiveUse use(&busy_);
-  if (stream != stream_ && connection_) Guard([&] { Wait(); });
+  RequireOwnDevice();
   stream_ = stream;
 }
 
@@ -137,9 +139,22 @@ void GpuGroup::Synchronize() {
   Guard([&] { Wait(); });
 }
 
+void GpuGroup::Close() {
+  const comm::ExclusiveUse use(&busy_);
+  if (closed_) return;
+  try {
+    if (failure_.empty()) Guard([&] { Wait(); });
+  } catch (const std::exception&) {
+    Depart();
+    throw;
+  }
+  Depart();
+}
+
 // Any error ends the group, as its ranks may no longer be at the same call.
 template <typename Body>
 void GpuGroup::Guard(const Body& body) {
+  if (closed_) Fail<std::runtime_error>("the group cannot be used after it has been closed");
   if (!failure_.empty()) {
     Fail<std::runtime_error>("the group cannot be used after an earlier error: ", failure_);
   }
@@ -148,9 +163,16 @@ void GpuGroup::Guard(const Body& body) {
     body();
   } catch (const std::exception& error) {
     failure_ = error.what();
-    connection_ ? connection_->watchdog.AbortVendor() : vendor_->Abort();
+    connection_ ? connection_->watchdog.Abort() : vendor_->Abort();
     SayFarewell();
     throw;
+  }
+}
+
+void GpuGroup::RequireOwnDevice() const {
+  if (const int device = CurrentDevice(); device != device_) {
+    Fail("this group's collectives run on GPU ", device_, ", but it was called on GPU ", device,
+         ". Keep each rank's tensors on one GPU");
   }
 }
 
@@ -158,13 +180,15 @@ void GpuGroup::Connect() {
   if (connection_) return;
   PreloadMailboxKernels();
   PreloadStagingKernels();
-  connection_ = std::make_unique<Connection>(vendor_.get(), capacity_.staging_bytes, stream_);
+  connection_ =
+      std::make_unique<Connection>(vendor_.get(), settings_, capacity_.staging_bytes, stream_);
   const Staging& staging = connection_->staging;
   const auto gather = [&](const void* own, void* all, int64_t bytes) {
     // Guarded here too: unwinding frees memory, which would wait for a vendor that is stuck.
     Guard([&] {
       Upload(staging.outgoing, own, bytes, stream_);
-      vendor_->AllGather(staging.outgoing, staging.incoming, bytes, stream_);
+      connection_->watchdog.AllGather(staging.outgoing, staging.incoming, bytes, stream_);
+      connection_->queued.Record(stream_);
       Wait();
     });
     Download(all, staging.incoming, bytes * size(), stream_);
@@ -172,6 +196,7 @@ void GpuGroup::Connect() {
   connection_->peers =
       std::make_unique<Peers>(rank(), names_, WholeWords(capacity_.outbox_bytes), gather, stream_);
   connection_->router = {connection_->peers->topology(), GpuThresholds(size())};
+  connection_->queued.Record(stream_);
 }
 
 Route GpuGroup::Choose(const Collective& call, std::string* reason) const {
@@ -193,76 +218,122 @@ Route GpuGroup::Choose(const Collective& call, std::string* reason) const {
 
 void GpuGroup::Dispatch(const Collective& call, const void* input, void* output) {
   Connection& connection = *connection_;
-  const ReportView report = connection.report.view();
-  const auto meeting = [&](int rounds) {
-    constexpr double kForEver = 1e18;
-    const double patience = std::min(settings_->timeout_seconds * 1e9, kForEver);
-    const Ticket ticket = std::exchange(connection.next_ticket, connection.next_ticket + rounds);
-    return Meeting{call, connection.peers->view(), report, ticket, static_cast<int64_t>(patience)};
+  const auto spoil_if_failed = [&] {
+    SpoilIfFailed(output, OutputBytes(call, size()), SuppliedInPlace(call, rank(), input, output),
+                  connection.report.view(), stream_);
   };
-
-  if (call.route != Route::kPaddle) {
-    const int64_t width = SizeOf(call.element);
-    const int64_t chunk = connection.peers->view().outbox_bytes / width;
-    for (int64_t begin = 0; begin == 0 || begin < call.size(); begin += chunk) {
-      const void* from = static_cast<const char*>(input) + begin * width;
-      const Span to =
-          Span{output, call.size(), call.element}.Part(begin, std::min(chunk, call.size() - begin));
-      if (call.route == Route::kOneShot) {
-        OneShot(meeting(1), from, to, stream_);
-      } else {
-        TwoShot(meeting(2), from, to, stream_);
-      }
+  // Even if the stream looks the same: a new one can have the address of one that was destroyed.
+  connection.queued.Precede(stream_);
+  try {
+    if (call.route == Route::kPaddle) {
+      DispatchToVendor(call, input, output);
+      spoil_if_failed();
+    } else {
+      DispatchToPeers(call, input, output);
     }
-    return;
+  } catch (const std::exception&) {  // with part of the output written
+    connection.watchdog.Abort();
+    spoil_if_failed();
+    connection.queued.Record(stream_);
+    throw;
   }
+  connection.queued.Record(stream_);
+  RequireNoAsyncError();  // which may be all that ended a blocked call
+}
 
-  // The vendor compares nothing. Where there are mailboxes, ranks meet even if their routes differ.
-  const Staging& staging = connection.staging;
-  if (connection.peers->mapped()) {
-    Meet(meeting(2), stream_);
-  } else {
-    Upload(staging.outgoing, &call, sizeof(call), stream_);
-    vendor_->AllGather(staging.outgoing, staging.incoming, sizeof(call), stream_);
-    CompareCalls(reinterpret_cast<Collective*>(staging.incoming), size(), report, stream_);
+void GpuGroup::DispatchToPeers(const Collective& call, const void* input, void* output) {
+  const int64_t width = SizeOf(call.element);
+  const int64_t chunk = connection_->peers->view().outbox_bytes / width;
+  for (int64_t begin = 0; begin == 0 || begin < call.size(); begin += chunk) {
+    const void* from = static_cast<const char*>(input) + begin * width;
+    const Span to =
+        Span{output, call.size(), call.element}.Part(begin, std::min(chunk, call.size() - begin));
+    if (call.route == Route::kOneShot) {
+      OneShot(NextMeeting(call, 1), from, to, stream_);
+    } else {
+      TwoShot(NextMeeting(call, 2), from, to, stream_);
+    }
   }
-  RunThroughVendor(vendor_.get(), staging, call, input, output, stream_);
-  SpoilIfFailed(output, OutputBytes(call, size()), SuppliedInPlace(call, rank(), input, output),
-                report, stream_);
+}
+
+// The vendor compares nothing. Where there are mailboxes, ranks meet even if their routes differ.
+void GpuGroup::DispatchToVendor(const Collective& call, const void* input, void* output) {
+  const Staging& staging = connection_->staging;
+  Vendor* vendor = &connection_->watchdog;
+  const Meeting meeting = NextMeeting(call, 2);
+  if (connection_->peers->mapped()) {
+    Meet(meeting, stream_);
+  } else {
+    EnterVendor(meeting.report, meeting.ticket, stream_);
+    Upload(staging.outgoing, &call, sizeof(call), stream_);
+    vendor->AllGather(staging.outgoing, staging.incoming, sizeof(call), stream_);
+    CompareCalls(reinterpret_cast<Collective*>(staging.incoming), size(), meeting.report, stream_);
+  }
+  RunThroughVendor(vendor, staging, call, input, output, stream_);
+}
+
+Meeting GpuGroup::NextMeeting(const Collective& call, int rounds) {
+  Connection& connection = *connection_;
+  constexpr double kForEver = 1e18;
+  const double patience = std::min(settings_->timeout_seconds * 1e9, kForEver);
+  const Ticket ticket = std::exchange(connection.next_ticket, connection.next_ticket + rounds);
+  return {call, connection.peers->view(), connection.report.view(), ticket,
+          static_cast<int64_t>(patience)};
+}
+
+void GpuGroup::RequireNoAsyncError() const {
+  const std::string error = connection_->watchdog.AsyncError();
+  if (!error.empty()) Fail<std::runtime_error>(error);
 }
 
 void GpuGroup::RequireNoReport() const {
   if (!connection_) return;
+  RequireNoAsyncError();
   const std::string failure = connection_->report.Read(rank(), names_);
   if (!failure.empty()) Fail<std::runtime_error>(failure);
 }
 
 void GpuGroup::Wait() const {
-  // A kernel's own deadline names the peer, so it gets to pass first.
-  constexpr double kGraceSeconds = 1;
+  if (!connection_) return;
   constexpr std::chrono::milliseconds kEager{1};
   const auto since = comm::Clock::now();
-  while (!IsIdle(stream_)) {
+  while (!connection_->queued.IsReached()) {
     RequireNoReport();
-    const auto waited = comm::Clock::now() - since;
-    if (waited < kEager) continue;
+    if (comm::Clock::now() - since < kEager) continue;
     if (settings_->interrupted != nullptr && settings_->interrupted(since)) {
       Fail<std::runtime_error>("interrupted while waiting for the other ranks");
     }
-    const double timeout = settings_->timeout_seconds;
-    if (std::chrono::duration<double>(waited).count() >= timeout + kGraceSeconds) {
-      Fail<std::runtime_error>("timed out after ", timeout, " s waiting for the other ranks",
-                               " (collectives.set_timeout changes the limit)");
-    }
-    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    const std::string overdue = DescribeIfOverdue(since, *settings_);
+    if (!overdue.empty()) Fail<std::runtime_error>(overdue);
+    std::this_thread::sleep_for(kNap);
   }
   RequireNoReport();
 }
 
-void GpuGroup::SayFarewell() const noexcept {
+void GpuGroup::SayFarewell() noexcept {
   if (!connection_ || !connection_->peers || !connection_->peers->mapped()) return;
+  if (std::exchange(connection_->said_farewell, true)) return;
   try {
-    Leave(connection_->peers->view(), stream_);
+    const DeviceScope scope(device_);
+    Stream stream = connection_->farewell_stream.get();
+    connection_->queued.Precede(stream);
+    Leave(connection_->peers->view(), stream);
+    connection_->queued.Record(stream);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers time out instead
+  }
+}
+
+void GpuGroup::Depart() noexcept {
+  closed_ = true;
+  if (!connection_) return;
+  connection_->watchdog.Stop();  // at exit, it would read pinned memory that CUDA has freed
+  SayFarewell();
+  // The process may end next. All work has finished or is cancelled, so this is short.
+  const auto deadline = comm::Clock::now() + kGrace;
+  try {
+    while (!connection_->queued.IsReached() && comm::Clock::now() < deadline) {
+      std::this_thread::sleep_for(kNap);
+    }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers time out instead
   }
 }

@@ -14,6 +14,8 @@
 
 namespace paddle_ext::gpu {
 
+struct Meeting;
+
 // Which all-reduces take our own kernels, when the ranks can map each other's memory.
 comm::Thresholds GpuThresholds(int ranks);
 
@@ -28,11 +30,11 @@ struct GroupCapacity {
 // throws, naming the peer, and the group refuses all further calls.
 class GpuGroup final : public Communicator {
  public:
-  // `names` are the members' ranks in the job. It connects on first use, on the device that is
-  // current then: only that call allocates and waits.
+  // `names` are the members' ranks in the job. The group belongs to the current device, and
+  // refuses calls on another. It connects on first use: only that call allocates and waits.
   GpuGroup(std::unique_ptr<Vendor> vendor, std::vector<int> names, comm::Settings* settings,
            Stream stream, GroupCapacity capacity = {});
-  // Waits for the stream, which must still exist.
+  // Closes it, and drops any error.
   ~GpuGroup() override;
 
   int rank() const override { return vendor_->rank(); }
@@ -42,36 +44,49 @@ class GpuGroup final : public Communicator {
   // The route that `call` would take. Collective only if the group has not connected yet.
   comm::Route Explain(const comm::Collective& call, std::string* reason);
 
-  // For later calls. Calls must not overtake each other, so a change waits for the old stream.
+  // For later calls of Run and Explain, and needed only during them. Calls keep their order across
+  // streams, and the host does not wait.
   void SetStream(Stream stream);
   // About the calls that have run so far. Does not wait.
   void ThrowIfFailed();
-  // Whether it has thrown for a failure.
-  bool HasGivenUp() const { return !failure_.empty(); }
-  // Waits for the stream. Unlike CUDA's own wait, it has a deadline and can be interrupted.
+  // Whether it has thrown for a failure, or is closed.
+  bool HasGivenUp() const { return closed_ || !failure_.empty(); }
+  // Waits for the group's calls. Unlike CUDA's own wait, it can be interrupted.
   void Synchronize();
+  // Waits as Synchronize does, tells the peers that this rank has left, and ends the group's
+  // thread. Then it throws any failure that has not been thrown yet. It may be repeated, and any
+  // device may be current. All other calls are refused afterwards.
+  void Close();
 
  private:
   struct Connection;
 
   template <typename Body>
   void Guard(const Body& body);
+  void RequireOwnDevice() const;
   void Connect();
   comm::Route Choose(const comm::Collective& call, std::string* reason) const;
   void Dispatch(const comm::Collective& call, const void* input, void* output);
+  void DispatchToPeers(const comm::Collective& call, const void* input, void* output);
+  void DispatchToVendor(const comm::Collective& call, const void* input, void* output);
+  Meeting NextMeeting(const comm::Collective& call, int rounds);
+  void RequireNoAsyncError() const;
   void RequireNoReport() const;
   void Wait() const;
-  void SayFarewell() const noexcept;
+  void SayFarewell() noexcept;
+  void Depart() noexcept;
 
   std::unique_ptr<Vendor> vendor_;
   std::vector<int> names_;
   comm::Settings* settings_;
   Stream stream_;
+  int device_;
   GroupCapacity capacity_;
   std::unique_ptr<Connection> connection_;
 
   std::atomic<bool> busy_{false};
   std::string failure_;
+  bool closed_ = false;
 };
 
 // values /= ranks, as a mean does it. Of any element type but bytes.

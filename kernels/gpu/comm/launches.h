@@ -28,7 +28,7 @@ void OneShot(const Meeting& meeting, const void* input, Span output, Stream stre
 // Two rounds.
 void TwoShot(const Meeting& meeting, const void* input, Span output, Stream stream);
 // Two rounds, which only compare the calls. After one, a late rank would not know that its peers
-// had posted and then given up.
+// had posted and then given up. Then it does what EnterVendor does.
 void Meet(const Meeting& meeting, Stream stream);
 // Ends the peers' waits for rounds that this rank has not posted.
 void Leave(const PeerView& peers, Stream stream);
@@ -52,6 +52,8 @@ struct Parts {
 void PackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream);
 void UnpackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream);
 
+// Starts the watchdog's clock for the vendor's work that follows. SpoilIfFailed stops it.
+void EnterVendor(ReportView report, Ticket ticket, Stream stream);
 // Reports a mismatch unless all `calls` are equal.
 void CompareCalls(const comm::Collective* calls, int ranks, ReportView report, Stream stream);
 void SpoilIfFailed(void* output, int64_t bytes, comm::Slice spared, ReportView report,

@@ -1,4 +1,4 @@
-// How a kernel tells the host, and its peers, that a collective has failed.
+// How the kernels, the host and the peers tell each other that a collective has failed.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace paddle_ext::gpu {
 
-enum class Cause : uint8_t { kNone, kMismatch, kTimeout, kLeft };
+enum class Cause : uint8_t { kNone, kMismatch, kTimeout, kLeft, kCancelled };
 
 // One word, so that nobody sees half of it. Zero while all is well.
 struct Verdict {
@@ -27,9 +27,16 @@ struct Verdict {
   }
 };
 
-// Where kernels write.
+// On the host, where a kernel pays a trip over the bus for each look.
+struct HostWords {
+  uint32_t verdict;
+  uint32_t cancelled;       // by the host
+  uint64_t call_in_vendor;  // the ticket of the call whose vendor's work the GPU is at, or 0
+};
+
+// What kernels use.
 struct ReportView {
-  uint32_t* verdict;        // on the host
+  HostWords* host;
   comm::Collective* calls;  // on the host: each rank's, before a verdict of mismatch
   uint32_t* failed;         // on the device, where later kernels can afford to look
 };
@@ -40,11 +47,14 @@ class Report {
 
   ReportView view() const;
   bool failed() const;
+  uint64_t call_in_vendor() const;
+  // Kernels stop waiting for peers, and spoil what the vendor has left.
+  void Cancel();
   // Empty unless a kernel has failed. `names` are the members' ranks in the job.
   std::string Read(int rank, const std::vector<int>& names) const;
 
  private:
-  Pinned<uint32_t> verdict_;
+  Pinned<HostWords> host_;
   Pinned<comm::Collective> calls_;
   DeviceMemory failed_;
 };

@@ -37,10 +37,23 @@ __device__ inline bool HasFailed(const ReportView& report) {
   return Flag<uint32_t>(*report.failed).load(cuda::memory_order_relaxed) != 0;
 }
 
-__device__ inline void Announce(const ReportView& report, Verdict verdict) {
+__device__ inline void MarkFailed(const ReportView& report) {
   Flag<uint32_t>(*report.failed).store(1, cuda::memory_order_relaxed);
+}
+
+__device__ inline bool IsCancelled(const ReportView& report) {
+  return Flag<uint32_t>(report.host->cancelled).load(cuda::memory_order_relaxed) != 0;
+}
+
+// The watchdog times a call from here, so that work queued ahead of it does not count.
+__device__ inline void SetCallInVendor(const ReportView& report, Ticket ticket) {
+  Flag<uint64_t>(report.host->call_in_vendor).store(ticket, cuda::memory_order_relaxed);
+}
+
+__device__ inline void Announce(const ReportView& report, Verdict verdict) {
+  MarkFailed(report);
   // Release: the host reads the calls once it has seen this.
-  Flag<uint32_t>(*report.verdict).store(verdict.Encode(), cuda::memory_order_release);
+  Flag<uint32_t>(report.host->verdict).store(verdict.Encode(), cuda::memory_order_release);
 }
 
 // Release: a peer that sees this must also see what this rank did post.
@@ -73,10 +86,16 @@ __device__ inline Verdict PostAndWait(const Meeting& meeting, Ticket ticket, int
   const auto arrived = [&] {
     return Flag<Ticket>(received.ticket).load(cuda::memory_order_acquire) == ticket;
   };
+  constexpr int64_t kLookAtHostEveryNs = 1'000'000;
+  int64_t next_look = kLookAtHostEveryNs;
   for (const int64_t start = Now(); !arrived(); __nanosleep(20)) {
     const uint32_t excuse = stopped.load(cuda::memory_order_acquire);
     if (excuse != 0 && !arrived()) return Verdict::Decode(excuse);
-    if (Now() - start > meeting.patience_ns) return {Cause::kTimeout, peers.rank, 1U << peer};
+    const int64_t waited = Now() - start;
+    if (waited > meeting.patience_ns) return {Cause::kTimeout, peers.rank, 1U << peer};
+    if (waited < next_look) continue;
+    if (IsCancelled(meeting.report)) return {Cause::kCancelled, peers.rank};
+    next_look = waited + kLookAtHostEveryNs;
   }
   return {SameCall(received.call, meeting.call) ? Cause::kNone : Cause::kMismatch, peers.rank};
 }
@@ -89,6 +108,10 @@ __device__ inline void GiveUp(const Meeting& meeting, Ticket ticket, const uint3
 #pragma unroll 1
   for (int peer = 0; peer < peers.ranks; ++peer) {
     const Verdict found = Verdict::Decode(findings[peer]);
+    if (found.cause == Cause::kCancelled) {  // the host knows why, and tells the peers
+      MarkFailed(meeting.report);
+      return;
+    }
     if (found.cause == Cause::kTimeout || found.cause == Cause::kLeft) verdict = found;
     if (found.cause == Cause::kTimeout && found.rank == peers.rank) late |= found.late;
   }

@@ -70,18 +70,26 @@ void MoveParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, b
   }
 }
 
+__global__ void __launch_bounds__(kThreads) EnterKernel(ReportView report, Ticket ticket) {
+  if (ThreadIndex() == 0) SetCallInVendor(report, ticket);
+}
+
 __global__ void __launch_bounds__(kThreads)
     CompareKernel(const comm::Collective* calls, int ranks, ReportView report) {
   bool differs = false;
   ForEachIndex(ranks, [&](int64_t rank) { differs |= !SameCall(calls[rank], calls[0]); });
-  if (__syncthreads_or(differs) == 0 || ThreadIndex() != 0 || HasFailed(report)) return;
+  if (__syncthreads_or(differs) == 0 || ThreadIndex() != 0) return;
+  if (HasFailed(report) || IsCancelled(report)) return;  // then the calls may be garbage
   for (int rank = 0; rank < ranks; ++rank) report.calls[rank] = calls[rank];
   Announce(report, {Cause::kMismatch});
 }
 
 __global__ void __launch_bounds__(kThreads)
     SpoilKernel(uint8_t* output, int64_t bytes, comm::Slice spared, ReportView report) {
-  if (!HasFailed(report)) return;
+  const bool first = ThreadIndex() == 0;
+  if (first && BlockIndex() == 0) SetCallInVendor(report, 0);
+  if (__syncthreads_or(first && (HasFailed(report) || IsCancelled(report))) == 0) return;
+  if (first) MarkFailed(report);
   ForEachIndex(bytes, [&](int64_t i) {
     if (i < spared.begin || i >= spared.begin + spared.size) output[i] = 0xFF;
   });
@@ -95,6 +103,7 @@ void PreloadStagingKernels() {
   Preload(MoveKernel<uint32_t>);
   Preload(MoveKernel<uint16_t>);
   Preload(MoveKernel<uint8_t>);
+  Preload(EnterKernel);
   Preload(CompareKernel);
   Preload(SpoilKernel);
 }
@@ -113,6 +122,10 @@ void PackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, S
 
 void UnpackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream) {
   MoveParts(parts, begin, bytes, packed, /*packing=*/false, stream);
+}
+
+void EnterVendor(ReportView report, Ticket ticket, Stream stream) {
+  Launch(EnterKernel, 1, stream, report, ticket);
 }
 
 void CompareCalls(const comm::Collective* calls, int ranks, ReportView report, Stream stream) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "kernels/gpu/stream.h"
 #include "kernels/span.h"
@@ -8,8 +9,8 @@
 namespace paddle_ext::gpu {
 
 // One group of the vendor's collective library, such as an NCCL communicator. A call queues its
-// work on `stream`, and throws if it cannot. Pointers are in device memory, sizes are never 0, and
-// buffers overlap only as NCCL's in-place forms do.
+// work on `stream`, and throws if it cannot. It may block, as NCCL does to connect. Pointers are in
+// device memory, sizes are never 0, and buffers overlap only as NCCL's in-place forms do.
 class Vendor {
  public:
   virtual ~Vendor() = default;
@@ -32,8 +33,11 @@ class Vendor {
   virtual void AllToAll(const void* input, int64_t input_stride, void* output, int64_t bytes,
                         Stream stream) = 0;
 
-  // ncclCommAbort: ends queued work that waits for a peer. It may come from another thread, but
-  // only once, never during another call, and none follows it.
+  // These two may come from another thread, during one of the calls above.
+  // ncclCommGetAsyncError: what has gone wrong with queued work, or nothing. It does not block.
+  virtual std::string AsyncError() = 0;
+  // ncclCommAbort: ends work that waits for a peer, be it queued or a call that is blocked. It may
+  // wait for the device. It comes only once, and no call follows it.
   virtual void Abort() noexcept = 0;
 };
 

@@ -71,6 +71,12 @@ const char* ncclGetErrorString(ncclResult_t /*result*/) { return last_error.c_st
 
 ncclResult_t ncclCommAbort(ncclComm* /*comm*/) { return ncclSuccess; }
 
+// Calls finish before they return, so no error comes later.
+ncclResult_t ncclCommGetAsyncError(ncclComm* /*comm*/, ncclResult_t* error) {
+  *error = ncclSuccess;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclRedOp_t /*op*/, ncclComm* comm, CUstream_st* /*stream*/) {
   return Run(comm, Kind::kAllReduce, from, to, count, type);

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "kernels/gpu/comm/group.h"
@@ -14,7 +16,9 @@ namespace {
 using comm::Collective;
 
 // Forwards to a Python object. If that is `stuck`, a call hangs the stream until it is aborted, as
-// NCCL does when its peers make another call or none.
+// NCCL does when its peers make another call or none. It may also have a `fault`:
+// - "late_error": the same, and AsyncError reports it.
+// - "blocking": a call blocks the host until it is aborted, as NCCL does when it connects.
 class PythonVendor final : public gpu::Vendor {
  public:
   explicit PythonVendor(py::object target) : target_(std::move(target)) {}
@@ -38,6 +42,7 @@ class PythonVendor final : public gpu::Vendor {
                 Stream stream) override {
     Forward("all_to_all", stream, Of(input), input_stride, Of(output), bytes);
   }
+  std::string AsyncError() override { return broken_ ? "the network is down" : ""; }
   void Abort() noexcept override { __atomic_store_n(aborted_.get(), 1, __ATOMIC_RELAXED); }
 
  private:
@@ -46,12 +51,25 @@ class PythonVendor final : public gpu::Vendor {
     return (IsInteger(span.element) ? "int" : "float") + std::to_string(8 * SizeOf(span.element));
   }
 
+  bool aborted() const { return __atomic_load_n(aborted_.get(), __ATOMIC_RELAXED) != 0; }
+
+  [[noreturn]] void BlockUntilAborted(Stream stream) const {
+    gpu::Synchronize(stream);  // the emulator's GPUs run only while the host waits for them
+    const auto limit = comm::Clock::now() + std::chrono::minutes(1);
+    while (!aborted()) {
+      if (comm::Clock::now() > limit) std::terminate();  // the group might drop an exception
+      std::this_thread::sleep_for(comm::kTick);
+    }
+    throw std::runtime_error("the call was aborted");
+  }
+
   template <typename... Arguments>
   void Forward(const char* name, Stream stream, const Arguments&... arguments) {
-    if (__atomic_load_n(aborted_.get(), __ATOMIC_RELAXED) != 0) {
-      throw std::logic_error("the vendor was called after it was aborted");
-    }
-    if (target_.attr("stuck").cast<bool>()) {
+    if (aborted()) std::terminate();  // NCCL would use memory that it has freed
+    const auto fault = py::getattr(target_, "fault", py::str()).cast<std::string>();
+    if (fault == "blocking") BlockUntilAborted(stream);
+    broken_ = fault == "late_error";
+    if (broken_ || target_.attr("stuck").cast<bool>()) {
       Hang(aborted_.get(), stream);
     } else {
       target_.attr(name)(Of(stream), arguments...);
@@ -60,7 +78,19 @@ class PythonVendor final : public gpu::Vendor {
 
   py::object target_;
   gpu::Pinned<int> aborted_ = gpu::MakePinned<int>();
+  std::atomic<bool> broken_{false};
 };
+
+// Asks `interrupted`, as a wait asks Python whether Ctrl-C was pressed.
+void SynchronizeUnless(gpu::GpuGroup& group, comm::Settings& settings,
+                       const py::function& interrupted) {
+  static thread_local py::handle ask;
+  ask = interrupted;
+  settings.interrupted = [](comm::Clock::time_point) { return ask().cast<bool>(); };
+  const auto forget = [](comm::Settings* used) { used->interrupted = nullptr; };
+  const std::unique_ptr<comm::Settings, decltype(forget)> scope(&settings, forget);
+  group.Synchronize();
+}
 
 Collective CallOf(const std::string& kind, const std::string& dtype,
                   const std::vector<int64_t>& shape, const std::string& reduction, int split_axis,
@@ -103,7 +133,9 @@ void BindCollectives(py::module_& module) {
            })
       .def("set_stream", [](GpuGroup& self, Address stream) { self.SetStream(StreamAt(stream)); })
       .def("throw_if_failed", &GpuGroup::ThrowIfFailed)
-      .def("synchronize", &GpuGroup::Synchronize);
+      .def("synchronize", &GpuGroup::Synchronize)
+      .def("synchronize_unless", SynchronizeUnless)
+      .def("close", &GpuGroup::Close);
   module.def("divide", [](const PySpan& values, int ranks, Address stream) {
     gpu::Divide(SpanOf(values), ranks, StreamAt(stream));
   });

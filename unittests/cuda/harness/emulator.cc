@@ -4,6 +4,8 @@
 namespace harness {
 namespace {
 
+constexpr int kUnknownError = 999;  // cudaErrorUnknown
+
 // Between emulated ranks, of which one runs at a time.
 struct Semaphore {
   int count = 0;
@@ -37,7 +39,9 @@ void BindEmulator(py::module_& module) {
   emulator.def("use_host_memory", simt::UseHostMemory);
   emulator.def("run_ranks", RunRanks);
   emulator.def("counters", Counters);
-  emulator.def("fail_after", simt::FailAfter);
+  emulator.def("fail_after", simt::FailAfter, py::arg("calls"), py::arg("error") = kUnknownError);
+  emulator.def("show_devices", simt::ShowDevices, py::arg("count"),
+               py::arg("native_atomics") = true);
   emulator.def("deny_peer_access", simt::DenyPeerAccess);
   py::class_<Semaphore>(emulator, "Semaphore")
       .def(py::init())
