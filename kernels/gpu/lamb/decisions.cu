@@ -6,6 +6,7 @@
 #include "kernels/gpu/lamb/alarm.h"
 #include "kernels/gpu/lamb/launches.h"
 #include "kernels/gpu/lamb/tile.cuh"
+#include "kernels/gpu/packs.cuh"
 
 namespace paddle_ext::gpu {
 namespace {
@@ -145,10 +146,25 @@ __global__ void __launch_bounds__(kThreads) NormsKernel(const __grid_constant__ 
   if (slot >= plan.split_count) SizeStep(plan, position, {total[0], total[1]});
 }
 
+// What a failed collective leaves. A NaN that comes from a weight has other bits, as it was a
+// float.
+__device__ bool IsSpoiled(double value) { return BitCast<uint64_t>(value) == ~uint64_t{0}; }
+
+// Without the norms no weight moves. NaN weights would be as loud, but the shard has no other copy.
 __global__ void __launch_bounds__(kThreads) SplitKernel(const __grid_constant__ LambPlan plan) {
+  bool spoiled = false;
+  for (int slot = ThreadIndex(); slot < plan.split_count; slot += kThreads) {
+    spoiled |= IsSpoiled(plan.norms[slot].weight) || IsSpoiled(plan.norms[slot].direction);
+  }
+  const bool failed = __syncthreads_or(spoiled) != 0;
+  if (failed && ThreadIndex() == 0) *plan.found_inf = true;
   for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
     const int slot = plan.norm_slots[position];
-    if (slot < plan.split_count) SizeStep(plan, position, plan.norms[slot]);
+    if (failed) {
+      plan.steps[position].taken = false;
+    } else if (slot < plan.split_count) {
+      SizeStep(plan, position, plan.norms[slot]);
+    }
   }
 }
 

@@ -1,5 +1,7 @@
 """Sharded LAMB, against one float64 optimizer that gets the mean gradient."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from support import reference
@@ -160,6 +162,31 @@ def abandoned(rank):
 @pytest.mark.peers
 def test_a_step_that_a_peer_misses_leaves_the_shard_alone_and_the_next_raises(on_ranks):
     on_ranks(2, abandoned)
+
+
+def abandoned_before_the_norms(rank):
+    run = Run(rank)
+    world, shards = run.topology[0], rank.group()
+    run.topology = (world, shards, None)
+    run.train(1)
+    before = run.lamb.owned("masters")
+    run.lamb.set_grads(run.draw()[rank.index])
+    rank.vendor.stuck = True
+    if rank.index == 1:
+        shards.close()
+        run.lamb.launch(world)
+        return
+    with contextlib.suppress(RuntimeError):  # a GPU may be quick enough for the gather to raise
+        run.lamb.launch(world, shards)
+    np.testing.assert_equal(run.lamb.owned("masters"), before)
+    assert (run.lamb["found_inf"], run.lamb["step"]) == (1, 2)
+    with pytest.raises(RuntimeError, match="rank 1 has failed or exited"):
+        shards.throw_if_failed()
+
+
+@pytest.mark.peers
+def test_no_weight_moves_if_the_norms_could_not_be_summed(on_ranks):
+    on_ranks(2, abandoned_before_the_norms)
 
 
 def allocations(rank):
