@@ -11,7 +11,10 @@ namespace paddle_ext::gpu {
 inline void Check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next library to look would report it again, as its own
-  Fail<std::runtime_error>("CUDA failed to ", action, ": ", cudaGetErrorString(status));
+  const char* advice = status == cudaErrorInsufficientDriver
+                           ? ". Update the driver, or name an older nvcc in CUDACXX and build again"
+                           : "";
+  Fail<std::runtime_error>("CUDA failed to ", action, ": ", cudaGetErrorString(status), advice);
 }
 
 // For destructors, which have nobody to tell. An error that matters is sticky, and the next call

@@ -159,3 +159,11 @@ def failing_runtime(rank):
 @pytest.mark.emulator
 def test_every_call_of_cuda_is_checked(on_ranks):
     on_ranks(1, failing_runtime)
+
+
+@pytest.mark.emulator
+def test_a_driver_that_is_too_old_comes_with_advice():
+    insufficient_driver = 35
+    emulator.fail_after(0, insufficient_driver)
+    with pytest.raises(RuntimeError, match=r"is insufficient .* an older nvcc in CUDACXX"):
+        harness.device_count()

@@ -90,3 +90,8 @@ def test_flags_have_system_scope_and_no_load_bypasses_coherence(kernels, name):
         assert having(instructions, r"STG?\..*64.*STRONG\.SYS")
         assert having(instructions, r"LDG?\..*64.*STRONG\.SYS")
         assert not having(instructions, r"LDG\..*CONSTANT")
+
+
+def test_a_gpu_that_is_too_old_is_refused_with_a_way_out(tmp_path):
+    with pytest.raises(RuntimeError, match=r"(?s)got\s+sm_70.*PADDLE_EXT_GPU=0"):
+        gpu_build.configure(tmp_path, WITH_NVCC=True, PADDLE_EXT_GPUS="70")
