@@ -15,9 +15,51 @@ __device__ void ForEachWord(comm::Slice slice, const Body& body) {
   ForEachIndex(slice.size, [&](int64_t i) { body(slice.begin + i); });
 }
 
+// Calls use(word, load(word)) for the words that ForEachWord gives this thread. The grid is small,
+// so only several loads a thread keep enough bytes in flight.
+template <typename Load, typename Use>
+__device__ void ForEachWordInBatches(comm::Slice slice, const Load& load, const Use& use) {
+  constexpr int kBatch = 4;
+  const int64_t stride = int64_t{gridDim.x} * kThreads;
+  const int64_t end = slice.begin + slice.size;
+  int64_t word = slice.begin + int64_t{BlockIndex()} * kThreads + ThreadIndex();
+#pragma unroll 1
+  while (word < end) {
+    std::array<decltype(load(word)), kBatch> batch{};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (word + i * stride < end) batch[i] = load(word + i * stride);
+    }
+    // Shifting keeps the batch in registers without a copy of `use` for each word.
+#pragma unroll 1
+    for (int used = 0; used < kBatch && word < end; ++used, word += stride) {
+      use(word, batch[0]);
+#pragma unroll
+      for (int i = 1; i < kBatch; ++i) batch[i - 1] = batch[i];
+    }
+  }
+}
+
 __device__ void Offer(const Meeting& meeting, const Tensor& input, comm::Slice slice) {
   Word* outbox = OutboxOf(meeting.peers, meeting.peers.rank, meeting.ticket);
-  ForEachWord(slice, [&](int64_t word) { outbox[word] = input.Load(word); });
+  ForEachWordInBatches(
+      slice, [&](int64_t word) { return input.Load(word); },
+      [&](int64_t word, Word value) { outbox[word] = value; });
+}
+
+template <size_t kMostRanks>
+__device__ Word FoldOffers(const Meeting& meeting, const std::array<Word, kMostRanks>& offers) {
+  const int ranks = meeting.peers.ranks;
+  Word result{};
+  VisitOperation(meeting.call.element, meeting.call.reduction, ranks, [&](auto operation) {
+    Fold<decltype(operation)> fold(operation, offers[0]);
+#pragma unroll
+    for (int rank = 1; rank < int{kMostRanks}; ++rank) {
+      if (rank < ranks) fold.Add(offers[rank]);
+    }
+    result = fold.Finish();
+  });
+  return result;
 }
 
 __device__ Word CombineOffers(const Meeting& meeting, const Tensor& input, int64_t word) {
@@ -32,16 +74,20 @@ __device__ Word CombineOffers(const Meeting& meeting, const Tensor& input, int64
       offers[rank] = OutboxOf(peers, rank, meeting.ticket)[word];
     }
   }
-  Word result{};
-  VisitOperation(meeting.call.element, meeting.call.reduction, peers.ranks, [&](auto operation) {
-    Fold<decltype(operation)> fold(operation, offers[0]);
-#pragma unroll
-    for (int rank = 1; rank < kMostPeers; ++rank) {
-      if (rank < peers.ranks) fold.Add(offers[rank]);
-    }
-    result = fold.Finish();
-  });
-  return result;
+  return FoldOffers(meeting, offers);
+}
+
+// With more ranks, a thread has a load in flight for each peer.
+__device__ void CombinePair(const Meeting& meeting, const Tensor& input, const Tensor& output) {
+  using Pair = std::array<Word, 2>;
+  const int rank = meeting.peers.rank;
+  const Word* theirs = OutboxOf(meeting.peers, 1 - rank, meeting.ticket);
+  ForEachWordInBatches(
+      {0, output.words()}, [&](int64_t word) { return Pair{input.Load(word), theirs[word]}; },
+      [&](int64_t word, Pair loaded) {
+        const Pair by_rank = rank == 0 ? loaded : Pair{loaded[1], loaded[0]};
+        output.Store(word, FoldOffers(meeting, by_rank));
+      });
 }
 
 // NaN in every floating type, so that a failed result cannot pass for a good one.
@@ -54,10 +100,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   const comm::Slice all{0, output.words()};
   const bool began = MayBegin(meeting);
   if (began) Offer(meeting, input, all);
-  if (began && RunRound(meeting, meeting.ticket)) {
-    ForEachWord(all, [&](int64_t i) { output.Store(i, CombineOffers(meeting, input, i)); });
-  } else {
+  if (!began || !RunRound(meeting, meeting.ticket)) {
     Spoil(output, all);
+  } else if (meeting.peers.ranks == 2) {
+    CombinePair(meeting, input, output);
+  } else {
+    ForEachWord(all, [&](int64_t i) { output.Store(i, CombineOffers(meeting, input, i)); });
   }
 }
 
