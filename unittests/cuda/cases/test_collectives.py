@@ -1,6 +1,7 @@
 """Every route gives the bits that the CPU's collectives do."""
 
 import itertools
+import os
 
 import harness
 import numpy as np
@@ -45,6 +46,20 @@ def test_all_reduce_by_our_kernels(on_ranks, ranks):
 @pytest.mark.parametrize("ranks", ranks_from(2, 3, 9))
 def test_all_reduce_through_the_vendor(on_ranks, ranks):
     on_ranks(ranks, queued_all_reduces, ["paddle"], 16)
+
+
+def around_whole_batches(rank):
+    """A thread loads 4 words at a time, a grid apart. The emulator's grids have 2 or 3 blocks."""
+    group = rank.group(outbox=1 << 17)
+    for seed, words in enumerate([769, 1537, 2047, 2048, 2049, 3071, 3072, 3073, 6145]):
+        inputs = expected.inputs(seed, 2, 4 * words - seed % 2, "float32")
+        got = all_reduce(rank, group, inputs[rank.index]).read()
+        expected.assert_identical(got, expected.all_reduce(inputs, "sum"))
+
+
+@pytest.mark.peers
+def test_one_shot_covers_every_word_of_its_batches(on_ranks):
+    on_ranks(2, around_whole_batches)
 
 
 def special_values(rank):
@@ -200,6 +215,51 @@ def test_one_rank_without_peer_access_sends_all_to_the_vendor(on_ranks):
     on_ranks(2, without_peer_access)
 
 
+def p2p_disabled_on_one_rank(rank):
+    group, values, exchange = rank.group(names=[10, 11]), np.ones(5, "f"), rank.vendor.exchange
+
+    def exchange_after_barrier(value):
+        rank.vendor.exchange = exchange
+        rank.barrier()
+        return exchange(value)
+
+    if rank.index == 0:
+        rank.vendor.exchange = exchange_after_barrier
+    else:
+        rank.barrier()  # emulated ranks share an environment, and rank 0 has read it by now
+        os.environ["NCCL_P2P_DISABLE"] = "1"
+    call = call_of("all_reduce", values)
+    assert group.explain(call) == ("paddle", "rank 11 has set NCCL_P2P_DISABLE")
+    rank.vendor.calls.clear()
+    assert (all_reduce(rank, group, values).read() == 2).all()
+    assert rank.vendor.calls == ["all_gather", "sum"]  # no mailbox compares the calls
+
+
+def test_nccl_p2p_disable_on_any_rank_sends_all_to_the_vendor(on_ranks, monkeypatch):
+    monkeypatch.setenv("NCCL_P2P_DISABLE", "0")
+    on_ranks(2, p2p_disabled_on_one_rank)
+
+
+def linked(rank, native_atomics, route):
+    emulator.show_devices(rank.count, native_atomics or rank.index != 1)
+    harness.use_device_of_rank(rank.index)
+    group, values = rank.group(), np.ones(5, "f")
+    chosen, reason = group.explain(call_of("all_reduce", values))
+    assert chosen == route
+    assert reason.startswith("rank 1 sees no link with native atomics") == (route == "paddle")
+    assert (all_reduce(rank, group, values).read() == rank.count).all()
+
+
+@pytest.mark.emulator
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("ranks", "native_atomics", "route"),
+    [(2, False, "one_shot"), (4, False, "paddle"), (4, True, "one_shot")],
+)
+def test_more_than_two_ranks_need_native_atomics(on_ranks, ranks, native_atomics, route):
+    on_ranks(ranks, linked, native_atomics, route)
+
+
 def changing_streams(rank):
     group, values, other = rank.group(), np.ones(5000, "f"), harness.create_stream()
     array = all_reduce(rank, group, values)
@@ -212,3 +272,43 @@ def changing_streams(rank):
 
 def test_calls_stay_in_order_across_streams(on_ranks):
     on_ranks(2, changing_streams)
+
+
+def leaving_a_stream(rank):
+    group, values, other = rank.group(), np.ones(5000, "f"), harness.create_stream()
+    array = all_reduce(rank, group, values)
+    with Counting() as used:
+        group.set_stream(other)
+        group.run(call_of("all_reduce", values), array.address, array.address)
+    assert used.synchronizations == 0
+    harness.destroy_stream(other)
+    group.synchronize()
+    group.close()
+    assert (array.read() == 4).all()
+
+
+@pytest.mark.emulator
+@pytest.mark.peers
+def test_a_change_of_stream_does_not_wait_and_the_stream_may_be_destroyed(on_ranks):
+    on_ranks(2, leaving_a_stream)
+
+
+def changing_devices(rank):
+    emulator.show_devices(2)
+    group, values = rank.group(), np.ones(5, "f")
+    call = call_of("all_reduce", values[:0])
+    harness.use_device_of_rank(1)
+    for use in (
+        lambda: group.run(call, 0, 0),
+        lambda: group.explain(call),
+        lambda: group.set_stream(0),
+    ):
+        with pytest.raises(ValueError, match="run on GPU 0, but it was called on GPU 1"):
+            use()
+    harness.use_device_of_rank(0)
+    assert (all_reduce(rank, group, values).read() == 1).all()
+
+
+@pytest.mark.emulator
+def test_a_call_on_another_gpu_is_refused(on_ranks):
+    on_ranks(1, changing_devices)
