@@ -8,27 +8,37 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import generate
-from .builder import BuildError, ensure_built
 from .errors import SpecError
-from .library import resolve_library
-from .reader import read_specs
+
+# Each command imports what it needs, so that it starts at once.
 
 
-def _check(args: argparse.Namespace) -> None:
-    specs = read_specs(args.specs)
-    if not args.syntax_only:
-        resolve_library(specs)
-    print(f"{len(specs)} ops, no problems")
+def _check(args: argparse.Namespace) -> int:
+    if args.syntax_only:
+        from .reader import read_specs
+
+        count = len(read_specs(args.specs))
+    else:
+        from .library import load_library
+
+        count = len(load_library(args.specs).ops)
+    print(f"{count} op{'s' * (count != 1)}, no problems")
+    return 0
 
 
-def _generate(args: argparse.Namespace) -> None:
-    library = resolve_library(read_specs(args.specs))
-    generate.write(generate.render(library, args.prefix), args.output)
+def _generate(args: argparse.Namespace) -> int:
+    from . import generate
+    from .library import load_library
+
+    generate.write(generate.render(load_library(args.specs), args.prefix), args.output)
+    return 0
 
 
-def _build(_: argparse.Namespace) -> None:
+def _build(_: argparse.Namespace) -> int:
+    from .builder import ensure_built
+
     print(ensure_built())
+    return 0
 
 
 def _prefix(text: str) -> str:
@@ -66,13 +76,13 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        args.run(args)
+        status: int = args.run(args)
     except SpecError as failure:
         print(failure, file=sys.stderr)
         return 1
-    except (BuildError, OSError) as failure:
+    except (ImportError, OSError) as failure:  # a BuildError is an ImportError
         print(f"paddle-ext: {failure}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status

@@ -7,16 +7,22 @@ from .resolve import COLLECTIVE, Attribute, Op, Slot
 from .rule_checks import is_number
 from .spelling import DTYPES
 
-# C++'s keywords, and the names that generated functions use themselves.
+# C++'s keywords and common macros, and the names that generated functions use themselves.
 _TAKEN = frozenset(
     """alignas alignof and asm auto bitand bitor bool break case catch char class compl
     const constexpr continue decltype default delete do double else enum explicit export
     extern false float for friend goto if inline int long mutable namespace new noexcept
     not nullptr operator or private protected public register return short signed sizeof
     static struct switch template this throw true try typedef typeid typename union
-    unsigned using virtual void volatile while xor dev_ctx meta phi paddle pir std""".split()  # noqa: SIM905
+    unsigned using virtual void volatile while xor and_eq not_eq or_eq xor_eq char16_t char32_t
+    wchar_t const_cast dynamic_cast reinterpret_cast static_cast static_assert thread_local
+    typeof errno linux unix NULL EOF NAN INFINITY int64_t uint32_t
+    T Context dev_ctx meta phi paddle paddle_ext pir std""".split()  # noqa: SIM905
 )
-_PIR_OP_MEMBERS = ("name", "operation", "attribute", "result", "operand_source", "attributes")
+_PIR_OP_MEMBERS = frozenset(
+    {"name", "operation", "attribute", "result", "operand_source", "attributes"}
+    | {"attributes_name", "attributes_num", "Attr", "PirOp"}
+)
 
 
 def camel(name: str) -> str:

@@ -1,20 +1,36 @@
-"""Mistakes in a spec, each with its place."""
+"""Mistakes in a spec, each with its place. A message reads "what is wrong; what to do"."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_EXCERPT_WIDTH = 100
+_QUOTE_WIDTH = 60
+_MOST_CHOICES = 40
 
 
-@dataclass(frozen=True, order=True)
-class Location:
+class Location(NamedTuple):
     file: str
     line: int
+    column: int = 0  # from 0
+    source: str = ""  # the text of the line
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+    def excerpt(self) -> list[str]:
+        """The line, or the part of a long one around the column, over a caret."""
+        if not self.source.strip():
+            return []
+        begin = max(0, min(self.column - _EXCERPT_WIDTH // 2, len(self.source) - _EXCERPT_WIDTH))
+        end = begin + _EXCERPT_WIDTH
+        before = "..." * (begin > 0) + printable(self.source[begin : self.column])
+        after = printable(self.source[self.column : end]) + "..." * (end < len(self.source))
+        return [f"{self.line:>5} | {before}{after}", f"{'':>5} | {' ' * len(before)}^"]
 
 
 @dataclass(frozen=True, order=True)
@@ -23,43 +39,69 @@ class Problem:
     message: str
 
     def __str__(self) -> str:
-        return f"{self.where}: error: {self.message}"
+        return "\n".join([printable(f"{self.where}: error: {self.message}"), *self.where.excerpt()])
 
 
 class SpecError(Exception):
     def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
         self.problems = sorted(set(problems))
-        super().__init__("\n".join(map(str, self.problems)))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
 
 
 def error(where: Location, message: str) -> SpecError:
     return SpecError(Problem(where, message))
 
 
+@dataclass
 class Problems:
     """Gathers problems, so that the user sees all of them at once."""
 
-    def __init__(self) -> None:
-        self._found: list[Problem] = []
+    found: list[Problem] = field(default_factory=list)
 
     def add(self, where: Location, message: str) -> None:
-        self._found.append(Problem(where, message))
+        self.found.append(Problem(where, message))
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
         try:
             yield
         except SpecError as failure:
-            self._found += failure.problems
+            self.found += failure.problems
 
     def raise_if_any(self) -> None:
-        if self._found:
-            raise SpecError(*self._found)
+        if self.found:
+            raise SpecError(*self.found)
+
+
+def printable(text: str) -> str:
+    """With control characters spelled as escapes, so that neither a terminal nor Python obeys."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quote(text: str) -> str:
+    if not text:
+        return "nothing"
+    return f"'{text}'" if len(text) <= _QUOTE_WIDTH else f"'{text[:_QUOTE_WIDTH]}...'"
+
+
+def closest(name: str, known: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(name[:_QUOTE_WIDTH], sorted(known), n=1)
+    return matches[0] if matches else None
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the likeliest fix."""
     choices = sorted(known)
-    if close := difflib.get_close_matches(name, choices, n=1):
-        return f"unknown {kind} '{name}'; did you mean '{close[0]}'?"
-    return f"unknown {kind} '{name}'; expected one of: {', '.join(choices) or '(none)'}"
+    if guess := closest(name, choices):
+        fix = f"did you mean '{guess}'?"
+    elif choices:
+        more = ", ..." * (len(choices) > _MOST_CHOICES)
+        fix = f"expected one of: {', '.join(choices[:_MOST_CHOICES])}{more}"
+    else:
+        fix = "the op has none, so declare it or remove this"
+    return f"unknown {kind} {quote(name)}; {fix}"

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import shutil
+import tempfile
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -22,8 +26,8 @@ _FILES = (
 )
 
 
-def render(library: Library, prefix: str) -> dict[str, str]:
-    """The text of each generated file. Ops register as `<prefix>_<name>`."""
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         undefined=jinja2.StrictUndefined,
@@ -31,15 +35,47 @@ def render(library: Library, prefix: str) -> dict[str, str]:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(cpp=cpp_code, py=python_code, prefix=prefix)
-    environment.globals.update(ops=library.ops, backwards=library.backwards)
-    return {name: environment.get_template(f"{name}.j2").render() for name in _FILES}
+    environment.globals.update(cpp=cpp_code, py=python_code)
+    return environment
+
+
+def render(library: Library, prefix: str) -> dict[str, str]:
+    """The text of each generated file. Ops register as `<prefix>_<name>`."""
+    context = {"prefix": prefix, "ops": library.ops, "backwards": library.backwards}
+    return {name: _environment().get_template(f"{name}.j2").render(context) for name in _FILES}
 
 
 def write(files: dict[str, str], folder: Path) -> None:
-    """Leaves unchanged files alone, so that the build does not recompile them."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in files.items():
-        path, data = folder / name, text.encode()
-        if not path.exists() or path.read_bytes() != data:
-            path.write_bytes(data)
+    """Writes every file or none. Unchanged ones are left alone, so that nothing recompiles."""
+    changed = {
+        name: text.encode()
+        for name, text in files.items()
+        if not (folder / name).exists() or (folder / name).read_bytes() != text.encode()
+    }
+    if not changed:
+        return
+    with ExitStack() as undo_folders:
+        for parent in reversed([folder, *folder.parents]):
+            if not parent.is_dir():
+                parent.mkdir(exist_ok=True)
+                undo_folders.callback(parent.rmdir)
+        # Inside the folder, because only a rename within one file system is atomic.
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+            _replace_all(changed, folder, Path(scratch))
+        undo_folders.pop_all()
+
+
+def _replace_all(files: dict[str, bytes], folder: Path, scratch: Path) -> None:
+    for name, data in files.items():
+        (scratch / name).write_bytes(data)
+    with ExitStack() as undo:
+        for name in files:
+            target = folder / name
+            if target.exists():
+                backup = scratch / f"{name}.old"
+                shutil.copy2(target, backup, follow_symlinks=False)
+                undo.callback(backup.replace, target)
+            else:
+                undo.callback(target.unlink, missing_ok=True)
+            (scratch / name).replace(target)
+        undo.pop_all()

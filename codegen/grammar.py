@@ -3,32 +3,72 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple, TypeVar
 
-from .document import Node
-from .errors import Location, error, unknown
+from .document import limit_items
+from .errors import Location, Problems, closest, error, quote, unknown
 from .model import Attribute, Forward, Input, Output, Pair, Signature, Text
-from .spelling import ATTRIBUTE_TYPES, UNSUPPORTED_ATTRIBUTE_TYPES
+from .nodes import Node, Scalar
+from .spelling import ATTRIBUTE_TYPES, UNSUPPORTED_ATTRIBUTE_TYPES, bad_default, cannot_convert
+
+_Item = TypeVar("_Item")
+_Parsed = TypeVar("_Parsed")
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_ARGUMENT = rf"(\w+(?:\s*\(\s*\w+\s*\))?(?:\s*\[\s*\])?)\s*(?<!\w)({NAME})\s*(?:=\s*(\S.*))?"
-_OUTPUT = rf"Tensor\s*(\[\s*\])?\s*(?:\(\s*({NAME})\s*\))?\s*(?:\{{(.+)\}})?"
 _TENSOR_TYPES = ("Tensor", "Tensor[]")
+_TYPES = frozenset({*_TENSOR_TYPES, *ATTRIBUTE_TYPES, *UNSUPPORTED_ATTRIBUTE_TYPES})
 _BRACKETS = {"(": ")", "{": "}", "[": "]"}
+_TOKEN = re.compile(r'"(?:\\.|[^"\\])*("?)|[(){}\[\],]', re.DOTALL)
 
 
-@dataclass(frozen=True)
-class _Piece:
+class _Form(NamedTuple):
+    pattern: re.Pattern[str]
+    what: str
+    example: str
+
+
+def _form(pattern: str, what: str, example: str) -> _Form:
+    return _Form(re.compile(pattern, re.DOTALL), what, example)
+
+
+_NAME = _form(NAME, "a name", "ASCII letters, digits and underscores")
+_FUNCTION = _form(rf"{NAME}(?:::{NAME})*", "a C++ name", "`MyInferMeta`")
+_FLAG = _form("(?i:true|false)", "a flag", "`true` or `false`")
+_CALL = _form(rf"{NAME}\s*\(.*\)", "a call", "`name(arguments)`")
+_KERNELS = _form(
+    rf"(?:{NAME}\b(?:\s*\{{[^{{}}]*\}})?[\s,]*)+", "kernel names", "`name` or `name {in -> out}`"
+)
+_ARGUMENTS = _form(r"\(.*\)", "arguments in parentheses", "`(Tensor x, float by = 1.0f)`")
+_ARGUMENT = _form(
+    rf"([\w:<>]+(?:\s*\(\s*\w+\s*\))?(?:\s*\[\s*\])?)\s*(?<!\w)({NAME})\s*(?:=\s*(\S.*))?",
+    "an argument",
+    "`type name` or `type name = default`, with commas between",
+)
+_OUTPUT = _form(
+    rf"(\w+(?:\s*\[\s*\])?)(?:\s*\(\s*({NAME})(?:@({NAME}))?\s*\))?(?:\s*\{{\s*(\S.*)\}})?",
+    "an output",
+    "`Tensor(name)` or `Tensor[](name){size}`, with commas between",
+)
+_FORWARD = _form(
+    rf"({NAME})\s*(\(.*\))\s*->(.*)", "the forward op's signature", "`name (arguments) -> outputs`"
+)
+_GROUP = _form(r"\(.+\)", "a pair in parentheses", "`(input -> output)`")
+_PAIR = _form(rf"({NAME})\s*->\s*({NAME})", "a pair", "`(input -> output)`")
+
+
+class _Piece(NamedTuple):
     """Part of a scalar, with its offset there."""
 
-    node: Node
+    node: Scalar
     start: int
     text: str
 
     @classmethod
     def whole(cls, node: Node) -> _Piece:
-        return cls(node, 0, node.text().value).cut(0, None)
+        scalar = node.scalar()
+        return cls(scalar, 0, scalar.value).cut(0, None)
 
     @property
     def where(self) -> Location:
@@ -38,89 +78,140 @@ class _Piece:
         part = self.text[begin:end]
         return _Piece(self.node, self.start + begin + len(part) - len(part.lstrip()), part.strip())
 
-    def match(self, pattern: str, expected: str) -> re.Match[str]:
-        if match := re.fullmatch(pattern, self.text, re.DOTALL):
+    def match(self, form: _Form) -> re.Match[str]:
+        if match := form.pattern.fullmatch(self.text):
             return match
-        raise error(self.where, f"expected {expected}, found '{self.text}'")
+        raise error(
+            self.where, f"expected {form.what}, found {quote(self.text)}; write {form.example}"
+        )
 
-    def split(self) -> Iterator[_Piece]:
+    def split(self) -> list[_Piece]:
         """The parts between commas that are outside brackets and quotes."""
         begin = 0
+        parts: list[_Piece] = []
         closers: list[str] = []
-        for token in re.finditer(r'"(?:\\.|[^"\\])*"|[(){}\[\],]', self.text):
+        for token in _TOKEN.finditer(self.text):
             mark = token.group()
-            if mark in _BRACKETS:
+            if mark == ",":
+                if not closers:
+                    parts.append(self.cut(begin, token.start()))
+                    begin = token.end()
+            elif mark in _BRACKETS:
                 closers.append(_BRACKETS[mark])
-            elif mark in _BRACKETS.values() and (not closers or closers.pop() != mark):
-                raise error(self.cut(token.start(), None).where, f"unmatched '{mark}'")
-            elif mark == "," and not closers:
-                yield self.cut(begin, token.start())
-                begin = token.end()
+            elif mark[0] == '"':
+                if not token[1]:
+                    where = self.cut(token.start(), None).where
+                    raise error(where, f"the string {quote(mark)} never ends; add a '\"'")
+            elif not closers or closers.pop() != mark:
+                where = self.cut(token.start(), None).where
+                raise error(where, f"unmatched '{mark}'; remove it, or add its partner")
         last = self.cut(begin, None)
         if closers:
-            raise error(last.where, f"missing '{closers[-1]}' in '{last.text}'")
-        if last.text:
-            yield last
+            raise error(last.where, f"missing '{closers[-1]}' in {quote(last.text)}; add it")
+        limit_items(len(parts) + bool(last.text), self.where)
+        return [*parts, last] if last.text else parts
 
 
-def name(node: Node) -> Text:
-    return Text(node.where, _Piece.whole(node).match(NAME, "a name").group())
+def each(parse: Callable[[_Item], _Parsed], items: Iterable[_Item]) -> tuple[_Parsed, ...]:
+    """Parses every item, so that one mistake does not hide the next."""
+    problems = Problems()
+    parsed = []
+    for item in items:
+        with problems.collecting():
+            parsed.append(parse(item))
+    problems.raise_if_any()
+    return tuple(parsed)
+
+
+def _text(form: _Form, node: Node) -> Text:
+    return Text(node.where, _Piece.whole(node).match(form).group())
+
+
+name = partial(_text, _NAME)
+function = partial(_text, _FUNCTION)
+flag = partial(_text, _FLAG)
+call = partial(_text, _CALL)
+kernels = partial(_text, _KERNELS)
 
 
 def words(node: Node) -> tuple[Text, ...]:
     """A YAML list, or one comma-separated line."""
-    if node.is_scalar:
+    if isinstance(node, Scalar):
         return tuple(Text(piece.where, piece.text) for piece in _Piece.whole(node).split())
-    return tuple(item.text() for item in node.items())
+    return each(Node.text, node.items())
 
 
 def pairs(node: Node) -> tuple[Pair, ...]:
-    pattern = rf"\(\s*({NAME})\s*->\s*({NAME})\s*\)"
-    return tuple(
-        Pair(piece.where, *piece.match(pattern, "(input -> output)").groups())
-        for piece in _Piece.whole(node).split()
-    )
+    """Paddle writes both `(a -> b), (c -> d)` and `(a -> b, c -> d)`."""
+
+    def pair(piece: _Piece) -> Pair:
+        return Pair(piece.where, *piece.match(_PAIR).groups())
+
+    def group(piece: _Piece) -> tuple[Pair, ...]:
+        piece.match(_GROUP)
+        return each(pair, piece.cut(1, -1).split())
+
+    found = sum(each(group, _Piece.whole(node).split()), ())
+    limit_items(len(found), node.where)
+    return found
 
 
-def signature(args: Node, output: Node) -> Signature:
-    return _signature(_Piece.whole(args), _Piece.whole(output))
+def arguments(node: Node, mended: Problems) -> tuple[tuple[Input, ...], tuple[Attribute, ...]]:
+    """Mistakes that leave the meaning plain go to `mended`, and the others are raised."""
+    return _arguments(_Piece.whole(node), mended)
 
 
-def forward(node: Node) -> Forward:
+def outputs(node: Node) -> tuple[Output, ...]:
+    return each(_output, _Piece.whole(node).split())
+
+
+def forward(node: Node, mended: Problems) -> Forward:
     piece = _Piece.whole(node)
-    match = piece.match(rf"({NAME})\s*(\(.*\))\s*->(.+)", "name (arguments) -> outputs")
-    return Forward(
-        piece.where, match[1], _signature(piece.cut(*match.span(2)), piece.cut(*match.span(3)))
-    )
+    match = piece.match(_FORWARD)
+    inputs, attributes = _arguments(piece.cut(*match.span(2)), mended)
+    results = each(_output, piece.cut(*match.span(3)).split())
+    return Forward(piece.where, match[1], Signature(inputs, attributes, results))
 
 
-def _signature(args: _Piece, outputs: _Piece) -> Signature:
-    args.match(r"\(.*\)", "arguments in parentheses")
+def _arguments(piece: _Piece, mended: Problems) -> tuple[tuple[Input, ...], tuple[Attribute, ...]]:
+    piece.match(_ARGUMENTS)
     inputs: list[Input] = []
     attributes: list[Attribute] = []
-    for argument in map(_argument, args.cut(1, -1).split()):
+    for argument in each(partial(_argument, mended), piece.cut(1, -1).split()):
         if isinstance(argument, Attribute):
             attributes.append(argument)
-        elif attributes:
-            raise error(argument.where, f"tensor '{argument.name}' must come before the attributes")
-        else:
-            inputs.append(argument)
-    return Signature(tuple(inputs), tuple(attributes), tuple(map(_output, outputs.split())))
+            continue
+        inputs.append(argument)
+        if attributes:
+            mended.add(
+                argument.where,
+                f"tensor '{argument.name}' must come before the attributes; "
+                f"move it ahead of '{attributes[0].name}'",
+            )
+    return tuple(inputs), tuple(attributes)
 
 
-def _argument(piece: _Piece) -> Input | Attribute:
-    spelled_type, argument, default = piece.match(_ARGUMENT, "`type name [= default]`").groups()
-    type_name = "".join(spelled_type.split())
+def _argument(mended: Problems, piece: _Piece) -> Input | Attribute:
+    spelled_type, argument, default = piece.match(_ARGUMENT).groups()
+    type_name, where = "".join(spelled_type.split()), piece.where
+    if type_name not in _TYPES:
+        message = unknown("type", type_name, _TYPES)
+        if (guess := closest(type_name, _TYPES)) is None:
+            raise error(where, message)
+        mended.add(where, message)
+        type_name, default = guess, None
     if type_name in _TENSOR_TYPES:
         if default is not None:
-            raise error(piece.where, f"tensor '{argument}' takes no default; list it in `optional`")
-        return Input(piece.where, argument, type_name.endswith("[]"))
-    known = {*_TENSOR_TYPES, *ATTRIBUTE_TYPES, *UNSUPPORTED_ATTRIBUTE_TYPES}
-    if type_name not in known:
-        raise error(piece.where, unknown("type", type_name, known))
-    return Attribute(piece.where, argument, type_name, default)
+            mended.add(where, f"tensor '{argument}' takes no default; list it in `optional`")
+        return Input(where, argument, type_name.endswith("[]"))
+    if default is not None and cannot_convert(default, type_name):
+        mended.add(where, bad_default(argument, type_name, default))
+    return Attribute(where, argument, type_name, default)
 
 
 def _output(piece: _Piece) -> Output:
-    brackets, output, size = piece.match(_OUTPUT, "Tensor(name) or Tensor[](name){size}").groups()
-    return Output(piece.where, output or "out", brackets is not None, size and size.strip())
+    spelled_type, output, kind, size = piece.match(_OUTPUT).groups()
+    type_name = "".join(spelled_type.split())
+    if type_name not in _TENSOR_TYPES:
+        raise error(piece.where, unknown("output type", type_name, _TENSOR_TYPES))
+    return Output(piece.where, output or "out", type_name != "Tensor", size and size.strip(), kind)

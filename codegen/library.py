@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from . import model
-from .errors import Problems, error, unknown
+from .clashes import check_clashes
+from .errors import Problems, error, quote, unknown
+from .printer import format_signature
+from .reader import Reading, duplicate_op, read
 from .resolve import FORWARD_ONLY, Op, Slot, resolve_op
 
 
@@ -33,65 +37,138 @@ class Library:
     backwards: dict[str, Backward]  # by the forward op's name
 
 
+def load_library(paths: Iterable[Path]) -> Library:
+    """Raises one SpecError with the problems of every stage."""
+    return _resolve(read(paths))
+
+
 def resolve_library(specs: Sequence[model.Op]) -> Library:
-    problems = Problems()
+    return _resolve(Reading(list(specs)))
+
+
+def _resolve(reading: Reading) -> Library:
+    problems = reading.problems
+    specs: dict[str, model.Op] = {}
     ops: dict[str, Op] = {}
-    for spec in specs:
+    for spec in reading.ops:
+        if (first := specs.setdefault(spec.name, spec)) is not spec:
+            problems.add(spec.where, duplicate_op(spec.name, first.where))
         with problems.collecting():
-            op = resolve_op(spec)
-            for other in ops.values():
-                if op.name == other.name or op.python_name == other.python_name:
-                    raise error(
-                        spec.where, f"'{spec.name}' clashes with the op at {other.spec.where}"
-                    )
-            ops[op.name] = op
+            ops.setdefault(spec.name, resolve_op(spec))
+    check_clashes(list(ops.values()), problems)
+    _check_links(specs, reading.is_whole, problems)
     problems.raise_if_any()
 
-    backwards: dict[str, Backward] = {}
-    for op in ops.values():
-        with problems.collecting():
-            if op.spec.forward:
-                _check_backward_op(op, op.spec.forward, ops)
-            elif op.spec.backward:
-                backwards[op.name] = _wire(op, op.spec.backward, ops)
-    problems.raise_if_any()
-    forward_ops = (op for op in ops.values() if not op.spec.forward)
+    forward_ops = [op for op in ops.values() if not op.spec.forward]
+    backwards = {
+        op.name: _wire(op, ops[op.spec.backward.value]) for op in forward_ops if op.spec.backward
+    }
     return Library((*(backward.op for backward in backwards.values()), *forward_ops), backwards)
 
 
-def _check_backward_op(op: Op, forward: model.Forward, ops: dict[str, Op]) -> None:
-    if op.spec.backward:
-        raise error(op.spec.backward.where, "the backward of a backward op is not supported")
-    if forward.name not in ops:
-        raise error(forward.where, unknown("op", forward.name, ops))
-    named = ops[forward.name].spec.backward
-    if named is None or named.value != op.name:
-        raise error(forward.where, f"'{forward.name}' must say `backward : {op.name}`")
+def _check_links(specs: dict[str, model.Op], is_whole: bool, problems: Problems) -> None:
+    """Works on the specs, so that an op's other mistakes do not hide these."""
+    by_backward = {spec.backward.value: spec.name for spec in specs.values() if spec.backward}
+    by_forward = {spec.forward.name: spec.name for spec in specs.values() if spec.forward}
+    for spec in specs.values():
+        if (name := spec.backward) and spec.forward:
+            problems.add(
+                name.where, "the backward of a backward op is not supported; remove 'backward'"
+            )
+        elif name and (backward := specs.get(name.value)) and backward.forward:
+            _check_pair(spec, backward, backward.forward, problems)
+        elif name and is_whole:
+            problems.add(name.where, _missing("backward_op", name.value, by_forward.get(spec.name)))
+
+        if (restated := spec.forward) is None:
+            continue
+        if (forward := specs.get(restated.name)) is None:
+            if is_whole:
+                message = _missing("op", restated.name, by_backward.get(spec.name))
+                problems.add(restated.where, message)
+        elif forward.backward is None or (
+            # A name that is nobody's has been reported at the forward op.
+            forward.backward.value != spec.name and by_forward[forward.name] != spec.name
+        ):
+            problems.add(
+                restated.where,
+                f"'{forward.name}' does not name this op; give it `backward : {spec.name}`",
+            )
+        elif forward.backward.value != spec.name and forward.backward.value in specs:
+            problems.add(restated.where, f"'{forward.name}' has another backward; keep only one")
 
 
-def _wire(op: Op, name: model.Text, ops: dict[str, Op]) -> Backward:
-    candidates = {key: other for key, other in ops.items() if other.spec.forward}
-    if name.value not in candidates:
-        raise error(name.where, unknown("backward_op", name.value, candidates))
-    if FORWARD_ONLY in op.traits:
-        raise error(name.where, f"'{op.name}' has a backward, so it cannot be {FORWARD_ONLY}")
-    backward = candidates[name.value]
-    restated = backward.spec.forward
-    assert restated is not None
-    if restated.name != op.name or _outline(restated.signature) != _outline(op.spec.signature):
-        raise error(
+def _missing(kind: str, name: str, partner: str | None) -> str:
+    fix = f"did you mean '{partner}'?" if partner else "declare it, or pass the file that does"
+    return f"unknown {kind} {quote(name)}; {fix}"
+
+
+def _check_pair(
+    forward: model.Op, backward: model.Op, restated: model.Forward, problems: Problems
+) -> None:
+    for trait in forward.traits:
+        if trait.value == FORWARD_ONLY:
+            problems.add(
+                trait.where,
+                f"'{forward.name}' has a backward, so it cannot be {FORWARD_ONLY}; remove one",
+            )
+    declared = f"{forward.name} {_outline(forward.signature)}"
+    if f"{restated.name} {_outline(restated.signature)}" != declared:
+        problems.add(
             restated.where,
-            f"'forward' disagrees with {op.spec.where}, which declares "
-            f"{op.name} {_outline(op.spec.signature)}",
+            f"'forward' disagrees with {forward.where}; write `forward : {declared}`",
+        )
+    for tensors, known in (
+        (backward.signature.inputs, _feeds(forward)),
+        (backward.signature.outputs, _gradients(forward)),
+    ):
+        for tensor in tensors:
+            with problems.collecting():
+                _check_tensor(forward, tensor, known)
+    types = {attribute.name: attribute.type for attribute in forward.signature.attributes}
+    for wanted in backward.signature.attributes:
+        if (actual := types.get(wanted.name)) != wanted.type:
+            fix = f"write `{actual} {wanted.name}`" if actual else "add it there, or remove it here"
+            problems.add(
+                wanted.where,
+                f"'{forward.name}' has no attribute `{wanted.type} {wanted.name}`; {fix}",
+            )
+
+
+def _check_tensor(
+    forward: model.Op, tensor: model.Input | model.Output, known: dict[str, Source]
+) -> None:
+    if (source := known.get(tensor.name)) is None:
+        raise error(tensor.where, unknown(f"tensor of '{forward.name}'", tensor.name, known))
+    signature = forward.signature
+    origin = (signature.inputs if source.kind == "Input" else signature.outputs)[source.index]
+    if tensor.is_list != origin.is_list:
+        raise error(
+            tensor.where,
+            f"'{tensor.name}' must be a list exactly when it is in '{forward.name}'; "
+            f"make it a Tensor{'[]' * origin.is_list}",
         )
 
-    sources = {slot.name: Source("Input", i) for i, slot in enumerate(op.inputs)}
-    sources |= {slot.name: Source("Output", i) for i, slot in enumerate(op.outputs)}
-    sources |= {f"{slot.name}_grad": Source("OutputGrad", i) for i, slot in enumerate(op.outputs)}
-    gradients = {f"{slot.name}_grad": Source("Input", i) for i, slot in enumerate(op.inputs)}
-    signature = backward.spec.signature
-    feeds = [_match(op, tensor, sources) for tensor in signature.inputs]
-    targets = [_match(op, tensor, gradients) for tensor in signature.outputs]
+
+def _feeds(forward: model.Op) -> dict[str, Source]:
+    inputs, outputs = forward.signature.inputs, forward.signature.outputs
+    return (
+        {tensor.name: Source("Input", i) for i, tensor in enumerate(inputs)}
+        | {tensor.name: Source("Output", i) for i, tensor in enumerate(outputs)}
+        | {f"{tensor.name}_grad": Source("OutputGrad", i) for i, tensor in enumerate(outputs)}
+    )
+
+
+def _gradients(forward: model.Op) -> dict[str, Source]:
+    inputs = forward.signature.inputs
+    return {f"{tensor.name}_grad": Source("Input", i) for i, tensor in enumerate(inputs)}
+
+
+def _wire(op: Op, backward: Op) -> Backward:
+    sources, gradients = _feeds(op.spec), _gradients(op.spec)
+    feeds = [sources[slot.name] for slot in backward.inputs]
+    targets = [gradients[slot.name] for slot in backward.outputs]
+    attributes = [attribute.name for attribute in op.attributes]
 
     def inherit(slots: tuple[Slot, ...], origins: list[Source]) -> tuple[Slot, ...]:
         """What may be absent from the forward op may be absent from the backward op."""
@@ -107,7 +184,7 @@ def _wire(op: Op, name: model.Text, ops: dict[str, Op]) -> Backward:
             outputs=inherit(backward.outputs, targets),
         ),
         tuple(feeds),
-        tuple(_attribute_index(op, attribute) for attribute in signature.attributes),
+        tuple(attributes.index(attribute.name) for attribute in backward.attributes),
         tuple(target.index for target in targets),
     )
 
@@ -116,26 +193,8 @@ def _slot(op: Op, source: Source) -> Slot:
     return (op.inputs if source.kind == "Input" else op.outputs)[source.index]
 
 
-def _match(op: Op, tensor: model.Input | model.Output, known: dict[str, Source]) -> Source:
-    if tensor.name not in known:
-        raise error(tensor.where, unknown(f"tensor of '{op.name}'", tensor.name, known))
-    if tensor.is_list != _slot(op, known[tensor.name]).is_list:
-        raise error(
-            tensor.where, f"'{tensor.name}' must be a list exactly when it is in '{op.name}'"
-        )
-    return known[tensor.name]
-
-
-def _attribute_index(op: Op, wanted: model.Attribute) -> int:
-    for index, attribute in enumerate(op.spec.signature.attributes):
-        if (attribute.name, attribute.type) == (wanted.name, wanted.type):
-            return index
-    raise error(wanted.where, f"'{op.name}' has no attribute `{wanted.type} {wanted.name}`")
-
-
 def _outline(signature: model.Signature) -> str:
     """The signature without defaults and sizes, which a backward entry need not repeat."""
-    arguments = [f"Tensor{'[]' * t.is_list} {t.name}" for t in signature.inputs]
-    arguments += [f"{attribute.type} {attribute.name}" for attribute in signature.attributes]
-    outputs = [f"Tensor{'[]' * t.is_list}({t.name})" for t in signature.outputs]
-    return f"({', '.join(arguments)}) -> {', '.join(outputs)}"
+    attributes = tuple(replace(attribute, default=None) for attribute in signature.attributes)
+    outputs = tuple(replace(output, size=None) for output in signature.outputs)
+    return format_signature(model.Signature(signature.inputs, attributes, outputs))

@@ -26,6 +26,22 @@ class Pair(Located):
 
 
 @dataclass(frozen=True)
+class Table:
+    fields: tuple[tuple[str, Data], ...]
+
+
+Data = str | Table | tuple["Data", ...]
+
+
+@dataclass(frozen=True)
+class Setting(Located):
+    """A key such as `kernel.layout`, with its value as YAML has it."""
+
+    key: str
+    value: Data
+
+
+@dataclass(frozen=True)
 class Input(Located):
     name: str
     is_list: bool
@@ -43,6 +59,7 @@ class Output(Located):
     name: str
     is_list: bool
     size: str | None
+    kind: str | None = None  # StringTensor, in Tensor(out@StringTensor)
 
 
 @dataclass(frozen=True)
@@ -139,4 +156,4 @@ class Op(Located):
     doc: str = ""
     arg_docs: tuple[Pair, ...] = ()
     # Keys of Paddle's dialect that parse, but that nothing can be generated from.
-    unsupported: tuple[Pair, ...] = ()
+    unsupported: tuple[Setting, ...] = ()

@@ -6,6 +6,7 @@ import keyword
 import textwrap
 
 from .cpp_code import camel
+from .errors import printable
 from .resolve import Attribute, Op, Slot
 
 
@@ -76,7 +77,8 @@ def docstring(op: Op) -> str:
         sections.append("\n".join(["Args:", *lines]))
     if names := ", ".join(identifier(slot.name) for slot in results(op)):
         sections.append(f"Returns:\n{_item(names)}")
-    text = "\n\n".join(sections).replace("\\", "\\\\").replace('"', '\\"').replace("\0", "\\0")
+    text = "\n\n".join(sections).replace("\\", "\\\\").replace('"', '\\"')
+    text = "\n".join(map(printable, text.split("\n")))
     return f'"""{text}\n"""'
 
 

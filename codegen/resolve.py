@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from . import model
-from .errors import Location, Problems, error, unknown
+from .errors import Location, Problems, error, quote, unknown
 from .grammar import NAME
 from .rule_checks import check_rules
-from .spelling import ATTRIBUTE_TYPES, DTYPES, AttributeType, Scalar
+from .spelling import ATTRIBUTE_TYPES, DTYPES, AttributeType, Scalar, bad_default
 
 SIDE_EFFECT = "pir::SideEffectTrait"
 FORWARD_ONLY = "paddle::dialect::ForwardOnlyTrait"
@@ -73,14 +73,12 @@ class Op:
 
 
 def resolve_op(spec: model.Op) -> Op:
-    if spec.kernel is None or not spec.signature.inputs or not spec.signature.outputs:
-        raise error(spec.where, f"'{spec.name}' needs a kernel, a tensor input and an output")
     problems = Problems()
-    for key in spec.unsupported:
-        problems.add(key.where, f"'{key.key}' is valid in Paddle's specs, but not supported here")
+    _check_support(spec, problems)
     _check_names(spec, problems)
     _check_inplace(spec, problems)
-    _check_kernel(spec, spec.kernel, problems)
+    if spec.kernel:
+        _check_kernel(spec, spec.kernel, problems)
     check_rules(spec, problems)
     attributes = []
     for attribute in spec.signature.attributes:
@@ -92,11 +90,9 @@ def resolve_op(spec: model.Op) -> Op:
             outputs.append(_output(spec, output))
     problems.raise_if_any()
 
+    assert spec.kernel is not None
     names = [tensor.name for tensor in spec.signature.inputs]
-    required = [name for name in names if not _has(spec.optional, name)]
-    dtype_input = spec.kernel.data_type.value if spec.kernel.data_type else (required or names)[0]
-    if dtype_input not in required:
-        raise error(spec.where, f"kernel.data_type must be a required input, not '{dtype_input}'")
+    dtype_input = spec.kernel.data_type.value if spec.kernel.data_type else _required(spec)[0]
     return Op(
         spec=spec,
         name=spec.name.removesuffix("_"),
@@ -108,6 +104,32 @@ def resolve_op(spec: model.Op) -> Op:
         dtypes=tuple(dict.fromkeys(dtype.value for dtype in spec.kernel.dtypes)) or _DEFAULT_DTYPES,
         traits=tuple(dict.fromkeys(trait.value for trait in spec.traits)),
     )
+
+
+def _unsupported(what: str, fix: str) -> str:
+    return f"{what} is valid in Paddle's specs, but not supported here; {fix}"
+
+
+def _check_support(spec: model.Op, problems: Problems) -> None:
+    for setting in spec.unsupported:
+        # Every op that we generate works in dygraph.
+        if (setting.key, str(setting.value).lower()) != ("support_dygraph_mode", "true"):
+            problems.add(setting.where, _unsupported(f"'{setting.key}'", "remove it"))
+    if spec.kernel is None:
+        problems.add(spec.where, f"'{spec.name}' has no kernel; add `kernel :` with a `func`")
+    if not _required(spec):
+        problems.add(spec.where, _unsupported("an op without a required tensor input", "add one"))
+    if not spec.signature.outputs:
+        problems.add(spec.where, _unsupported("an op without an output", "add one"))
+    if (function := spec.infer_meta.func) and "::" in function.value:
+        what = f"the namespace in '{function.value}'"
+        problems.add(function.where, _unsupported(what, "name a function of your own"))
+    if spec.forward and (spec.python_name or spec.positional is not None):
+        problems.add(spec.where, "a backward op has no Python function; remove 'python'")
+
+
+def _required(spec: model.Op) -> list[str]:
+    return [t.name for t in spec.signature.inputs if not _has(spec.optional, t.name)]
 
 
 def _has(texts: Iterable[model.Text], name: str) -> bool:
@@ -130,7 +152,7 @@ def _require_distinct(names: Iterable[tuple[Location, str]], kind: str, problems
     seen = set()
     for where, name in names:
         if name in seen:
-            problems.add(where, f"duplicate {kind} '{name}'")
+            problems.add(where, f"duplicate {kind} {quote(name)}; rename or remove one of them")
         seen.add(name)
 
 
@@ -143,7 +165,9 @@ def _check_names(spec: model.Op, problems: Problems) -> None:
     _require(_keys(spec.legacy_names), "tensor", inputs + outputs, problems)
     _require(spec.intermediate, "output", outputs, problems)
     _require(spec.no_need_buffer + spec.skip_transform, "input", inputs, problems)
-    _require(spec.infer_meta.param or (), "argument", arguments, problems)
+    passed = spec.infer_meta.param or ()
+    _require(passed, "argument", arguments, problems)
+    _require_distinct(((text.where, text.value) for text in passed), "parameter", problems)
     _require(_keys(spec.arg_docs), "argument", arguments, problems)
     _require(spec.traits, "trait", (SIDE_EFFECT, FORWARD_ONLY, COLLECTIVE), problems)
 
@@ -163,52 +187,79 @@ def _check_names(spec: model.Op, problems: Problems) -> None:
         for item in items
     ):
         if name.startswith("_") or name == "inf":
-            problems.add(where, f"'{name}' is reserved: a name cannot be `inf` or start with `_`")
+            problems.add(where, f"'{name}' is reserved; a name cannot be `inf` or start with `_`")
     for pair in spec.legacy_names:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_@]*", pair.value):
-            problems.add(pair.where, f"'{pair.value}' cannot name a slot")
+            problems.add(
+                pair.where, f"{quote(pair.value)} cannot name a slot; use letters, digits, _ and @"
+            )
     for position, text in enumerate(spec.positional or ()):
         if arguments[position : position + 1] != [text.value]:
-            problems.add(text.where, "python.positional must list the first arguments, in order")
+            problems.add(
+                text.where,
+                f"{quote(text.value)} is out of place; list the first arguments, in order",
+            )
     if "custom_op" in spec.name or "py_op" in spec.name:
-        problems.add(spec.where, "Paddle misroutes ops whose name contains 'custom_op' or 'py_op'")
+        problems.add(
+            spec.where, "Paddle misroutes an op with 'custom_op' or 'py_op' in its name; rename it"
+        )
+    if spec.name.startswith("_"):
+        problems.add(spec.where, f"'{spec.name}' is reserved; start an op's name with a letter")
 
 
 def _check_inplace(spec: model.Op, problems: Problems) -> None:
     inputs = {tensor.name: tensor for tensor in spec.signature.inputs}
     outputs = {tensor.name: tensor for tensor in spec.signature.outputs}
     if spec.name.endswith("_") and not spec.inplace:
-        problems.add(spec.where, f"'{spec.name}' ends in an underscore, so it needs 'inplace'")
+        problems.add(
+            spec.where, f"'{spec.name}' ends in an underscore; rename it, or add 'inplace'"
+        )
     _require_distinct(((p.where, p.key) for p in spec.inplace), "in-place input", problems)
     _require_distinct(((p.where, p.value) for p in spec.inplace), "in-place output", problems)
     for pair in spec.inplace:
         if pair.key not in inputs:
             problems.add(pair.where, unknown("input", pair.key, inputs))
-        elif pair.value not in outputs:
+        if pair.value not in outputs:
             problems.add(pair.where, unknown("output", pair.value, outputs))
-        elif inputs[pair.key].is_list != outputs[pair.value].is_list:
+        if pair.key not in inputs or pair.value not in outputs:
+            continue
+        if inputs[pair.key].is_list != outputs[pair.value].is_list:
             problems.add(
-                pair.where, f"'{pair.key}' and '{pair.value}' must both be lists, or neither"
+                pair.where,
+                f"'{pair.key}' and '{pair.value}' differ in type; make both lists, or neither",
             )
         elif not spec.name.endswith("_") or spec.backward:
             problems.add(
                 pair.where,
                 "'inplace' is supported only for an op whose name ends in an underscore "
-                "and that has no backward",
+                "and that has no backward; make it such an op, or remove 'inplace'",
             )
 
 
 def _check_kernel(spec: model.Op, kernel: model.Kernel, problems: Problems) -> None:
     if not re.fullmatch(NAME, kernel.func.value):
-        problems.add(kernel.func.where, f"expected one kernel name, found '{kernel.func.value}'")
+        what = f"a choice of kernels in 'kernel.func', {quote(kernel.func.value)},"
+        problems.add(kernel.func.where, _unsupported(what, "name one, for dense tensors"))
+    elif kernel.func.value.startswith("_"):
+        problems.add(kernel.func.where, f"'{kernel.func.value}' is reserved; start with a letter")
     inputs = [tensor.name for tensor in spec.signature.inputs]
-    _require(filter(None, [kernel.data_type]), "input", inputs, problems)
+    if kernel.data_type:
+        _check_data_type(spec, kernel.data_type, problems)
     _require(kernel.dtypes, "dtype", DTYPES, problems)
     _require(kernel.devices, "device", ("cpu", "gpu"), problems)
     if kernel.devices and not _has(kernel.devices, "cpu"):
-        problems.add(kernel.devices[0].where, "every op needs a kernel for the device 'cpu'")
+        problems.add(kernel.devices[0].where, "every op needs a kernel for the CPU; add 'cpu'")
     outputs = [tensor.name for tensor in spec.signature.outputs]
     _require(kernel.host, "tensor", inputs + outputs, problems)
+
+
+def _check_data_type(spec: model.Op, source: model.Text, problems: Problems) -> None:
+    arguments = [argument.name for argument in spec.signature.arguments]
+    if re.fullmatch(NAME, source.value) and source.value not in arguments:
+        problems.add(source.where, unknown("input", source.value, _required(spec)))
+    elif source.value not in _required(spec):
+        what = f"{quote(source.value)} as 'kernel.data_type'"
+        problems.add(source.where, _unsupported(what, "name one required tensor input"))
 
 
 def _on_host(spec: model.Op, *names: str) -> bool:
@@ -237,10 +288,16 @@ def _output(spec: model.Op, tensor: model.Output) -> Slot:
     inputs = {source.name: index for index, source in enumerate(spec.signature.inputs)}
     source = next((pair.key for pair in spec.inplace if pair.value == tensor.name), "")
     sizes = {f"{t.name}.size()": inputs[t.name] for t in spec.signature.inputs if t.is_list}
+    if tensor.kind:
+        raise error(tensor.where, _unsupported(f"'@{tensor.kind}'", "outputs are dense tensors"))
     if tensor.is_list and tensor.size not in sizes:
-        raise error(tensor.where, f"list '{tensor.name}' needs an input's size, as in {{x.size()}}")
+        found, example = quote(tensor.size or ""), next(iter(sizes), "x.size()")
+        raise error(
+            tensor.where,
+            f"list '{tensor.name}' needs an input's size, found {found}; write {{{example}}}",
+        )
     if tensor.size and not tensor.is_list:
-        raise error(tensor.where, f"'{tensor.name}' has a size, so it must be a Tensor[]")
+        raise error(tensor.where, f"'{tensor.name}' has a size; make it a Tensor[]")
     return Slot(
         tensor.name,
         _legacy_name(spec, tensor.name),
@@ -256,15 +313,12 @@ def _output(spec: model.Op, tensor: model.Output) -> Slot:
 def _attribute(attribute: model.Attribute) -> Attribute:
     where, name, default = attribute.where, attribute.name, attribute.default
     if attribute.type not in ATTRIBUTE_TYPES:
-        raise error(
-            where, f"type '{attribute.type}' is valid in Paddle's specs, but not supported here"
-        )
+        fix = f"use one of: {', '.join(ATTRIBUTE_TYPES)}"
+        raise error(where, _unsupported(f"type '{attribute.type}'", fix))
     if name in _RESERVED:
-        raise error(where, f"Paddle reserves the attribute name '{name}'")
+        raise error(where, f"Paddle reserves the attribute name '{name}'; rename it")
     type_ = ATTRIBUTE_TYPES[attribute.type]
     try:
         return Attribute(name, type_, None if default is None else type_.parse_default(default))
     except ValueError:
-        raise error(
-            where, f"the default of '{name}' is not a valid {attribute.type}: {default}"
-        ) from None
+        raise error(where, bad_default(name, attribute.type, str(default))) from None

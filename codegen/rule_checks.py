@@ -26,13 +26,13 @@ def check_rules(op: Op, problems: Problems) -> None:
     if op.infer_meta.func:
         return
     for text in op.infer_meta.param or ():
-        problems.add(text.where, "infer_meta.param needs infer_meta.func")
+        problems.add(text.where, "infer_meta.param needs infer_meta.func; add one")
     covered = {rule.output for rule in op.infer_meta.outputs} | {pair.value for pair in op.inplace}
     for output in op.signature.outputs:
         if output.name not in covered:
             problems.add(
                 output.where,
-                f"nothing gives '{output.name}' a shape: add it to infer_meta.outputs, "
+                f"nothing gives '{output.name}' a shape; add it to infer_meta.outputs, "
                 "or name a function in infer_meta.func",
             )
 
@@ -42,9 +42,12 @@ def _check_comparison(op: Op, check: Check) -> None:
     if kinds <= {_INTEGER, _REAL}:
         return
     if len(kinds) > 1:
-        raise error(check.where, f"'{check}' compares {' with '.join(sorted(kinds))}")
+        raise error(
+            check.where,
+            f"'{check}' compares {' with '.join(sorted(kinds))}; compare like with like",
+        )
     if set(check.operators) != {"=="}:
-        raise error(check.where, f"'{check}': {kinds.pop()} can only be compared with ==")
+        raise error(check.where, f"'{check}' orders {kinds.pop()}; it can only be compared with ==")
 
 
 def _check_output_rule(op: Op, rule: Like | Shaped) -> None:
@@ -53,23 +56,34 @@ def _check_output_rule(op: Op, rule: Like | Shaped) -> None:
     if rule.output not in outputs:
         raise error(rule.where, unknown("output", rule.output, outputs))
     if any(pair.value == rule.output for pair in op.inplace):
-        raise error(rule.where, f"'{rule.output}' is in place, so it keeps its input's shape")
+        raise error(
+            rule.where, f"'{rule.output}' is in place, so it keeps its input's shape; remove this"
+        )
     output = outputs[rule.output]
     if isinstance(rule, Like):
         if rule.input not in inputs:
             raise error(rule.where, unknown("input", rule.input, inputs))
         size = f"{rule.input}.size()" if inputs[rule.input].is_list else None
         if output.size != size:
-            raise error(rule.where, f"'{rule.output}' and '{rule.input}' differ in length")
+            raise error(
+                rule.where,
+                f"'{rule.output}' and '{rule.input}' differ in length; name one as long",
+            )
         return
     if rule.dtype not in DTYPES:
         raise error(rule.where, unknown("dtype", rule.dtype, DTYPES))
     if output.is_list:
-        raise error(rule.where, f"list '{rule.output}' takes only a like(...) rule")
+        raise error(
+            rule.where, f"list '{rule.output}' cannot have one shape; write like(an input list)"
+        )
     optional = {text.value for text in op.optional}
     for dim in rule.dims:
         if _kind(op, dim) != _INTEGER or dim.text in optional or dim.text.startswith("-"):
-            raise error(rule.where, f"'{dim}' cannot be a dimension")
+            raise error(
+                rule.where,
+                f"'{dim}' cannot be a dimension; use a whole number, an int attribute or "
+                "the size of a required input",
+            )
 
 
 def _kind(op: Op, term: Term) -> str:

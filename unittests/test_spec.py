@@ -1,54 +1,37 @@
-"""Reading, checking and generating from specs, through the `paddle-ext` command."""
+"""The messages that `paddle-ext check` gives for bad specs."""
 
+import ast
 import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import ROOT
+from support.specs import SPEC
 
 from paddle_ext_codegen.cli import main
-from paddle_ext_codegen.errors import SpecError
 from paddle_ext_codegen.generate import render
-from paddle_ext_codegen.library import resolve_library
-from paddle_ext_codegen.reader import read_specs
-
-SPEC = """\
-- op : shift
-  args : (Tensor x, Tensor[] ys,
-    float by = 1.0f)
-  output : Tensor(out)
-  infer_meta :
-    checks :
-      - by > 0
-    outputs :
-      out : like(x)
-  kernel :
-    func : shift
-  backward : shift_grad
-
-- backward_op : shift_grad
-  forward : shift (Tensor x, Tensor[] ys, float by) -> Tensor(out)
-  args : (Tensor out_grad)
-  output : Tensor(x_grad)
-  infer_meta :
-    outputs :
-      x_grad : like(out_grad)
-  kernel :
-    func : shift_grad
-"""
-PLUGIN_SPEC = ROOT / "unittests" / "plugin" / "ops.yaml"
+from paddle_ext_codegen.library import load_library
 
 
 @pytest.fixture
-def check(tmp_path, capsys):
-    def run(text):
+def report(tmp_path, capsys):
+    def run(text, *options):
         (tmp_path / "ops.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
-        status = main(["check", str(tmp_path / "ops.yaml")])
+        status = main(["check", *options, str(tmp_path / "ops.yaml")])
         lines = capsys.readouterr().err.replace(f"{tmp_path}/", "").splitlines()
         assert status == bool(lines)
         return lines
+
+    return run
+
+
+@pytest.fixture
+def check(report):
+    """The messages without their excerpts. Each must suggest a fix."""
+
+    def run(text, *options):
+        problems = [line for line in report(text, *options) if not line.startswith(" ")]
+        assert all("; " in problem for problem in problems)
+        return problems
 
     return run
 
@@ -58,7 +41,7 @@ def check(tmp_path, capsys):
     [
         ("  kernel :", "  kernal :", 10, "unknown key 'kernal'; did you mean 'kernel'?"),
         ("float by =", "flaot by =", 3, "unknown type 'flaot'; did you mean 'float'?"),
-        ("1.0f", "true", 3, "the default of 'by' is not a valid float: true"),
+        ("1.0f", "true", 3, "the default of 'by' is not a valid float: 'true'"),
         (
             "float by =",
             "IntArray by =",
@@ -66,7 +49,7 @@ def check(tmp_path, capsys):
             "'IntArray' is valid in Paddle's specs, but not supported",
         ),
         ("1.0f)", "1.0f, Tensor z)", 3, "tensor 'z' must come before the attributes"),
-        ("1.0f", "1e40", 3, "the default of 'by' is not a valid float: 1e40"),
+        ("1.0f", "1e40", 3, "the default of 'by' is not a valid float: '1e40'"),
         ("Tensor[] ys,\n", "Tensor[] _ys,\n", 2, "'_ys' is reserved"),
         ("by > 0", "by > 99999999999999999999", 7, "is not a number"),
         ("1.0f)", "{1.0f)", 3, "missing '}'"),
@@ -96,7 +79,27 @@ def check(tmp_path, capsys):
         ("backward : shift_grad", "backward : shift_grd", 12, "did you mean 'shift_grad'?"),
         ("ys, float by) ->", "ys, int by) ->", 15, "'forward' disagrees with ops.yaml:1"),
         ("Tensor out_grad)", "Tensor out_grad, int by)", 16, "'shift' has no attribute `int by`"),
-        ("    func : shift\n", "\tfunc : shift\n", 11, "cannot start any token"),
+        ("    func : shift\n", "\tfunc : shift\n", 11, "indent with spaces, not tabs"),
+        ("    func : shift\n", "    func : shift\n  dtypes : bool\n", 12, "a key of `kernel`"),
+        ("  kernel :", "  kernal :\n\n", 10, "unknown key 'kernal'"),
+        ("  backward :", "  backward", 12, "write `key : value`"),
+        ("  backward :", "  doc : a: b\n  backward :", 12, "quote a value that holds `: `"),
+        ("  backward :", "  doc : !a b\n  backward :", 12, "YAML tag '!a'"),
+        ("  backward :", "  doc : 'a\n  backward :", 12, "close the bracket or quote"),
+        ("  backward :", "  doc : \x1b[2J\n  backward :", 12, "character 0x1b"),
+        ("  backward :", "  view : x\n  backward :", 12, "write `(input -> output)`"),
+        ("\n\n", "\n---\n", 14, "a second YAML document"),
+        ("output : Tensor(out)", "output : Tensr(out)", 4, "did you mean 'Tensor'?"),
+        ("float by = 1.0f", 'str by = "a', 3, "never ends"),
+        ("float by = 1.0f", "int[] by = {1,,2}", 3, "not a valid int[]"),
+        ("1.0f", "1_0", 3, "not a valid float"),
+        ("1.0f)", "1.0f, int in, int in_)", 3, "both are 'in_' in Python"),
+        ("1.0f)", "1.0f, int new, int new_)", 3, "both are 'new_' in C++"),
+        ("func : shift_grad", "func : shift", 14, "declares the kernel 'shift' differently"),
+        ("    checks :", "    func : InferShift\n    checks :", 6, "is taken in C++"),
+        ("  backward :", "  python : {name: Path}\n  backward :", 12, "needs the name 'Path'"),
+        ("  backward : shift_grad\n", "\n", 15, "give it `backward : shift_grad`"),
+        ("Tensor out_grad)", "Tensor[] out_grad)", 16, "make it a Tensor"),
     ],
 )
 def test_mistake_gets_its_file_and_line(check, old, new, line, message):
@@ -107,13 +110,65 @@ def test_mistake_gets_its_file_and_line(check, old, new, line, message):
     )
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_message_shows_the_offending_text(report, newline):
+    text = "\ufeff# é\n" + SPEC.replace("float by = 1.0f", "int n, flaot by")
+    assert report(text.replace("\n", newline), "--syntax-only") == [
+        "ops.yaml:4: error: unknown type 'flaot'; did you mean 'float'?",
+        "    4 |     int n, flaot by)",
+        "      |            ^",
+    ]
+
+
+def test_long_line_is_cut_around_the_mistake(report):
+    many = "".join(f"int n{n}, " for n in range(100))
+    _, line, caret = report(SPEC.replace("float by =", f"{many}flaot by ="), "--syntax-only")
+    assert line[caret.index("^") :].startswith("flaot")
+    assert len(line) < 120
+
+
+def test_mistakes_of_every_stage_are_reported_together_and_once(check):
+    text = SPEC.replace("float by = 1.0f", 'float by = "far"').replace("kernel", "kernal", 1)
+    text = text.replace("by > 0", "bye > 0").replace("ys, float by) ->", "ys, int by) ->")
+    text = text.replace("Tensor out_grad", "Tensr out_grad") + "  args : ()\n  optional : w\n"
+    text += "- op : broken\n  args : (Tensor, int)\n  output : out\n"
+    lines = [int(problem.split(":")[1]) for problem in check(text)]
+    assert lines == [3, 7, 10, 15, 16, 23, 24, 26, 26, 27]
+
+
+def test_unreadable_op_is_not_also_missing(check):
+    (problem,) = check(SPEC.replace("(Tensor out_grad)", "Tensor out_grad"))
+    assert "expected arguments in parentheses" in problem
+
+
+@pytest.mark.parametrize(
+    "argument", ['float by = "1"', "int by = 1.5", "str by = 1", "int[] by = 1"]
+)
+def test_syntax_only_refuses_a_literal_of_another_type(check, argument):
+    (problem,) = check(SPEC.replace("float by = 1.0f", argument), "--syntax-only")
+    assert problem.startswith("ops.yaml:3: error: the default of 'by' is not a valid")
+
+
 def test_all_mistakes_are_reported_together(check):
     problems = check(SPEC.replace("by > 0", "bye > 0").replace("like(out_grad)", "like(y)"))
     assert [problem.split(":")[1] for problem in problems] == ["7", "20"]
 
 
 def test_op_declared_twice(check):
-    assert check(SPEC * 2)[0] == "ops.yaml:23: error: 'shift' clashes with the op at ops.yaml:1"
+    for options in ([], ["--syntax-only"]):
+        first, _ = check(SPEC * 2, *options)
+        assert "ops.yaml:23: error: duplicate op 'shift', first declared at ops.yaml:1" in first
+
+
+def test_op_declared_in_two_files(check, tmp_path):
+    (tmp_path / "more.yaml").write_text(SPEC)
+    first, _ = check(SPEC, str(tmp_path / "more.yaml"))
+    assert "ops.yaml:1: error: duplicate op 'shift', first declared at more.yaml:1" in first
+
+
+def test_ops_that_would_share_a_class(check):
+    problems = check(SPEC + SPEC.replace("shift", "Shift"))
+    assert "'Shift' clashes with 'shift' at ops.yaml:1: both are 'Shift' in C++" in problems[0]
 
 
 @pytest.mark.parametrize(
@@ -128,48 +183,62 @@ def test_file_that_is_no_spec(check, data, message):
     assert message in check(data)[0]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_windows_files_mean_the_same(tmp_path, encoding):
-    path = tmp_path / "with space.yaml"
-    path.write_bytes(PLUGIN_SPEC.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
-    assert read_specs([path]) == read_specs([PLUGIN_SPEC])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        pytest.param(SPEC + "#" * 2**20, "limit of 1 MiB", id="size"),
+        pytest.param("[" * 100_000, "limit of 16 levels", id="nesting"),
+        pytest.param(
+            "- &a0 x\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(20)),
+            "limit of 16 levels",
+            id="nesting by aliases",
+        ),
+        pytest.param(
+            "- &a0 x\n" + "".join(f"- &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "aliases expand the file past the limit of 2 MiB",
+            id="alias bomb",
+        ),
+        pytest.param("- &a [*a]", "no finished value above is marked '&a'", id="cycle"),
+        pytest.param(SPEC + "  doc : " + "x" * 16385, "limit of 16384 characters", id="value"),
+        pytest.param(SPEC + "  optional : " + "x," * 257, "limit of 256 items", id="line"),
+        pytest.param(SPEC + f"  optional : [{'x,' * 257}]", "limit of 256 items", id="list"),
+        pytest.param(SPEC.replace("> 0", "> 0" + "+0" * 8000), "error: ", id="deep rule"),
+    ],
+)
+def test_oversized_input_is_refused(check, text, message):
+    (problem,) = check(text)
+    assert message in problem
 
 
-@settings(max_examples=300)
-@given(st.integers(0, 10**6), st.integers(0, 12), st.text("(){}[],:-=>\"' \n_x1", max_size=3))
-def test_any_edit_either_generates_valid_python_or_is_reported(tmp_path, at, removed, inserted):
-    text = PLUGIN_SPEC.read_text("utf-8")
-    at %= len(text)
-    (tmp_path / "ops.yaml").write_text(text[:at] + inserted + text[at + removed :], "utf-8")
-    try:
-        files = render(resolve_library(read_specs([tmp_path / "ops.yaml"])), "probe")
-    except SpecError as error:
-        lines = [problem.where.line for problem in error.problems]
-        assert 1 <= min(lines) <= max(lines) <= text.count("\n") + 4
-    else:
-        compile(files["ops.py"], "ops.py", "exec")
+def test_endless_and_missing_files_are_both_reported(tmp_path, capsys):
+    assert main(["check", "/dev/zero", str(tmp_path / "absent.yaml")]) == 1
+    report = capsys.readouterr().err
+    assert "/dev/zero:1: error: the file is over the limit" in report
+    assert "absent.yaml:1: error: cannot read the file" in report
 
 
-def test_generating_again_rewrites_only_what_changed(tmp_path):
-    spec, out = tmp_path / "ops.yaml", tmp_path / "out"
-
-    def generate(text):
-        spec.write_text(text)
-        assert main(["generate", str(spec), "-o", str(out)]) == 0
-        return {file.name: file.stat().st_mtime_ns for file in out.iterdir()}
-
-    before, after = generate(SPEC), generate(SPEC.replace("by > 0", "by > 1"))
-    assert {name for name in before if before[name] != after[name]} == {"infer_meta.cc"}
-
-
-def test_paddles_own_specs_parse():
-    specs = sorted((ROOT.parent / "shared" / "paddle-yaml").glob("*.yaml"))
-    if not specs:
-        pytest.skip("Paddle's specs are not beside the checkout")
-    assert len(read_specs(specs)) == 815
+@pytest.mark.parametrize(
+    ("name", "python", "cpp"),
+    [
+        ("on", "on", "on"),
+        ("no", "no", "no"),
+        ("lambda", "lambda_", "lambda"),
+        ("class", "class_", "class_"),
+        ("T", "T", "T_"),
+    ],
+)
+def test_keyword_is_a_name_everywhere(tmp_path, name, python, cpp):
+    keys = f"  arg_docs :\n    {name} : How far.\n  backward :"
+    (tmp_path / "ops.yaml").write_text(SPEC.replace("by", name).replace("  backward :", keys))
+    files = render(load_library([tmp_path / "ops.yaml"]), "probe")
+    function = ast.parse(files["ops.py"]).body[-1]
+    assert [argument.arg for argument in function.args.args] == ["x", "ys", python]
+    assert f"{python}: How far." in ast.get_docstring(function)
+    assert f"float {cpp}," in files["ops.h"]
+    assert f"if (!({cpp} > 0))" in files["infer_meta.cc"]
 
 
 def test_command_imports_neither_paddle_nor_the_ops():
-    script = "import sys, paddle_ext_codegen.cli\n"
+    script = "import sys\nfrom paddle_ext_codegen import builder, cli, generate\n"
     script += "assert not {'paddle', 'paddle_ext'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)

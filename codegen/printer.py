@@ -1,0 +1,113 @@
+"""Prints the model as a spec that reads back to an equal model. Comments and layout are lost."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import yaml
+
+from .model import Attribute, Data, Input, Like, Op, Output, Pair, Shaped, Signature, Table, Text
+
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+_UNFOLDED = 1 << 30
+
+
+def format_specs(ops: Iterable[Op]) -> str:
+    entries = [_entry(op) for op in ops]
+    return yaml.dump(entries, Dumper=_DUMPER, sort_keys=False, allow_unicode=True, width=_UNFOLDED)
+
+
+def format_signature(signature: Signature) -> str:
+    return f"{_arguments(signature)} -> {_outputs(signature)}"
+
+
+def format_rule(rule: Like | Shaped) -> str:
+    if isinstance(rule, Like):
+        return f"like({rule.input})"
+    return f"{rule.dtype}[{', '.join(map(str, rule.dims)) or '()'}]"
+
+
+def _entry(op: Op) -> dict[str, Any]:
+    meta, kernel, forward = op.infer_meta, op.kernel, op.forward
+    values = {
+        "backward_op" if forward else "op": op.name,
+        "doc": op.doc or None,
+        "forward": forward and f"{forward.name} {format_signature(forward.signature)}",
+        "args": _arguments(op.signature),
+        "arg_docs": _mapping(op.arg_docs),
+        "output": _outputs(op.signature),
+        "infer_meta.func": _text(meta.func),
+        "infer_meta.param": _list(meta.param),
+        "infer_meta.checks": [str(check) for check in meta.checks] or None,
+        "infer_meta.outputs": {rule.output: format_rule(rule) for rule in meta.outputs} or None,
+        "kernel.func": kernel and kernel.func.value,
+        "kernel.data_type": kernel and _text(kernel.data_type),
+        "kernel.dtypes": kernel and _words(kernel.dtypes),
+        "kernel.devices": kernel and _words(kernel.devices),
+        "kernel.host": kernel and _words(kernel.host),
+        "data_transform.skip_transform": _words(op.skip_transform),
+        "optional": _words(op.optional),
+        "intermediate": _words(op.intermediate),
+        "no_need_buffer": _words(op.no_need_buffer),
+        "inplace": ", ".join(f"({pair.key} -> {pair.value})" for pair in op.inplace) or None,
+        "backward": _text(op.backward),
+        "traits": _words(op.traits),
+        "legacy_names": _mapping(op.legacy_names),
+        "python.name": _text(op.python_name),
+        "python.positional": _list(op.positional),
+        **{setting.key: _plain(setting.value) for setting in op.unsupported},
+    }
+    entry: dict[str, Any] = {}
+    for path, value in values.items():
+        if value is not None:
+            section, _, key = path.rpartition(".")
+            (entry.setdefault(section, {}) if section else entry)[key] = value
+    return entry
+
+
+def _arguments(signature: Signature) -> str:
+    return f"({', '.join(map(_argument, signature.arguments))})"
+
+
+def _argument(argument: Input | Attribute) -> str:
+    if isinstance(argument, Input):
+        return f"Tensor{'[]' * argument.is_list} {argument.name}"
+    default = "" if argument.default is None else f" = {argument.default}"
+    return f"{argument.type} {argument.name}{default}"
+
+
+def _outputs(signature: Signature) -> str:
+    return ", ".join(map(_output, signature.outputs))
+
+
+def _output(output: Output) -> str:
+    kind = f"@{output.kind}" if output.kind else ""
+    size = f"{{{output.size}}}" if output.size else ""
+    return f"Tensor{'[]' * output.is_list}({output.name}{kind}){size}"
+
+
+def _text(text: Text | None) -> str | None:
+    return None if text is None else text.value
+
+
+def _list(texts: Sequence[Text] | None) -> list[str] | None:
+    return None if texts is None else [text.value for text in texts]
+
+
+def _words(texts: Sequence[Text]) -> str | list[str] | None:
+    """One line, as Paddle expects, unless it would be split differently."""
+    if all(re.fullmatch(r"[\w:]+", text.value) for text in texts):
+        return ", ".join(text.value for text in texts) or None
+    return _list(texts)
+
+
+def _mapping(pairs: Sequence[Pair]) -> dict[str, str] | None:
+    return {pair.key: pair.value for pair in pairs} or None
+
+
+def _plain(data: Data) -> object:
+    if isinstance(data, Table):
+        return {key: _plain(value) for key, value in data.fields}
+    return data if isinstance(data, str) else [_plain(item) for item in data]
