@@ -41,6 +41,12 @@ def _build(_: argparse.Namespace) -> int:
     return 0
 
 
+def _doctor(_: argparse.Namespace) -> int:
+    from .doctor import report
+
+    return 0 if report() else 1
+
+
 def _prefix(text: str) -> str:
     if not re.fullmatch(r"[a-z][a-z0-9_]*", text):
         raise argparse.ArgumentTypeError(f"'{text}' is not a lower-case identifier")
@@ -70,6 +76,9 @@ def _parser() -> argparse.ArgumentParser:
 
     build = commands.add_parser("build", help="compile paddle_ext for the installed Paddle")
     build.set_defaults(run=_build)
+
+    doctor = commands.add_parser("doctor", help="check this machine, and say how to mend it")
+    doctor.set_defaults(run=_doctor)
     return parser
 
 

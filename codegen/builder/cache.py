@@ -39,14 +39,19 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddle_ext"
 
 
+def find_build(paddle: Paddle) -> Path | None:
+    key = build_key(paddle)
+    folders = (sources.GENERATOR / sources.PREBUILT / key, cache_root() / key)
+    return next((folder for folder in folders if folder.is_dir()), None)
+
+
 def ensure_built() -> Path:
     """The folder with the binaries for the installed Paddle, compiled now if there is none."""
     paddle = find_paddle()
+    if folder := find_build(paddle):
+        return folder
     key = build_key(paddle)
     target = cache_root() / key
-    for folder in (sources.GENERATOR / sources.PREBUILT / key, target):
-        if folder.is_dir():
-            return folder
     try:
         with _locked(target.with_name(f"{key}.lock")):
             if not target.is_dir():

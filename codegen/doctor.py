@@ -1,0 +1,247 @@
+"""`paddle-ext doctor`: what paddle_ext needs of this machine, and how to mend what is wrong."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from .builder import BuildError, find_paddle
+from .builder.cache import cache_root, find_build
+from .builder.environment import Paddle, find_compiler, find_nvcc, find_python_headers, find_tool
+
+_CPU_INFO = Path("/proc/cpuinfo")
+_SHARED_FOLDER = Path("/dev/shm")
+_SHARED_BYTES_PER_RANK = 256 << 10
+_USUAL_RANKS = 8
+_OLDEST_CUDA = (11, 8)
+_OLDEST_GPU = (7, 5)
+_TIMEOUT_S = 120
+
+# Loads the binaries by their paths, because importing paddle_ext may compile.
+_LIST_OPS = """
+import sys
+import paddle
+sys.path.insert(0, sys.argv[1])
+import _native
+for name in sorted(_native.load_library(sys.argv[1] + "/libext_ops.so")):
+    print("op:", name)
+"""
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warning", "error"]
+    fact: str
+    fix: str = ""
+
+
+class _CommandError(Exception):
+    """A program could not run, or failed."""
+
+
+def report() -> bool:
+    """Prints each finding as it is made. False if any is an error."""
+    healthy = True
+    for topic, finding in _examine():
+        print(_paragraph(f"{finding.level:<8} {topic:<14} ", finding.fact), flush=True)
+        if finding.fix:
+            print(_paragraph(f"{'':<8} {'  fix:':<14} ", finding.fix), flush=True)
+        healthy &= finding.level != "error"
+    return healthy
+
+
+def _paragraph(head: str, text: str) -> str:
+    indent = " " * len(head)
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    return textwrap.fill(
+        text,
+        width,
+        initial_indent=head,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _examine() -> Iterator[tuple[str, Finding]]:
+    paddle = None
+    try:
+        paddle = find_paddle()
+    except (BuildError, OSError) as failure:
+        found = _from_failure(failure, "Reinstall Paddle.")
+    else:
+        found = _paddle(paddle)
+    yield "Paddle", found
+    # Without a Paddle that imports, no build can be loaded.
+    usable = paddle if found.level == "ok" else None
+    checks: dict[str, Callable[[], Finding]] = {
+        "Compiler": _compiler,
+        "Build tools": _build_tools,
+        "CUDA": lambda: _cuda(paddle),
+        "Vector level": _vector_level,
+        "Shared memory": _shared_memory,
+        "Registered ops": lambda: _registered_ops(usable),
+    }
+    for topic, check in checks.items():
+        try:
+            yield topic, check()
+        except (BuildError, OSError, ValueError) as failure:
+            yield topic, _from_failure(failure, "Check this tool's settings and permissions.")
+
+
+def _from_failure(failure: Exception, fallback: str) -> Finding:
+    """A BuildError's first sentence is the fault, and the rest is the fix."""
+    fact, _, fix = str(failure).partition(". ")
+    return Finding("error", fact.rstrip("."), fix or fallback)
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        result = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_S,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise _CommandError(f"no answer in {_TIMEOUT_S} s") from None
+    except OSError as failure:
+        raise _CommandError(failure.strerror) from None
+    if result.returncode != 0:
+        last_line = (result.stderr or result.stdout).strip().rpartition("\n")[2]
+        raise _CommandError(f"{last_line} (exit status {result.returncode})".strip())
+    return result.stdout
+
+
+def _run_python(script: str, *arguments: str) -> str:
+    """In another process, which may crash. The current folder must not shadow a package."""
+    prelude = "import sys; sys.path[:] = filter(None, sys.path)\n"
+    return _run([sys.executable, "-c", prelude + script, *arguments])
+
+
+def _paddle(paddle: Paddle) -> Finding:
+    fact = f"{paddle.version} in {paddle.root}, on Python {platform.python_version()}"
+    try:
+        _run_python("import paddle")
+    except _CommandError as failure:
+        fix = "Install what that names, or reinstall Paddle with `pip install --force-reinstall`."
+        return Finding("error", f"{fact}, cannot be imported: {failure}", fix)
+    return Finding("ok", fact)
+
+
+def _compiler() -> Finding:
+    command = find_compiler()
+    try:
+        version = _run([*shlex.split(command), "--version"]).partition("\n")[0]
+    except _CommandError as failure:
+        fix = "Reinstall it, or name another C++17 compiler in CXX."
+        return Finding("error", f"`{command} --version` failed: {failure}", fix)
+    return Finding("ok", version or command)
+
+
+def _build_tools() -> Finding:
+    found = [find_tool("cmake"), find_tool("ninja"), str(find_python_headers() / "Python.h")]
+    return Finding("ok", ", ".join(found))
+
+
+def _gpus() -> list[tuple[str, tuple[int, int]]]:
+    """Each GPU's name and compute capability. None is visible without a working driver."""
+    try:
+        table = _run(["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"])
+    except _CommandError:
+        return []
+    rows = re.findall(r"^(.+), (\d+)\.(\d+)$", table, re.MULTILINE)
+    return [(name, (int(major), int(minor))) for name, major, minor in rows]
+
+
+def _cuda(paddle: Paddle | None) -> Finding:
+    gpus = _gpus()
+    devices = ", ".join(f"{name} (sm_{a}{b})" for name, (a, b) in gpus) or "no GPU is visible"
+    if paddle is None or not paddle.with_gpu:
+        if not gpus:
+            return Finding("ok", f"not used: {devices}")
+        fix = "Install paddlepaddle-gpu from Paddle's package index, and unset PADDLE_EXT_GPU."
+        return Finding("warning", f"only the CPU kernels are built, which leaves {devices}", fix)
+
+    nvcc = find_nvcc()
+    toolkit = "Install the CUDA toolkit, {}.{} or newer, and name its nvcc in CUDACXX."
+    toolkit = toolkit.format(*_OLDEST_CUDA)
+    try:
+        command = [nvcc] if Path(nvcc).is_file() else shlex.split(nvcc)
+        release = re.search(r"release (\d+)\.(\d+)", _run([*command, "--version"]))
+    except _CommandError as failure:
+        return Finding("error", f"`{nvcc} --version` failed: {failure}", toolkit)
+    fact = f"{nvcc}, {release[0] if release else 'of no known release'}; {devices}"
+    if release is None or (int(release[1]), int(release[2])) < _OLDEST_CUDA:
+        return Finding("error", fact, toolkit)
+    if not gpus:
+        fix = "Install NVIDIA's driver, and check `nvidia-smi`. A container needs `--gpus all`."
+        return Finding("warning", fact, fix)
+    if any(capability < _OLDEST_GPU for _, capability in gpus):
+        fix = "Use GPUs of sm_{}{} or newer, or set PADDLE_EXT_GPU=0.".format(*_OLDEST_GPU)
+        return Finding("warning", fact, fix)
+    return Finding("ok", fact)
+
+
+def _vector_level() -> Finding:
+    """The choice that BestVectorLevel makes in kernels/cpu/machine.cc."""
+    if platform.machine() != "x86_64":
+        return Finding("ok", f"baseline, the only level on {platform.machine()}")
+    flags = _CPU_INFO.read_text().split()
+    for flag, level in (("avx512f", "AVX-512"), ("avx2", "AVX2")):
+        if flag in flags:
+            return Finding("ok", level)
+    fix = "Use a CPU with AVX2. In a virtual machine, pass the host's CPU features through."
+    return Finding("warning", "baseline: without AVX2, the CPU kernels are slower", fix)
+
+
+def _shared_memory() -> Finding:
+    try:
+        with tempfile.TemporaryFile(dir=_SHARED_FOLDER) as file:
+            os.posix_fallocate(file.fileno(), 0, _USUAL_RANKS * _SHARED_BYTES_PER_RANK)
+    except OSError as failure:
+        return Finding(
+            "warning",
+            f"cannot reserve room for {_USUAL_RANKS} ranks in {_SHARED_FOLDER} "
+            f"({failure.strerror}), so collectives may take a slower route",
+            f"Mount a writable tmpfs there, with {_SHARED_BYTES_PER_RANK >> 10} KiB free for each "
+            "rank of each group. In Docker, pass `--shm-size=64m`.",
+        )
+    free = shutil.disk_usage(_SHARED_FOLDER).free
+    return Finding("ok", f"{free >> 20} MiB free in {_SHARED_FOLDER}")
+
+
+def _registered_ops(paddle: Paddle | None) -> Finding:
+    if paddle is None:
+        return Finding(
+            "warning", "none without Paddle", "Mend Paddle, then run `paddle-ext build`."
+        )
+    build = find_build(paddle)
+    if build is None:
+        cache = cache_root()
+        nearest = next(folder for folder in (cache, *cache.parents) if os.path.lexists(folder))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            fix = "Set PADDLE_EXT_CACHE to a folder that you can write to."
+            return Finding("error", f"none: there is no build, and {cache} cannot hold one", fix)
+        fix = "Run `paddle-ext build`, or let the first `import paddle_ext` compile."
+        return Finding("warning", "none: paddle_ext is not built for this Paddle yet", fix)
+    try:
+        names = re.findall(r"^op: (\w+)$", _run_python(_LIST_OPS, str(build)), re.MULTILINE)
+    except _CommandError as failure:
+        fix = f"Delete {build}, then run `paddle-ext build`."
+        return Finding("error", f"the build cannot be loaded: {failure}", fix)
+    return Finding("ok", f"{len(names)}, from {build}: {', '.join(names)}")
