@@ -157,6 +157,8 @@ class _Composer:
             return error(where, _TOO_DEEP)
         if "\t" in where.source[: where.column + 1]:
             fix = "indent with spaces, not tabs"
+        elif where.source.startswith("```"):
+            fix = "remove this Markdown fence"
         elif "simple key" in context:
             fix = "write `key : value`, or indent a line that continues a value"
         elif opened:

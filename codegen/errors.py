@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+MAX_PROBLEMS = 10_000
 _EXCERPT_WIDTH = 100
 _QUOTE_WIDTH = 60
 _MOST_CHOICES = 40
@@ -71,6 +73,11 @@ class Problems:
         except SpecError as failure:
             self.found += failure.problems
 
+    def stop_if_too_many(self, where: Location) -> None:
+        if len(self.found) >= MAX_PROBLEMS:
+            self.add(where, f"stopped at the limit of {MAX_PROBLEMS} mistakes; mend those first")
+            self.raise_if_any()
+
     def raise_if_any(self) -> None:
         if self.found:
             raise SpecError(*self.found)
@@ -90,7 +97,14 @@ def quote(text: str) -> str:
 
 
 def closest(name: str, known: Iterable[str]) -> str | None:
-    matches = difflib.get_close_matches(name[:_QUOTE_WIDTH], sorted(known), n=1)
+    """Comparing is slow, so of very many names only the neighbours in the alphabet are tried."""
+    choices = sorted(known)
+    first = max(
+        0, min(bisect.bisect(choices, name) - _MOST_CHOICES // 2, len(choices) - _MOST_CHOICES)
+    )
+    matches = difflib.get_close_matches(
+        name[:_QUOTE_WIDTH], choices[first : first + _MOST_CHOICES], n=1
+    )
     return matches[0] if matches else None
 
 

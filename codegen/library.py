@@ -51,6 +51,7 @@ def _resolve(reading: Reading) -> Library:
     specs: dict[str, model.Op] = {}
     ops: dict[str, Op] = {}
     for spec in reading.ops:
+        problems.stop_if_too_many(spec.where)
         if (first := specs.setdefault(spec.name, spec)) is not spec:
             problems.add(spec.where, duplicate_op(spec.name, first.where))
         with problems.collecting():
@@ -71,6 +72,7 @@ def _check_links(specs: dict[str, model.Op], is_whole: bool, problems: Problems)
     by_backward = {spec.backward.value: spec.name for spec in specs.values() if spec.backward}
     by_forward = {spec.forward.name: spec.name for spec in specs.values() if spec.forward}
     for spec in specs.values():
+        problems.stop_if_too_many(spec.where)
         if (name := spec.backward) and spec.forward:
             problems.add(
                 name.where, "the backward of a backward op is not supported; remove 'backward'"

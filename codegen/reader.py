@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from . import document, grammar, rules
-from .errors import Location, Problems, closest, error, quote, unknown
+from .errors import Location, Problems, SpecError, closest, error, quote, unknown
 from .model import InferMeta, Kernel, Like, Op, Pair, Setting, Shaped, Signature, Text
 from .nodes import Node, Scalar
 
@@ -55,22 +56,30 @@ class Reading:
     problems: Problems = field(default_factory=Problems)
     is_whole: bool = True  # otherwise, an op that seems to be missing may be one that we skipped
 
+    @contextmanager
+    def skipping_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except SpecError as failure:
+            self.problems.found += failure.problems
+            self.is_whole = False
+
 
 def read(paths: Iterable[Path]) -> Reading:
     reading = Reading()
-    unreadable = Problems()
     for path in paths:
-        with unreadable.collecting():
-            seen: dict[str, Location] = {}
-            for entry in document.load(path).items():
-                with unreadable.collecting():
-                    op = _read_op(entry, reading.problems)
-                    if op.name in seen:
-                        reading.problems.add(op.where, duplicate_op(op.name, seen[op.name]))
-                    seen.setdefault(op.name, op.where)
-                    reading.ops.append(op)
-    reading.problems.found += unreadable.found
-    reading.is_whole = not unreadable.found
+        entries: list[Node] = []
+        with reading.skipping_on_error():
+            entries = document.load(path).items()
+        seen: dict[str, Location] = {}
+        for entry in entries:
+            reading.problems.stop_if_too_many(entry.where)
+            with reading.skipping_on_error():
+                op = _read_op(entry, reading.problems)
+                if op.name in seen:
+                    reading.problems.add(op.where, duplicate_op(op.name, seen[op.name]))
+                seen.setdefault(op.name, op.where)
+                reading.ops.append(op)
     return reading
 
 

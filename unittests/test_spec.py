@@ -7,6 +7,7 @@ import sys
 import pytest
 from support.specs import SPEC
 
+from paddle_ext_codegen import errors
 from paddle_ext_codegen.cli import main
 from paddle_ext_codegen.generate import render
 from paddle_ext_codegen.library import load_library
@@ -175,6 +176,7 @@ def test_ops_that_would_share_a_class(check):
     ("data", "message"),
     [
         (b"", "declares no op"),
+        (b"```yaml\n- op : x\n```", "remove this Markdown fence"),
         (b"op: x", "expected a list"),
         (b"#\n\xe9", "2: error: the file is not UTF-8"),
     ],
@@ -208,6 +210,13 @@ def test_file_that_is_no_spec(check, data, message):
 def test_oversized_input_is_refused(check, text, message):
     (problem,) = check(text)
     assert message in problem
+
+
+def test_report_ends_at_its_limit(check, monkeypatch):
+    monkeypatch.setattr(errors, "MAX_PROBLEMS", 5)
+    problems = check("- stray\n" * 20)
+    assert len(problems) == 6
+    assert problems[-1].startswith("ops.yaml:6: error: stopped at the limit of 5 mistakes")
 
 
 def test_endless_and_missing_files_are_both_reported(tmp_path, capsys):
