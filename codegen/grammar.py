@@ -11,14 +11,12 @@ from .document import limit_items
 from .errors import Location, Problems, closest, error, quote, unknown
 from .model import Attribute, Forward, Input, Output, Pair, Signature, Text
 from .nodes import Node, Scalar
-from .spelling import ATTRIBUTE_TYPES, UNSUPPORTED_ATTRIBUTE_TYPES, bad_default, cannot_convert
+from .spelling import TENSOR_TYPES, TYPES, bad_default, cannot_convert
 
 _Item = TypeVar("_Item")
 _Parsed = TypeVar("_Parsed")
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_TENSOR_TYPES = ("Tensor", "Tensor[]")
-_TYPES = frozenset({*_TENSOR_TYPES, *ATTRIBUTE_TYPES, *UNSUPPORTED_ATTRIBUTE_TYPES})
 _BRACKETS = {"(": ")", "{": "}", "[": "]"}
 _TOKEN = re.compile(r'"(?:\\.|[^"\\])*("?)|[(){}\[\],]', re.DOTALL)
 
@@ -161,15 +159,15 @@ def arguments(node: Node, mended: Problems) -> tuple[tuple[Input, ...], tuple[At
     return _arguments(_Piece.whole(node), mended)
 
 
-def outputs(node: Node) -> tuple[Output, ...]:
-    return each(_output, _Piece.whole(node).split())
+def outputs(node: Node, mended: Problems) -> tuple[Output, ...]:
+    return each(partial(_output, mended), _Piece.whole(node).split())
 
 
 def forward(node: Node, mended: Problems) -> Forward:
     piece = _Piece.whole(node)
     match = piece.match(_FORWARD)
     inputs, attributes = _arguments(piece.cut(*match.span(2)), mended)
-    results = each(_output, piece.cut(*match.span(3)).split())
+    results = each(partial(_output, mended), piece.cut(*match.span(3)).split())
     return Forward(piece.where, match[1], Signature(inputs, attributes, results))
 
 
@@ -182,7 +180,7 @@ def _arguments(piece: _Piece, mended: Problems) -> tuple[tuple[Input, ...], tupl
             attributes.append(argument)
             continue
         inputs.append(argument)
-        if attributes:
+        if attributes and attributes[0].type in TYPES:
             mended.add(
                 argument.where,
                 f"tensor '{argument.name}' must come before the attributes; "
@@ -194,13 +192,11 @@ def _arguments(piece: _Piece, mended: Problems) -> tuple[tuple[Input, ...], tupl
 def _argument(mended: Problems, piece: _Piece) -> Input | Attribute:
     spelled_type, argument, default = piece.match(_ARGUMENT).groups()
     type_name, where = "".join(spelled_type.split()), piece.where
-    if type_name not in _TYPES:
-        message = unknown("type", type_name, _TYPES)
-        if (guess := closest(type_name, _TYPES)) is None:
-            raise error(where, message)
-        mended.add(where, message)
-        type_name, default = guess, None
-    if type_name in _TENSOR_TYPES:
+    if type_name not in TYPES:
+        mended.add(where, unknown("type", type_name, TYPES))
+        guess = "Tensor" if "tensor" in type_name.lower() else type_name
+        type_name, default = closest(type_name, TYPES) or guess, None
+    if type_name in TENSOR_TYPES:
         if default is not None:
             mended.add(where, f"tensor '{argument}' takes no default; list it in `optional`")
         return Input(where, argument, type_name.endswith("[]"))
@@ -209,9 +205,9 @@ def _argument(mended: Problems, piece: _Piece) -> Input | Attribute:
     return Attribute(where, argument, type_name, default)
 
 
-def _output(piece: _Piece) -> Output:
+def _output(mended: Problems, piece: _Piece) -> Output:
     spelled_type, output, kind, size = piece.match(_OUTPUT).groups()
     type_name = "".join(spelled_type.split())
-    if type_name not in _TENSOR_TYPES:
-        raise error(piece.where, unknown("output type", type_name, _TENSOR_TYPES))
-    return Output(piece.where, output or "out", type_name != "Tensor", size and size.strip(), kind)
+    if type_name not in TENSOR_TYPES:
+        mended.add(piece.where, unknown("output type", type_name, TENSOR_TYPES))
+    return Output(piece.where, output or "out", "[" in type_name, size and size.strip(), kind)

@@ -129,7 +129,7 @@ def _check_pair(
                 _check_tensor(forward, tensor, known)
     types = {attribute.name: attribute.type for attribute in forward.signature.attributes}
     for wanted in backward.signature.attributes:
-        if (actual := types.get(wanted.name)) != wanted.type:
+        if _family(actual := types.get(wanted.name, "")) != _family(wanted.type):
             fix = f"write `{actual} {wanted.name}`" if actual else "add it there, or remove it here"
             problems.add(
                 wanted.where,
@@ -195,8 +195,16 @@ def _slot(op: Op, source: Source) -> Slot:
     return (op.inputs if source.kind == "Input" else op.outputs)[source.index]
 
 
+def _family(type_name: str) -> str:
+    """Paddle's backward entries write Scalar for the forward op's Scalar(int)."""
+    return type_name.partition("(")[0]
+
+
 def _outline(signature: model.Signature) -> str:
     """The signature without defaults and sizes, which a backward entry need not repeat."""
-    attributes = tuple(replace(attribute, default=None) for attribute in signature.attributes)
+    attributes = tuple(
+        replace(attribute, type=_family(attribute.type), default=None)
+        for attribute in signature.attributes
+    )
     outputs = tuple(replace(output, size=None) for output in signature.outputs)
     return format_signature(model.Signature(signature.inputs, attributes, outputs))

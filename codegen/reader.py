@@ -123,7 +123,7 @@ def _unknown_key(key: str, known: Collection[str]) -> str:
 
 
 class _Section:
-    """A value that cannot be parsed reads as absent, and its problems go to `fatal`."""
+    """Problems go to `mended` if the op can be checked in spite of them, or else to `fatal`."""
 
     def __init__(self, name: str, node: Node | None, mended: Problems, fatal: Problems) -> None:
         self.mended = mended
@@ -160,7 +160,7 @@ class _Section:
     def unsupported(self) -> Iterator[Setting]:
         for key, parse in _PADDLE_KEYS[self._name].items():
             if node := self._fields.get(key):
-                with self._fatal.collecting():
+                with self.mended.collecting():
                     parse(node)
                     yield Setting(node.where, f"{self._name}.{key}".lstrip("."), node.data())
 
@@ -178,7 +178,7 @@ def _read_op(node: Node, mended: Problems) -> Op:
         )
     name = entry.required("backward_op" if is_backward else "op", grammar.name, "name")
     arguments = entry.required("args", lambda args: grammar.arguments(args, mended), "(Tensor x)")
-    outputs = entry.required("output", grammar.outputs, "Tensor(out)")
+    outputs = entry.required("output", lambda line: grammar.outputs(line, mended), "Tensor(out)")
     signature = Signature(*(arguments or ((), ())), outputs or ())
     forward = None
     if is_backward:
@@ -217,13 +217,14 @@ def _infer_meta(section: _Section) -> InferMeta:
         stated = _fields(node, None, section.mended)
         return grammar.each(lambda name: rules.output_rule(name, stated[name].text()), stated)
 
-    checks = section.get(
-        "checks", lambda node: grammar.each(lambda item: rules.check(item.text()), node.items())
-    )
+    checks = []
+    for item in section.get("checks", lambda node: node.items()) or ():
+        with section.mended.collecting():  # nothing depends on a check
+            checks.append(rules.check(item.text()))
     return InferMeta(
         func=section.get("func", grammar.function),
         param=section.get("param", grammar.words),
-        checks=checks or (),
+        checks=tuple(checks),
         outputs=section.get("outputs", outputs) or (),
     )
 

@@ -10,7 +10,7 @@ from . import model
 from .errors import Location, Problems, error, quote, unknown
 from .grammar import NAME
 from .rule_checks import check_rules
-from .spelling import ATTRIBUTE_TYPES, DTYPES, AttributeType, Scalar, bad_default
+from .spelling import ATTRIBUTE_TYPES, DTYPES, TYPES, AttributeType, Scalar, bad_default
 
 SIDE_EFFECT = "pir::SideEffectTrait"
 FORWARD_ONLY = "paddle::dialect::ForwardOnlyTrait"
@@ -312,6 +312,8 @@ def _output(spec: model.Op, tensor: model.Output) -> Slot:
 
 def _attribute(attribute: model.Attribute) -> Attribute:
     where, name, default = attribute.where, attribute.name, attribute.default
+    if attribute.type not in TYPES:  # which the reader has said, in the same words
+        raise error(where, unknown("type", attribute.type, TYPES))
     if attribute.type not in ATTRIBUTE_TYPES:
         fix = f"use one of: {', '.join(ATTRIBUTE_TYPES)}"
         raise error(where, _unsupported(f"type '{attribute.type}'", fix))

@@ -99,6 +99,8 @@ UNSUPPORTED_ATTRIBUTE_TYPES = frozenset(
     + ["bool[]", "double[]"]
     + [f"Scalar({element})" for element in ("bool", "int", "int64_t", "float", "double")]
 )
+TENSOR_TYPES = ("Tensor", "Tensor[]")
+TYPES = frozenset({*TENSOR_TYPES, *ATTRIBUTE_TYPES, *UNSUPPORTED_ATTRIBUTE_TYPES})
 
 
 def cannot_convert(default: str, type_name: str) -> bool:

@@ -137,6 +137,19 @@ def test_mistakes_of_every_stage_are_reported_together_and_once(check):
     assert lines == [3, 7, 10, 15, 16, 23, 24, 26, 26, 27]
 
 
+def test_unknown_type_and_bad_rule_hide_nothing_in_their_op(check):
+    text = SPEC.replace("ys,\n    float by", "ys,\n    quaternion q, float by")
+    text = text.replace("by > 0", "by >").replace("ys, float by)", "ys, quaternion q, float by)")
+    problems = check(text.replace("  backward :", "  inplace : (x -> z)\n  backward :"))
+    assert [int(problem.split(":")[1]) for problem in problems] == [3, 7, 12, 16]
+
+
+def test_backward_may_leave_out_a_scalars_element_type(check):
+    text = SPEC.replace("float by =", "Scalar(float) by =").replace("float by)", "Scalar by)")
+    assert [problem for problem in check(text) if "disagrees" in problem] == []
+    assert any("disagrees" in problem for problem in check(text.replace("Scalar by", "int by")))
+
+
 def test_unreadable_op_is_not_also_missing(check):
     (problem,) = check(SPEC.replace("(Tensor out_grad)", "Tensor out_grad"))
     assert "expected arguments in parentheses" in problem
