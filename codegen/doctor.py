@@ -79,7 +79,7 @@ def _examine() -> Iterator[tuple[str, Finding]]:
     try:
         paddle = find_paddle()
     except (BuildError, OSError) as failure:
-        found = _from_failure(failure, "Reinstall Paddle.")
+        found = _from_failure(failure)
     else:
         found = _paddle(paddle)
     yield "Paddle", found
@@ -97,13 +97,13 @@ def _examine() -> Iterator[tuple[str, Finding]]:
         try:
             yield topic, check()
         except (BuildError, OSError, ValueError) as failure:
-            yield topic, _from_failure(failure, "Check this tool's settings and permissions.")
+            yield topic, _from_failure(failure)
 
 
-def _from_failure(failure: Exception, fallback: str) -> Finding:
+def _from_failure(failure: Exception) -> Finding:
     """A BuildError's first sentence is the fault, and the rest is the fix."""
     fact, _, fix = str(failure).partition(". ")
-    return Finding("error", fact.rstrip("."), fix or fallback)
+    return Finding("error", fact.rstrip("."), fix or "Mend that, then run this again.")
 
 
 def _run(command: Sequence[str]) -> str:
