@@ -42,6 +42,7 @@ class CpuDevice final : public Device {
     return GroupCommunicator(group_id)->Explain(call, reason);
   }
   void FinishCollectives() override {}
+  void LeaveGroups() override {}  // its peers watch the process
 
   std::unique_ptr<lamb::Backend> MakeLambBackend(const lamb::Problem& problem) override {
     return cpu::MakeLambBackend(problem);

@@ -47,6 +47,8 @@ class Device {
   virtual comm::Route Explain(int group_id, const comm::Collective& call, std::string* reason) = 0;
   // Waits for the collectives that are queued, and throws if one has failed.
   virtual void FinishCollectives() = 0;
+  // Likewise, and tells the peers that this rank has left. For the end of the process.
+  virtual void LeaveGroups() = 0;
 
   // For one step, during which this device must live.
   virtual std::unique_ptr<lamb::Backend> MakeLambBackend(const lamb::Problem& problem) = 0;

@@ -19,6 +19,13 @@ def test_two_ranks(tmp_path):
     assert_passed(*run_on_ranks(2, tmp_path, "collective_values.py", second))
 
 
+@pytest.mark.skipif(not ON_GPU, reason="on the CPU, the call itself raises")
+def test_a_fault_that_nobody_has_seen_fails_the_job(tmp_path):
+    status, logs = run_on_ranks(2, tmp_path, "unseen_fault.py")
+    assert status != 0
+    assert any("paddle_ext: a collective failed" in log and "[2, 3]" in log for log in logs), logs
+
+
 @ON_HOST
 def test_three_ranks(tmp_path):
     files = [f"collective_{name}.py" for name in ("values", "graphs", "stress", "faults")]

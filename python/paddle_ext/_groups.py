@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
+import os
+import sys
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -69,3 +73,21 @@ def _define(group_id: int, parent: Group, places: Sequence[int]) -> None:
         manager.set_device_id(gpu)
         rank = members.index(dist.get_rank())
         manager.create_nccl_comm_context(store, f"{group_id}/paddle_ext", rank, len(members))
+        _leave_at_exit(gpu, os.getpid())
+
+
+@functools.cache
+def _leave_at_exit(gpu: int, pid: int) -> None:
+    """Queued work may still be needed by a peer, and a fault in it must not pass for success."""
+
+    def leave() -> None:
+        if os.getpid() != pid:
+            return
+        try:
+            _native.leave_groups(gpu)
+        except RuntimeError as error:
+            print(f"paddle_ext: a collective failed: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)  # the only way for an exit handler to set the status
+
+    atexit.register(leave)

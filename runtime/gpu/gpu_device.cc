@@ -1,3 +1,4 @@
+#include <exception>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -35,6 +36,13 @@ struct Registry {
 LambWatch& WatchOf(const lamb::Problem& problem) {
   const std::scoped_lock lock(Registry::Instance().mutex);
   return Registry::Instance().watches[problem.step];
+}
+
+std::vector<gpu::GpuGroup*> AllGroups() {
+  const std::scoped_lock lock(Registry::Instance().mutex);
+  std::vector<gpu::GpuGroup*> groups;
+  for (auto& [id, group] : Registry::Instance().groups) groups.push_back(&group);
+  return groups;
 }
 
 class GpuDevice final : public Device {
@@ -80,14 +88,20 @@ class GpuDevice final : public Device {
 
   void FinishCollectives() override {
     // A failure is reported once, so that what is left can still be read.
-    std::vector<gpu::GpuGroup*> groups;
-    {
-      const std::scoped_lock lock(Registry::Instance().mutex);
-      for (auto& [id, group] : Registry::Instance().groups) groups.push_back(&group);
-    }
-    for (gpu::GpuGroup* group : groups) {
+    for (gpu::GpuGroup* group : AllGroups()) {
       if (!group->HasGivenUp()) group->Synchronize();
     }
+  }
+  void LeaveGroups() override {
+    std::exception_ptr failure;
+    for (gpu::GpuGroup* group : AllGroups()) {
+      try {
+        group->Close();
+      } catch (...) {
+        failure = failure ? failure : std::current_exception();
+      }
+    }
+    if (failure) std::rethrow_exception(failure);
   }
 
   std::unique_ptr<lamb::Backend> MakeLambBackend(const lamb::Problem& problem) override {

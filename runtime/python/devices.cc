@@ -71,6 +71,8 @@ void BindDevices(py::module_* module) {
   module->def("explain_route", ExplainRoute);
   module->def("finish_collectives",
               [](Gpu gpu) { OnDevice(gpu, [](Device& device) { device.FinishCollectives(); }); });
+  module->def("leave_groups",
+              [](Gpu gpu) { OnDevice(gpu, [](Device& device) { device.LeaveGroups(); }); });
   module->def("set_timeout", [&](double seconds) { settings.timeout_seconds = seconds; });
   module->def("force_route", [&](const std::optional<std::string>& name) {
     settings.forced_route = name ? std::optional(comm::ParseRoute(*name)) : std::nullopt;

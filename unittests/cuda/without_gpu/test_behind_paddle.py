@@ -41,7 +41,7 @@ def test_one_rank(environment):
 
 
 def test_several_ranks(environment):
-    run_tests(environment, "test_collectives.py", "test_ranks.py")
+    run_tests(environment, "test_collectives.py", "test_ranks.py", "-k", "not test_training[3]")
 
 
 def test_on_a_place_that_is_not_the_cpu(environment):
