@@ -53,7 +53,7 @@ class GpuGroup final : public Communicator {
   bool HasGivenUp() const { return closed_ || !failure_.empty(); }
   // Waits for the group's calls. Unlike CUDA's own wait, it can be interrupted.
   void Synchronize();
-  // Waits as Synchronize does, tells the peers that this rank has left, and ends the group's
+  // Waits as Synchronize does, tells the peers that this rank has left, and stops the group's
   // thread. Then it throws any failure that has not been thrown yet. It may be repeated, and any
   // device may be current. All other calls are refused afterwards.
   void Close();

@@ -19,6 +19,11 @@ std::string DescribeIfOverdue(Clock::time_point since, const comm::Settings& set
 Watchdog::Watchdog(Vendor* vendor, Report* report, const comm::Settings* settings)
     : vendor_(vendor), report_(report), settings_(settings), thread_([this] { Watch(); }) {}
 
+Watchdog::~Watchdog() {
+  Stop();
+  thread_.join();
+}
+
 template <typename Call>
 void Watchdog::Pass(const Call& call) {
   {
@@ -40,7 +45,7 @@ void Watchdog::Pass(const Call& call) {
 bool Watchdog::EndCall() {
   const std::scoped_lock lock(mutex_);
   host_entered_.reset();
-  if (cancelled_) wake_.notify_one();
+  if (cancelled_) wake_.notify_all();
   return cancelled_;
 }
 
@@ -73,33 +78,39 @@ std::string Watchdog::AsyncError() {
 void Watchdog::Abort() noexcept {
   {
     const std::scoped_lock lock(mutex_);
-    cancelled_ = true;
+    Cancel();
   }
   Stop();
 }
 
 void Watchdog::Stop() noexcept {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  wake_.notify_one();
-  if (thread_.joinable()) thread_.join();
+  std::unique_lock lock(mutex_);
+  if (std::exchange(stopping_, true)) return;
+  wake_.notify_all();
+  wake_.wait_for(lock, kGrace, [&] { return stopped_; });
+}
+
+// Before the vendor's abort, which leaves garbage to spoil and waits for our kernels to end.
+void Watchdog::Cancel() {
+  cancelled_ = true;
+  report_->Cancel();
 }
 
 void Watchdog::Watch() {
   std::unique_lock lock(mutex_);
   while (!cancelled_ && !wake_.wait_for(lock, comm::kTick, [&] { return stopping_; })) {
     if (!report_->failed()) error_ = Inspect();
-    cancelled_ = report_->failed() || !error_.empty();
+    if (report_->failed() || !error_.empty()) Cancel();
   }
-  if (!cancelled_) return;
-  // First: the abort leaves garbage to spoil, and waits for our kernels to end.
-  report_->Cancel();
-  // Aborting frees what a running call uses, so only a call that is blocked is aborted.
-  wake_.wait_for(lock, kGrace, [&] { return !host_entered_; });
-  lock.unlock();
-  vendor_->Abort();
+  if (cancelled_) {
+    // Aborting frees what a running call uses, so only a call that is blocked is aborted.
+    wake_.wait_for(lock, kGrace, [&] { return !host_entered_; });
+    lock.unlock();
+    vendor_->Abort();
+    lock.lock();
+  }
+  stopped_ = true;
+  wake_.notify_all();
 }
 
 // An idle vendor is not asked: a peer that has finished and gone is no error.

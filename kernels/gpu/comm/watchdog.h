@@ -29,7 +29,7 @@ std::string DescribeIfOverdue(comm::Clock::time_point since, const comm::Setting
 class Watchdog final : public Vendor {
  public:
   Watchdog(Vendor* vendor, Report* report, const comm::Settings* settings);
-  ~Watchdog() override { Stop(); }
+  ~Watchdog() override;
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
@@ -47,13 +47,15 @@ class Watchdog final : public Vendor {
   std::string AsyncError() override;
   // For a failure that the caller has found. It may be repeated.
   void Abort() noexcept override;
-  // Ends the thread. The vendor is aborted only if something has failed.
+  // Ends the watch. The vendor is aborted only if something has failed. Neither of these two waits
+  // longer than kGrace, as the vendor's abort may wait for the kernels of another group.
   void Stop() noexcept;
 
  private:
   template <typename Call>
   void Pass(const Call& call);
   bool EndCall();
+  void Cancel();
   void Watch();
   std::string Inspect();
 
@@ -64,6 +66,7 @@ class Watchdog final : public Vendor {
   std::mutex mutex_;  // never held during a call that can block
   std::condition_variable wake_;
   bool stopping_ = false;
+  bool stopped_ = false;
   bool cancelled_ = false;
   std::string error_;
   std::optional<comm::Clock::time_point> host_entered_;

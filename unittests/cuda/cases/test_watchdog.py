@@ -1,5 +1,6 @@
 """When the host gives up, every wait ends, and no output is left looking good."""
 
+import harness
 import numpy as np
 import pytest
 from support.gpu.calls import all_reduce, call_of
@@ -63,14 +64,33 @@ def test_an_interrupt_ends_a_kernel_that_waits_for_a_peer(on_ranks, route):
     on_ranks(2, interrupted_in_a_kernel, route)
 
 
+def slow_to_abort(rank):
+    group = connected(rank)
+    rank.settings.force("paddle")
+    rank.vendor.stuck = True
+    array = all_reduce(rank, group, ONES)
+    harness.hold_aborts(True)
+    try:
+        with pytest.raises(RuntimeError, match="interrupted while waiting for the other ranks"):
+            group.synchronize_unless(rank.settings, lambda: True)
+        group.close()
+    finally:
+        harness.hold_aborts(False)
+    assert np.isnan(array.read()).all()
+
+
+def test_an_abort_that_waits_for_another_groups_kernel_does_not_hold_the_caller(on_ranks):
+    on_ranks(1, slow_to_abort)
+
+
 def used_during_a_wait(rank):
     group, refusals = connected(rank), []
 
     def use_it():
         if not refusals:
-            with pytest.raises(RuntimeError, match="another collective is in progress") as refusal:
+            with pytest.raises(RuntimeError, match="another collective is in progress"):
                 group.run(call_of("all_reduce", ONES[:0]), 0, 0)
-            refusals.append(refusal.type)
+            refusals.append(True)
             rank.barrier()
         return False
 

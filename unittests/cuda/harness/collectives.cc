@@ -15,6 +15,19 @@ namespace {
 
 using comm::Collective;
 
+// Makes an abort last, as NCCL's does while any kernel runs.
+std::atomic<bool> aborts_are_held{false};
+
+// Ends the process after a minute, as the group might drop an exception.
+template <typename Condition>
+void SleepUntil(const Condition& condition) {
+  const auto limit = comm::Clock::now() + std::chrono::minutes(1);
+  while (!condition()) {
+    if (comm::Clock::now() > limit) std::terminate();
+    std::this_thread::sleep_for(comm::kTick);
+  }
+}
+
 // Forwards to a Python object. If that is `stuck`, a call hangs the stream until it is aborted, as
 // NCCL does when its peers make another call or none. It may also have a `fault`:
 // - "late_error": the same, and AsyncError reports it.
@@ -43,7 +56,10 @@ class PythonVendor final : public gpu::Vendor {
     Forward("all_to_all", stream, Of(input), input_stride, Of(output), bytes);
   }
   std::string AsyncError() override { return broken_ ? "the network is down" : ""; }
-  void Abort() noexcept override { __atomic_store_n(aborted_.get(), 1, __ATOMIC_RELAXED); }
+  void Abort() noexcept override {
+    __atomic_store_n(aborted_.get(), 1, __ATOMIC_RELAXED);
+    SleepUntil([] { return !aborts_are_held; });
+  }
 
  private:
   static Address Of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
@@ -55,11 +71,7 @@ class PythonVendor final : public gpu::Vendor {
 
   [[noreturn]] void BlockUntilAborted(Stream stream) const {
     gpu::Synchronize(stream);  // the emulator's GPUs run only while the host waits for them
-    const auto limit = comm::Clock::now() + std::chrono::minutes(1);
-    while (!aborted()) {
-      if (comm::Clock::now() > limit) std::terminate();  // the group might drop an exception
-      std::this_thread::sleep_for(comm::kTick);
-    }
+    SleepUntil([&] { return aborted(); });
     throw std::runtime_error("the call was aborted");
   }
 
@@ -136,6 +148,7 @@ void BindCollectives(py::module_& module) {
       .def("synchronize", &GpuGroup::Synchronize)
       .def("synchronize_unless", SynchronizeUnless)
       .def("close", &GpuGroup::Close);
+  module.def("hold_aborts", [](bool held) { aborts_are_held = held; });
   module.def("divide", [](const PySpan& values, int ranks, Address stream) {
     gpu::Divide(SpanOf(values), ranks, StreamAt(stream));
   });
