@@ -33,6 +33,7 @@ struct Pending {
 };
 thread_local Pending pending;
 
+// NOLINTNEXTLINE(misc-const-correctness): the callers have NCCL's signatures
 ncclResult_t Run(ncclComm* comm, Kind kind, const void* from, void* to, size_t count,
                  ncclDataType_t type) {
   static const std::map<int, Element> elements{{0, Element::kByte},
