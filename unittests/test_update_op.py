@@ -131,7 +131,8 @@ def test_bad_input_is_named_and_changes_nothing(changes, message):
     case = Case()
     # A GPU's host does not read these two, and hears of them at the next step.
     is_late = ON_GPU and message in ("learning_rate = nan", "got global_scale = 0")
-    with pytest.raises((ValueError, TypeError), match=f"distributed_fused_lamb: .*{message}"):  # noqa: PT012
+    kind = RuntimeError if message == "need Paddle 3" else (ValueError, TypeError)
+    with pytest.raises(kind, match=f"distributed_fused_lamb: .*{message}"):  # noqa: PT012
         for _ in range(1 + is_late):
             case.step(**changes())
             case.state["step"].numpy()  # waits for the GPU

@@ -71,6 +71,21 @@ phi::Kernel Borrow(const std::string& name, const phi::Kernel& kernel, const phi
   return borrowed;
 }
 
+phi::KernelNameMap WithBorrowedKernels() {
+  const phi::CustomPlace place(kName, 0);
+  phi::KernelNameMap all = phi::KernelFactory::Instance().kernels();
+  for (auto& [name, kernels] : all) {
+    if (name.rfind("ext_", 0) == 0 || name.rfind("shape", 0) == 0) continue;
+    for (const auto& [key, kernel] : phi::KernelKeyMap(kernels)) {
+      if (key.backend() == phi::Backend::CPU && kernel.GetVariadicKernelFn<void*>() != nullptr) {
+        const phi::KernelKey lent(phi::TransToPhiBackend(place), key.layout(), key.dtype());
+        kernels[lent] = Borrow(name, kernel, place);
+      }
+    }
+  }
+  return all;
+}
+
 template <typename... Arguments>
 void DoNothing(C_Status (*&function)(Arguments...)) {
   function = [](Arguments...) { return C_SUCCESS; };
@@ -87,22 +102,9 @@ C_Status Do(const Function& action) {
 // Gives the device the CPU's kernels, or takes them back. They serve only the executors: dygraph
 // calls a kernel in another way, and falls back to the CPU by itself.
 extern "C" void lend_cpu_kernels(bool lend) {
-  const phi::CustomPlace place(kName, 0);
-  const phi::Backend backend = phi::TransToPhiBackend(place);
-  for (auto& [name, kernels] : phi::KernelFactory::Instance().kernels()) {
-    if (name.rfind("ext_", 0) == 0 || name.rfind("shape", 0) == 0) continue;
-    for (const auto& [key, kernel] : phi::KernelKeyMap(kernels)) {
-      if (key.backend() != phi::Backend::CPU || kernel.GetVariadicKernelFn<void*>() == nullptr) {
-        continue;
-      }
-      const phi::KernelKey lent(backend, key.layout(), key.dtype());
-      if (lend) {
-        kernels[lent] = Borrow(name, kernel, place);
-      } else {
-        kernels.erase(lent);
-      }
-    }
-  }
+  static auto* const other = new phi::KernelNameMap(WithBorrowedKernels());
+  static bool is_lent = false;
+  if (std::exchange(is_lent, lend) != lend) other->swap(phi::KernelFactory::Instance().kernels());
 }
 
 void InitPlugin(CustomRuntimeParams* params) {

@@ -7,9 +7,8 @@
 #include "unittests/simt/simt.h"
 
 phi::Place paddle_ext::GpuPlace(int id) {
-  if (dlopen("libaccelerator.so", RTLD_NOW | RTLD_NOLOAD) != nullptr) {
-    return phi::CustomPlace("accelerator", id);
-  }
+  static const bool is_loaded = dlopen("libaccelerator.so", RTLD_NOW | RTLD_NOLOAD) != nullptr;
+  if (is_loaded) return phi::CustomPlace("accelerator", id);
   return phi::CPUPlace();
 }
 
