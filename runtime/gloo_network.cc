@@ -221,14 +221,15 @@ int SizeOfGlooGroup(int group_id) {
   return group->GetSize();
 }
 
-std::unique_ptr<comm::Network> MakeGlooNetwork(int group_id, std::vector<int> members, int tag) {
+std::unique_ptr<comm::Network> MakeGlooNetwork(int group_id, const std::vector<int>& members,
+                                               int tag) {
   SizeOfGlooGroup(group_id);
   const auto* context = static_cast<const GlooCommContext*>(
       phi::distributed::CommContextManager::GetInstance().Get(std::to_string(group_id)));
   if (context->gloo->rank != context->GetRank() || context->gloo->size != context->GetSize()) {
     Fail<std::runtime_error>("this Paddle lays out its Gloo groups in a way we do not know");
   }
-  return std::make_unique<GlooNetwork>(context->gloo, std::move(members), tag);
+  return std::make_unique<GlooNetwork>(context->gloo, members, tag);
 }
 
 }  // namespace paddle_ext

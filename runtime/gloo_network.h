@@ -14,6 +14,7 @@ int SizeOfGlooGroup(int group_id);
 
 // Messages over the connections of one of Paddle's Gloo groups, among those of its ranks that are
 // `members`. Networks with different tags do not mix, with each other or with Paddle's collectives.
-std::unique_ptr<comm::Network> MakeGlooNetwork(int group_id, std::vector<int> members, int tag);
+std::unique_ptr<comm::Network> MakeGlooNetwork(int group_id, const std::vector<int>& members,
+                                               int tag);
 
 }  // namespace paddle_ext

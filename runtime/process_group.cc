@@ -22,6 +22,7 @@ struct Group {
 
 // A child has its parent's sockets, but neither Gloo's thread nor the shared memory.
 bool forked_from_a_rank = false;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): a C function
 [[maybe_unused]] const int kWatchForks =
     pthread_atfork(nullptr, nullptr, [] { forked_from_a_rank = HasProcessGroups(); });
 

@@ -28,7 +28,7 @@ std::string Describe(const Collective& call, bool with_route) {
   std::string text = Concat(Name(call.kind), "(", kElements[static_cast<int>(call.element)], "[");
   for (int axis = 0; axis < call.ndim; ++axis)
     text += Concat(axis > 0 ? ", " : "", call.dims[axis]);
-  text += "]";
+  text += ']';
   if (call.kind == Kind::kAllReduce || call.kind == Kind::kReduceScatter) {
     text += Concat(", ", Name(call.reduction));
   }

@@ -7,8 +7,8 @@ namespace {
 
 // An integer mean is exact, which partial sums of the same type could not be.
 bool CanReduceInStages(const Collective& call) {
-  return (call.kind == Kind::kAllReduce || call.kind == Kind::kReduceScatter) &&
-         !(call.reduction == Reduction::kMean && IsInteger(call.element));
+  if (call.reduction == Reduction::kMean && IsInteger(call.element)) return false;
+  return call.kind == Kind::kAllReduce || call.kind == Kind::kReduceScatter;
 }
 
 void RequirePossible(Route route, const Topology& topology) {

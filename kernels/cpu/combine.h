@@ -57,9 +57,9 @@ void Extreme(Combination job) {
   const auto same = [](auto x) { return x; };
   // NOLINTBEGIN(misc-redundant-expression): b != b finds a NaN
   if (job.reduction == Reduction::kMax) {
-    Fold<Access>(job, [](auto a, auto b) { return (b > a) | (b != b) ? b : a; }, same);
+    Fold<Access>(job, [](auto a, auto b) { return ((b > a) | (b != b)) ? b : a; }, same);
   } else {
-    Fold<Access>(job, [](auto a, auto b) { return (b < a) | (b != b) ? b : a; }, same);
+    Fold<Access>(job, [](auto a, auto b) { return ((b < a) | (b != b)) ? b : a; }, same);
   }
   // NOLINTEND(misc-redundant-expression)
 }

@@ -17,8 +17,8 @@ bool HasProcessGroups() { return false; }
 
 int SizeOfGlooGroup(int /*group_id*/) { Refuse(); }
 
-std::unique_ptr<comm::Network> MakeGlooNetwork(int /*group_id*/, std::vector<int> /*members*/,
-                                               int /*tag*/) {
+std::unique_ptr<comm::Network> MakeGlooNetwork(int /*group_id*/,
+                                               const std::vector<int>& /*members*/, int /*tag*/) {
   Refuse();
 }
 

@@ -29,7 +29,7 @@ bool RunHandlers() {
   return true;
 }
 
-std::atomic<Clock::time_point> last_signal;
+std::atomic<Clock::time_point> last_signal{Clock::time_point()};
 std::atomic<void (*)(int)> pythons_handler;
 
 void NoteSignal(int number) {

@@ -38,7 +38,9 @@ void CallAndCheck(Exchange* exchange, int algorithm, int64_t part, int index) {
   const auto expect = [&](const char* what, int64_t size, const auto& value) {
     for (int64_t at = 0; at < size; ++at) Require(output[at] == value(at), what);
   };
-  const auto sum = [&](int64_t at) { return ranks * (ranks + 1) / 2 * (at + 3) + ranks * index; };
+  const auto sum = [&](int64_t at) {
+    return ranks * (ranks + 1) / 2 * (at + 3) + int64_t{ranks} * index;
+  };
 
   if (algorithm < 2) {
     (algorithm == 0 ? OneShot : TwoShot)(exchange, call, {whole.data, whole, Reduction::kSum, 1});
@@ -63,7 +65,7 @@ void CallAndCheck(Exchange* exchange, int algorithm, int64_t part, int index) {
 }
 
 void RunRank(Exchange* exchange, int calls) {
-  std::mt19937 common(0);
+  std::mt19937 common(0);  // NOLINT(bugprone-random-generator-seed): all ranks must draw alike
   std::mt19937 own(1 + exchange->rank());
   for (int call = 0; call < calls; ++call) {
     const int64_t most = call % 50 == 0 ? exchange->capacity() / 3 : 100;
@@ -85,9 +87,10 @@ void RunRank(Exchange* exchange, int calls) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(misc-const-correctness): the language fixes the signature
 int main(int /*count*/, char** arguments) {
-  const int ranks = std::atoi(arguments[1]);
-  const int calls = std::atoi(arguments[2]);
+  const int ranks = std::stoi(arguments[1]);
+  const int calls = std::stoi(arguments[2]);
   Settings settings;
   settings.timeout_seconds = 60;
   const auto segment = Segment::Create(settings.shared_folder, SharedBytes(ranks));

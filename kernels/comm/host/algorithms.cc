@@ -153,7 +153,7 @@ void AllReduceOverNetwork(Exchange* exchange, const Collective& call, const Redu
   // One-shot saves a round, but beyond two ranks it sends more.
   constexpr int64_t kBytesWorthARound = 128 << 10;
   const bool once = reduce.output.bytes() * (exchange->size() - 2) <= kBytesWorthARound;
-  (once ? OneShot : TwoShot)(exchange, call, reduce);
+  once ? OneShot(exchange, call, reduce) : TwoShot(exchange, call, reduce);
 }
 
 void Broadcast(Exchange* exchange, const Collective& call, Span buffer) {
@@ -175,6 +175,7 @@ void ReduceScatter(Exchange* exchange, const Collective& call, const void* input
   });
 }
 
+// NOLINTBEGIN(misc-const-correctness): Parts writes the output
 void AllGather(Exchange* exchange, const Collective& call, const void* input, void* output) {
   const int rank = exchange->rank();
   const Parts parts(output, exchange->size(), call.bytes(), call.Product(0, call.concat_axis));
@@ -198,6 +199,8 @@ void AllToAll(Exchange* exchange, const Collective& call, const void* input, voi
     ForEachPeer(*exchange, [&](int peer) { to.Write(peer, begin, bytes, exchange->Inbox(peer)); });
   });
 }
+
+// NOLINTEND(misc-const-correctness)
 
 void CopyOwnPart(const Collective& call, int rank, int ranks, const void* whole, void* part) {
   SplitInput(call, ranks, whole).Read(rank, 0, call.bytes() / ranks, part);

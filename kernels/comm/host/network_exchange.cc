@@ -51,7 +51,7 @@ class NetworkExchange final : public Exchange {
     for (const int peer : peers_) Send(peer, size(), static_cast<int64_t>(length + 1));
   }
 
- private:
+ protected:
   void RunRound(const Collective& call, int64_t bytes, bool shared) override {
     for (const int peer : peers_) channels_[peer]->Receive();
     for (int to = 0; to < size(); ++to) new (Outgoing(to)) Header{call};
@@ -70,6 +70,7 @@ class NetworkExchange final : public Exchange {
 
   const Collective& CallOf(int peer) const override { return HeaderOf(peer).call; }
 
+ private:
   void RequireHope(Clock::time_point since, int awaited) const {
     const std::vector<int> gone = PeersWhere([&](int peer) { return channels_[peer]->IsLost(); });
     if (!gone.empty()) FailForGone(gone);

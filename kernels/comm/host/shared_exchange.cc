@@ -53,7 +53,7 @@ void Relax() {
 #endif
 }
 
-void Futex(std::atomic<Round>* word, int operation, uint32_t value, const timespec* timeout) {
+void Futex(const std::atomic<Round>* word, int operation, uint32_t value, const timespec* timeout) {
   syscall(SYS_futex, word, operation, value, timeout, nullptr, 0);
 }
 
@@ -86,7 +86,7 @@ class SharedExchange final : public Exchange {
     failure_.state.store(Failure::kWritten, std::memory_order_release);
   }
 
- private:
+ protected:
   void RunRound(const Collective& call, int64_t /*bytes*/, bool shared) override {
     ++round_;
     shared_ = shared && size() != 2;
@@ -107,6 +107,7 @@ class SharedExchange final : public Exchange {
 
   const Collective& CallOf(int peer) const override { return PostOf(peer).call; }
 
+ private:
   // Waking from sleep takes far longer than a small collective, so first poll for a moment. Most
   // of that yields the core, which the awaited rank may need.
   bool Spin() const {

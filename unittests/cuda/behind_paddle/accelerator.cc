@@ -38,8 +38,7 @@ void Relabel(phi::TensorBase* tensor, const phi::Place& place) {
   dense->ShareBufferWith(phi::DenseTensor(memory, dense->meta()), /*only_buffer=*/true);
 }
 
-void RunOnCpu(const phi::Kernel& kernel, const phi::Place& results, phi::KernelContext* original) {
-  phi::KernelContext context = *original;
+void RunOnCpu(const phi::Kernel& kernel, const phi::Place& results, phi::KernelContext context) {
   context.SetDeviceContext(phi::DeviceContextPool::Instance().Get(phi::CPUPlace()));
   std::vector<phi::DenseTensor> inputs(context.InputsSize());
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -59,8 +58,10 @@ void RunOnCpu(const phi::Kernel& kernel, const phi::Place& results, phi::KernelC
 
 phi::Kernel Borrow(const std::string& name, const phi::Kernel& kernel, const phi::Place& place) {
   const phi::Place results = name == "memcpy_d2h" ? phi::CPUPlace() : place;
-  phi::Kernel borrowed([=](phi::KernelContext* context) { RunOnCpu(kernel, results, context); },
-                       reinterpret_cast<void*>(std::abort));
+  const auto cpu = std::make_shared<phi::Kernel>(kernel);
+  phi::Kernel borrowed(
+      [=](const phi::KernelContext* context) { RunOnCpu(*cpu, results, *context); },
+      reinterpret_cast<void*>(std::abort));
   *borrowed.mutable_args_def() = kernel.args_def();
   for (phi::TensorArgDef& input : borrowed.mutable_args_def()->input_defs()) {
     if (input.backend == phi::Backend::CPU) input.SetBackend(phi::TransToPhiBackend(place));
