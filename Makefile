@@ -15,10 +15,10 @@ demo: build
 	@"$(BIN)/python" examples/train_gpt.py $(ARGS)
 
 test: build $(VENV)/.has-test
-	CUDA_VISIBLE_DEVICES= "$(BIN)/python" -m pytest $(ARGS)
 ifeq ($(PADDLE),gpu)
-	"$(BIN)/python" -m pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES=-1 "$(BIN)/python" -m pytest $(ARGS)
 endif
+	"$(BIN)/python" -m pytest $(ARGS)
 
 test-full: build $(VENV)/.has-test
 	"$(BIN)/python" -m pytest -m "slow or not slow" $(ARGS)

@@ -29,11 +29,11 @@ bool RunHandlers() {
   return true;
 }
 
-std::atomic<Clock::time_point> last_signal{Clock::time_point()};
+std::atomic<Clock::rep> last_signal;
 std::atomic<void (*)(int)> pythons_handler;
 
 void NoteSignal(int number) {
-  last_signal = Clock::now();
+  last_signal = Clock::now().time_since_epoch().count();
   pythons_handler.load()(number);
 }
 
@@ -59,7 +59,7 @@ bool IsInterrupted(Clock::time_point since) {
   // finish the step and save, so only a wait that outlasts the signal by this long is ended.
   constexpr std::chrono::seconds kGrace{1};
   ListenForCtrlC();
-  const Clock::time_point signal = last_signal;
+  const Clock::time_point signal{Clock::duration(last_signal.load())};
   return signal > since && Clock::now() > signal + kGrace;
 }
 
