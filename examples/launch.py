@@ -16,9 +16,13 @@ def is_worker() -> bool:
     return "PADDLE_TRAINER_ID" in os.environ
 
 
-def command(ranks: int, logs: Path, script: Sequence[str]) -> list[str]:
+def command(ranks: int, logs: Path, script: Sequence[str], *, on_gpus: bool = False) -> list[str]:
     """Run it with ENVIRONMENT. Without these options the launcher picks an outside address."""
+    # Where it sees GPUs it wants one for each rank, so a rank on the CPU is given a missing one.
+    sees_gpus = "CUDA_VISIBLE_DEVICES" in os.environ or Path("/dev/nvidiactl").exists()
+    hide = ["env", f"CUDA_VISIBLE_DEVICES={','.join(['-1'] * ranks)}"]
     return [
+        *(hide if sees_gpus and not on_gpus else ()),
         *(sys.executable, "-m", "paddle.distributed.launch"),
         *("--host", LOOPBACK, "--ips", LOOPBACK, "--start_port", str(free_port())),
         *("--nproc_per_node", str(ranks), "--log_dir", str(logs), "--log_level", "ERROR"),

@@ -32,7 +32,7 @@ def test_killed_rank_fails_its_peer_and_the_last_checkpoint_resumes_on_one(tmp_p
 
 
 @cpu_only("it starts its ranks on the CPU")
-def test_demo_learns_a_text(tmp_path):
+def test_demo_learns_a_text_with_fewer_gpus_than_ranks(tmp_path):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 30)
     demo = [
         sys.executable,
@@ -42,7 +42,7 @@ def test_demo_learns_a_text(tmp_path):
         "--steps",
         "120",
     ]
-    status, output = run_job(demo)
+    status, output = run_job(demo, CUDA_VISIBLE_DEVICES="0")
     assert status == 0, output
     first, last = map(float, re.search(r"fell from ([\d.]+) to (\d+\.\d+)", output).groups())
     assert last < first / 10

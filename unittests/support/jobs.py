@@ -45,8 +45,9 @@ def backend_for(ranks):
 def run_on_ranks(ranks, folder, *selection):
     """Under paddle.distributed.launch. Returns the exit status and each rank's output."""
     logs = folder / f"logs-{ranks}"
-    command = launch["command"](ranks, logs, [MAIN, *selection])
-    status, _ = run_job(command, SHARED_FOLDER=str(folder), **backend_for(ranks))
+    nccl = backend_for(ranks)
+    command = launch["command"](ranks, logs, [MAIN, *selection], on_gpus=bool(nccl))
+    status, _ = run_job(command, SHARED_FOLDER=str(folder), **nccl)
     return status, [(logs / f"workerlog.{rank}").read_text() for rank in range(ranks)]
 
 
