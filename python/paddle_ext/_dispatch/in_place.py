@@ -41,15 +41,17 @@ def guard_gradients() -> None:
 
 
 def guard_export() -> None:
-    module = paddle.static.pir_io if hasattr(paddle.static, "pir_io") else None
-    stock = getattr(module, "pir_prune_with_input", None)
-    if module is None or stock is None:  # Paddle 2
+    if (module := getattr(paddle.static, "pir_io", None)) is None:  # Paddle 2
         return
+    stock = module.pir_prune_with_input
 
     @functools.wraps(stock)
     def prune(program: Any, feed_vars: Any, target_vars: Any) -> None:
         needed, kept = module.ValueSet(target_vars), []
-        for op in reversed(program.global_block().ops):
+        ops = program.global_block().ops
+        # Paddle makes the same walk, so ours ends at the first op that it could keep.
+        first = next((i for i, op in enumerate(ops) if op.name() == _PIR_OP), len(ops))
+        for op in reversed(ops[first:]):
             if op.name() == _PIR_OP and op.operand_source(0) in needed:
                 kept.append(op.result(0))
             elif module.some_in_set(module.get_real_op_outputs(op), needed):
