@@ -4,7 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from setuptools import Distribution, setup
+from setuptools import Distribution, find_packages, setup
 from setuptools.command.build_py import build_py
 
 sys.path.insert(0, str(Path(__file__).parent))
@@ -38,4 +38,10 @@ class PlatformDistribution(Distribution):
         return PADDLE is not None
 
 
-setup(cmdclass={"build_py": BuildPy}, distclass=PlatformDistribution)
+GENERATOR = ["paddle_ext_codegen", *(f"paddle_ext_codegen.{p}" for p in find_packages("codegen"))]
+
+setup(
+    packages=[*find_packages("python"), *GENERATOR],
+    cmdclass={"build_py": BuildPy},
+    distclass=PlatformDistribution,
+)
