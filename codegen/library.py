@@ -34,7 +34,7 @@ class Backward:
 @dataclass(frozen=True)
 class Library:
     ops: tuple[Op, ...]  # backward ops first, so that each is defined before it is named
-    backwards: dict[str, Backward]  # by the forward op's name
+    backwards: dict[str, Backward]  # by the name of the op that each differentiates
 
 
 def load_library(paths: Iterable[Path]) -> Library:
@@ -61,10 +61,18 @@ def _resolve(reading: Reading) -> Library:
     problems.raise_if_any()
 
     forward_ops = [op for op in ops.values() if not op.spec.forward]
-    backwards = {
-        op.name: _wire(op, ops[op.spec.backward.value]) for op in forward_ops if op.spec.backward
-    }
-    return Library((*(backward.op for backward in backwards.values()), *forward_ops), backwards)
+    backwards: dict[str, Backward] = {}
+    backward_ops: list[Op] = []
+    for op in forward_ops:
+        chain = [op]
+        while name := chain[-1].spec.backward:
+            backwards[chain[-1].name] = backward = _wire(chain[-1], ops[name.value])
+            chain.append(backward.op)
+        backward_ops += reversed(chain[1:])
+    for name in ops.keys() - {op.spec.name for op in (*backward_ops, *forward_ops)}:
+        problems.add(specs[name].where, f"'{name}' is its own derivative; start from an `op`")
+    problems.raise_if_any()
+    return Library((*backward_ops, *forward_ops), backwards)
 
 
 def _check_links(specs: dict[str, model.Op], is_whole: bool, problems: Problems) -> None:
@@ -73,11 +81,8 @@ def _check_links(specs: dict[str, model.Op], is_whole: bool, problems: Problems)
     by_forward = {spec.forward.name: spec.name for spec in specs.values() if spec.forward}
     for spec in specs.values():
         problems.stop_if_too_many(spec.where)
-        if (name := spec.backward) and spec.forward:
-            problems.add(
-                name.where, "the backward of a backward op is not supported; remove 'backward'"
-            )
-        elif name and (backward := specs.get(name.value)) and backward.forward:
+        name = spec.backward
+        if name and (backward := specs.get(name.value)) and backward.forward:
             _check_pair(spec, backward, backward.forward, problems)
         elif name and is_whole:
             problems.add(name.where, _missing("backward_op", name.value, by_forward.get(spec.name)))
@@ -114,6 +119,7 @@ def _check_pair(
                 trait.where,
                 f"'{forward.name}' has a backward, so it cannot be {FORWARD_ONLY}; remove one",
             )
+    forward = _as_restated(forward, restated)
     declared = f"{forward.name} {_outline(forward.signature)}"
     if f"{restated.name} {_outline(restated.signature)}" != declared:
         problems.add(
@@ -135,6 +141,17 @@ def _check_pair(
                 wanted.where,
                 f"'{forward.name}' has no attribute `{wanted.type} {wanted.name}`; {fix}",
             )
+
+
+def _as_restated(forward: model.Op, restated: model.Forward) -> model.Op:
+    """A second derivative renames the tensors of the first, as `out_grad` to `grad_out`."""
+    old, new = forward.signature, restated.signature
+    counts = [(len(signature.inputs), len(signature.outputs)) for signature in (old, new)]
+    if not forward.forward or counts[0] != counts[1]:
+        return forward
+    inputs = (replace(a, name=b.name) for a, b in zip(old.inputs, new.inputs, strict=True))
+    outputs = (replace(a, name=b.name) for a, b in zip(old.outputs, new.outputs, strict=True))
+    return replace(forward, signature=replace(old, inputs=(*inputs,), outputs=(*outputs,)))
 
 
 def _check_tensor(
@@ -167,7 +184,9 @@ def _gradients(forward: model.Op) -> dict[str, Source]:
 
 
 def _wire(op: Op, backward: Op) -> Backward:
-    sources, gradients = _feeds(op.spec), _gradients(op.spec)
+    assert backward.spec.forward is not None
+    restated = _as_restated(op.spec, backward.spec.forward)
+    sources, gradients = _feeds(restated), _gradients(restated)
     feeds = [sources[slot.name] for slot in backward.inputs]
     targets = [gradients[slot.name] for slot in backward.outputs]
     attributes = [attribute.name for attribute in op.attributes]

@@ -10,6 +10,7 @@ from support.specs import DIALECT, SPEC, assert_prints_back
 
 from paddle_ext_codegen import document
 from paddle_ext_codegen.cli import main
+from paddle_ext_codegen.library import load_library
 from paddle_ext_codegen.reader import read_specs
 
 PLUGIN_SPEC = ROOT / "unittests" / "plugin" / "ops.yaml"
@@ -102,3 +103,26 @@ def test_paddles_own_specs_parse_and_print_back(tmp_path):
 
 def keys(entry):
     return {(k, inner) for k, v in entry.items() if v for inner in (v if type(v) is dict else [""])}
+
+
+SECOND_DERIVATIVE = """  backward : shift_double_grad
+
+- backward_op : shift_double_grad
+  forward : shift_grad (Tensor grad_out) -> Tensor(grad_x)
+  args : (Tensor grad_x_grad)
+  output : Tensor(grad_out_grad)
+  infer_meta :
+    outputs :
+      grad_out_grad : like(grad_x_grad)
+  kernel :
+    func : shift_double_grad
+"""
+
+
+def test_second_derivative_renames_the_tensors_of_the_first(tmp_path):
+    (tmp_path / "ops.yaml").write_text(SPEC + SECOND_DERIVATIVE)
+    library = load_library([tmp_path / "ops.yaml"])
+    assert [op.name for op in library.ops] == ["shift_double_grad", "shift_grad", "shift"]
+    second = library.backwards["shift_grad"]
+    assert [(source.kind, source.index) for source in second.sources] == [("OutputGrad", 0)]
+    assert second.gradient_of == (0,)
