@@ -6,7 +6,7 @@ from paddle_ext_codegen.builder import ensure_built as _ensure_built
 # own, which is compiled now if need be.
 __path__.append(str(_ensure_built()))
 
-from paddle_ext import collectives
+from paddle_ext import collectives, passes
 from paddle_ext._dispatch import in_place as _in_place
 from paddle_ext._ext_ops import distributed_fused_lamb, distributed_fused_lamb_init
 from paddle_ext._optimizer import static_amp as _static_amp
@@ -27,4 +27,5 @@ __all__ = [
     "collectives",
     "distributed_fused_lamb",
     "distributed_fused_lamb_init",
+    "passes",
 ]

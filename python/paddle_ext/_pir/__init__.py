@@ -1,0 +1,48 @@
+"""What every pass needs to read and rewrite a PIR program.
+
+Paddle's PIR is touched only when a function is called, so this imports on Paddle 2.
+"""
+
+from .constants import integers, scalar
+from .edit import clone, inserting_after, inserting_before, replace
+from .erase import current, erase, erase_unused
+from .graph import (
+    Block,
+    Operation,
+    Program,
+    Value,
+    blocks,
+    has_backward,
+    inputs,
+    key,
+    kind,
+    outputs,
+    producer,
+    require_program,
+    walk,
+)
+
+__all__ = [
+    "Block",
+    "Operation",
+    "Program",
+    "Value",
+    "blocks",
+    "clone",
+    "current",
+    "erase",
+    "erase_unused",
+    "has_backward",
+    "inputs",
+    "inserting_after",
+    "inserting_before",
+    "integers",
+    "key",
+    "kind",
+    "outputs",
+    "producer",
+    "replace",
+    "require_program",
+    "scalar",
+    "walk",
+]

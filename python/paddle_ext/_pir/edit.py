@@ -1,0 +1,60 @@
+"""Adds ops to a program, and redirects uses."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+
+import paddle
+from paddle.base import core, framework
+
+from .erase import forward
+from .graph import Operation, Value, inputs, key, walk
+
+
+def inserting_before(op: Operation) -> AbstractContextManager[None]:
+    """Paddle's functions build ops there, whatever its mode, current program and AMP state."""
+    return _inserting(op, paddle.pir.set_insertion_point)
+
+
+def inserting_after(op: Operation) -> AbstractContextManager[None]:
+    return _inserting(op, paddle.pir.set_insertion_point_after)
+
+
+@contextlib.contextmanager
+def _inserting(op: Operation, move: Callable[[Operation], None]) -> Iterator[None]:
+    amp = core._get_amp_attrs()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(framework._dygraph_guard(None))
+        if not paddle.framework.in_pir_mode():
+            stack.enter_context(paddle.pir_utils.IrGuard())
+        stack.enter_context(paddle.pir.core.program_guard(op.get_parent_block().program))
+        stack.callback(setattr, amp, "_amp_level", amp._amp_level)
+        amp._amp_level = core.AmpLevel.O0
+        move(op)
+        yield
+
+
+def clone(ops: Iterable[Operation], mapping: dict[int, Value]) -> list[Operation]:
+    """Copies ops to the insertion point.
+
+    `mapping` gives, by `key`, what to read in place of an operand, and gains the copied results.
+    """
+    options = paddle.pir.CloneOptions(True, True, True)
+    copies = []
+    for op in ops:
+        operands = paddle.pir.IrMapping()
+        nested = [each for block in op.blocks() for each in walk(block)] if op.num_regions() else []
+        for value in (value for reader in (op, *nested) for value in inputs(reader)):
+            operands.add(value, mapping.get(key(value), value))
+        copy = op.clone(operands, options)
+        mapping.update(zip(map(key, op.results()), copy.results(), strict=True))
+        copies.append(copy)
+    return copies
+
+
+def replace(old: Value, new: Value) -> None:
+    """Redirects every use. Once `old` is erased, a user who fetches it gets `new`."""
+    old.replace_all_uses_with(new)
+    forward(old, new)

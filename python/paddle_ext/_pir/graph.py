@@ -1,0 +1,76 @@
+"""Reads a program's structure.
+
+`block.ops` builds a new list at every access, so a linear pass reads it once for each block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import paddle
+
+Program: TypeAlias = Any
+Block: TypeAlias = Any
+Operation: TypeAlias = Any
+Value: TypeAlias = Any
+
+
+def require_program(program: object, caller: str) -> None:
+    if paddle.__version__.startswith("2."):
+        raise RuntimeError(f"{caller} needs Paddle 3, but this is Paddle {paddle.__version__}")
+    if isinstance(program, paddle.pir.Program):
+        return
+    if isinstance(program, paddle.base.framework.Program):
+        raise TypeError(
+            f"{caller} needs a PIR program, but this one is in the old IR. "
+            "Convert it with paddle.pir.translate_to_pir(program.desc)"
+        )
+    hint = ". For a Layer or a function, use paddle_ext.to_static" if callable(program) else ""
+    raise TypeError(f"{caller} needs a paddle.static.Program, got a {type(program).__name__}{hint}")
+
+
+def key(value: Value) -> int:
+    """A value's identity, for sets and dicts: `==` on values builds an op. Ops have `id()`."""
+    identity: int = value.hash()
+    return identity
+
+
+def kind(op: Operation) -> str:
+    """`matmul` for `pd_op.matmul`. Other dialects keep their prefix, as in `builtin.combine`."""
+    name: str = op.name()
+    return name.removeprefix("pd_op.")
+
+
+def producer(value: Value) -> Operation | None:
+    """None for a block's argument, and for an optional operand that was left out."""
+    return value.get_defining_op() if value.initialized() else None
+
+
+def inputs(op: Operation) -> list[Value]:
+    """The operands that are present. Inspecting an absent one can crash Python."""
+    return [value for value in op.operands_source() if value.initialized()]
+
+
+def outputs(op: Operation) -> list[Value]:
+    """The results that are present."""
+    return [value for value in op.results() if value.initialized()]
+
+
+def walk(block: Block) -> Iterator[Operation]:
+    """Every op in program order, each before those of its sub-blocks."""
+    for op in block.ops:
+        yield op
+        if op.num_regions():
+            for inner in op.blocks():
+                yield from walk(inner)
+
+
+def blocks(program: Program) -> list[Block]:
+    """The global block, and then every sub-block."""
+    top = program.global_block()
+    return [top, *(inner for op in walk(top) if op.num_regions() for inner in op.blocks())]
+
+
+def has_backward(program: Program) -> bool:
+    return any(op.name().endswith(("_grad", "_grad_")) for op in walk(program.global_block()))

@@ -1,0 +1,3 @@
+"""Passes that rewrite a PIR program in place. They need Paddle 3."""
+
+__all__: list[str] = []
