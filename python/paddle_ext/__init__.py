@@ -1,12 +1,15 @@
 """Generated operators for PaddlePaddle, and the LAMB and collectives built on them."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from paddle_ext_codegen.builder import ensure_built as _ensure_built
 
 # The binaries and the generated functions fit one Paddle build, so they live in a folder of their
 # own, which is compiled now if need be.
 __path__.append(str(_ensure_built()))
 
-from paddle_ext import collectives, passes
+from paddle_ext import collectives
 from paddle_ext._dispatch import in_place as _in_place
 from paddle_ext._ext_ops import distributed_fused_lamb, distributed_fused_lamb_init
 from paddle_ext._optimizer import static_amp as _static_amp
@@ -28,4 +31,18 @@ __all__ = [
     "distributed_fused_lamb",
     "distributed_fused_lamb_init",
     "passes",
+    "to_static",
 ]
+
+# What rewrites graphs is imported at its first use.
+if _TYPE_CHECKING:
+    from paddle_ext import passes
+    from paddle_ext.passes.static_function import to_static
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "to_static":
+            return _importlib.import_module("paddle_ext.passes.static_function").to_static
+        if name in __all__:
+            return _importlib.import_module(f"paddle_ext.{name}")
+        raise AttributeError(f"module 'paddle_ext' has no attribute '{name}'")

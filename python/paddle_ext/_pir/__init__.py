@@ -18,6 +18,7 @@ from .graph import (
     kind,
     outputs,
     producer,
+    require_paddle_3,
     require_program,
     walk,
 )
@@ -42,6 +43,7 @@ __all__ = [
     "outputs",
     "producer",
     "replace",
+    "require_paddle_3",
     "require_program",
     "scalar",
     "walk",

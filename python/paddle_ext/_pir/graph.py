@@ -16,9 +16,13 @@ Operation: TypeAlias = Any
 Value: TypeAlias = Any
 
 
-def require_program(program: object, caller: str) -> None:
+def require_paddle_3(caller: str) -> None:
     if paddle.__version__.startswith("2."):
         raise RuntimeError(f"{caller} needs Paddle 3, but this is Paddle {paddle.__version__}")
+
+
+def require_program(program: object, caller: str) -> None:
+    require_paddle_3(caller)
     if isinstance(program, paddle.pir.Program):
         return
     if isinstance(program, paddle.base.framework.Program):

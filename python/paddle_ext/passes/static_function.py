@@ -1,0 +1,124 @@
+"""`paddle.jit.to_static`, with our passes run on every program that it traces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle.jit.dy2static import program_translator as stock
+
+from paddle_ext import _pir
+
+# Paddle hands its keyword arguments on to each copy of a function, and to each trace.
+_OPTIONS = "paddle_ext_options"
+
+
+@dataclass(frozen=True)
+class _Options:
+    fuse_norms: bool
+    recompute: Any
+
+
+@dataclass
+class Reports:
+    """What the passes did to one traced program. None where a pass has not run."""
+
+    fuse_norms: Any = None
+    recompute: Any = None
+
+
+def to_static(
+    function: Any = None,
+    input_spec: Any = None,
+    build_strategy: Any = None,
+    backend: Any = "CINN",
+    *,
+    fuse_norms: bool = True,
+    recompute: Any = True,
+    full_graph: bool = True,
+    **options: Any,
+) -> Any:
+    """Converts a Layer or a function as `paddle.jit.to_static` does, and runs passes on it.
+
+    `fuse_norms` applies to every traced program, and `recompute` to those that train. The result's
+    `reports` (`forward.reports` for a Layer) has an entry for each trace, the latest last.
+    """
+    _pir.require_paddle_3("paddle_ext.to_static")
+    if unknown := sorted(options.keys() - {"property"}):
+        raise TypeError(f"paddle_ext.to_static has no argument '{unknown[0]}'")
+    if not full_graph and (fuse_norms or recompute):
+        raise ValueError(
+            "the passes need full_graph=True: with False, Paddle cuts the function into pieces "
+            "that it compiles out of their reach. For code that cannot be traced whole, apply "
+            "paddle_ext.to_static to the sublayers that can"
+        )
+
+    def decorate(target: Any) -> Any:
+        if not callable(target):
+            raise TypeError(
+                f"paddle_ext.to_static needs a Layer or a function, got a {type(target).__name__}"
+            )
+        result = paddle.jit.to_static(
+            target, input_spec, build_strategy, backend, full_graph=full_graph, **options
+        )
+        if full_graph:
+            converted = result.forward if isinstance(result, paddle.nn.Layer) else result
+            converted.__class__ = _StaticFunction
+            converted._kwargs[_OPTIONS] = _Options(fuse_norms, recompute)
+            converted._program_cache = _ProgramCache()
+        return result
+
+    return decorate if function is None else decorate(function)
+
+
+class _StaticFunction(stock.ASTStaticFunction):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Paddle calls this for each instance of a decorated method, and in `deepcopy`."""
+        super().__init__(*args, **kwargs)
+        self._program_cache = _ProgramCache()
+
+    @property
+    def reports(self) -> list[Reports]:
+        return self._program_cache.reports
+
+
+class _ProgramCache(stock.ProgramCache):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.reports: list[Reports] = []
+
+    def _build_once(self, cache_key: Any) -> tuple[Any, Any]:
+        if not paddle.base.framework.use_pir_api():
+            raise RuntimeError("paddle_ext.to_static needs PIR, but FLAGS_enable_pir_api is off")
+        options, reports = cache_key.kwargs[_OPTIONS], Reports()
+        traced, runner = super()._build_once(cache_key)
+        if options.recompute:
+            runner.add_hooker(_AfterBackward(options, reports))
+        self.reports.append(reports)
+        return traced, runner
+
+
+@dataclass
+class _AfterBackward:
+    """A `PartialProgramLayerHook`. Paddle calls it on a copy of the trace, at the first step."""
+
+    options: _Options
+    reports: Reports
+
+    def before_append_backward(self, program: _pir.Program, outputs: Any) -> tuple[Any, Any]:
+        return program, outputs
+
+    def after_append_backward(
+        self,
+        program: _pir.Program,
+        inputs: list[_pir.Value],
+        outputs: list[_pir.Value],
+        output_gradients: list[_pir.Value],
+        forward_end: int,
+        backward_start: int,
+    ) -> tuple[Any, int, Any]:
+        return program, forward_end, outputs
+
+    def after_infer(self, program: Any) -> Any:
+        return program
