@@ -16,6 +16,7 @@ add_library(paddle_ext_runtime SHARED
   runtime/old_ir.cc
   runtime/places.cc
   runtime/process_group.cc
+  runtime/rules.cc
   runtime/tensors.cc
   runtime/warn.cc)
 target_link_libraries(paddle_ext_runtime PRIVATE paddle paddle_ext_kernels ${CMAKE_DL_LIBS})

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from .model import Check, Term
 from .resolve import COLLECTIVE, Attribute, Op, Slot
-from .rule_checks import is_number
 from .spelling import DTYPES
 
 # C++'s keywords and common macros, and the names that generated functions use themselves.
@@ -17,7 +15,7 @@ _TAKEN = frozenset(
     unsigned using virtual void volatile while xor and_eq not_eq or_eq xor_eq char16_t char32_t
     wchar_t const_cast dynamic_cast reinterpret_cast static_cast static_assert thread_local
     typeof errno linux unix NULL EOF NAN INFINITY int64_t uint32_t
-    T Context dev_ctx meta phi paddle paddle_ext pir std""".split()  # noqa: SIM905
+    T Context dev_ctx meta phi paddle paddle_ext pir rules std""".split()  # noqa: SIM905
 )
 _PIR_OP_MEMBERS = frozenset(
     {"name", "operation", "attribute", "result", "operand_source", "attributes"}
@@ -109,55 +107,3 @@ def _input_type(slot: Slot, tensor: str) -> str:
 def _attribute_type(attribute: Attribute) -> str:
     by_reference = attribute.type.cpp.startswith("std::")
     return f"const {attribute.type.cpp}&" if by_reference else attribute.type.cpp
-
-
-def term(value: Term, op: Op) -> str:
-    if value.function:
-        return f"meta::{camel(value.function)}({identifier(value.text)})"
-    if is_number(value):
-        return value.text.replace("inf", "meta::kInfinity")
-    return identifier(value.text) if _is_variable(value, op) else data_type(value.text)
-
-
-def _is_variable(value: Term, op: Op) -> bool:
-    return bool(value.function) or any(value.text == item.name for item in op.attributes)
-
-
-def violations(check: Check, op: Op) -> list[str]:
-    """For each link of the chain, the condition under which it is broken."""
-    links = zip(check.terms, check.operators, check.terms[1:], strict=False)
-    return [_violation(left, operator, right, op) for left, operator, right in links]
-
-
-def _violation(left: Term, operator: str, right: Term, op: Op) -> str:
-    """An absent input or an unknown size breaks nothing."""
-    optional = {slot.name for slot in op.inputs if slot.optional}
-    guards = [identifier(t.text) for t in (left, right) if t.function and t.text in optional]
-    guards += [f"{term(t, op)} >= 0" for t in (left, right) if t.function == "numel"]
-    a, b = _operand(left, right, op), _operand(right, left, op)
-    if left.function == "shape":
-        broken = f"!meta::MayEqual({a}, {b})"
-    elif operator == "==":
-        broken = f"{a} != {b}"
-    else:  # negated, not inverted, so that NaN fails
-        broken = f"!({a} {operator} {b})"
-    return f"({' && '.join([*guards, broken])})" if guards else broken
-
-
-def _operand(value: Term, other: Term, op: Op) -> str:
-    """Beside a float attribute, 0.1 must mean the float 0.1, which is not the double."""
-    beside_float = any(
-        item.name == str(other) and item.type.cpp == "float" for item in op.attributes
-    )
-    is_fraction = is_number(value) and any(mark in value.text for mark in ".e")
-    return f"static_cast<float>({value.text})" if beside_float and is_fraction else term(value, op)
-
-
-def message(check: Check, op: Op) -> list[str]:
-    """The arguments that report a broken check, with the value of each of its variables."""
-    parts: list[str] = []
-    for value in check.terms:
-        if _is_variable(value, op):
-            lead = ", " if parts else f"expected {check}, got "
-            parts.append(f'"{lead}{value} = ", meta::Show({term(value, op)})')
-    return parts or [f'"expected {check}"']

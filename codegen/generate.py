@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from . import cpp_code, python_code
+from . import cpp_code, python_code, rule_code
 from .library import Library
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -35,7 +35,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(cpp=cpp_code, py=python_code)
+    environment.globals.update(cpp=cpp_code, py=python_code, rules=rule_code)
     return environment
 
 

@@ -81,15 +81,42 @@ class Forward(Located):
     signature: Signature
 
 
+_PRECEDENCE = {"if": 0, "+": 1, "-": 1, "*": 2, "//": 2, "%": 2, "negative": 3}
+_TIGHTEST = 4
+
+
 @dataclass(frozen=True)
 class Term(Located):
-    """A number, a dtype or an attribute; or, with `function`, a property of an argument."""
+    """An expression of an InferMeta rule.
 
-    text: str
-    function: str | None = None
+    `form` is "name" or "number" (then `text` is that), "call" (`text` is the function), "list",
+    "index", "slice", "omitted" (an end of a slice), "negative", "if" or an arithmetic sign.
+    """
+
+    form: str
+    text: str = ""
+    operands: tuple[Term, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.function}({self.text})" if self.function else self.text
+        level = _PRECEDENCE.get(self.form, _TIGHTEST)
+        match self.form, self.operands:
+            case "call", arguments:
+                return f"{self.text}({', '.join(map(str, arguments))})"
+            case "list", items:
+                return f"[{', '.join(map(str, items))}]"
+            case (("index" | "slice"), (whole, *bounds)):
+                return f"{whole.beside(level)}[{':'.join(b.beside(1) for b in bounds)}]"
+            case "negative", (operand,):
+                return f"-{operand.beside(level)}"
+            case "if", (condition, yes, no):
+                return f"{yes.beside(1)} if {condition.beside(1)} else {no}"
+            case sign, (left, right):
+                return f"{left.beside(level)} {sign} {right.beside(level + 1)}"
+        return self.text
+
+    def beside(self, level: int) -> str:
+        """As it is written next to an operator of that precedence."""
+        return f"({self})" if _PRECEDENCE.get(self.form, _TIGHTEST) < level else str(self)
 
 
 @dataclass(frozen=True)
@@ -101,7 +128,8 @@ class Check(Located):
 
     def __str__(self) -> str:
         links = zip(self.operators, self.terms[1:], strict=True)
-        return str(self.terms[0]) + "".join(f" {operator} {term}" for operator, term in links)
+        rest = (f" {operator} {term.beside(1)}" for operator, term in links)
+        return self.terms[0].beside(1) + "".join(rest)
 
 
 @dataclass(frozen=True)
@@ -115,8 +143,8 @@ class Like(Located):
 @dataclass(frozen=True)
 class Shaped(Located):
     output: str
-    dtype: str
-    dims: tuple[Term, ...]
+    dtype: Term
+    shape: Term  # a list
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def format_signature(signature: Signature) -> str:
 def format_rule(rule: Like | Shaped) -> str:
     if isinstance(rule, Like):
         return f"like({rule.input})"
-    return f"{rule.dtype}[{', '.join(map(str, rule.dims)) or '()'}]"
+    return f"{rule.dtype.beside(1)}{rule.shape if rule.shape.operands else '[()]'}"
 
 
 def _entry(op: Op) -> dict[str, Any]:

@@ -2,17 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
 from .errors import Problems, error, unknown
 from .model import Check, Like, Op, Shaped, Term
-from .spelling import DTYPES
-
-_INTEGER, _REAL = "an integer", "a number"
-
-
-def is_number(term: Term) -> bool:
-    return not term.function and re.fullmatch(r"-?(inf|[0-9].*)", term.text) is not None
+from .rule_kinds import DTYPE, INTEGER, INTEGERS, REAL, SHAPE, TENSOR, kind, require
 
 
 def check_rules(op: Op, problems: Problems) -> None:
@@ -38,8 +30,9 @@ def check_rules(op: Op, problems: Problems) -> None:
 
 
 def _check_comparison(op: Op, check: Check) -> None:
-    kinds = {_kind(op, term) for term in check.terms}
-    if kinds <= {_INTEGER, _REAL}:
+    kinds = {require(term, op, INTEGER, REAL, SHAPE, INTEGERS, DTYPE) for term in check.terms}
+    kinds = {SHAPE if found == INTEGERS else found for found in kinds}
+    if kinds <= {INTEGER, REAL}:
         return
     if len(kinds) > 1:
         raise error(
@@ -70,39 +63,30 @@ def _check_output_rule(op: Op, rule: Like | Shaped) -> None:
                 f"'{rule.output}' and '{rule.input}' differ in length; name one as long",
             )
         return
-    if rule.dtype not in DTYPES:
-        raise error(rule.where, unknown("dtype", rule.dtype, DTYPES))
+    require(rule.dtype, op, DTYPE)
     if output.is_list:
         raise error(
             rule.where, f"list '{rule.output}' cannot have one shape; write like(an input list)"
         )
-    optional = {text.value for text in op.optional}
-    for dim in rule.dims:
-        if _kind(op, dim) != _INTEGER or dim.text in optional or dim.text.startswith("-"):
-            raise error(
-                rule.where,
-                f"'{dim}' cannot be a dimension; use a whole number, an int attribute or "
-                "the size of a required input",
-            )
+    require(rule.shape, op, SHAPE)
+    for dim in rule.shape.operands:
+        if dim.form == "negative" and dim.operands[0].form == "number":
+            raise error(rule.where, f"'{dim}' cannot be a dimension; use a whole number")
+    for term in (rule.dtype, rule.shape):
+        _require_present(term, op)
 
 
-def _kind(op: Op, term: Term) -> str:
-    inputs = op.signature.inputs
-    attributes = {attribute.name: attribute.type for attribute in op.signature.attributes}
-    if is_number(term):
-        return _INTEGER if term.text.lstrip("-").isdigit() else _REAL
-    if term.function == "len":
-        known = [tensor.name for tensor in inputs if tensor.is_list]
-        known += [name for name, type_ in attributes.items() if type_.endswith("[]")]
-        kinds, what = dict.fromkeys(known, _INTEGER), "list"
-    elif term.function:
-        kind = {"shape": "a shape", "dtype": "a dtype"}.get(term.function, _INTEGER)
-        kinds, what = {tensor.name: kind for tensor in inputs if not tensor.is_list}, "tensor"
-    else:
-        numeric = {"int": _INTEGER, "int64_t": _INTEGER, "float": _REAL, "double": _REAL}
-        kinds = dict.fromkeys(DTYPES, "a dtype")
-        kinds |= {name: numeric[type_] for name, type_ in attributes.items() if type_ in numeric}
-        what = "numeric attribute or dtype"
-    if term.text not in kinds:
-        raise error(term.where, unknown(what, term.text, kinds))
-    return kinds[term.text]
+def _require_present(term: Term, op: Op) -> None:
+    """An absent input has no size to give an output. A broadcast does without it."""
+
+    def is_optional(name: Term) -> bool:
+        return name.form == "name" and any(text.value == name.text for text in op.optional)
+
+    if is_optional(term):
+        raise error(
+            term.where, f"'{term}' is optional, so it cannot shape an output; use a required input"
+        )
+    skips_absent = term.form == "call" and term.text == "broadcast"
+    for operand in term.operands:
+        if not (skips_absent and is_optional(operand) and kind(operand, op) == TENSOR):
+            _require_present(operand, op)

@@ -8,7 +8,13 @@ import re
 from .errors import error, quote, unknown
 from .model import Check, Like, Shaped, Term, Text
 
-FUNCTIONS = ("len", "numel", "ndim", "shape", "dtype")
+_MOST_TERMS = 128
+# The least and the most arguments of each.
+_FUNCTIONS = {
+    **dict.fromkeys(("len", "numel", "ndim", "shape", "dtype"), (1, 1)),
+    **dict.fromkeys(("broadcast", "min", "max"), (2, _MOST_TERMS)),
+}
+_SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%"}
 _OPERATORS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
 # Goes before every name while Python parses, so that `lambda` is a name too.
 _MARK = "_"
@@ -33,12 +39,18 @@ def output_rule(output: str, source: Text) -> Like | Shaped:
     match _expression(source):
         case ast.Call(ast.Name() as function, [ast.Name() as like], []) if _id(function) == "like":
             return Like(source.where, output, _id(like))
-        case ast.Subscript(ast.Name() as dtype, index):
-            dims = index.elts if isinstance(index, ast.Tuple) else [index]
-            return Shaped(source.where, output, _id(dtype), tuple(_term(d, source) for d in dims))
+        case ast.Call(ast.Name() as function, [ast.Name() as first, *_]) as call if (
+            _id(function) == "broadcast"
+        ):
+            dtype = Term(source.where, "call", "dtype", (_term(first, source),))
+            return Shaped(source.where, output, dtype, _term(ast.List([call]), source))
+        case ast.Subscript(element, index):
+            shape = ast.List(index.elts if isinstance(index, ast.Tuple) else [index])
+            return Shaped(source.where, output, _term(element, source), _term(shape, source))
     raise error(
         source.where,
-        f"expected a shape, found {quote(source.value)}; write `like(x)` or `float32[2, n]`",
+        f"expected a shape, found {quote(source.value)}; write `like(x)`, `broadcast(x, y)` "
+        "or a dtype with dimensions, such as `dtype(x)[shape(x)[:-1], n]`",
     )
 
 
@@ -47,31 +59,70 @@ def _expression(source: Text) -> ast.expr | None:
     if _FOREIGN.search(text):
         return None
     try:
-        return ast.parse(re.sub(r"(?<![\w.])(?=[A-Za-z_])", _MARK, text), mode="eval").body
+        tree = ast.parse(_marked(text), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
+    if sum(isinstance(node, ast.expr) for node in ast.walk(tree)) > _MOST_TERMS:
+        raise error(source.where, f"a rule has at most {_MOST_TERMS} terms; use infer_meta.func")
+    return tree
+
+
+def _marked(text: str) -> str:
+    """After an operand, `if` and `else` can only be Python's."""
+    pieces: list[str] = []
+    after_operand = False
+    for piece in re.findall(r"[\w.]+|.", text):
+        is_keyword = after_operand and piece in ("if", "else")
+        is_name = re.match(r"[A-Za-z_]", piece) and not is_keyword
+        pieces.append(_MARK + piece if is_name else piece)
+        if piece != " ":
+            after_operand = not is_keyword and re.match(r"[\w.)\]]", piece) is not None
+    return "".join(pieces)
 
 
 def _id(node: ast.Name) -> str:
     return node.id.removeprefix(_MARK)
 
 
-def _term(node: ast.expr, source: Text) -> Term:
+def _term(node: ast.expr | None, source: Text) -> Term:
+    def made(form: str, *operands: ast.expr | None, text: str = "") -> Term:
+        return Term(source.where, form, text, tuple(_term(item, source) for item in operands))
+
     match node:
+        case None:
+            return made("omitted")
         case ast.Name():
-            return Term(source.where, _id(node))
+            return made("number" if _id(node) == "inf" else "name", text=_id(node))
         case ast.Constant(int() | float() as value) if value < 2**63:
-            return Term(source.where, repr(value))
-        case ast.UnaryOp(ast.USub(), ast.Constant() as number):
-            return Term(source.where, f"-{_term(number, source)}")
-        case ast.UnaryOp(ast.USub(), ast.Name() as name) if _id(name) == "inf":
-            return Term(source.where, "-inf")
-        case ast.Call(ast.Name() as function, [ast.Name() as argument], []):
-            if _id(function) not in FUNCTIONS:
-                raise error(source.where, unknown("function", _id(function), FUNCTIONS))
-            return Term(source.where, _id(argument), _id(function))
+            return made("number", text=repr(value))
+        case ast.UnaryOp(ast.USub(), operand):
+            return made("negative", operand)
+        case ast.BinOp(left, sign, right) if type(sign) in _SIGNS:
+            return made(_SIGNS[type(sign)], left, right)
+        case ast.BinOp(_, ast.Div(), _):
+            raise error(source.where, "sizes are whole numbers; divide with `//`")
+        case ast.IfExp(condition, yes, no):
+            return made("if", condition, yes, no)
+        case ast.List(items):
+            return made("list", *items)
+        case ast.Subscript(whole, ast.Slice(begin, end, None)):
+            return made("slice", whole, begin, end)
+        case ast.Subscript(whole, index):
+            return made("index", whole, index)
+        case ast.Call(ast.Name() as function, arguments, []):
+            _require_function(_id(function), len(arguments), source)
+            return made("call", *arguments, text=_id(function))
     raise error(
         source.where,
-        f"a term of {quote(source.value)} is not a number below 2**63, a dtype, an attribute or a "
-        "call such as numel(x); compute anything else in infer_meta.func",
+        f"a term of {quote(source.value)} is not a number below 2**63, a name, arithmetic, a list, "
+        "an index, a slice or a call such as numel(x); compute anything else in infer_meta.func",
     )
+
+
+def _require_function(name: str, count: int, source: Text) -> None:
+    if name not in _FUNCTIONS:
+        raise error(source.where, unknown("function", name, _FUNCTIONS))
+    least, most = _FUNCTIONS[name]
+    if not least <= count <= most:
+        wanted = "one argument" if most == 1 else "two arguments or more"
+        raise error(source.where, f"{name} takes {wanted}, not {count}; correct the call")

@@ -61,6 +61,16 @@ def check(report):
         ("by > 0", "bye > 0", 7, "did you mean 'by'?"),
         ("by > 0", "shape(x) == by", 7, "compares a number with a shape"),
         ("by > 0", "by", 7, "expected a comparison"),
+        ("by > 0", "numel(x) / 2 > 0", 7, "divide with `//`"),
+        ("by > 0", "by * 2 > 0", 7, "'by' is a number, not an integer"),
+        ("by > 0", "x[0] > 0", 7, "write shape(x)"),
+        ("by > 0", "min(1) > 0", 7, "min takes two arguments or more, not 1"),
+        ("by > 0", "1" + " + 1" * 99 + " > 0", 7, "at most 128 terms"),
+        ("out : like(x)", "out : brodcast(x, x)", 9, "write `like(x)`, `broadcast(x, y)`"),
+        ("out : like(x)", "out : broadcast(x, ys)", 9, "'ys' is a list of tensors"),
+        ("out : like(x)", "out : dtype(x)[shape(x)[:numel(x)]]", 9, "may be unknown"),
+        ("out : like(x)", "out : shape(x)[2]", 9, "is a shape, not a dtype"),
+        ("out : like(x)", "out : float32[-1]", 9, "'-1' cannot be a dimension"),
         ("out : like(x)", "out : like(z)", 9, "unknown input 'z'"),
         ("    outputs :\n      out : like(x)\n", "", 4, "nothing gives 'out' a shape"),
         (
@@ -257,7 +267,7 @@ def test_keyword_is_a_name_everywhere(tmp_path, name, python, cpp):
     assert [argument.arg for argument in function.args.args] == ["x", "ys", python]
     assert f"{python}: How far." in ast.get_docstring(function)
     assert f"float {cpp}," in files["ops.h"]
-    assert f"if (!({cpp} > 0))" in files["infer_meta.cc"]
+    assert f"May({cpp}, std::greater<>(), 0)" in files["infer_meta.cc"]
 
 
 def test_command_imports_neither_paddle_nor_the_ops():

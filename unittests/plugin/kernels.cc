@@ -81,4 +81,54 @@ void BumpKernel(const Context& /*dev_ctx*/, const DenseTensor& x, bool fail, Den
 }
 PADDLE_EXT_INSTANTIATE(BumpKernel);
 
+template <typename T, typename Context>
+void ShapesKernel(const Context& dev_ctx, const DenseTensor& /*x*/, const DenseTensor& /*y*/,
+                  const paddle::optional<DenseTensor>& /*z*/, int /*axis*/, int /*step*/,
+                  bool /*keep*/, const std::vector<int>& /*more*/, DenseTensor* spread,
+                  DenseTensor* reduced, DenseTensor* computed, DenseTensor* listed) {
+  for (DenseTensor* out : {spread, reduced, computed, listed}) {
+    auto* bytes = static_cast<char*>(dev_ctx.Alloc(out, out->dtype()));
+    std::fill_n(bytes, out->numel() * phi::SizeOf(out->dtype()), 0);
+  }
+}
+PADDLE_EXT_INSTANTIATE(ShapesKernel);
+
+template <typename T, typename Context>
+void ExpTimesKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTensor& y,
+                    DenseTensor* out) {
+  T* result = dev_ctx.template Alloc<T>(out);
+  for (int64_t i = 0; i < x.numel(); ++i) result[i] = std::exp(x.data<T>()[i]) * y.data<T>()[i];
+}
+PADDLE_EXT_INSTANTIATE(ExpTimesKernel);
+
+template <typename T, typename Context>
+void ExpTimesGradKernel(const Context& dev_ctx, const DenseTensor& y, const DenseTensor& out,
+                        const DenseTensor& out_grad, DenseTensor* x_grad, DenseTensor* y_grad) {
+  T* of_x = dev_ctx.template Alloc<T>(x_grad);
+  T* of_y = dev_ctx.template Alloc<T>(y_grad);
+  for (int64_t i = 0; i < y.numel(); ++i) {
+    of_x[i] = out.data<T>()[i] * out_grad.data<T>()[i];
+    of_y[i] = of_x[i] / y.data<T>()[i];
+  }
+}
+PADDLE_EXT_INSTANTIATE(ExpTimesGradKernel);
+
+template <typename T, typename Context>
+void ExpTimesDoubleGradKernel(const Context& dev_ctx, const DenseTensor& y, const DenseTensor& out,
+                              const DenseTensor& grad_out, const DenseTensor& grad_x_grad,
+                              const paddle::optional<DenseTensor>& grad_y_grad, DenseTensor* y_grad,
+                              DenseTensor* out_grad, DenseTensor* grad_out_grad) {
+  T* of_y = dev_ctx.template Alloc<T>(y_grad);
+  T* of_out = dev_ctx.template Alloc<T>(out_grad);
+  T* of_grad = dev_ctx.template Alloc<T>(grad_out_grad);
+  for (int64_t i = 0; i < y.numel(); ++i) {
+    const T through_y = grad_y_grad ? grad_y_grad->data<T>()[i] / y.data<T>()[i] : 0;
+    const T both = grad_x_grad.data<T>()[i] + through_y;
+    of_y[i] = -through_y * out.data<T>()[i] * grad_out.data<T>()[i] / y.data<T>()[i];
+    of_out[i] = both * grad_out.data<T>()[i];
+    of_grad[i] = both * out.data<T>()[i];
+  }
+}
+PADDLE_EXT_INSTANTIATE(ExpTimesDoubleGradKernel);
+
 }  // namespace probe_ops

@@ -75,3 +75,57 @@
     func : bump
   inplace : (x -> x)
   traits : pir::SideEffectTrait
+
+- op : shapes
+  doc : Zeros, in the shapes that the rules give.
+  args : (Tensor x, Tensor y, Tensor z, int axis = 0, int step = 1, bool keep = false, int[] more = {1})
+  output : Tensor(spread), Tensor(reduced), Tensor(computed), Tensor(listed)
+  infer_meta :
+    checks :
+      - shape(x)[-1] % step == 0
+      - shape(z) == [shape(y)[-1]]
+      - more[0] <= numel(shape(x)[1:])
+    outputs :
+      spread : broadcast(x, y, z)
+      reduced : dtype(y)[shape(x)[:axis], [1] if keep else [], shape(x)[axis:][1:]]
+      computed : int32[(shape(x)[axis] - 7) // -step + 7, max(shape(y)[0], 2) * min(len(more), ndim(x))]
+      listed : (bool if keep else dtype(x))[more, more[-1]]
+  kernel :
+    func : shapes
+  optional : z
+
+- op : exp_times
+  doc : exp(x) * y. Its gradient reads both an input and the output.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta :
+    outputs :
+      out : like(x)
+  kernel :
+    func : exp_times
+  backward : exp_times_grad
+
+- backward_op : exp_times_grad
+  forward : exp_times (Tensor x, Tensor y) -> Tensor(out)
+  args : (Tensor y, Tensor out, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta :
+    outputs :
+      x_grad : like(out)
+      y_grad : like(y)
+  kernel :
+    func : exp_times_grad
+  backward : exp_times_double_grad
+
+- backward_op : exp_times_double_grad
+  forward : exp_times_grad (Tensor y, Tensor out, Tensor grad_out) -> Tensor(grad_x), Tensor(grad_y)
+  args : (Tensor y, Tensor out, Tensor grad_out, Tensor grad_x_grad, Tensor grad_y_grad)
+  output : Tensor(y_grad), Tensor(out_grad), Tensor(grad_out_grad)
+  infer_meta :
+    outputs :
+      y_grad : like(y)
+      out_grad : like(out)
+      grad_out_grad : like(out)
+  kernel :
+    func : exp_times_double_grad
+  optional : grad_y_grad
