@@ -5,7 +5,7 @@ VENV ?= .venv
 PADDLE ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: build demo test test-full test-cuda lint format bench clean
+.PHONY: build demo test test-full test-cuda test-models lint format bench clean
 
 build: $(VENV)/.has-examples
 	@"$(BIN)/paddle-ext" build > /dev/null
@@ -27,6 +27,10 @@ test-full: build $(VENV)/.has-test
 test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda
 	"$(BIN)/python" -m pytest unittests/cuda/without_gpu $(ARGS)
 
+# The passes on PaddleNLP's models, which stay out of .venv.
+test-models: build $(VENV)/.has-test build/models/.installed
+	PYTHONPATH=build/models "$(BIN)/python" -m pytest unittests/models $(ARGS)
+
 lint: build $(VENV)/.has-test $(VENV)/.has-lint
 	"$(BIN)/python" tools/lint.py
 
@@ -46,6 +50,11 @@ clean:
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/.created
 	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[$(PADDLE),$*]"
+	@touch $@
+
+build/models/.installed: unittests/models/requirements.txt | $(VENV)/.created
+	rm -rf $(@D)
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --no-deps --no-compile --target $(@D) -r $<
 	@touch $@
 
 $(VENV)/.created:

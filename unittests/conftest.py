@@ -13,8 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# These run under the launcher, from test_ranks.py, and by `make test-cuda`.
-collect_ignore = ["on_ranks", "cuda"]
+# These run under the launcher, from test_ranks.py, by `make test-cuda` and by `make test-models`.
+collect_ignore = ["on_ranks", "cuda", "models"]
 
 
 @pytest.fixture(params=["dygraph", "pir", "old_ir", "translated"])

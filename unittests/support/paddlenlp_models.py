@@ -1,0 +1,99 @@
+"""PaddleNLP's models at a tiny size, with random weights. `make test-models` installs them."""
+
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+
+LAYERS = 2
+_COMMON = {
+    "vocab_size": 48,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 32,
+}
+_GROUPED = {**_COMMON, "num_key_value_heads": 2}
+_T5 = {"vocab_size": 48, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": LAYERS, "num_heads": 4}
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    config: dict
+    layers: int  # transformer layers
+    norms: int
+
+    def build(self, **config):
+        """The same weights at every call. The model maps token ids to a scalar loss."""
+        package = f"{_transformers().__name__}.{self.name.lower()}"
+        settings = getattr(
+            importlib.import_module(f"{package}.configuration"), f"{self.name}Config"
+        )
+        body = getattr(importlib.import_module(f"{package}.modeling"), f"{self.name}Model")
+        paddle.seed(0)
+        model = _WithLoss(body(settings(**{**self.config, **config})), self.name == "T5")
+        # Norms start at one and zero, which would hide a scale or a bias that went missing.
+        random = np.random.default_rng(0)
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight.set_value(weight.numpy() + random.normal(0, 0.2, weight.shape).astype("f"))
+        return model
+
+    def trace(self, **config):
+        """The forward pass as a `ConcreteProgram`. Hold on to it while using its `main_program`."""
+        model = paddle.jit.to_static(self.build(**config), full_graph=True)
+        return model.forward.get_concrete_program(token_ids())[0]
+
+
+FAMILIES = [
+    Family("Bert", _COMMON, LAYERS, 2 * LAYERS + 1),
+    Family("GPT", _COMMON, LAYERS, 2 * LAYERS + 1),
+    Family("Llama", _GROUPED, LAYERS, 2 * LAYERS + 1),
+    Family("Mistral", _GROUPED, LAYERS, 2 * LAYERS + 1),
+    Family("Qwen2", _GROUPED, LAYERS, 2 * LAYERS + 1),
+    Family("T5", _T5, 2 * LAYERS, 5 * LAYERS + 2),
+]
+
+
+def token_ids(batch=2, length=8):
+    return paddle.to_tensor(np.random.default_rng(1).integers(1, 48, (batch, length)))
+
+
+class _WithLoss(paddle.nn.Layer):
+    def __init__(self, body, has_decoder):
+        super().__init__()
+        self.body, self.has_decoder = body, has_decoder
+
+    def forward(self, ids):
+        extra = {"decoder_input_ids": ids} if self.has_decoder else {}
+        output = self.body(input_ids=ids, **extra)
+        hidden = output[0] if isinstance(output, tuple) else output
+        return hidden.sin().mean()
+
+
+@functools.cache
+def _transformers():
+    """Skips the `__init__` files that import every model, tokenizer and trainer."""
+    # Importing makes folders in the home directory otherwise.
+    os.environ.setdefault("PPNLP_HOME", f"{tempfile.gettempdir()}/paddlenlp-{os.getuid()}")
+    models = [f".transformers.{family.name.lower()}" for family in FAMILIES]
+    for name in ["", ".data", ".transformers", *models]:
+        spec = importlib.util.find_spec(f"paddlenlp{name}")
+        if spec is None:
+            raise ModuleNotFoundError("PaddleNLP is not installed: run `make test-models`")
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.modules["paddlenlp"].__version__ = importlib.metadata.version("paddlenlp")
+    package = sys.modules["paddlenlp.transformers"]
+    base = importlib.import_module("paddlenlp.transformers.model_utils")
+    package.PretrainedModel = base.PretrainedModel
+    package.register_base_model = base.register_base_model
+    return package
