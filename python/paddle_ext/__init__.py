@@ -31,12 +31,13 @@ __all__ = [
     "distributed_fused_lamb",
     "distributed_fused_lamb_init",
     "passes",
+    "testing",
     "to_static",
 ]
 
 # What rewrites graphs is imported at its first use.
 if _TYPE_CHECKING:
-    from paddle_ext import passes
+    from paddle_ext import passes, testing
     from paddle_ext.passes.static_function import to_static
 else:
 

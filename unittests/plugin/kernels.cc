@@ -131,4 +131,34 @@ void ExpTimesDoubleGradKernel(const Context& dev_ctx, const DenseTensor& y, cons
 }
 PADDLE_EXT_INSTANTIATE(ExpTimesDoubleGradKernel);
 
+void TwiceInferMeta(const phi::MetaTensor& x, const std::string& fault, phi::MetaTensor* out) {
+  const int64_t rows = x.dims()[0];
+  if (rows < 0 && fault == "refusal") paddle_ext::Fail("x has no rows");
+  int64_t doubled = rows < 0 ? -1 : 2 * rows - static_cast<int>(fault == "shape");
+  if (rows < 0 && fault == "unknown") doubled = rows * rows;
+  paddle_ext::meta::Set(out, fault == "dtype" ? phi::DataType::FLOAT32 : x.dtype(),
+                        {doubled, x.dims()[1]});
+}
+
+template <typename T, typename Context>
+void TwiceKernel(const Context& dev_ctx, const DenseTensor& x, const std::string& fault,
+                 DenseTensor* out) {
+  if (fault == "resize") out->Resize({2 * x.numel()});
+  T* result = dev_ctx.template Alloc<T>(out);
+  const int64_t period = fault == "batch" ? 12 : x.numel();
+  for (int64_t i = 0; i < out->numel(); ++i) result[i] = x.data<T>()[i % period];
+  if (fault == "input") const_cast<T*>(x.data<T>())[0] = 0;
+}
+PADDLE_EXT_INSTANTIATE(TwiceKernel);
+
+template <typename T, typename Context>
+void TwiceGradKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTensor& out_grad,
+                     const std::string& fault, DenseTensor* x_grad) {
+  T* grad = dev_ctx.template Alloc<T>(x_grad);
+  const T* upper = out_grad.data<T>();
+  for (int64_t i = 0; i < x.numel(); ++i) grad[i] = upper[i] + upper[i + x.numel()];
+  if (fault == "gradient") grad[x.numel() - 1] *= 1.001;
+}
+PADDLE_EXT_INSTANTIATE(TwiceGradKernel);
+
 }  // namespace probe_ops

@@ -129,3 +129,25 @@
   kernel :
     func : exp_times_double_grad
   optional : grad_y_grad
+
+# x on top of x, with the mistake that `fault` names.
+- op : twice
+  args : (Tensor x, str fault)
+  output : Tensor(out)
+  infer_meta :
+    func : TwiceInferMeta
+  kernel :
+    func : twice
+    dtypes : float64
+  backward : twice_grad
+
+- backward_op : twice_grad
+  forward : twice (Tensor x, str fault) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad, str fault)
+  output : Tensor(x_grad)
+  infer_meta :
+    outputs :
+      x_grad : like(x)
+  kernel :
+    func : twice_grad
+    dtypes : float64

@@ -1,17 +1,15 @@
 """Runs the same test in dygraph, PIR, the old IR, and the old IR translated to PIR."""
 
-from contextlib import ExitStack, contextmanager
-
 import numpy as np
 import paddle
 import pytest
-from paddle import static
 
 import paddle_ext
 from paddle_ext import _devices, _paddle
+from paddle_ext.testing import _session
 from support import reference
 
-PADDLE2 = paddle.__version__.startswith("2.")
+PADDLE2 = _session.PADDLE2
 PLACE = _paddle.default_place()  # the GPU, where Paddle has one
 ON_GPU = _devices.current_gpu() is not None
 SHAPES = [(13, 7), (5,), (), (90, 101), (3, 4, 2), (200,)]
@@ -49,49 +47,13 @@ def assert_same(actual, expected):
     assert_close(actual, expected, atol=0)
 
 
-class Session:
-    """Programs and a scope of their own. In dygraph, `build` and `running` change nothing."""
+class Session(_session.Session):
+    """With parameters, and access to persistent tensors."""
 
     def __init__(self, mode):
-        if PADDLE2 and mode in ("pir", "translated"):
+        if PADDLE2 and mode in _session.NEED_PADDLE3:
             pytest.skip("needs Paddle 3")
-        self.mode, self.eager = mode, mode == "dygraph"
-        self.scope = static.Scope()
-        self._started = False
-        with self._ir(mode == "pir"):
-            self.main, self.startup = static.Program(), static.Program()
-            self.executor = static.Executor(PLACE)
-
-    @contextmanager
-    def _ir(self, pir):
-        with ExitStack() as stack:
-            if not self.eager:
-                paddle.enable_static()
-                stack.callback(paddle.disable_static)
-                if not pir and not PADDLE2:
-                    stack.enter_context(paddle.pir_utils.OldIrGuard())
-            yield
-
-    @contextmanager
-    def build(self):
-        with self._ir(self.mode == "pir"), ExitStack() as stack:
-            stack.enter_context(paddle.utils.unique_name.guard())
-            if not self.eager:
-                stack.enter_context(static.program_guard(self.main, self.startup))
-            yield
-
-    @contextmanager
-    def running(self):
-        with self._ir(self.mode != "old_ir"), static.scope_guard(self.scope):
-            yield
-
-    def input(self, name, value, shape=None, stop_gradient=True):
-        dtype = "bfloat16" if value.dtype == np.uint16 else value.dtype.name
-        if self.eager:
-            return paddle.to_tensor(value, stop_gradient=stop_gradient)
-        tensor = static.data(name, shape or value.shape, dtype)
-        tensor.stop_gradient = stop_gradient
-        return tensor
+        super().__init__(mode)
 
     def parameter(self, value, dtype="float32", **attributes):
         attr = paddle.ParamAttr(initializer=paddle.nn.initializer.Constant(0), **attributes)
@@ -99,42 +61,6 @@ class Session:
         if self.eager:
             param.set_value(reference.stored(value, dtype))
         return param
-
-    def start(self, fetches=()):
-        """Runs the startup program. A translated program can only fetch what is named here."""
-        if self.eager or self._started:
-            return
-        self._started = True
-        if self.mode == "translated":
-            self._translate(fetches)
-        with self.running():
-            self.executor.run(self.startup)
-
-    def _translate(self, fetches):
-        # Translation drops names, so each wanted variable is copied by one of the last ops.
-        with self._ir(pir=False):
-            block = self.main.global_block()
-            for tensor in fetches:
-                block.append_op(
-                    type="assign", inputs={"X": tensor}, outputs={"Out": block.create_var()}
-                )
-        self.old_main = self.main
-        self.startup = paddle.pir.translate_to_pir(self.startup.desc)
-        self.main = paddle.pir.translate_to_pir(self.main.desc)
-        copies = [
-            op.result(0) for op in self.main.global_block().ops if op.name() == "pd_op.assign"
-        ]
-        self._values = {t.name: v for t, v in zip(fetches[::-1], copies[::-1], strict=False)}
-
-    def fetch(self, tensors, feed=None):
-        """Runs the main program once. In dygraph, reads the tensors."""
-        if self.eager:
-            return [tensor.numpy() for tensor in tensors]
-        self.start(tensors)
-        if self.mode == "translated":
-            tensors = [self._values[tensor.name] for tensor in tensors]
-        with self.running():
-            return self.executor.run(self.main, feed, list(tensors))
 
     def dense(self, tensor):
         return tensor.get_tensor() if self.eager else self.scope.find_var(tensor.name).get_tensor()

@@ -1,0 +1,107 @@
+"""Runs the checks of one op in order, and reports where they fail."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import paddle
+
+from paddle_ext.testing._arrays import MismatchError, Tolerance
+from paddle_ext.testing._case import Case
+from paddle_ext.testing._forward import check_unknown_dims, check_values
+from paddle_ext.testing._gradients import Gradients
+from paddle_ext.testing._saving import batched_inputs, check_saved
+from paddle_ext.testing._session import NEED_PADDLE3, PADDLE2
+
+# Programs come first: they show a wrong InferMeta before a kernel can write out of bounds.
+_MODES = ("pir", "old_ir", "translated", "dygraph", "to_static")
+# What Paddle says about any graph that is traced or saved here.
+_IDLE_WARNINGS = "Tensor do not have 'place'|no variable in your model"
+
+CHECKS = (*_MODES, "unknown_dims", "gradients", "second_gradients", "save")
+
+
+def check_op(
+    op: Callable[..., Any],
+    reference: Callable[..., Any],
+    /,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    batched: Collection[str] | None = None,
+    skip: Collection[str] = (),
+) -> tuple[str, ...]:
+    """Check `op(*args, **kwargs)` against `reference(*args, **kwargs)`, on the current device.
+
+    Args:
+        op: An op's function, or a function that calls ops.
+        reference: The same in NumPy. It gets floats as float64, and returns what the op does.
+        args: NumPy arrays, alone or in lists, are the op's tensors, and uint16 is bfloat16. Other
+            values are passed on as they are.
+        kwargs: Likewise, by name.
+        rtol: By default, what suits each result's dtype. Integers must be equal.
+        atol: By default, `rtol` times the largest magnitude in the expected result.
+        batched: The inputs whose first dimension is the batch, by name. By default, those with
+            the first input's number of dimensions and length.
+        skip: Names from `CHECKS`. A mode that is skipped is left out of every check.
+
+    Returns:
+        The names of the checks that ran. Derivatives that the op lacks are not among them, nor
+        are modes that this Paddle lacks.
+
+    Raises:
+        AssertionError: With the check, the modes and what differed.
+    """
+    if isinstance(skip, str) or isinstance(batched, str):
+        raise TypeError("check_op: skip and batched take a list of names, not a str")
+    if unknown := sorted(set(skip) - set(CHECKS)):
+        raise ValueError(f"check_op: cannot skip {unknown}; the checks are {', '.join(CHECKS)}")
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError("check_op switches modes itself: call paddle.disable_static() first")
+    modes = [m for m in _MODES if m not in skip and not (PADDLE2 and m in NEED_PADDLE3)]
+    if not modes:
+        raise ValueError("check_op: skip leaves no mode to run the op in")
+    case, tolerance = Case(op, reference, args, kwargs or {}), Tolerance(rtol, atol)
+    batch = batched_inputs(case, batched)
+    name = getattr(op, "__name__", repr(op))
+    done = list(modes)
+
+    def run(check: str, where: Iterable[str], body: Callable[[str], None]) -> None:
+        if check not in skip and (chosen := list(where)):
+            _run(f"{name} fails the check of {check}", chosen, body)
+            done.append(check)
+
+    programs = [mode for mode in modes if mode not in ("dygraph", "to_static")]
+    run("values", modes, partial(check_values, case, tolerance=tolerance))
+    run("unknown_dims", programs[:2], partial(check_unknown_dims, case, tolerance=tolerance))
+    if "gradients" not in skip and (gradients := Gradients(case)).exist(order=1):
+        run("gradients", modes, partial(gradients.check, order=1, tolerance=tolerance))
+        if "second_gradients" not in skip and gradients.exist(order=2):
+            twice = [mode for mode in modes if mode != "to_static"]  # which Paddle cannot do
+            run("second_gradients", twice, partial(gradients.check, order=2, tolerance=tolerance))
+    run("save", ["a new process"], lambda _: check_saved(case, batch, tolerance))
+    return tuple(check for check in CHECKS if check in done)
+
+
+def _run(headline: str, modes: list[str], body: Callable[[str], None]) -> None:
+    modes_by_fault: dict[str, list[str]] = {}
+    cause = None
+    for mode in modes:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", _IDLE_WARNINGS)
+                body(mode)
+        except Exception as failure:
+            is_ours = isinstance(failure, MismatchError)
+            fault = str(failure) if is_ours else f"{type(failure).__name__}: {failure}"
+            modes_by_fault.setdefault(fault, []).append(mode)
+            cause = cause or (failure.__cause__ if is_ours else failure)
+            if fault.startswith("InferMeta"):
+                break  # it is the same in every mode, and the kernel must not run with it
+    if modes_by_fault:
+        lines = (f"  in {', '.join(where)}: {fault}" for fault, where in modes_by_fault.items())
+        raise AssertionError("\n".join([headline, *lines])) from cause

@@ -1,0 +1,122 @@
+"""paddle_ext.testing passes what is right, and names what is wrong."""
+
+import numpy as np
+import paddle
+import pytest
+from support import reference
+
+from paddle_ext.testing import CHECKS, check_op
+
+X, Y = np.random.default_rng(0).standard_normal((2, 4, 3))
+FAST = ["to_static", "save"]
+
+
+def product(x, y=None, factor=2.0):
+    return factor * x * (1 if y is None else y)
+
+
+def test_right_op_passes_every_check(plugin):
+    done = check_op(plugin.scaled_product, product, X, Y, kwargs={"factor": 3.0})
+    assert set(CHECKS) - set(done) == {"second_gradients"}
+
+
+def test_lists_and_named_results(plugin):
+    def exp_each(xs):
+        return [np.exp(x) for x in xs], sum(np.exp(x).sum() for x in xs)
+
+    inputs = [X.astype("f"), Y[0].astype("f")]
+    assert "gradients" in check_op(plugin.exp_each, exp_each, inputs, skip=["save"])
+
+
+def test_in_place_op_has_no_gradient_to_check(plugin):
+    assert "gradients" not in check_op(plugin.bump_, lambda x: x + 1, X, skip=FAST)
+
+
+def test_bfloat16_is_given_as_uint16():
+    check_op(paddle.assign, lambda x: x, reference.stored(X, "bfloat16"), skip=FAST)
+
+
+def test_wrong_element_is_located_in_every_mode(plugin):
+    def one_off(x):
+        return 2 * x + 1e-7 * (x == X[2, 1])
+
+    message = (
+        r"scaled_product fails the check of values\n"
+        r"  in pir, old_ir, translated, dygraph, to_static: output differs in 1 of 12 .*\[2, 1\]"
+    )
+    with pytest.raises(AssertionError, match=message):
+        check_op(plugin.scaled_product, one_off, X)
+
+
+def test_fault_of_one_mode_names_only_that_mode(plugin):
+    def op(x):
+        return plugin.scaled_product(x, factor=3 if paddle.in_dynamic_mode() else 2)
+
+    with pytest.raises(AssertionError, match=r"values\n  in dygraph: output differs[^\n]*$"):
+        check_op(op, product, X, skip=FAST)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (
+            "shape",
+            r"values\n  in pir: InferMeta gives output the shape \[7, 3\], expected \[8, 3\]$",
+        ),
+        ("dtype", "InferMeta gives output the dtype float32, and the kernel float64"),
+        ("resize", r"in pir, .*: output has shape \[24\], expected \[8, 3\]"),
+        ("unknown", r"unknown_dims\n.* x \[-1, 3\]: .*(shape \[1, 3\], expected \[8, 3\])"),
+        ("refusal", r"unknown_dims\n  in pir, old_ir: given the shapes x \[-1, 3\]: .*no rows"),
+        ("input", r"in dygraph: after the call, the input x differs in 1 of 12"),
+        ("gradient", r"of gradients\n  in pir, old_ir, translated, dygraph: the gradient for x"),
+    ],
+)
+def test_planted_fault_is_found(plugin, fault, message):
+    with pytest.raises(AssertionError, match=message):
+        check_op(plugin.twice, lambda x, _: np.concatenate([x, x]), X, fault, skip=FAST)
+
+
+def test_without_a_fault_the_same_op_passes(plugin):
+    check_op(plugin.twice, lambda x, _: np.concatenate([x, x]), X, "", skip=FAST)
+
+
+def test_wrong_gradient_at_the_end_of_a_large_input_is_found(plugin):
+    x = np.random.default_rng(0).standard_normal((700, 3))
+    with pytest.raises(AssertionError, match=r"differs in 1 of 2100 .* at \[699, 2\]"):
+        check_op(plugin.twice, lambda x, _: np.concatenate([x, x]), x, "gradient", skip=FAST)
+
+
+def test_op_that_remembers_its_batch_size_fails_once_loaded(plugin):
+    with pytest.raises(AssertionError, match=r"of save\n  in a new process: output differs"):
+        check_op(plugin.twice, lambda x, _: np.concatenate([x, x]), X, "batch", skip=["to_static"])
+
+
+def test_double_backward_is_checked_where_there_is_one():
+    assert "second_gradients" in check_op(paddle.square, np.square, X, skip=FAST)
+
+
+def test_wrong_second_gradient_is_found():
+    def cube(x):
+        """Its value and its slope are those of x**3, and its curvature is not."""
+        frozen = x.detach()
+        return frozen**3 + 3 * frozen**2 * (x - frozen) + paddle.square(x - frozen)
+
+    others = ["pir", "old_ir", "translated", *FAST]
+    with pytest.raises(AssertionError, match=r"second_gradients\n.* second gradient for x differs"):
+        check_op(cube, lambda x: x**3, X, skip=others)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        ([X], {"skip": ["pri"]}, ValueError, r"cannot skip \['pri'\]; the checks are pir, "),
+        ([X], {"skip": "save"}, TypeError, "a list of names"),
+        ([X], {"skip": CHECKS}, ValueError, "no mode"),
+        ([X], {"batched": ["z"]}, ValueError, "batched names 'z'.* the inputs are x"),
+        ([1.0], {}, TypeError, "no argument is a NumPy array"),
+        ([paddle.ones([1])], {}, TypeError, "x must be a NumPy array"),
+    ],
+)
+def test_bad_arguments(plugin, arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        check_op(plugin.scaled_product, product, *arguments, **options)
