@@ -61,6 +61,7 @@ paddle_ext_add_ops(ext
   SOURCES
     infermeta/collectives.cc
     infermeta/lamb.cc
+    infermeta/norms.cc
     ops/broadcast_parameters.cc
     ops/buffer_tail.cc
     ops/collectives.cc
@@ -68,5 +69,6 @@ paddle_ext_add_ops(ext
     ops/lamb.cc
     ops/lamb_init.cc
     ops/lamb_state.cc
-    ops/lamb_topology.cc)
+    ops/lamb_topology.cc
+    ops/norms.cc)
 target_link_libraries(ext_ops PRIVATE paddle_ext_kernels)

@@ -225,6 +225,102 @@
     devices : cpu, gpu
   traits : paddle::dialect::ForwardOnlyTrait
 
+- op : layer_norm
+  doc : |
+    Compute `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the trailing axes of `x`.
+
+    The variance is the biased one. The arithmetic is in float32, or float64 for float64, and the
+    result is rounded once, to the dtype of `x`.
+  args : (Tensor x, Tensor scale, Tensor bias, double epsilon = 1.0e-5, int begin_norm_axis = -1)
+  arg_docs :
+    scale : Shaped like the normalized axes, or flat. It is float64 if `x` is, and otherwise any of
+      float32, float16 and bfloat16.
+    bias : Likewise.
+    epsilon : Added to the variance.
+    begin_norm_axis : The first of the normalized axes.
+  output : Tensor(out)
+  infer_meta :
+    func : CheckLayerNorm
+    param : [x, scale, bias, begin_norm_axis]
+    checks :
+      - 0 <= epsilon < inf
+    outputs :
+      out : like(x)
+  kernel :
+    func : layer_norm
+    data_type : x
+    dtypes : float32, float64, float16, bfloat16
+  optional : scale, bias
+  backward : layer_norm_grad
+
+- backward_op : layer_norm_grad
+  forward : layer_norm (Tensor x, Tensor scale, Tensor bias, double epsilon, int begin_norm_axis)
+    -> Tensor(out)
+  args : (Tensor x, Tensor scale, Tensor bias, Tensor out_grad, double epsilon, int begin_norm_axis)
+  output : Tensor(x_grad), Tensor(scale_grad), Tensor(bias_grad)
+  infer_meta :
+    func : CheckLayerNorm
+    param : [x, scale, bias, begin_norm_axis]
+    checks :
+      - shape(out_grad) == shape(x)
+      - dtype(out_grad) == dtype(x)
+    outputs :
+      x_grad : like(x)
+      scale_grad : like(scale)
+      bias_grad : like(bias)
+  kernel :
+    func : layer_norm_grad
+    data_type : x
+    dtypes : float32, float64, float16, bfloat16
+  optional : scale, bias, x_grad, scale_grad, bias_grad
+  no_need_buffer : bias
+
+- op : rms_norm
+  doc : |
+    Compute `x / sqrt(mean(x * x) + epsilon) * scale` over the trailing axes of `x`.
+
+    The arithmetic is in float32, or float64 for float64, and the result is rounded once, to the
+    dtype of `x`.
+  args : (Tensor x, Tensor scale, double epsilon = 1.0e-6, int begin_norm_axis = -1)
+  arg_docs :
+    scale : Shaped like the normalized axes, or flat. It is float64 if `x` is, and otherwise any of
+      float32, float16 and bfloat16.
+    epsilon : Added to the mean square.
+    begin_norm_axis : The first of the normalized axes.
+  output : Tensor(out)
+  infer_meta :
+    func : CheckRmsNorm
+    param : [x, scale, begin_norm_axis]
+    checks :
+      - 0 <= epsilon < inf
+    outputs :
+      out : like(x)
+  kernel :
+    func : rms_norm
+    data_type : x
+    dtypes : float32, float64, float16, bfloat16
+  optional : scale
+  backward : rms_norm_grad
+
+- backward_op : rms_norm_grad
+  forward : rms_norm (Tensor x, Tensor scale, double epsilon, int begin_norm_axis) -> Tensor(out)
+  args : (Tensor x, Tensor scale, Tensor out_grad, double epsilon, int begin_norm_axis)
+  output : Tensor(x_grad), Tensor(scale_grad)
+  infer_meta :
+    func : CheckRmsNorm
+    param : [x, scale, begin_norm_axis]
+    checks :
+      - shape(out_grad) == shape(x)
+      - dtype(out_grad) == dtype(x)
+    outputs :
+      x_grad : like(x)
+      scale_grad : like(scale)
+  kernel :
+    func : rms_norm_grad
+    data_type : x
+    dtypes : float32, float64, float16, bfloat16
+  optional : scale, x_grad, scale_grad
+
 # The collectives, which paddle_ext.collectives documents. `group_id` is the id of a process group
 # of `nranks` ranks. They have side effects: a rank that pruned one would leave its peers waiting.
 # `mark` tells a gradient which call it belongs to, so that ranks can check that too.

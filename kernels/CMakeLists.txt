@@ -14,6 +14,7 @@ add_library(paddle_ext_kernels STATIC
   cpu/convert.cc
   cpu/lamb_backend.cc
   cpu/machine.cc
+  cpu/norm.cc
   lamb/layout.cc
   lamb/step.cc)
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH root)
@@ -38,7 +39,7 @@ set(avx512_flags -mavx512f)
 set(targets paddle_ext_kernels)
 foreach(level IN LISTS levels)
   set(loops paddle_ext_loops_${level})
-  add_library(${loops} OBJECT cpu/loops.cc)
+  add_library(${loops} OBJECT cpu/loops.cc cpu/norm_loops.cc)
   target_include_directories(${loops} PRIVATE ${root})
   target_compile_definitions(${loops} PRIVATE PADDLE_EXT_VECTOR_LEVEL=${level})
   target_compile_options(${loops} PRIVATE ${${level}_flags})
@@ -48,7 +49,7 @@ endforeach()
 
 foreach(target IN LISTS targets)
   # No fused multiply-add: results must not depend on the vector level.
-  target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
+  target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
   target_compile_features(${target} PUBLIC cxx_std_17)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
 endforeach()

@@ -31,6 +31,8 @@ constexpr int kRegisters = kLanes / kWidth;
 
 using Vec = float __attribute__((vector_size(kWidth * sizeof(float))));
 
+using Doubles = double __attribute__((vector_size(sizeof(Vec))));
+
 inline Vec Sqrt(Vec x) {
 #if defined(__AVX512F__)
   return _mm512_maskz_sqrt_ps(0xFFFF, x);  // the unmasked form trips GCC 12's -Wuninitialized
@@ -143,9 +145,9 @@ inline Halves Narrow(Vec x, Float16 /*type*/) {
 inline Vec Round(Vec x, BFloat16 /*type*/) { return BitCast<Vec>(RoundToUpperHalf(x)); }
 inline Vec Round(Vec x, Float16 type) { return Widen(Narrow(x, type), type); }
 
-// Half a page on. Through an integer, since the address may lie past the array.
-inline const void* Ahead(const void* address) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + 2048;
+// By default half a page on. Through an integer, since the address may lie past the array.
+inline const void* Ahead(const void* address, int64_t bytes = 2048) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + bytes;
   return reinterpret_cast<const void*>(ahead);  // NOLINT(performance-no-int-to-ptr)
 }
 
@@ -159,6 +161,29 @@ struct Cursor {
   template <typename... T>
   void Prefetch(const T*... arrays) const {
     if (slot == 0) (__builtin_prefetch(Ahead(arrays + at)), ...);
+  }
+  template <typename... T>
+  void PrefetchBy(int64_t bytes, const T*... arrays) const {
+    if (slot == 0) (__builtin_prefetch(Ahead(arrays + at, bytes), /*rw=*/0, /*locality=*/2), ...);
+  }
+
+  // Zero in the missing lanes.
+  template <typename Vector>
+  Vector Present(Vector value) const {
+    constexpr int kCount = sizeof(value) / sizeof(value[0]);
+    if (count == kCount) return value;
+    decltype(value < Vector{}) lane{};
+    for (int i = 0; i < kCount; ++i) lane[i] = i;
+    return lane < count ? value : Vector{};
+  }
+
+  Doubles Load(const double* array) const {
+    Doubles value{};
+    __builtin_memcpy(&value, array + at, count * sizeof(double));
+    return value;
+  }
+  void Store(double* array, Doubles value) const {
+    __builtin_memcpy(array + at, &value, count * sizeof(double));
   }
 
   Vec Load(const float* array) const {
@@ -207,20 +232,22 @@ inline void FinishStreams() {
 #endif
 }
 
-// Calls body(Cursor) over [0, size).
-template <typename Body>
+// Calls body(Cursor) over [0, size). With doubles, a register holds half as many lanes.
+template <typename Real = float, typename Body>
 [[gnu::always_inline]] inline void ForEachVec(int64_t size, const Body& body) {
+  constexpr int kCount = sizeof(Vec) / sizeof(Real);
+  constexpr int kStep = kCount * kRegisters;
   int64_t at = 0;
-  for (; at + kLanes <= size; at += kLanes) {
+  for (; at + kStep <= size; at += kStep) {
 #pragma GCC unroll 4
     for (int slot = 0; slot < kRegisters; ++slot) {
-      body(Cursor{at + int64_t{slot} * kWidth, kWidth, slot});
+      body(Cursor{at + int64_t{slot} * kCount, kCount, slot});
     }
   }
 #pragma GCC unroll 4
-  for (int slot = 0; slot < kRegisters; ++slot, at += kWidth) {
+  for (int slot = 0; slot < kRegisters; ++slot, at += kCount) {
     if (at < size)
-      body(Cursor{at, static_cast<int>(size - at < kWidth ? size - at : kWidth), slot});
+      body(Cursor{at, static_cast<int>(size - at < kCount ? size - at : kCount), slot});
   }
 }
 
@@ -247,6 +274,44 @@ class SquareSum {
  private:
   // NOLINTNEXTLINE(modernize-avoid-c-arrays): std::array is shared inline code
   Vec lanes_[kRegisters] = {};
+};
+
+// A sum whose total is quick to take: each step adds the upper half of the lanes to the lower.
+template <typename Real>
+class LaneSum {
+ public:
+  using Vector = decltype(Cursor{}.Load(static_cast<const Real*>(nullptr)));
+
+  void Add(const Cursor& cursor, Vector value) { lanes_[cursor.slot] += value; }
+
+  Real Total() const {
+    if constexpr (kRegisters == 4) {
+      return Fold((lanes_[0] + lanes_[2]) + (lanes_[1] + lanes_[3]));
+    } else if constexpr (kRegisters == 2) {
+      return Fold(lanes_[0] + lanes_[1]);
+    } else {
+      return Fold(lanes_[0]);
+    }
+  }
+
+ private:
+  template <typename Whole>
+  static Real Fold(Whole whole) {
+    if constexpr (sizeof(Whole) == 2 * sizeof(Real)) {
+      return whole[0] + whole[1];
+    } else {
+      // NOLINTNEXTLINE(modernize-use-using): GCC drops a dependent attribute from an alias
+      typedef Real Half __attribute__((vector_size(sizeof(Whole) / 2)));
+      Half low;
+      Half high;
+      __builtin_memcpy(&low, &whole, sizeof(low));
+      __builtin_memcpy(&high, reinterpret_cast<const char*>(&whole) + sizeof(low), sizeof(high));
+      return Fold(low + high);
+    }
+  }
+
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): std::array is shared inline code
+  Vector lanes_[kRegisters] = {};
 };
 
 }  // namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL

@@ -31,4 +31,12 @@ const Loops& Machine::loops() const {
   return baseline::kLoops;
 }
 
+const NormLoops& Machine::norm_loops() const {
+#ifdef __x86_64__
+  if (vector_level == VectorLevel::kAvx512) return avx512::kNormLoops;
+  if (vector_level == VectorLevel::kAvx2) return avx2::kNormLoops;
+#endif
+  return baseline::kNormLoops;
+}
+
 }  // namespace paddle_ext::cpu

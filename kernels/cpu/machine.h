@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/cpu/loops.h"
+#include "kernels/cpu/norm_loops.h"
 
 namespace paddle_ext::cpu {
 
@@ -20,6 +21,7 @@ struct Machine {
   int threads = ConfiguredThreads();
 
   const Loops& loops() const;
+  const NormLoops& norm_loops() const;
 };
 
 }  // namespace paddle_ext::cpu

@@ -11,7 +11,12 @@ __path__.append(str(_ensure_built()))
 
 from paddle_ext import collectives
 from paddle_ext._dispatch import in_place as _in_place
-from paddle_ext._ext_ops import distributed_fused_lamb, distributed_fused_lamb_init
+from paddle_ext._ext_ops import (
+    distributed_fused_lamb,
+    distributed_fused_lamb_init,
+    layer_norm,
+    rms_norm,
+)
 from paddle_ext._optimizer import static_amp as _static_amp
 from paddle_ext._optimizer import stock as _stock
 from paddle_ext._optimizer import translation as _translation
@@ -30,7 +35,9 @@ __all__ = [
     "collectives",
     "distributed_fused_lamb",
     "distributed_fused_lamb_init",
+    "layer_norm",
     "passes",
+    "rms_norm",
     "testing",
     "to_static",
 ]

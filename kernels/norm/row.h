@@ -1,0 +1,96 @@
+// The arithmetic of one row, for the CPU and the GPU. A `Value` is a `Real` or a vector of them.
+// Everything is inlined by force, since each vector level must have a copy of its own.
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+#ifdef __CUDACC__
+#define PADDLE_EXT_ROW_FUNCTION __device__ __forceinline__
+#else
+#define PADDLE_EXT_ROW_FUNCTION [[gnu::always_inline]] inline
+#endif
+
+namespace paddle_ext::norm {
+
+// Sums are taken over d = x * unit - shift. A shift near the mean keeps the variance from
+// cancelling, and a small unit keeps the squares from overflowing.
+template <typename Real>
+struct Frame {
+  Real unit = 1;
+  Real shift = 0;
+
+  template <typename Value>
+  PADDLE_EXT_ROW_FUNCTION Value Offset(Value x) const {
+    return x * unit - shift;
+  }
+};
+
+// Over a row, where g = out_grad * scale.
+template <typename Real>
+struct Sums {
+  Real d, dd, g, gd;
+};
+
+template <typename Real>
+struct Row {
+  Frame<Real> frame;
+  Real mean;  // of d
+  Real inverse_spread;
+  Real g_mean;
+  Real g_slope;  // the mean of g * normalized
+  Real gain;     // the inverse spread of x
+
+  template <typename Value>
+  PADDLE_EXT_ROW_FUNCTION Value Normalized(Value x) const {
+    return (frame.Offset(x) - mean) * inverse_spread;
+  }
+  template <typename Value>
+  PADDLE_EXT_ROW_FUNCTION Value Gradient(Value normalized, Value g) const {
+    return (g - g_mean - normalized * g_slope) * gain;
+  }
+};
+
+// sum(frame) gives the row's Sums. A row whose mean is well within its spread takes one call, and
+// any other is summed again about the mean that was found.
+template <typename Real, typename Summer>
+PADDLE_EXT_ROW_FUNCTION Row<Real> Measure(bool centred, Real width, Real epsilon,
+                                          const Summer& sum) {
+  constexpr bool kIsFloat = sizeof(Real) == sizeof(float);
+  constexpr Real kLargest = std::numeric_limits<Real>::max();
+  constexpr auto kSmallUnit = static_cast<Real>(kIsFloat ? 0x1p-84 : 0x1p-560);
+  constexpr int kMostPasses = 4;  // one finds the unit, and two the mean of a constant row
+
+  Frame<Real> frame;
+  Sums<Real> sums;
+  Real mean = 0;
+  Real square = 0;
+  for (int pass = 1;; ++pass) {
+    sums = sum(frame);
+    mean = centred ? sums.d / width : 0;
+    square = sums.dd / width;
+    const bool overflowed = square > kLargest && pass == 1;
+    if (__builtin_expect(!overflowed && !(4 * mean * mean > square), 1) || pass == kMostPasses) {
+      break;
+    }
+    frame = overflowed ? Frame<Real>{kSmallUnit, 0} : Frame<Real>{frame.unit, frame.shift + mean};
+  }
+
+  const Real variance = square < mean * mean ? 0 : square - mean * mean;
+  const Real unit = variance == 0 ? 1 : frame.unit;  // or epsilon, all there is, would vanish
+  Real spread = variance + epsilon * unit * unit;
+  if constexpr (kIsFloat) {
+    spread = sqrtf(spread);
+  } else {
+    spread = sqrt(spread);
+  }
+  const Real inverse = 1 / spread;
+  return {frame,
+          mean,
+          inverse,
+          centred ? sums.g / width : 0,
+          (sums.gd - mean * sums.g) / width * inverse,
+          inverse * unit};
+}
+
+}  // namespace paddle_ext::norm
