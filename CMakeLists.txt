@@ -26,12 +26,14 @@ add_library(_native MODULE
   runtime/python/arguments.cc
   runtime/python/devices.cc
   runtime/python/eager.cc
+  runtime/python/grad_node.cc
   runtime/python/interrupt.cc
   runtime/python/module.cc
-  runtime/python/old_ir.cc)
+  runtime/python/old_ir.cc
+  runtime/python/paddle_autograd.cc)
 set_target_properties(_native PROPERTIES PREFIX "")
 target_include_directories(_native SYSTEM PRIVATE ${PADDLE_EXT_PYTHON_INCLUDE})
-target_link_libraries(_native PRIVATE paddle paddle_ext_runtime)
+target_link_libraries(_native PRIVATE paddle paddle_ext_runtime ${CMAKE_DL_LIBS})
 
 if(PADDLE_MAJOR EQUAL 2)
   target_sources(paddle_ext_runtime PRIVATE runtime/paddle2/no_gloo.cc)

@@ -130,6 +130,13 @@ struct OpDef {
   OpDef(const std::string& prefix, const char* short_name)
       : name(short_name), type(prefix + "_" + short_name) {}
 
+  bool Updates(size_t input) const {
+    for (const SlotDef& output : outputs) {  // NOLINT(readability-use-anyofallof): a light header
+      if (output.Is(kInPlace) && output.source == static_cast<int>(input)) return true;
+    }
+    return false;
+  }
+
   const char* name;  // in messages
   std::string type;  // of the old-IR op and of the kernel
   std::vector<SlotDef> inputs;

@@ -44,7 +44,3 @@ void ThrowExceptionToPython(std::exception_ptr error);
 namespace paddle_flags {
 extern bool FLAGS_new_executor_sequential_run;
 }
-
-namespace egr::EagerUtils {  // a class in Paddle, which links the same
-paddle::Tensor* mutable_grad(const paddle::Tensor& tensor);
-}

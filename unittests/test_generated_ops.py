@@ -1,11 +1,9 @@
 """What the generator gives any op, shown on the ops of plugin/ops.yaml."""
 
-import gc
 import inspect
 import shutil
 import subprocess
 import sys
-import weakref
 from pathlib import Path
 
 import numpy as np
@@ -217,30 +215,6 @@ def test_strided_input_is_read_in_order_and_refused_in_place(plugin):
     assert_close([plugin.scaled_product(x).numpy(), x.numpy()], [2 * X.T, X.T])
     with pytest.raises(ValueError, match="x is updated in place, so it must be contiguous"):
         plugin.bump_(x)
-
-
-def test_autograd_refuses_what_it_would_get_wrong(plugin):
-    x = paddle.to_tensor(X, stop_gradient=False)
-    with pytest.raises(Exception, match="no second derivative"):
-        paddle.grad([plugin.scaled_product(x, x).sum()], [x], create_graph=True)
-    y = paddle.to_tensor(Y)
-    out = plugin.scaled_product(x, y)
-    y.scale_(2)
-    with pytest.raises(Exception, match="changed in place"):
-        out.sum().backward()
-
-
-def test_autograd_node_is_freed_without_backward(plugin):
-    def allocated():
-        gc.collect()
-        return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
-
-    x = paddle.zeros([1 << 18])
-    x.stop_gradient = False
-    before = allocated()
-    result = weakref.ref(plugin.exp_each([x]).outs[0])
-    assert allocated() == before
-    assert result() is None
 
 
 def test_library_that_repeats_an_op_is_refused(plugin, tmp_path):

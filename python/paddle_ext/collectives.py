@@ -74,7 +74,7 @@ def all_reduce(x: Tensor, op: int = ReduceOp.SUM, group: Any = None) -> Tensor:
         reduced = _host.view(_ext_ops.all_reduced(source.detach(), *arguments))
         with _host.editing():
             _host.view(x)[...] = reduced
-    x._bump_inplace_version()  # so that a gradient that needs the old values is refused
+        x._bump_inplace_version()  # so that a gradient that needs the old values is refused
     return x
 
 

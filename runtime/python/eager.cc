@@ -6,17 +6,13 @@
 #include "runtime/call.h"
 #include "runtime/paddle_symbols.h"
 #include "runtime/places.h"
+#include "runtime/python/grad_node.h"
 #include "runtime/python/modes.h"
+#include "runtime/python/paddle_autograd.h"
 #include "runtime/tensors.h"
 
 namespace paddle_ext::python {
 namespace {
-
-bool IsUpdated(const OpDef& op, size_t input) {
-  return std::any_of(op.outputs.begin(), op.outputs.end(), [&](const SlotDef& output) {
-    return output.Is(kInPlace) && output.source == static_cast<int>(input);
-  });
-}
 
 // A kernel that sweeps memory leaves every tensor's small objects out of the cache. Asking for a
 // whole list's at once overlaps the misses, which otherwise take as long as a small step's kernel.
@@ -51,17 +47,19 @@ void ReplaceByGradients(const std::vector<py::handle>& objects,
   for (paddle::Tensor*& tensor : tensors) {
     if (tensor != nullptr) Prefetch(tensor = egr::EagerUtils::mutable_grad(*tensor));
   }
-  const auto frozen = py::reinterpret_steal<py::str>(PyUnicode_InternFromString("stop_gradient"));
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (tensors[i] == nullptr) continue;
-    if (!tensors[i]->impl() || objects[i].attr(frozen).ptr() == Py_True) tensors[i] = nullptr;
+    if (!tensors[i]->impl() || StopsGradient(objects[i])) tensors[i] = nullptr;
   }
 }
 
 class EagerCall {
  public:
-  EagerCall(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes) : call_(op) {
-    call_.attributes = ReadAttributes(op, attributes);
+  EagerCall(const OpDef& op, const py::tuple& inputs, std::vector<phi::Attribute> attributes)
+      : call_(op) {
+    call_.attributes = std::move(attributes);
+    call_.inputs.reserve(op.inputs.size());
+    objects_.reserve(op.inputs.size());
     for (size_t slot = 0; slot < op.inputs.size(); ++slot) AddInput(slot, inputs[slot]);
     context_ = ContextAt(ChoosePlace());
     for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
@@ -70,10 +68,32 @@ class EagerCall {
     }
   }
 
-  void Run() {
-    const py::gil_scoped_release release;
+  // One entry for each output. Intermediate ones are None unless autograd needs them.
+  py::list Run(bool may_record) {
+    const OpDef& op = call_.op;
     call_.AddOutputs();
-    call_.Run(context_);
+    Recording recording;
+    if (may_record) recording = Recording(op, objects_, call_.outputs, call_.attributes);
+    {
+      const py::gil_scoped_release release;
+      call_.Run(context_);
+    }
+    py::list outputs(op.outputs.size());
+    for (size_t slot = 0; slot < op.outputs.size(); ++slot) {
+      if (op.outputs[slot].Is(kInPlace)) MarkChanged(op.outputs[slot].source);
+      outputs[slot] = recording || !op.outputs[slot].Is(kIntermediate) ? Output(slot) : py::none();
+    }
+    if (recording) recording.Finish(outputs);
+    return outputs;
+  }
+
+ private:
+  // So that a gradient that needs the old values is refused.
+  void MarkChanged(size_t slot) {
+    for (const py::handle object : objects_[slot]) {
+      if (object.is_none()) continue;
+      paddle::pybind::UnSafeGetTensorFromPyObject(object.ptr()).bump_inplace_version();
+    }
   }
 
   py::object Output(size_t slot) const {
@@ -87,7 +107,6 @@ class EagerCall {
     });
   }
 
- private:
   void AddInput(size_t slot, const py::object& value) {
     const SlotDef& def = call_.op.inputs[slot];
     const bool of_gradients = def.Is(kList) && py::isinstance<GradientsOf>(value);
@@ -132,9 +151,10 @@ class EagerCall {
     const SlotDef& def = call_.op.inputs[slot];
     RequirePlace(def, index, *dense, context_->GetPlace());
     if (def.Is(kSkipTransform)) return dense;
-    if (!dense->IsInitialized() && !def.Is(kNoNeedBuffer)) Fail(def.Label(index), " has no data");
+    if (def.Is(kNoNeedBuffer) && !dense->initialized()) return dense;
+    if (!dense->IsInitialized()) Fail(def.Label(index), " has no data");
     if (dense->meta().is_contiguous()) return dense;
-    if (IsUpdated(call_.op, slot)) {
+    if (call_.op.Updates(slot)) {
       Fail(def.Label(index), " is updated in place, so it must be contiguous");
     }
     return &(*call_.NewTensor() = Contiguous(*dense));
@@ -147,16 +167,17 @@ class EagerCall {
 
 }  // namespace
 
-py::list RunEager(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes,
-                  bool keep_intermediate) {
-  EagerCall call(op, inputs, attributes);
-  call.Run();
-  py::list outputs(op.outputs.size());
-  for (size_t slot = 0; slot < op.outputs.size(); ++slot) {
-    const bool wanted = keep_intermediate || !op.outputs[slot].Is(kIntermediate);
-    outputs[slot] = wanted ? call.Output(slot) : py::none();
+py::list RunEager(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes) {
+  py::list outputs = EagerCall(op, inputs, ReadAttributes(op, attributes)).Run(true);
+  for (auto slot = static_cast<Py_ssize_t>(op.outputs.size()); slot-- > 0;) {
+    if (op.outputs[slot].Is(kIntermediate)) PyList_SetSlice(outputs.ptr(), slot, slot + 1, nullptr);
   }
   return outputs;
+}
+
+py::list RunOnTensors(const OpDef& op, const py::tuple& inputs,
+                      std::vector<phi::Attribute> attributes, bool may_record) {
+  return EagerCall(op, inputs, std::move(attributes)).Run(may_record);
 }
 
 }  // namespace paddle_ext::python

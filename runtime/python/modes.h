@@ -11,10 +11,13 @@ struct [[gnu::visibility("hidden")]] GradientsOf {
   py::object tensors;
 };
 
-// Runs the op on dygraph tensors, with no autograd node. Returns one entry for each output;
-// intermediate ones are None unless `keep_intermediate`.
-py::list RunEager(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes,
-                  bool keep_intermediate);
+// Runs the op on dygraph tensors, and records it for autograd if need be. Returns the outputs that
+// are not intermediate.
+py::list RunEager(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes);
+
+// The same for a backward op. Returns one entry for each output.
+py::list RunOnTensors(const OpDef& op, const py::tuple& inputs,
+                      std::vector<phi::Attribute> attributes, bool may_record);
 
 // Adds the op to the current PIR program. Returns one entry for each output.
 py::list BuildPir(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes);

@@ -12,17 +12,16 @@
 #include "runtime/python/devices.h"
 #include "runtime/python/interrupt.h"
 #include "runtime/python/modes.h"
+#include "runtime/python/paddle_autograd.h"
 #include "runtime/warn.h"
 
 namespace paddle_ext::python {
 namespace {
 
-template <typename... Extra>
-auto Guard(py::list (*mode)(const OpDef&, const py::tuple&, const py::tuple&, Extra...)) {
-  return [mode](const OpDef& op, const py::tuple& inputs, const py::tuple& attributes,
-                Extra... extra) {
+auto Guard(py::list (*mode)(const OpDef&, const py::tuple&, const py::tuple&)) {
+  return [mode](const OpDef& op, const py::tuple& inputs, const py::tuple& attributes) {
     try {
-      return mode(op, inputs, attributes, extra...);
+      return mode(op, inputs, attributes);
     } catch (const py::error_already_set&) {
       throw;
 #ifdef PADDLE_EXT_PADDLE2  // see guard.cc
@@ -70,7 +69,8 @@ PYBIND11_MODULE(_native, module) {
     }
   });
 
-  RequireSameTensorLayout();  // pybind11 makes its error an ImportError
+  RequireSameTensorLayout();  // pybind11 makes their errors ImportErrors
+  RequireSameAutograd();
   SetWarningHandler(WarnInPython);
 
   py::class_<OpDef>(module, "Op", py::module_local())

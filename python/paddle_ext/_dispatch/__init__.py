@@ -10,27 +10,25 @@ from paddle.framework import in_dynamic_mode, in_pir_mode
 
 from paddle_ext import _native
 
-from . import autograd, old_ir, static
+from . import old_ir, static
 from .schema import Attribute, Backward, Schema, Slot
 
 
 class Op:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
+        self._run_eager = schema.native.run_eager
         self._returned = [i for i, slot in enumerate(schema.outputs) if not slot.intermediate]
 
     def __call__(self, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Any]:
+        if in_dynamic_mode():
+            return self._run_eager(inputs, attributes)
         schema = self.schema
-        if not in_dynamic_mode():
-            inputs = static.checked_inputs(schema, inputs)
-            if in_pir_mode():
-                outputs = schema.native.build_pir(inputs, attributes)
-            else:
-                outputs = old_ir.append_op(schema, inputs, attributes)
-        elif schema.backward and autograd.is_needed(schema.backward, inputs):
-            outputs = autograd.run(schema, inputs, attributes)
+        inputs = static.checked_inputs(schema, inputs)
+        if in_pir_mode():
+            outputs = schema.native.build_pir(inputs, attributes)
         else:
-            outputs = schema.native.run_eager(inputs, attributes, False)
+            outputs = old_ir.append_op(schema, inputs, attributes)
         return [outputs[index] for index in self._returned]
 
 
