@@ -49,6 +49,7 @@ def flags(slot: Slot) -> str:
         "kIntermediate": slot.intermediate,
         "kInPlace": slot.updates is not None,
         "kOnHost": slot.on_host,
+        "kIfWanted": slot.if_wanted,
     }
     return " | ".join(flag for flag, is_set in chosen.items() if is_set) or "kPlain"
 

@@ -32,6 +32,7 @@ class Slot:
     skip_transform: bool = False
     intermediate: bool = False
     on_host: bool = False
+    if_wanted: bool = False  # a gradient that the kernel can leave out
     updates: int | None = None  # the input that this output changes in place
     sized_by: int | None = None  # the input list that is as long as this output list
 
@@ -303,6 +304,7 @@ def _output(spec: model.Op, tensor: model.Output) -> Slot:
         _legacy_name(spec, tensor.name),
         tensor.is_list,
         optional=_has(spec.optional, tensor.name) or _has(spec.optional, source),
+        if_wanted=bool(spec.forward) and _has(spec.optional, tensor.name) and not tensor.is_list,
         intermediate=_has(spec.intermediate, tensor.name),
         on_host=_on_host(spec, tensor.name, source),
         updates=inputs.get(source),

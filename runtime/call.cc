@@ -139,8 +139,13 @@ phi::DenseTensor* Call::NewTensor(const phi::DenseTensorMeta& meta) {
   return owned_.emplace_back(std::make_unique<phi::DenseTensor>(no_data, meta)).get();
 }
 
-void Call::AddOutputs() {
+void Call::AddOutputs(const std::vector<bool>& wanted) {
+  outputs.reserve(op.outputs.size());
   for (const SlotDef& slot : op.outputs) {
+    if (slot.Is(kIfWanted) && !wanted.empty() && !wanted[outputs.size()]) {
+      outputs.emplace_back();
+      continue;
+    }
     if (slot.Is(kInPlace)) {
       outputs.push_back(inputs[slot.source]);
       continue;

@@ -17,7 +17,8 @@ struct Call {
   // A tensor with no data, which lives as long as the call.
   phi::DenseTensor* NewTensor(const phi::DenseTensorMeta& meta = {});
   // Fills `outputs` from `inputs`: an in-place output is its input, and the others are new.
-  void AddOutputs();
+  // One that is kIfWanted is left out where `wanted` says false.
+  void AddOutputs(const std::vector<bool>& wanted = {});
   // Sets the outputs' shapes and dtypes, and drops the optional ones that got none.
   void InferMeta() { InferMetaOf(inputs); }
   // InferMeta, then the kernel.

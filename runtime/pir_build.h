@@ -10,8 +10,10 @@
 namespace paddle_ext {
 
 // Adds the op at the current insertion point, and returns its outputs. Intermediate ones may be
-// left empty. Adds nothing if the arguments are bad.
+// left empty. Adds nothing if the arguments are bad. `wanted` is given for a backward op: see
+// Call::AddOutputs.
 Slots<pir::Value> BuildPirOp(const OpDef& op, const Slots<pir::Value>& inputs,
-                             const std::vector<phi::Attribute>& attributes);
+                             const std::vector<phi::Attribute>& attributes,
+                             const std::vector<bool>& wanted = {});
 
 }  // namespace paddle_ext

@@ -62,7 +62,8 @@ void VerifySlot(const SlotDef& slot, pir::Value value) {
 }
 
 std::vector<pir::Type> ResultTypes(const OpDef& op, const Slots<pir::Type>& inputs,
-                                   const std::vector<phi::Attribute>& attributes) {
+                                   const std::vector<phi::Attribute>& attributes,
+                                   const std::vector<bool>& wanted = {}) {
   Call call(op);
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
     auto& tensors = call.inputs.emplace_back();
@@ -71,7 +72,7 @@ std::vector<pir::Type> ResultTypes(const OpDef& op, const Slots<pir::Type>& inpu
     }
   }
   call.attributes = attributes;
-  call.AddOutputs();
+  call.AddOutputs(wanted);
   call.InferMeta();
 
   pir::IrContext* context = pir::IrContext::Instance();
@@ -109,13 +110,14 @@ pir::Dialect* OperatorDialect() {
 }
 
 Slots<pir::Value> BuildPirOp(const OpDef& op, const Slots<pir::Value>& inputs,
-                             const std::vector<phi::Attribute>& attributes) {
+                             const std::vector<phi::Attribute>& attributes,
+                             const std::vector<bool>& wanted) {
   Slots<pir::Type> input_types(inputs.size());
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
     for (const pir::Value& value : inputs[slot]) input_types[slot].push_back(value.type());
   }
   pir::OperationArgument argument(FindPirOp(op));
-  argument.output_types = ResultTypes(op, input_types, attributes);
+  argument.output_types = ResultTypes(op, input_types, attributes, wanted);
 
   pir::Builder& builder = *pd::ApiBuilder::Instance().GetBuilder();
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
@@ -134,7 +136,9 @@ Slots<pir::Value> BuildPirOp(const OpDef& op, const Slots<pir::Value>& inputs,
                             return pir_op::Attr<T>::Make(paddle::get<T>(attributes[i]));
                           }));
   }
-  if (op.backward.op != nullptr) {
+  // Where a gradient has no backward op of its own, Paddle then raises and does not take it as
+  // zero.
+  if (op.backward.op != nullptr || !wanted.empty()) {
     pir::PassStopGradientsDefaultly(argument);
   } else {
     const std::vector<pir::Attribute> stopped(op.outputs.size(), builder.bool_attr(true));
@@ -240,14 +244,21 @@ Slots<pir::Value> BuildBackward(const OpDef& op, const pir::Operation& forward,
     if (std::none_of(values.begin(), values.end(), IsPresent)) values.clear();
     operands.push_back(std::move(values));
   }
-  const Slots<pir::Value> computed =
-      BuildPirOp(*backward.op, operands, ReadAttributes(*backward.op, forward.attributes()));
+  // Paddle lists the inputs that can have a gradient in their own order.
+  const std::vector<int>& of = backward.gradient_of;
+  std::vector<bool> wanted;
+  for (const int input : of) {
+    const auto& stopped = stop_gradients.at(
+        std::count_if(of.begin(), of.end(), [&](int other) { return other < input; }));
+    wanted.push_back(std::find(stopped.begin(), stopped.end(), false) != stopped.end());
+  }
+  const Slots<pir::Value> computed = BuildPirOp(
+      *backward.op, operands, ReadAttributes(*backward.op, forward.attributes()), wanted);
 
   // One entry for each input that can have a gradient, with null where none is wanted.
   Slots<pir::Value> gradients;
   for (size_t input = 0; input < op.inputs.size(); ++input) {
     if (!HasGradient(op, input)) continue;
-    const auto& of = backward.gradient_of;
     const std::vector<bool>& stopped = stop_gradients.at(gradients.size());
     auto& values =
         gradients.emplace_back(computed[std::find(of.begin(), of.end(), input) - of.begin()]);

@@ -47,7 +47,8 @@ def types() -> bool:
     """On the packages as they are installed, the generated module included."""
     with tempfile.TemporaryDirectory() as scratch:
         tree = Path(scratch)
-        shutil.copytree(ROOT / "python" / "paddle_ext", tree / "paddle_ext")
+        hints = shutil.ignore_patterns("_ext_ops.pyi")  # which would shadow the module itself
+        shutil.copytree(ROOT / "python" / "paddle_ext", tree / "paddle_ext", ignore=hints)
         shutil.copy(ensure_built() / "_ext_ops.py", tree / "paddle_ext")
         shutil.copytree(ROOT / "codegen", tree / "paddle_ext_codegen")
         scripts = files(("benchmarks", "examples", "tools"), "*.py")

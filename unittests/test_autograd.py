@@ -56,8 +56,29 @@ def test_missing_second_derivative_is_an_error(plugin, native_mode):
             (first,) = gradients(session, loss, [x], create_graph=True)
             gradients(session, (first + x).mean(), [x])
 
-        with pytest.raises(ValueError, match="scaled_product has no second derivative"):
+        with pytest.raises(
+            ValueError, match=r"scaled_product.* has no (second derivative|grad op)"
+        ):
             second()
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_optional_gradient_is_computed_only_if_wanted(plugin, mode, frozen):
+    """The kernel refuses to divide by a y of zero, which only y's gradient needs."""
+    session, feed = Session(mode), {"x": X, "y": 0 * Y}
+
+    def gradient():
+        with session.build():
+            x = session.input("x", feed["x"], stop_gradient=False)
+            y = session.input("y", feed["y"], stop_gradient=frozen)
+            wanted = gradients(session, plugin.exp_times(x, y).mean(), [x] if frozen else [x, y])
+        return session.fetch(wanted, feed)
+
+    if frozen:
+        assert_close(gradient(), [0 * X])
+    else:
+        with pytest.raises(ValueError, match="exp_times_grad: y is zero"):
+            gradient()
 
 
 def test_retained_graph_runs_again_and_a_freed_one_says_so(plugin):

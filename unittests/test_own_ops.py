@@ -55,8 +55,7 @@ def test_lamb_step():
     ],
 )
 def test_collective(collective, arguments):
-    skip = ["old_ir", "translated", "save"]
-    assert "gradients" in check_op(collective, lambda x, *_: x, X, *arguments, skip=skip)
+    assert "gradients" in check_op(collective, lambda x, *_: x, X, *arguments, skip=["save"])
 
 
 def test_in_place_all_reduce():

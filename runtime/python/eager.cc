@@ -69,9 +69,9 @@ class EagerCall {
   }
 
   // One entry for each output. Intermediate ones are None unless autograd needs them.
-  py::list Run(bool may_record) {
+  py::list Run(bool may_record, const std::vector<bool>& wanted = {}) {
     const OpDef& op = call_.op;
-    call_.AddOutputs();
+    call_.AddOutputs(wanted);
     Recording recording;
     if (may_record) recording = Recording(op, objects_, call_.outputs, call_.attributes);
     {
@@ -176,8 +176,9 @@ py::list RunEager(const OpDef& op, const py::tuple& inputs, const py::tuple& att
 }
 
 py::list RunOnTensors(const OpDef& op, const py::tuple& inputs,
-                      std::vector<phi::Attribute> attributes, bool may_record) {
-  return EagerCall(op, inputs, std::move(attributes)).Run(may_record);
+                      std::vector<phi::Attribute> attributes, const std::vector<bool>& wanted,
+                      bool may_record) {
+  return EagerCall(op, inputs, std::move(attributes)).Run(may_record, wanted);
 }
 
 }  // namespace paddle_ext::python

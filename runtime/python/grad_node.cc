@@ -106,6 +106,7 @@ class GradNode final : public egr::GradNodeBase {
   std::vector<phi::Attribute> attributes_;
   Slots<egr::TensorWrapper> saved_;  // for each input of the backward op
   std::vector<size_t> counts_;       // of the tensors in each of its outputs
+  std::vector<bool> wanted_;         // for each of those
   std::vector<Output> outputs_;      // for each slot that a gradient comes in by
   bool released_ = false;
 };
@@ -115,6 +116,7 @@ void GradNode::Connect(const Slots<py::handle>& inputs) {
   size_t slot = 0;
   for (const int input : backward.gradient_of) {
     counts_.push_back(inputs[input].size());
+    wanted_.push_back(NeedsGradient(inputs[input]));
     for (const py::handle tensor : inputs[input]) SetGradOutMeta(TensorOf(tensor), slot++);
   }
   for (size_t position = 0; position < saved_.size(); ++position) {
@@ -198,7 +200,7 @@ egr::TensorSlots GradNode::Run(const egr::TensorSlots& gradients, bool record) {
       Fail(op_.name, " has no second derivative; use create_graph=False");
     }
   }
-  const py::list results = RunOnTensors(backward, operands, BackwardAttributes(), record);
+  const py::list results = RunOnTensors(backward, operands, BackwardAttributes(), wanted_, record);
 
   egr::TensorSlots computed;
   for (size_t index = 0; index < counts_.size(); ++index) {

@@ -15,9 +15,11 @@ struct [[gnu::visibility("hidden")]] GradientsOf {
 // are not intermediate.
 py::list RunEager(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes);
 
-// The same for a backward op. Returns one entry for each output.
+// The same for a backward op. Returns one entry for each output. `wanted` is as for
+// Call::AddOutputs.
 py::list RunOnTensors(const OpDef& op, const py::tuple& inputs,
-                      std::vector<phi::Attribute> attributes, bool may_record);
+                      std::vector<phi::Attribute> attributes, const std::vector<bool>& wanted,
+                      bool may_record);
 
 // Adds the op to the current PIR program. Returns one entry for each output.
 py::list BuildPir(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes);

@@ -105,9 +105,11 @@ template <typename T, typename Context>
 void ExpTimesGradKernel(const Context& dev_ctx, const DenseTensor& y, const DenseTensor& out,
                         const DenseTensor& out_grad, DenseTensor* x_grad, DenseTensor* y_grad) {
   T* of_x = dev_ctx.template Alloc<T>(x_grad);
+  for (int64_t i = 0; i < y.numel(); ++i) of_x[i] = out.data<T>()[i] * out_grad.data<T>()[i];
+  if (y_grad == nullptr) return;
   T* of_y = dev_ctx.template Alloc<T>(y_grad);
   for (int64_t i = 0; i < y.numel(); ++i) {
-    of_x[i] = out.data<T>()[i] * out_grad.data<T>()[i];
+    if (y.data<T>()[i] == 0) paddle_ext::Fail("y is zero");
     of_y[i] = of_x[i] / y.data<T>()[i];
   }
 }

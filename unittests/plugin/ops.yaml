@@ -115,6 +115,7 @@
       y_grad : like(y)
   kernel :
     func : exp_times_grad
+  optional : y_grad
   backward : exp_times_double_grad
 
 - backward_op : exp_times_double_grad

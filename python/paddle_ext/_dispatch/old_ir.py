@@ -35,6 +35,7 @@ _ATTRIBUTE_TYPES = {
 _ORDER = "paddle_ext.collective_order"
 
 _schemas: dict[str, Schema] = {}
+_forwards: dict[str, Schema] = {}  # of each backward op
 _stock_infer_shape = core.OpDesc.infer_shape
 _stock_get_grad_op_desc = core.get_grad_op_desc
 
@@ -55,6 +56,8 @@ def declare(schema: Schema) -> None:
     proto.attrs.extend(OpProtoHolder.instance().get_op_proto("relu").attrs)
     OpProtoHolder.instance().op_proto_map[schema.type] = proto
     _schemas[schema.type] = schema
+    if schema.backward:
+        _forwards[schema.backward.op.type] = schema
 
 
 def append_op(schema: Schema, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Any]:
@@ -70,6 +73,8 @@ def append_op(schema: Schema, inputs: tuple[Any, ...], attributes: tuple[Any, ..
         return slot.map(new_variable, meta) if slot.updates is None else inputs[slot.updates]
 
     outputs = [new_output(*pair) for pair in zip(schema.outputs, inferred, strict=True)]
+    if schema.native.collective and not block.has_var(_ORDER):  # `gradients` looks it up
+        block.create_var(name=_ORDER, dtype="bool", stop_gradient=True)
     block.append_op(
         type=schema.type,
         inputs=_by_slot(schema.inputs, inputs),
@@ -134,10 +139,13 @@ def _get_grad_op_desc(
     if schema is None:
         return _stock_get_grad_op_desc(op, no_grad, sub_blocks)  # type: ignore[no-any-return]
     backward = schema.backward
+    suffix = core.grad_var_suffix()
     if backward is None:
+        forward = _forwards.get(schema.type)
+        if forward and any(name + suffix not in no_grad for name in op.input_arg_names()):
+            raise ValueError(f"{forward.native.name} has no second derivative")
         return [], {}
 
-    suffix = core.grad_var_suffix()
     inputs = [op.inputs().get(slot.legacy_name, []) for slot in schema.inputs]
     outputs = [op.outputs().get(slot.legacy_name, []) for slot in schema.outputs]
     sides = {
@@ -152,10 +160,12 @@ def _get_grad_op_desc(
     for attribute in backward.op.attributes:
         _set_attribute(grad_op, attribute, op.attr(attribute.name))
 
-    # A kernel always has somewhere to write: a gradient that nobody wants goes to a spare name.
+    # A gradient that nobody wants goes to a spare name, unless the kernel can do without it.
     grad_to_var = {}
     for slot, index in zip(backward.op.outputs, backward.gradient_of, strict=True):
         wanted = {name + suffix: name for name in inputs[index] if name + suffix not in no_grad}
+        if slot.if_wanted and not wanted:
+            continue
         grad_to_var.update(wanted)
         names = [name + suffix for name in inputs[index]]
         spare = f"{backward.op.type}.unwanted"

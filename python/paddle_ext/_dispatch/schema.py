@@ -18,6 +18,7 @@ class Slot:
     no_need_buffer: bool = False
     on_host: bool = False
     intermediate: bool = False
+    if_wanted: bool = False
     updates: int | None = None  # the input that this output changes in place
 
     def items(self, value: Any) -> Sequence[Any]:
