@@ -9,7 +9,7 @@ from setuptools.command.build_py import build_py
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from codegen.builder import BuildError, build_into, build_key, find_paddle, sources
+from codegen.builder import BuildError, build_into, build_key, find_paddle, hints, sources
 
 try:
     PADDLE = find_paddle()
@@ -20,8 +20,14 @@ except BuildError:
 class BuildPy(build_py):
     def run(self) -> None:
         super().run()
+        stub = hints.from_specs([sources.ROOT / "ops.yaml"], "ext")
         if self.editable_mode:
+            hints.write(sources.ROOT / "python" / sources.HINTS, stub)
+            # Editors follow a path, but not the import hook that setuptools installs.
+            site = Path(self.get_finalized_command("install").install_lib)
+            (site / "paddle_ext.pth").write_text(f"{sources.ROOT / 'python'}\n", "utf-8")
             return  # a checkout compiles at import, whenever its sources have changed
+        hints.write(Path(self.build_lib, sources.HINTS), stub)
         package = Path(self.build_lib, "paddle_ext_codegen")
         for stale in (sources.SHIPPED, sources.PREBUILT):
             shutil.rmtree(package / stale, ignore_errors=True)

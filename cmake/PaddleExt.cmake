@@ -45,18 +45,31 @@ endif()
 # As options, so that they come first: without GCC's unique symbols, the first definition wins.
 target_link_options(paddle INTERFACE -Wl,--no-as-needed
   ${PADDLE_ROOT}/base/libpaddle.so ${phi} ${PADDLE_ROOT}/libs/libcommon.so)
-target_compile_options(paddle INTERFACE -Wall)
+target_compile_options(paddle INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 
 if(PADDLE_EXT_RUNTIME)
   add_library(paddle_ext_runtime SHARED IMPORTED)
   set_target_properties(paddle_ext_runtime PROPERTIES
     IMPORTED_LOCATION ${PADDLE_EXT_RUNTIME}/libpaddle_ext_runtime.so)
+  # What a .cu file needs. The tests bring their own, which is an emulator.
+  if(PADDLE_EXT_WITH_GPU AND NOT TARGET paddle_ext_cuda)
+    include(${CMAKE_CURRENT_LIST_DIR}/PaddleExtCuda.cmake)
+    set(CMAKE_CUDA_ARCHITECTURES ${architectures})
+    set(CMAKE_CUDA_STANDARD 17)
+    set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+    add_library(paddle_ext_cuda INTERFACE)
+    target_compile_options(paddle_ext_cuda INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+    target_link_libraries(paddle_ext_cuda INTERFACE CUDA::cudart_static)
+    # Or Paddle's own CUDA runtime, which may be of another version, could stand in for this one.
+    target_link_options(paddle_ext_cuda INTERFACE LINKER:--exclude-libs,libcudart_static.a)
+  endif()
 endif()
 
 # paddle_ext_add_ops(<prefix> SPECS <yaml>... SOURCES <file>...)
 #
 # Generates the ops of the specs and builds them with their kernels and InferMeta rules. The target
 # <prefix>_ops puts lib<prefix>_ops.so and the Python module _<prefix>_ops.py in the output folder.
+# A .cu file is left out unless the build has GPU kernels.
 function(paddle_ext_add_ops prefix)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SPECS;SOURCES")
   set(target ${prefix}_ops)
@@ -91,10 +104,17 @@ function(paddle_ext_add_ops prefix)
   if(PADDLE_MAJOR EQUAL 2)  # which ships no headers for PIR
     set_source_files_properties(${folder}/pir_ops.cc PROPERTIES HEADER_FILE_ONLY ON)
   endif()
+  if(NOT PADDLE_EXT_WITH_GPU)
+    list(FILTER arg_SOURCES EXCLUDE REGEX "\\.cu$")
+  endif()
   add_library(${target} MODULE ${generated} ${module} ${arg_SOURCES})
   add_dependencies(${target} ${target}_sources)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${target})
-  target_link_libraries(${target} PRIVATE paddle paddle_ext_runtime)
+  target_link_libraries(${target} PRIVATE paddle paddle_ext_runtime $<TARGET_NAME_IF_EXISTS:paddle_ext_cuda>)
+  if(PADDLE_EXT_RUNTIME)  # a few ops take less time to compile than Paddle's headers do
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+    set_source_files_properties(${generated} PROPERTIES UNITY_GROUP generated)
+  endif()
   # A kernel that is declared but not defined is then an error here, and not at import.
   target_link_options(${target} PRIVATE -Wl,--no-undefined -Wl,--allow-shlib-undefined)
 endfunction()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .errors import SpecError
+from .package import UsageError
 
 # Each command imports what it needs, so that it starts at once.
 
@@ -34,10 +35,37 @@ def _generate(args: argparse.Namespace) -> int:
     return 0
 
 
-def _build(_: argparse.Namespace) -> int:
-    from .builder import ensure_built
+def _new(args: argparse.Namespace) -> int:
+    from .package.new import create
 
-    print(ensure_built())
+    print(*create(args.folder), sep="\n")
+    return 0
+
+
+def _add(args: argparse.Namespace) -> int:
+    from .builder.package import find_package
+    from .package.add import add
+
+    print(*add(find_package(args.package), args.signature, not args.no_backward), sep="\n")
+    return 0
+
+
+def _build(args: argparse.Namespace) -> int:
+    from .builder import ensure_built
+    from .builder.package import ensure_package_built, find_package
+
+    print(ensure_package_built(find_package(args.folder)).parent if args.folder else ensure_built())
+    return 0
+
+
+def _reference(args: argparse.Namespace) -> int:
+    from .builder.package import find_package
+    from .library import load_library
+    from .package.reference import render
+
+    package = find_package(args.folder)
+    page = render(load_library(package.specs()), package.prefix)
+    print(f"# The ops of {package.name}\n\n{page}", end="")
     return 0
 
 
@@ -59,6 +87,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
+    new = commands.add_parser("new", help="create a package with one working op")
+    new.add_argument("folder", type=Path, metavar="PACKAGE", help="a new folder, such as my_ops")
+    new.set_defaults(run=_new)
+
+    add = commands.add_parser("add", help="start another op in a package")
+    add.add_argument(
+        "signature", metavar="SIGNATURE", help='such as "shift(Tensor x, float by) -> Tensor(out)"'
+    )
+    add.add_argument("--package", default=".", type=Path, metavar="FOLDER", help="(default: .)")
+    add.add_argument("--no-backward", action="store_true", help="the op has no gradient")
+    add.set_defaults(run=_add)
+
     check = commands.add_parser("check", help="report the mistakes in op specs")
     check.add_argument("specs", nargs="+", type=Path, metavar="SPEC")
     check.add_argument(
@@ -75,7 +115,12 @@ def _parser() -> argparse.ArgumentParser:
     render.set_defaults(run=_generate)
 
     build = commands.add_parser("build", help="compile paddle_ext for the installed Paddle")
+    build.add_argument("folder", nargs="?", type=Path, metavar="FOLDER", help="and this package")
     build.set_defaults(run=_build)
+
+    reference = commands.add_parser("reference", help="print a package's op reference")
+    reference.add_argument("folder", nargs="?", default=".", type=Path, metavar="FOLDER")
+    reference.set_defaults(run=_reference)
 
     doctor = commands.add_parser("doctor", help="check this machine, and say how to mend it")
     doctor.set_defaults(run=_doctor)
@@ -89,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SpecError as failure:
         print(failure, file=sys.stderr)
         return 1
-    except (ImportError, OSError) as failure:  # a BuildError is an ImportError
+    except (ImportError, OSError, UsageError) as failure:  # a BuildError is an ImportError
         print(f"paddle-ext: {failure}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.metadata
+import importlib.util
 import os
 import platform
 import re
@@ -13,12 +15,16 @@ import tempfile
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from .builder import BuildError, find_paddle
 from .builder.cache import cache_root, find_build
 from .builder.environment import Paddle, find_compiler, find_nvcc, find_python_headers, find_tool
+from .builder.package import find_package, package_key
+from .errors import SpecError
+from .library import load_library
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _SHARED_FOLDER = Path("/dev/shm")
@@ -93,7 +99,9 @@ def _examine() -> Iterator[tuple[str, Finding]]:
         "Shared memory": _shared_memory,
         "Registered ops": lambda: _registered_ops(usable),
     }
-    for topic, check in checks.items():
+    installed = {e.value for e in importlib.metadata.entry_points(group="paddle_ext.packages")}
+    packages = [("Package", partial(_package, name, usable)) for name in sorted(installed)]
+    for topic, check in [*checks.items(), *packages]:
         try:
             yield topic, check()
         except (BuildError, OSError, ValueError) as failure:
@@ -245,3 +253,22 @@ def _registered_ops(paddle: Paddle | None) -> Finding:
         fix = f"Delete {build}, then run `paddle-ext build`."
         return Finding("error", f"the build cannot be loaded: {failure}", fix)
     return Finding("ok", f"{len(names)}, from {build}: {', '.join(names)}")
+
+
+def _package(name: str, paddle: Paddle | None) -> Finding:
+    """A user's, which is not imported because that may compile."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        fix = f"Install it again, or run `pip uninstall {name}`."
+        return Finding("warning", f"{name} is installed, but its folder is gone", fix)
+    package = find_package(Path(spec.origin).parent)
+    build = f"`paddle-ext build {shlex.quote(str(package.folder))}`"
+    try:
+        ops = [f"{package.prefix}_{op.name}" for op in load_library(package.specs()).ops]
+    except SpecError:
+        return Finding("error", f"{name} has mistakes in its specs", f"{build} lists them.")
+    fact = f"{name}: {', '.join(sorted(ops))}"
+    if paddle and (cache_root() / package_key(package, package.sources(), paddle)).is_dir():
+        return Finding("ok", fact)
+    fix = f"Run {build}, or let the first `import {name}` compile."
+    return Finding("warning", f"{fact}; not built for this Paddle yet", fix)

@@ -44,3 +44,11 @@ def plugin():
     run_cmake(paddle, Path(__file__).with_name("plugin"), work, runtime)
     sys.path.append(str(work / "out"))
     return importlib.import_module("_probe_ops")
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """Ours, as an isolated build makes it."""
+    from support.installing import build_wheel
+
+    return build_wheel(tmp_path_factory.mktemp("wheel"), paddle_visible=False)

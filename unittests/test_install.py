@@ -1,15 +1,13 @@
 """The package as a user gets it: built from an sdist, and run outside the checkout."""
 
 import importlib.metadata
-import os
 import subprocess
-import sys
-import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
 from support import ROOT
+from support.installing import build_wheel, finish, python
 
 from paddle_ext_codegen.builder import build_key, ensure_built, find_paddle
 from paddle_ext_codegen.builder.environment import find_compiler
@@ -25,41 +23,14 @@ print(paddle_ext.__file__, paddle_ext._native.__file__)
 """
 
 
-def python(script, cwd, path=(), **environment):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path)), **environment}
-    return subprocess.Popen(
-        [sys.executable, "-c", script],
-        cwd=cwd,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def finish(process, status=0):
-    output, _ = process.communicate(timeout=500)
-    assert process.returncode == status, output
-    return output
-
-
-def install(folder, paddle_visible):
-    """Returns a site folder with the unpacked wheel."""
-    backend = "from setuptools import build_meta; build_meta.build_{}({!r})"
-    finish(python(backend.format("sdist", str(folder)), ROOT))
-    with tarfile.open(next(folder.glob("*.tar.gz"))) as sdist:
-        sdist.extractall(folder / "sdist", filter="data")
-    hide = "" if paddle_visible else "import sys; sys.modules['paddle'] = None; "
-    finish(python(hide + backend.format("wheel", str(folder)), next((folder / "sdist").iterdir())))
-    wheel = next(folder.glob("*.whl"))
-    assert wheel.name.endswith("none-any.whl") != paddle_visible
+def unpack(wheel, folder):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder / "site packages")
     return folder / "site packages"
 
 
-def test_first_import_compiles_once_for_all_ranks_and_then_needs_no_compiler(tmp_path):
-    site, cache = install(tmp_path, paddle_visible=False), str(tmp_path / "the cache")
+def test_first_import_compiles_once_for_all_ranks_and_then_needs_no_compiler(tmp_path, wheel):
+    site, cache = unpack(wheel, tmp_path), str(tmp_path / "the cache")
     ranks = [python(TRAIN, tmp_path, [site], PADDLE_EXT_CACHE=cache) for _ in range(2)]
     outputs = sorted(map(finish, ranks), key=len)
     assert all(str(site) in output and cache in output for output in outputs)
@@ -72,7 +43,7 @@ def test_first_import_compiles_once_for_all_ranks_and_then_needs_no_compiler(tmp
 
 @pytest.mark.slow
 def test_setup_py_compiles_when_it_sees_paddle(tmp_path):
-    site = install(tmp_path, paddle_visible=True)
+    site = unpack(build_wheel(tmp_path, paddle_visible=True), tmp_path)
     output = finish(
         python(TRAIN, tmp_path, [site], PADDLE_EXT_CACHE=str(tmp_path / "unused"), CXX="none")
     )

@@ -6,6 +6,7 @@ from support import ROOT
 from support.specs import SPEC
 
 from paddle_ext_codegen.library import load_library
+from paddle_ext_codegen.package.reference import render
 
 reference = runpy.run_path(str(ROOT / "tools" / "op_reference.py"))
 
@@ -18,7 +19,7 @@ def test_reference_is_current():
 def test_reference_states_what_the_spec_does(tmp_path):
     docs = '  arg_docs :\n    by : "Either | or,\\nin two lines."\n  backward :'
     (tmp_path / "ops.yaml").write_text(SPEC.replace("  backward :", docs))
-    lines = reference["render"](load_library([tmp_path / "ops.yaml"]), "my").splitlines()
+    lines = render(load_library([tmp_path / "ops.yaml"]), "my").splitlines()
     assert {
         "- **PIR:** `pd_op.my_shift`",
         "- **Gradient:** `pd_op.my_shift_grad`, for `x`",

@@ -9,19 +9,20 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 import filelock
 
-from . import sources
+from . import hints, sources
 from .cmake import run_cmake
 from .environment import BuildError, Paddle, find_paddle
 
 _LOCK_TIMEOUT_S = 1800
 
 
-def _short_hash(*parts: object) -> str:
+def short_hash(*parts: object) -> str:
     return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:16]
 
 
@@ -29,7 +30,7 @@ def build_key(paddle: Paddle) -> str:
     """Names the one folder whose binaries fit this process. No other is ever loaded."""
     # A home folder may be shared by hosts with different C libraries.
     platform_tag = (sysconfig.get_config_var("EXT_SUFFIX"), os.confstr("CS_GNU_LIBC_VERSION"))
-    identity = _short_hash(paddle.build_id, platform_tag, sources.source_digest())
+    identity = short_hash(paddle.build_id, platform_tag, sources.source_digest())
     return f"paddle-{paddle.version}-{sys.implementation.cache_tag}-{platform.machine()}-{identity}"
 
 
@@ -48,53 +49,66 @@ def find_build(paddle: Paddle) -> Path | None:
 def ensure_built() -> Path:
     """The folder with the binaries for the installed Paddle, compiled now if there is none."""
     paddle = find_paddle()
-    if folder := find_build(paddle):
-        return folder
-    key = build_key(paddle)
-    target = cache_root() / key
+    if (folder := find_build(paddle)) is None:
+        folder = target = cache_root() / build_key(paddle)
+        build_once(target, lambda: build_into(target, paddle))
+    if sources.IN_CHECKOUT:  # a wheel has its hints from setup.py
+        hints.refresh(sources.ROOT / "python" / sources.HINTS, folder / "_ext_ops.py")
+    return folder
+
+
+def build_once(target: Path, build: Callable[[], None]) -> None:
+    """Of the processes that want `target` together, one builds it and the others wait."""
     try:
-        with _locked(target.with_name(f"{key}.lock")):
+        with _locked(target):
             if not target.is_dir():
-                build_into(target, paddle)
+                build()
     except OSError as failure:
         raise BuildError(
-            f"cannot build paddle_ext in {cache_root()}: {failure}. "
+            f"cannot build in {cache_root()}: {failure}. "
             "Set PADDLE_EXT_CACHE to a folder that you can write to."
         ) from failure
-    return target
 
 
 def build_into(target: Path, paddle: Paddle) -> None:
-    """`target` appears only once it is complete, so an interrupted build is never loaded."""
-    print(
-        f"paddle_ext: compiling for Paddle {paddle.version}. This happens once, and takes a "
-        "minute or two.",
-        file=sys.stderr,
-        flush=True,
+    announce(
+        f"compiling for Paddle {paddle.version}. This happens once, and takes a minute or two."
     )
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
         # A checkout rebuilds only what was edited. Installers do not keep file times in order, so
         # installed sources are always built afresh.
-        work = _checkout_tree(paddle) if sources.IN_CHECKOUT else Path(scratch, "work")
-        with _locked(work.with_name(f"{work.name}.lock")):
-            run_cmake(paddle, sources.ROOT, work)
+        kept = sources.ROOT / "build" / f"cmake-{tree_identity(paddle)}"
+        work = kept if sources.IN_CHECKOUT else Path(scratch, "work")
+        publish(target, work, lambda: run_cmake(paddle, sources.ROOT, work))
+
+
+def publish(target: Path, work: Path, compile_in_work: Callable[[], None]) -> None:
+    """`target` appears only once it is complete, so an interrupted build is never loaded."""
+    with _locked(work):
+        compile_in_work()
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
             shutil.copytree(work / "out", Path(scratch, "out"))
-        Path(scratch, "out").rename(target)
+            Path(scratch, "out").rename(target)
 
 
-def _checkout_tree(paddle: Paddle) -> Path:
-    identity = _short_hash(paddle.build_id, paddle.root, sys.executable, os.environ.get("CXX"))
-    return sources.ROOT / "build" / f"cmake-{identity}"
+def tree_identity(paddle: Paddle, *more: object) -> str:
+    """CMake's folder can be used again for as long as this stays the same."""
+    return short_hash(paddle.build_id, paddle.root, sys.executable, os.environ.get("CXX"), *more)
 
 
-def _locked(path: Path) -> AbstractContextManager[object]:
+def announce(message: str) -> None:
+    print(f"paddle_ext: {message}", file=sys.stderr, flush=True)
+
+
+def _locked(folder: Path) -> AbstractContextManager[object]:
+    path = folder.with_name(f"{folder.name}.lock")
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path)
     try:
         return lock.acquire(blocking=False)
     except filelock.Timeout:
-        print("paddle_ext: waiting for another process's build", file=sys.stderr, flush=True)
+        announce("waiting for another process's build")
     try:
         return lock.acquire(timeout=_LOCK_TIMEOUT_S)
     except filelock.Timeout:

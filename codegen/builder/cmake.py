@@ -29,6 +29,7 @@ def run_cmake(
     work: Path,
     defines: Mapping[str, object] | None = None,
     target: str = "all",
+    name: str = "paddle_ext",
 ) -> None:
     """Configures and builds `source` in `work`. The products land in `work`/out."""
     environment = {**os.environ, "CXX": find_compiler(), "NINJA_STATUS": "[%f/%t] "}
@@ -40,6 +41,7 @@ def run_cmake(
     settings = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_MAKE_PROGRAM": find_tool("ninja"),
+        "CMAKE_MODULE_PATH": sources.ROOT / "cmake",
         "PADDLE_ROOT": paddle.root,
         "PADDLE_MAJOR": paddle.major,
         "PADDLE_EXT_WITH_GPU": "ON" if paddle.with_gpu else "OFF",
@@ -48,10 +50,10 @@ def run_cmake(
         "PADDLE_EXT_GENERATOR": sources.GENERATOR,
         **(defines or {}),
     }
-    options = [f"-D{name}={value}" for name, value in settings.items()]
-    _run([cmake, "-G", "Ninja", "-S", str(source), "-B", str(work), *options], environment)
+    options = [f"-D{key}={value}" for key, value in settings.items()]
+    _run([cmake, "-G", "Ninja", "-S", str(source), "-B", str(work), *options], environment, name)
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(_affordable_jobs())
-    _run([cmake, "--build", str(work), "--parallel", jobs, "--target", target], environment)
+    _run([cmake, "--build", str(work), "--parallel", jobs, "--target", target], environment, name)
 
 
 def _affordable_jobs() -> int:
@@ -59,7 +61,7 @@ def _affordable_jobs() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), memory // _MEMORY_PER_JOB))
 
 
-def _run(command: Sequence[str], environment: Mapping[str, str]) -> None:
+def _run(command: Sequence[str], environment: Mapping[str, str], name: str) -> None:
     messages = []
     with subprocess.Popen(
         command,
@@ -77,4 +79,4 @@ def _run(command: Sequence[str], environment: Mapping[str, str]) -> None:
             else:
                 messages.append(line)
     if process.returncode != 0:
-        raise BuildError(f"compiling paddle_ext failed:\n{''.join(messages)}")
+        raise BuildError(f"compiling {name} failed:\n{''.join(messages)}")

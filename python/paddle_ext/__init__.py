@@ -21,6 +21,7 @@ from paddle_ext._optimizer import static_amp as _static_amp
 from paddle_ext._optimizer import stock as _stock
 from paddle_ext._optimizer import translation as _translation
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
+from paddle_ext._packages import load_ops
 
 # Each mends something in Paddle that could only raise, or that concerns only our ops.
 _in_place.guard_export()
@@ -36,6 +37,7 @@ __all__ = [
     "distributed_fused_lamb",
     "distributed_fused_lamb_init",
     "layer_norm",
+    "load_ops",
     "passes",
     "rms_norm",
     "testing",

@@ -1,0 +1,99 @@
+"""`paddle-ext add`: the files of another op, from its signature."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from .. import cpp_code, grammar, model, printer, python_code
+from ..builder import hints
+from ..builder.package import Package
+from ..errors import Location, Problems
+from ..library import load_library
+from ..nodes import Scalar
+from . import UsageError
+from .files import writing
+
+
+def add(package: Package, text: str, differentiable: bool) -> list[Path]:
+    """Returns the new files. Of the others, only the generated hints change."""
+    parsed = _parse(text)
+    name, signature = parsed.name, parsed.signature
+    if not signature.inputs:
+        raise UsageError(f"{name} needs a Tensor among its arguments, whose dtype picks its kernel")
+    stem = name.removesuffix("_")
+    inputs = {tensor.name for tensor in signature.inputs}
+    updated = [output.name for output in signature.outputs if output.name in inputs]
+    backward = _backward(signature) if differentiable and not updated else None
+    with writing() as writer:
+        writer.render(
+            package.ops / f"{stem}.yaml",
+            "add/op.yaml",
+            name=name,
+            stem=stem,
+            forward=printer.format_signature(signature),
+            entry=_entry(signature, _placeholder_rules(signature, updated)),
+            updated=updated,
+            backward=backward and _entry(backward, _gradient_rules(signature)),
+        )
+        ops = {op.spec.name: op for op in load_library(package.specs()).ops}
+        context = {
+            "package": package,
+            "stem": stem,
+            "op": ops[name],
+            "kernels": [ops[name], *([ops[f"{name}_grad"]] if backward else [])],
+            "cpp": cpp_code,
+            "py": python_code,
+        }
+        for suffix in ("cc", "cu"):
+            path = package.ops / f"{stem}.{suffix}"
+            writer.render(path, "add/kernels", file=path.name, gpu=suffix == "cu", **context)
+        writer.render(_tests(package) / f"test_{stem}.py", "add/test.py", **context)
+        hints.write(package.stub, hints.from_specs(package.specs(), package.prefix))
+    return writer.written
+
+
+def _parse(text: str) -> model.Forward:
+    text, problems = " ".join(text.split()), Problems()
+    with problems.collecting():
+        parsed = grammar.forward(Scalar(Location("signature", 1, 0, text), text), problems)
+    problems.raise_if_any()
+    return parsed
+
+
+def _tests(package: Package) -> Path:
+    parent = package.folder.parent
+    return (parent.parent if parent.name == "src" else parent) / "tests"
+
+
+def _entry(signature: model.Signature, rules: dict[str, str]) -> dict[str, object]:
+    args, _, output = printer.format_signature(signature).rpartition(" -> ")
+    return {"args": args, "output": output, "rules": rules}
+
+
+def _placeholder_rules(signature: model.Signature, updated: list[str]) -> dict[str, str]:
+    single = next((tensor.name for tensor in signature.inputs if not tensor.is_list), None)
+    return {
+        output.name: f"like({(output.size or '').removesuffix('.size()') or single})"
+        if output.is_list or single
+        else "float32[()]"
+        for output in signature.outputs
+        if output.name not in updated
+    }
+
+
+def _gradient_rules(forward: model.Signature) -> dict[str, str]:
+    return {f"{tensor.name}_grad": f"like({tensor.name})" for tensor in forward.inputs}
+
+
+def _backward(forward: model.Signature) -> model.Signature:
+    """It reads every input and the gradient of every output."""
+    grads = (model.Input(t.where, f"{t.name}_grad", t.is_list) for t in forward.outputs)
+    return model.Signature(
+        (*forward.inputs, *grads),
+        tuple(replace(attribute, default=None) for attribute in forward.attributes),
+        tuple(
+            model.Output(t.where, f"{t.name}_grad", t.is_list, f"{t.name}.size()" * t.is_list)
+            for t in forward.inputs
+        ),
+    )

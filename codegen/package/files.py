@@ -1,0 +1,56 @@
+"""Writes new files from templates: all of them or none, and never over an existing one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import jinja2
+
+from ..python_code import identifier
+from . import UsageError
+
+
+class Writer:
+    def __init__(self, undo: ExitStack) -> None:
+        self.written: list[Path] = []
+        self._undo = undo
+        self._templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        self._templates.filters.update(python=identifier, yaml=_yaml_scalar)
+
+    def render(self, path: Path, template: str, **context: object) -> None:
+        self.write(path, self._templates.get_template(f"{template}.j2").render(context))
+
+    def write(self, path: Path, text: str) -> None:
+        for folder in reversed(path.parents):
+            if not folder.is_dir():
+                folder.mkdir()
+                self._undo.callback(folder.rmdir)
+        try:
+            file = path.open("x", encoding="utf-8")
+        except FileExistsError:
+            raise UsageError(f"{path} exists already, so nothing was written") from None
+        self._undo.callback(path.unlink)
+        with file:
+            file.write(text)
+        self.written.append(path)
+
+
+def _yaml_scalar(text: str) -> str:
+    """In quotes, if a default's text would end a plain value."""
+    return json.dumps(text, ensure_ascii=False) if ": " in text or " #" in text else text
+
+
+@contextmanager
+def writing() -> Iterator[Writer]:
+    with ExitStack() as undo:
+        yield Writer(undo)
+        undo.pop_all()

@@ -1,0 +1,41 @@
+"""Loads a user's package of ops."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from pathlib import Path
+
+
+def load_ops(package: str) -> None:
+    """Register a package's ops with Paddle, and provide their functions as `<package>._ops`.
+
+    The `__init__.py` that `paddle-ext new` writes calls this with its `__name__`. It compiles the
+    ops first if their sources, Paddle or paddle_ext have changed.
+    """
+    from paddle_ext_codegen.builder.package import ensure_package_built, find_package
+
+    name, parent = f"{package}._ops", sys.modules.get(package)
+    if parent is None or not hasattr(parent, "__path__"):
+        raise ValueError(f"load_ops takes the name of an imported package, got {package!r}")
+    if name in sys.modules:  # Paddle cannot forget an op, so a reload keeps the old ones
+        return
+    found = find_package(Path(parent.__path__[0]))
+    spec = importlib.util.spec_from_file_location(name, ensure_package_built(found))
+    assert spec is not None and spec.loader is not None  # noqa: PT018
+    module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except ImportError as failure:
+        if "already exists" not in str(failure):
+            raise
+        raise ImportError(
+            f"cannot load {package}: {failure}. Rename the op, or give the package another prefix "
+            f"than '{found.prefix}' in its CMakeLists.txt and in its kernels' namespace."
+        ) from None
+    vars(module)["__all__"] = [
+        key
+        for key, value in vars(module).items()
+        if getattr(value, "__module__", None) == name and not key.startswith("_")
+    ]
+    sys.modules[name] = vars(parent)["_ops"] = module

@@ -1,0 +1,117 @@
+"""docs/writing-an-op.md, followed outside the checkout by a user of our wheel."""
+
+import re
+import shutil
+
+import pytest
+from support.installing import User, tutorial_blocks
+
+from paddle_ext_codegen.builder import find_paddle
+from paddle_ext_codegen.builder.package import find_package, package_key
+
+UNWRITTEN = 'mix(Tensor[] xs, Tensor lambda, int n, str t = "a: b") -> Tensor(out), Tensor(more)'
+
+
+@pytest.fixture(scope="module")
+def user(tmp_path_factory, wheel):
+    user = User(tmp_path_factory.mktemp("user"), wheel)
+    user.output = ""
+    for language, text, path in tutorial_blocks():
+        if path:
+            (user.home / path).write_text(text)
+        elif language == "python":
+            user.output += user.python(text)
+        else:
+            # One more op in the second package spares the tests below a build.
+            more = f"new other_ops; paddle-ext add --package other_ops '{UNWRITTEN}'"
+            user.output += user.shell(text.replace("new other_ops", more))
+    return user
+
+
+def compiled(output):
+    return re.findall(r"paddle_ext: \[\d+/\d+\] (\S+\.c[cx]+)$", output, re.MULTILINE)
+
+
+def test_tutorial_works_from_the_wheel(user):
+    assert "4 passed" in user.output
+    assert "compiling for Paddle" not in user.output
+    assert "`pd_op.my_swiglu_grad`, for `x`" in (user.home / "my_ops" / "OPS.md").read_text()
+    (work,) = user.cache.glob("my_ops-work-*/CMakeCache.txt")
+    assert f"={user.site}/paddle_ext_codegen/sources/cmake\n" in work.read_text()
+
+
+def test_spec_has_at_most_15_lines():
+    (spec,) = (text for language, text, _ in tutorial_blocks() if language == "yaml")
+    assert len(spec.splitlines()) <= 15
+
+
+CALLS = """
+import paddle, pytest, my_ops, other_ops
+with pytest.raises(RuntimeError, match="mix: MixKernel in mix.c[cu] is not written yet"):
+    other_ops.mix([paddle.ones([2])], paddle.ones([2]), 1)
+with pytest.raises(ValueError, match="swiglu: expected shape"):
+    my_ops.swiglu(paddle.ones([3]))
+assert my_ops.swiglu(paddle.ones([0, 4])).shape == [0, 2]
+assert [name for name in vars(other_ops) if name[0].isupper()] == ["MixResult"]
+"""
+
+
+def test_unwritten_kernel_and_bad_input_raise_and_nothing_is_compiled_again(user):
+    assert "paddle_ext: " not in user.python(CALLS)
+
+
+def test_doctor_lists_the_packages(user):
+    rows = re.findall(r"^(\w+) +Package +(.*)", user.shell("paddle-ext doctor"), re.MULTILINE)
+    assert [level for level, _ in rows] == ["ok", "ok"]
+    assert rows[0][1] == "my_ops: my_scaled_tanh, my_scaled_tanh_grad, my_swiglu, my_swiglu_grad"
+
+
+TYPED = """
+import paddle, paddle_ext, my_ops, other_ops
+x = paddle.ones([2])
+paddle_ext.distributed_fused_lamb_init([x], None, beta1=0.5).moment1
+my_ops.swiglu(other_ops.mix([x], x, n=1).more)
+paddle_ext.distributed_fused_lamb_init([x], None, beta1="high")  # arg-type
+paddle_ext.distributed_fused_lamb_init([x], None).moment3  # attr-defined
+my_ops.swiglu(x, 2)  # call-arg
+other_ops.scaled_tanh(x, scale="2")  # arg-type
+"""
+
+
+def test_mypy_sees_the_hints_of_every_package(user):
+    (user.home / "typed.py").write_text(TYPED)
+    # Reading these would take mypy a minute.
+    skipped = "paddle,paddle.*,numpy,numpy.*,paddle_ext_codegen.*"
+    settings = f"[mypy-{skipped}]\nfollow_imports = skip\nfollow_imports_for_stubs = True"
+    (user.home / "mypy.ini").write_text(f"[mypy]\nstrict = True\n{settings}")
+    found = re.findall(r"^(\S+): error: .*\[(.*)\]$", user.shell("mypy typed.py", 1), re.MULTILINE)
+    lines = enumerate(TYPED.splitlines(), start=1)
+    assert found == [(f"typed.py:{n}", line.split("# ")[1]) for n, line in lines if "#" in line]
+
+
+def test_second_package_with_the_same_ops_is_refused(user):
+    twin = shutil.copytree(user.site / "other_ops", user.home / "twin")
+    packages = (find_package(folder) for folder in (user.site / "other_ops", twin))
+    # Its build would be the same but for the folder's name.
+    shutil.copytree(*(user.cache / package_key(p, p.sources(), find_paddle()) for p in packages))
+    output = user.python("import other_ops, twin", 1)
+    assert re.search(r"ImportError: cannot load twin: .* already exists.* than 'other'", output)
+
+
+def test_edit_and_reinstall_recompiles_one_kernel_and_forgets_a_deleted_file(user):
+    ops = user.home / "other_ops" / "src" / "other_ops" / "ops"
+    install = "pip install --no-build-isolation --no-index ./other_ops"
+    (ops / "broken.cc").write_text('#include "missing.h"\n')
+    user.shell(install)
+    failure = user.shell("paddle-ext build other_ops", 1)
+    assert f"{ops}/broken.cc:1:10: fatal error" in failure
+    assert "Traceback" not in failure
+
+    (ops / "broken.cc").unlink()
+    for kernel in ops.glob("scaled_tanh.c[cu]"):
+        kernel.write_text(kernel.read_text().replace("scale * std::tanh", "scale + std::tanh"))
+    user.shell(install)
+    output = user.python(
+        "import paddle, other_ops; assert other_ops.scaled_tanh(paddle.zeros([]), 3).item() == 3"
+    )
+    assert compiled(output) == ["scaled_tanh.cc"]
