@@ -58,6 +58,13 @@ if(PADDLE_EXT_WITH_GPU)
   target_link_libraries(paddle_ext_runtime PRIVATE paddle_ext_gpu)
 endif()
 
+# Most of a file's time goes into Paddle's headers and pybind11, so files are compiled together.
+option(PADDLE_EXT_UNITY "Compile several files at once" ON)
+set_target_properties(paddle_ext_runtime _native PROPERTIES
+  UNITY_BUILD ${PADDLE_EXT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(runtime/gloo_network.cc runtime/pir_op.cc PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
+
 paddle_ext_add_ops(ext
   SPECS ops.yaml
   SOURCES

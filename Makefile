@@ -5,10 +5,12 @@ VENV ?= .venv
 PADDLE ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: build demo test test-full test-cuda test-models lint format bench clean
+.PHONY: build setup demo test test-full test-cuda test-models lint format bench clean
 
 build: $(VENV)/.has-examples
 	@"$(BIN)/paddle-ext" build > /dev/null
+
+setup: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-test-cuda
 
 # make demo ARGS="--text book.txt --steps 3000"
 demo: build

@@ -33,7 +33,7 @@ enum SlotFlag : uint8_t {
   kSkipTransform = 8,  // the kernel accepts strided and unallocated tensors
   kIntermediate = 16,  // not returned to Python
   kInPlace = 32,
-  kOnHost = 64,  // in host memory even when the kernel runs on a GPU
+  kOnHost = 64,     // in host memory even when the kernel runs on a GPU
   kIfWanted = 128,  // a gradient for which the kernel gets null if nobody needs it
 };
 

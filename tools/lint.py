@@ -65,7 +65,7 @@ def types() -> bool:
 
 def tidy() -> list[bool]:
     work, paddle = ROOT / "build" / "lint", find_paddle()
-    run_cmake(paddle, ROOT, work, target="ext_ops_sources")
+    run_cmake(paddle, ROOT, work, {"PADDLE_EXT_UNITY": "OFF"}, target="ext_ops_sources")
     elsewhere = files(("kernels/gpu", "runtime/gpu", "runtime/paddle2"), "*.cc", "*.cu")
     jobs: list[tuple[str | Path, ...]] = [
         (file, "-p", work) for file in files(NATIVE, "*.cc") if file not in elsewhere

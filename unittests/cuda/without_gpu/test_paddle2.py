@@ -20,7 +20,9 @@ def python():
     folder = build_folder("paddle2", PACKAGES)
     if not (folder / "complete").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin" / "pip", "install", "-q", *PACKAGES], check=True)
+        subprocess.run(
+            [folder / "bin" / "pip", "install", "-q", "--no-compile", *PACKAGES], check=True
+        )
         (folder / "complete").touch()
 
     def run(*arguments, **environment):
