@@ -60,8 +60,9 @@ def test_erased_values_give_their_replacement_or_an_error(program):
     np.testing.assert_allclose(run(program, outer, y), [X, np.sin(X)], 1e-6)
     with pytest.raises(ValueError, match="result of exp is no longer in the program"):
         run(program, inner, y)
-    with pytest.raises(ValueError, match="cos was built on a result of log"):
-        run(program, outer.cos())
+    np.testing.assert_allclose(run(program, outer.cos())[0], np.cos(X), 1e-6)
+    with pytest.raises(ValueError, match="result of exp is no longer in the program"):
+        run(program, inner.cos())
 
 
 def test_inserting_needs_no_static_mode():

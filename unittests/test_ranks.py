@@ -11,7 +11,8 @@ from support.modes import Run, assert_close, cpu_only, mixed, randoms
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_training(ranks, tmp_path):
-    assert_passed(*run_on_ranks(ranks, tmp_path, "training.py", "checkpoints.py"))
+    files = ["training.py", "checkpoints.py", "partitioned_norms.py"]
+    assert_passed(*run_on_ranks(ranks, tmp_path, *files))
 
 
 def test_two_nodes_of_two_ranks(tmp_path):

@@ -1,7 +1,27 @@
-from paddle_ext import _pir
+import numpy as np
+import paddle
+from support.norm_graphs import kinds
+from support.paddlenlp_models import token_ids
+
+import paddle_ext
+
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "dropout_rate": 0.0}
 
 
-def test_trace_has_the_expected_norms(family):
-    traced = family.trace()
-    kinds = [_pir.kind(op) for op in _pir.walk(traced.main_program.global_block())]
-    assert kinds.count("rsqrt") + kinds.count("layer_norm") == family.norms
+def test_every_norm_is_fused_and_a_step_is_unchanged(family):
+    reference = family.build(**NO_DROPOUT)
+    model = paddle_ext.to_static(family.build(**NO_DROPOUT), recompute=False)
+    found, expected = model(token_ids()), reference(token_ids())
+
+    report = model.forward.reports[0].fuse_norms
+    assert (len(report.fused), report.skipped) == (family.norms, [])
+    assert all(
+        entry.has_scale and entry.has_bias == (entry.kind == "layer_norm") for entry in report.fused
+    )
+    assert not {"layer_norm", "rsqrt", "pow"} & set(kinds(model.forward.main_program))
+
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    paddle.autograd.backward([found, expected])
+    for got, want in zip(model.parameters(), reference.parameters(), strict=True):
+        if want.grad is not None:
+            np.testing.assert_allclose(got.grad, want.grad, rtol=1e-3, atol=1e-6, err_msg=got.name)

@@ -5,7 +5,7 @@ Paddle's PIR is touched only when a function is called, so this imports on Paddl
 
 from .constants import integers, scalar
 from .edit import clone, inserting_after, inserting_before, replace
-from .erase import current, erase, erase_unused
+from .erase import erase, erase_unused
 from .graph import (
     Block,
     Operation,
@@ -22,6 +22,7 @@ from .graph import (
     require_program,
     walk,
 )
+from .held import current, settle
 
 __all__ = [
     "Block",
@@ -46,5 +47,6 @@ __all__ = [
     "require_paddle_3",
     "require_program",
     "scalar",
+    "settle",
     "walk",
 ]

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager
 import paddle
 from paddle.base import core, framework
 
-from .erase import forward
 from .graph import Operation, Value, inputs, key, walk
+from .held import note_replaced
 
 
 def inserting_before(op: Operation) -> AbstractContextManager[None]:
@@ -55,6 +55,6 @@ def clone(ops: Iterable[Operation], mapping: dict[int, Value]) -> list[Operation
 
 
 def replace(old: Value, new: Value) -> None:
-    """Redirects every use. Once `old` is erased, a user who fetches it gets `new`."""
+    """Redirects every use. Once `old` is erased, a user who holds it gets `new`."""
     old.replace_all_uses_with(new)
-    forward(old, new)
+    note_replaced(old, new)

@@ -1,8 +1,7 @@
 """Takes ops out of a program without endangering the `Value`s that a user still holds.
 
 A `Value` is a bare pointer: once its op is destroyed, printing it crashes Python. So erased ops are
-moved to a program that is never run or freed. Paddle's executor drops such a value from
-`fetch_list` in silence, so it is taught to fetch the replacement, or to say what happened.
+moved to a program that is never run or freed, and `held` deals with later uses of their results.
 """
 
 from __future__ import annotations
@@ -10,32 +9,23 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import paddle
 
-from .graph import Operation, Program, Value, inputs, key, kind, producer, walk
-
-_REPLACEMENTS = "_paddle_ext_replacements"
-_ADVICE = "Pass the value to the pass in `keep`, or finish using it before the pass runs"
-
-# The producer's kind, by the key of each erased value. Nothing is freed, so no key comes back.
-_erased: dict[int, str] = {}
+from . import held
+from .graph import Operation, Value, inputs, producer, walk
 
 
 def erase(ops: Iterable[Operation]) -> None:
     """Removes ops, in any order. Only they may use each other's results."""
     ops = list(ops)
-    nested = [each for op in ops for block in op.blocks() for each in walk(block)]
-    leaving = {op.id() for op in (*ops, *nested)}
+    leaving = {each.id() for op in ops for each in _with_nested(op)}
     for op in ops:
         for user in (user for value in op.results() for user in value.all_used_ops()):
             if user.id() not in leaving:
                 raise RuntimeError(f"cannot erase {op.name()}, which {user.name()} still uses")
-    for op in (*nested, *ops):
-        _detach(op)
     for op in ops:
-        op.move_before(_stand_in().get_defining_op())
+        _move_out(op)
 
 
 def erase_unused(values: Iterable[Value], may_erase: Callable[[Operation], bool]) -> None:
@@ -43,33 +33,26 @@ def erase_unused(values: Iterable[Value], may_erase: Callable[[Operation], bool]
     pending = list(values)
     while pending:
         value = pending.pop()
-        if key(value) in _erased or (op := producer(value)) is None:
+        if not value.use_empty() or held.is_erased(value) or (op := producer(value)) is None:
             continue
-        if all(result.use_empty() for result in op.results()) and may_erase(op):
+        if may_erase(op) and (op.num_results() == 1 or all(r.use_empty() for r in op.results())):
             pending += inputs(op)
-            erase([op])
+            _move_out(op)
 
 
-def forward(old: Value, new: Value) -> None:
-    vars(new.block.program).setdefault(_REPLACEMENTS, {})[key(old)] = new
+def _with_nested(op: Operation) -> list[Operation]:
+    if not op.num_regions():
+        return [op]
+    return [op, *(each for block in op.blocks() for each in walk(block))]
 
 
-def current(program: Program, value: Value) -> Value:
-    """A user's value, or what a pass put in its place. Raises if it is gone."""
-    while key(value) in _erased:
-        if (new := getattr(program, _REPLACEMENTS, {}).get(key(value))) is None:
-            raise ValueError(
-                f"this result of {_erased[key(value)]} is no longer in the program: "
-                f"a paddle_ext pass fused or removed it. {_ADVICE}"
-            )
-        value = new
-    return value
-
-
-def _detach(op: Operation) -> None:
-    for operand in op.operands():
-        operand.set_source(_stand_in())
-    _erased.update((key(value), kind(op)) for value in op.results())
+def _move_out(op: Operation) -> None:
+    stand_in, program = _stand_in(), op.get_parent_block().program
+    for each in _with_nested(op):
+        for operand in each.operands():
+            operand.set_source(stand_in)
+        held.note_erased(program, each.results())
+    op.move_before(stand_in.get_defining_op())
 
 
 @functools.cache
@@ -78,38 +61,8 @@ def _stand_in() -> Value:
     home = paddle.pir.Program()
     # Not even at exit: Paddle aborts on freeing a value that some other program still uses.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(home))
-    _guard_executor()
+    held.guard_paddle()
     with paddle.pir.core.program_guard(home), paddle.base.framework._dygraph_guard(None):
         return paddle.base.libpaddle.pir.ops.data(
             "erased_by_paddle_ext", [], paddle.base.core.DataType.FLOAT32, paddle.CPUPlace()
         )
-
-
-def _guard_executor() -> None:
-    stock = paddle.base.executor.Executor._run_pir_impl
-
-    @functools.wraps(stock)
-    def run(self: Any, program: Program, feed: Any, fetch_list: Any, *args: Any, **kw: Any) -> Any:
-        target = paddle.pir.core.default_main_program() if program is None else program
-        fetch_list = [
-            current(target, each) if isinstance(each, paddle.pir.Value) else each
-            for each in self._check_fetch_list(fetch_list)
-        ]
-        try:
-            return stock(self, program, feed, fetch_list, *args, **kw)
-        except ValueError:
-            _refuse_erased_operands(target)
-            raise
-
-    paddle.base.executor.Executor._run_pir_impl = run
-
-
-def _refuse_erased_operands(program: Program) -> None:
-    # Reading the replacement instead would be wrong: a backward built since has missed that path.
-    for op in walk(program.global_block()):
-        for value in inputs(op):
-            if key(value) in _erased:
-                raise ValueError(
-                    f"{kind(op)} was built on a result of {_erased[key(value)]} that a paddle_ext "
-                    f"pass had already fused or removed. {_ADVICE}"
-                )

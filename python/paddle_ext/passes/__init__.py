@@ -1,3 +1,5 @@
 """Passes that rewrite a PIR program in place. They need Paddle 3."""
 
-__all__: list[str] = []
+from .norms import fuse_norms
+
+__all__ = ["fuse_norms"]

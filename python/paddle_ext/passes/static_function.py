@@ -10,6 +10,8 @@ from paddle.jit.dy2static import program_translator as stock
 
 from paddle_ext import _pir
 
+from . import norms
+
 # Paddle hands its keyword arguments on to each copy of a function, and to each trace.
 _OPTIONS = "paddle_ext_options"
 
@@ -24,7 +26,7 @@ class _Options:
 class Reports:
     """What the passes did to one traced program. None where a pass has not run."""
 
-    fuse_norms: Any = None
+    fuse_norms: norms.FusionReport | None = None
     recompute: Any = None
 
 
@@ -93,10 +95,24 @@ class _ProgramCache(stock.ProgramCache):  # type: ignore[misc]
             raise RuntimeError("paddle_ext.to_static needs PIR, but FLAGS_enable_pir_api is off")
         options, reports = cache_key.kwargs[_OPTIONS], Reports()
         traced, runner = super()._build_once(cache_key)
+        if options.fuse_norms:
+            reports.fuse_norms = _fuse_norms(traced, runner)
         if options.recompute:
             runner.add_hooker(_AfterBackward(options, reports))
         self.reports.append(reports)
         return traced, runner
+
+
+def _fuse_norms(traced: Any, runner: Any) -> norms.FusionReport:
+    """On the trace itself, from which Paddle derives what it trains, infers and saves."""
+    program = traced.main_program
+    report = norms.fuse_norms(program, keep=runner._outputs.var_list)
+    traced.outputs = paddle.utils.map_structure(
+        lambda each: _pir.current(program, each) if isinstance(each, paddle.pir.Value) else each,
+        traced.outputs,
+    )
+    runner._outputs = type(runner._outputs)(traced.outputs)
+    return report
 
 
 @dataclass

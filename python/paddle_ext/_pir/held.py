@@ -1,0 +1,115 @@
+"""Gives a meaning to erased values that a user still holds.
+
+Left alone, Paddle drops one from `fetch_list` in silence, and finds no gradient through it. So
+running, differentiating and exporting first put each one's replacement in its place, or raise.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+
+from .graph import Program, Value, key, kind
+
+_ERASED, _REPLACEMENTS = "_paddle_ext_erased", "_paddle_ext_replacements"
+_ADVICE = "To keep a value from inside a norm, name it in fuse_norms(program, keep=[...])"
+
+# An erased value is never freed, so its key never comes back.
+_erased: set[int] = set()
+
+
+def is_erased(value: Value) -> bool:
+    return key(value) in _erased
+
+
+def note_erased(program: Program, values: list[Value]) -> None:
+    _erased.update(map(key, values))
+    vars(program).setdefault(_ERASED, []).extend(values)
+
+
+def note_replaced(old: Value, new: Value) -> None:
+    vars(new.block.program).setdefault(_REPLACEMENTS, {})[key(old)] = new
+
+
+def current(program: Program, value: Value) -> Value:
+    """A user's value, or what a pass put in its place. Raises if it is gone."""
+    while is_erased(value):
+        if (new := getattr(program, _REPLACEMENTS, {}).get(key(value))) is None:
+            raise ValueError(
+                f"this result of {kind(value.get_defining_op())} is no longer in the program: "
+                f"a paddle_ext pass fused or removed it. {_ADVICE}"
+            )
+        value = new
+    return value
+
+
+def settle(program: Program) -> None:
+    """Mends the ops that a user has built on erased values. Every pass begins with this."""
+    for value in getattr(program, _ERASED, ()):
+        if not value.use_empty():
+            value.replace_all_uses_with(current(program, value))
+
+
+def _current_in(program: Program, values: Any) -> Any:
+    """For the arguments of Paddle's functions: a value, a collection, or anything else."""
+    if isinstance(values, paddle.pir.Value):
+        return current(program, values)
+    if isinstance(values, Iterable) and not isinstance(values, str):
+        return [_current_in(program, each) for each in values]
+    return values
+
+
+@functools.cache
+def guard_paddle() -> None:
+    """Called at the first erasure, so that no other process pays for it."""
+    _guard_executor()
+    _guard_backward()
+    _guard_export()
+
+
+def _guard_executor() -> None:
+    stock = paddle.base.executor.Executor._run_pir_impl
+
+    @functools.wraps(stock)
+    def run(self: Any, program: Program, feed: Any, fetch_list: Any, *args: Any, **kw: Any) -> Any:
+        target = paddle.pir.core.default_main_program() if program is None else program
+        settle(target)
+        fetch_list = _current_in(target, self._check_fetch_list(fetch_list))
+        return stock(self, program, feed, fetch_list, *args, **kw)
+
+    paddle.base.executor.Executor._run_pir_impl = run
+
+
+def _guard_backward() -> None:
+    module = paddle.autograd.ir_backward
+    stock = module.calc_gradient_helper
+
+    @functools.wraps(stock)
+    def gradients(outputs: Any, inputs: Any, grad_outputs: Any, no_grad_set: Any) -> Any:
+        program = paddle.base.libpaddle.pir.get_current_insertion_point().block().program
+        settle(program)
+        for value in [value for value in no_grad_set if is_erased(value)]:
+            no_grad_set.add(current(program, value))
+        arguments = (_current_in(program, each) for each in (outputs, inputs, grad_outputs))
+        found = stock(*arguments, no_grad_set)
+        # The caller looks up what it asked for.
+        for value in filter(is_erased, module._as_list(inputs)):
+            found[value] = found[current(program, value)]
+        return found
+
+    module.calc_gradient_helper = gradients
+
+
+def _guard_export() -> None:
+    stock = paddle.static.pir_io.normalize_pir_program
+
+    @functools.wraps(stock)
+    def normalize(program: Program, feed_vars: Any, fetch_vars: Any, **options: Any) -> Any:
+        settle(program)
+        return stock(program, *_current_in(program, [feed_vars, fetch_vars]), **options)
+
+    paddle.static.pir_io.normalize_pir_program = normalize
+    paddle.static.io.normalize_pir_program = normalize

@@ -1,0 +1,152 @@
+"""Matches terms against the table of spellings.
+
+A wrong exponent or a second input does not end a match. It is noted as a fault, so that the report
+can say why. Each row keeps only its best match at each term, which makes the time linear.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from . import spellings
+from .terms import Term
+
+_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_COMMUTATIVE = ("+", "*", "maximum")
+_INPUTS = (spellings.LAYER_NORM_INPUT, spellings.RMS_NORM_INPUT)
+
+
+class Match(NamedTuple):
+    steps: tuple[Term, ...] = ()  # operands before their users
+    variables: tuple[tuple[str, Term], ...] = ()
+    faults: tuple[str, ...] = ()
+    subject: tuple[str, Term] | None = None  # the input's variable, and the origin of its value
+
+    def join(self, other: Match) -> Match:
+        faults = self.faults + other.faults
+        if self.subject and other.subject and self.subject != other.subject:
+            faults += (
+                "only some of its parts subtract the mean"
+                if self.subject[1] is other.subject[1]
+                else "its parts are computed from different tensors",
+            )
+        return Match(
+            self.steps + other.steps,
+            self.variables + other.variables,
+            faults,
+            self.subject or other.subject,
+        )
+
+    def bound(self, *names: str) -> list[Term]:
+        return [term for name, term in self.variables if name in names]
+
+
+_Pattern = Callable[[Term], Sequence[Match]]
+_NOTHING_TO_NOTE = (Match(),)
+
+
+def match(row: str, term: Term) -> Match | None:
+    found = _row(row)(term)
+    return found[0] if found else None
+
+
+@functools.cache
+def _row(name: str, argument: str | None = None) -> _Pattern:
+    lines = [
+        (
+            _compile(
+                ast.parse(line if isinstance(line, str) else line[0], mode="eval").body, argument
+            ),
+            () if isinstance(line, str) else (line.reason,),
+        )
+        for line in spellings.SPELLINGS[name if argument is None else f"{name}(a)"]
+    ]
+
+    def best(term: Term) -> Sequence[Match]:
+        result: Sequence[Match] = ()
+        for pattern, faults in lines:
+            for found in pattern(term):
+                if not (faults or found.faults):
+                    return (found,)
+                if not result or len(faults + found.faults) < len(result[0].faults):
+                    result = (found._replace(faults=faults + found.faults),)
+        return result
+
+    def remembered(term: Term) -> Sequence[Match]:
+        if (result := term.matches.get(best)) is None:
+            result = term.matches[best] = best(term)
+        return result
+
+    return remembered
+
+
+def _compile(node: ast.expr, argument: str | None) -> _Pattern:
+    """`argument` is the text that `a` stands for."""
+    match node:
+        case ast.BinOp(left, ast.Pow(), right):
+            return _step("**", _compile(left, argument), _exponent(ast.literal_eval(right)))
+        case ast.BinOp(left, operator, right):
+            operands = (_compile(left, argument), _compile(right, argument))
+            return _step(_OPERATORS[type(operator)], *operands)
+        case ast.Call(ast.Name(name), [inner]) if f"{name}(a)" in spellings.SPELLINGS:
+            return _row(name, ast.unparse(inner))
+        case ast.Call(ast.Name(name), arguments):
+            return _step(name, *(_compile(each, argument) for each in arguments))
+        case ast.Name("a") if argument is not None:
+            return _compile(ast.parse(argument, mode="eval").body, None)
+        case ast.Name(name):
+            return _row(name) if name in spellings.SPELLINGS else _variable(name)
+        case ast.Constant(None):
+            return lambda term: _NOTHING_TO_NOTE if term.head == "None" else ()
+        case _:
+            return _literal(ast.literal_eval(node))
+
+
+def _variable(name: str) -> _Pattern:
+    if name in _INPUTS:
+        return lambda term: (Match((), ((name, term),), (), (name, term.origin)),)
+    if name in spellings.CONSTANTS:
+        return lambda term: (Match((), ((name, term),)),) if term.head == "number" else ()
+    if name in spellings.TENSORS:
+        return lambda term: (Match((), ((name, term),)),) if term.head != "None" else ()
+    raise NameError(f"the table of spellings does not define '{name}'")
+
+
+def _literal(number: float) -> _Pattern:
+    return lambda term: _NOTHING_TO_NOTE if term.head == "number" and term.details == number else ()
+
+
+def _exponent(wanted: float) -> _Pattern:
+    def pattern(term: Term) -> Sequence[Match]:
+        if term.head != "number":
+            return (Match(faults=("an exponent is not a constant",)),)
+        if term.details != wanted:
+            return (Match(faults=(f"an exponent is {term.details:g}, not {wanted:g}",)),)
+        return _NOTHING_TO_NOTE
+
+    return pattern
+
+
+def _step(head: str, first: _Pattern, *others: _Pattern) -> _Pattern:
+    commutes = head in _COMMUTATIVE
+
+    def pattern(term: Term) -> Sequence[Match]:
+        steps: tuple[Term, ...] = (term,)
+        while term.head == "copy":
+            term = term.operands[0]
+            steps = (term, *steps)
+        if term.head != head:
+            return ()
+        found = []
+        for operands in (term.operands, term.operands[::-1]) if commutes else (term.operands,):
+            partial = first(operands[0])
+            for other, operand in zip(others, operands[1:], strict=True):
+                if partial:
+                    partial = [left.join(right) for right in other(operand) for left in partial]
+            found += [Match(each[0] + steps, *each[1:]) for each in partial]
+        return found
+
+    return pattern

@@ -1,0 +1,70 @@
+"""The ways to write a norm. To add one, add a line.
+
+`+` and `*` match in either order, and casts may sit anywhere. `sqrt`, `rsqrt`, `square` and
+`reciprocal` arrive as powers. A name is another row, or else one of the variables below. Where
+several lines match equally well, the first wins.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Miss(NamedTuple):
+    """What resembles a norm but is none, for the report to explain."""
+
+    spelling: str
+    reason: str
+
+
+LAYER_NORM_INPUT, RMS_NORM_INPUT = "x", "u"
+CONSTANTS = ("length", "fraction")
+# These match any value, and `checks` has the last word.
+TENSORS = ("scale", "bias", "epsilon", "counted", "total", "other")
+
+SPELLINGS: dict[str, list[str | Miss]] = {
+    "norm": [
+        "scaled + bias",
+        "x * gain + (bias - average(x) * gain)",
+        "layer_norm(x, scale, bias)",
+        "layer_norm(x, None, bias)",
+        "scaled",
+    ],
+    "scaled": [
+        "unit",
+        "unit * scale",
+        "top * gain",
+        "top * scale * inverse",
+        "top * scale / root",
+        "layer_norm(x, scale, None)",
+    ],
+    "gain": ["inverse * scale", "scale / root"],
+    "unit": ["top * inverse", "top / root", "layer_norm(x, None, None)"],
+    "top": ["x - average(x)", "x + average(x) * -1", "u"],
+    "inverse": ["shifted ** -0.5", "1 / root", "root ** -1"],
+    "root": [
+        "shifted ** 0.5",
+        Miss("variance ** 0.5 + epsilon", "epsilon is added outside the square root"),
+        Miss("maximum(variance ** 0.5, other)", "epsilon is a lower bound, and is not added"),
+    ],
+    "shifted": [
+        "variance + epsilon",
+        "variance",
+        Miss("maximum(variance, other)", "epsilon is a lower bound, and is not added"),
+    ],
+    "variance": [
+        "average(squared(top))",
+        "average(squared(average(x) - x))",
+        "average(squared(x)) - squared(average(x))",
+    ],
+    "squared(a)": ["a ** 2", "a * a"],
+    "average(a)": [
+        "mean(a)",
+        "sum(a) / count",
+        "sum(a) * fraction",
+        Miss("sum(a) / other", "a sum is not divided by its length, as in an unbiased variance"),
+        Miss("mean(a) * fraction", "a mean is rescaled, as in an unbiased variance"),
+        Miss("sum(a)", "it takes a sum where a norm takes a mean"),
+    ],
+    "count": ["length", "size(counted)", "numel(counted) / numel(total)"],
+}

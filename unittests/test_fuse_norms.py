@@ -1,0 +1,360 @@
+"""One case for each thing that fuse_norms rewrites, and for each that it must leave alone."""
+
+import gc
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle.autograd.ir_backward import grad
+from support.norm_graphs import Inputs, compare, kinds, layer, mean, new_program, rms
+
+from paddle_ext import passes
+
+pytestmark = pytest.mark.filterwarnings("ignore:Tensor do not have 'place'")
+
+
+def cases(table):
+    return pytest.mark.parametrize("case", table.values(), ids=table.keys())
+
+
+def tensorflow(x, w, b):
+    gain = paddle.rsqrt(x.var(-1, unbiased=False, keepdim=True) + 0.01) * w
+    return x * gain + (b - mean(x) * gain)
+
+
+def moments(x):
+    return (x - mean(x)) * paddle.rsqrt(mean(x * x) - mean(x) ** 2 + 0.01)
+
+
+def by_size(x):
+    return x / ((x * x).sum(-1, keepdim=True) / paddle.shape(x)[-1] + 0.01).sqrt()
+
+
+def half_rms(x, w):
+    return w * rms(x.astype("float32")).astype(x.dtype)
+
+
+WHOLE = {
+    "folded into a gain": (lambda t: tensorflow(t(3, 8), t(8), t(8)), ("layer_norm", True, True)),
+    "raw moments": (lambda t: moments(t(3, 8)), ("layer_norm", False, False)),
+    "run-time size": (lambda t: by_size(t(3, 8, declared=[-1, -1])), ("rms_norm", False, False)),
+    "no epsilon": (lambda t: rms(t(3, 8), 0.0), ("rms_norm", False, False)),
+    "one axis in all": (lambda t: layer(t(8)) * t(8) + t(8), ("layer_norm", True, True)),
+    "bias alone": (lambda t: layer(t(3, 8)) + t(8), ("layer_norm", False, True)),
+    "leading ones": (lambda t: t(1, 1, 8) * rms(t(2, 3, 8)), ("rms_norm", True, False)),
+    "scale of unknown size": (
+        lambda t: layer(t(3, 8)) * t(8, declared=[-1]) + t(8, declared=[-1]),
+        ("layer_norm", True, True),
+    ),
+    "input of unknown width": (
+        lambda t: rms(t(3, 8, declared=[-1, -1])) * t(8),
+        ("rms_norm", True, False),
+    ),
+    "stock": (lambda t: F.layer_norm(t(3, 8), 8, t(8), t(8), 1e-3), ("layer_norm", True, True)),
+    "stock, bias alone": (
+        lambda t: F.layer_norm(t(3, 8), 8, None, t(8)),
+        ("layer_norm", False, True),
+    ),
+    "stock, then scale and bias": (
+        lambda t: F.layer_norm(t(3, 8), 8) * t(8) + t(8),
+        ("layer_norm", True, True),
+    ),
+    "stock over two axes": (
+        lambda t: F.layer_norm(t(3, 2, 4), [2, 4], t(8)) + t(2, 4),
+        ("layer_norm", True, True),
+    ),
+}
+
+
+@cases(WHOLE)
+def test_nothing_is_left_of(case):
+    build, expected = case
+    outcome = compare(build)
+    (entry,) = outcome.report.fused
+    assert (entry.kind, entry.has_scale, entry.has_bias) == expected
+    assert outcome.report.skipped == []
+    ops = [kind for kind in outcome.kinds if kind != "data"]
+    assert ops[:2] == [f"ext_{entry.kind}", "cast"]  # which begins the loss
+
+
+def stopped(x):
+    x.stop_gradient = True
+    return x
+
+
+def scaled_by(x, variance):
+    return x * paddle.rsqrt(variance + 0.01)
+
+
+def centered(x, center):
+    return rms(x - center)
+
+
+def shares_its_mean(x):
+    center = mean(x)
+    return centered(x, center), center
+
+
+def overwritten(t, view=lambda x: x):
+    x = t(3, 8) * 2
+    inverse = paddle.rsqrt(mean(x * x) + 0.01)
+    paddle.assign(paddle.ones_like(view(x)), view(x))
+    return x * inverse
+
+
+def two_epsilons(t):
+    x, w, b = t(3, 8), t(8), t(8)
+    variance = mean((x - mean(x)) ** 2)
+    return x * ((variance + 0.1).rsqrt() * w) + (b - mean(x) * (variance.rsqrt() * w))
+
+
+def changed_epsilon(t):
+    epsilon = paddle.full([1], 0.01)
+    paddle.assign(paddle.full([1], 0.5), epsilon)
+    return rms(t(3, 8), epsilon)
+
+
+def on(function, *shape, **options):
+    return lambda t: function(t(*(shape or (8, 8)), **options))
+
+
+def total(x):
+    return (x * x).sum(-1, keepdim=True)
+
+
+NEAR_MISSES = {
+    "fourth power": (on(lambda x: scaled_by(x, mean(x**4))), "exponent is 4, not 2"),
+    "fourth root": (on(lambda x: x * (mean(x * x) + 0.01) ** -0.25), "-0.25, not -0.5"),
+    "times the root": (on(lambda x: x * (mean(x * x) + 0.01).sqrt()), "0.5, not -0.5"),
+    "axes differ": (on(lambda x: centered(x, mean(x, 0))), "different axes"),
+    "leading axis": (on(lambda x: scaled_by(x, mean(x * x, 0))), "not the trailing"),
+    "no keepdim": (on(lambda x: centered(x, x.mean(-1))), "without keepdim"),
+    "unbiased var": (on(lambda x: scaled_by(x - mean(x), x.var(-1, keepdim=True))), "unbiased"),
+    "n - 1": (on(lambda x: scaled_by(x, total(x) / 7)), "unbiased"),
+    "rescaled": (on(lambda x: scaled_by(x, mean(x * x) * (8 / 7))), "unbiased"),
+    "sum": (on(lambda x: scaled_by(x, total(x))), "takes a sum"),
+    "length unknown": (
+        on(lambda x: scaled_by(x, total(x) / 4), declared=[8, -1]),
+        "unknown length",
+    ),
+    "another size": (
+        on(lambda x: scaled_by(x, total(x) / paddle.shape(x)[0]), 3, 8, declared=[-1, -1]),
+        "different axes",
+    ),
+    "epsilon outside": (on(lambda x: x / (mean(x * x).sqrt() + 0.01)), "outside the square root"),
+    "epsilon as a floor": (on(lambda x: x * mean(x * x).clip(min=0.3).rsqrt()), "lower bound"),
+    "epsilon fed": (lambda t: rms(t(3, 8), t(1).abs()), "epsilon is not a constant"),
+    "epsilon overwritten": (changed_epsilon, "epsilon is not a constant"),
+    "epsilon negative": (on(lambda x: rms(x, -0.01)), "epsilon is -0.01"),
+    "epsilon adds an axis": (on(lambda x: rms(x, paddle.full([1, 1, 1], 0.01))), "enlarge"),
+    "epsilon widens a batch": (
+        on(lambda x: rms(x, paddle.full([3, 1], 0.01)), 1, 8, declared=[-1, 8]),
+        "enlarge",
+    ),
+    "two inputs": (lambda t: scaled_by(t(3, 8), mean(t(3, 8) ** 2)), "different tensors"),
+    "centered above only": (on(lambda x: scaled_by(x - mean(x), mean(x * x))), "only some"),
+    "centered below only": (
+        on(lambda x: scaled_by(x, x.var(-1, unbiased=False, keepdim=True))),
+        "only some",
+    ),
+    "mean shared": (on(shares_its_mean), "result of mean is needed elsewhere: by cast"),
+    "mean detached": (on(lambda x: centered(x, mean(x).detach())), "gradient is stopped"),
+    "input detached once": (on(lambda x: scaled_by(x, mean(x.detach() ** 2))), "is stopped"),
+    "stop_gradient inside": (on(lambda x: scaled_by(x, stopped(mean(x * x)))), "is stopped"),
+    "input overwritten": (overwritten, "assign_out_ changes its input in place"),
+    "view overwritten": (lambda t: overwritten(t, lambda x: x.reshape([24])), "in place"),
+    "rounded inside": (
+        on(lambda x: scaled_by(x, mean(x * x).astype("float16").astype("float32"))),
+        "rounds to float16",
+    ),
+}
+
+
+@cases(NEAR_MISSES)
+def test_near_miss(case):
+    build, reason = case
+    report = compare(build, tolerance=1e-6).report
+    assert report.fused == []
+    (entry,) = report.skipped
+    assert reason in entry.reason
+    assert entry.where.startswith(__file__) or "norm_graphs.py:" in entry.where
+
+
+def test_both_gains_must_share_a_root():
+    report = compare(two_epsilons, tolerance=1e-6).report
+    assert report.fused == []
+    assert "more than one square root" in report.skipped[0].reason
+
+
+def shares_its_unit(t):
+    unit = rms(t(3, 8))
+    return unit * t(8), unit
+
+
+NOT_A_SCALE = {
+    "one for each row": (lambda t: rms(t(8, 8)) * t(8, 1), "shape [8, 1]"),
+    "one for each example": (lambda t: rms(t(2, 3, 8)) * t(2, 1, 8), "shape [2, 1, 8]"),
+    "maybe for each example": (
+        lambda t: rms(t(2, 3, 8)) * t(2, 1, 8, declared=[-1, 1, 8]),
+        "shape [-1, 1, 8]",
+    ),
+    "one element": (lambda t: rms(t(3, 8, declared=[3, -1])) * t(1), "shape [1]"),
+    "a number": (lambda t: rms(t(3, 8)) * 2, "shape []"),
+    "an extra axis": (lambda t: rms(t(3, 8)) * t(1, 1, 8), "shape [1, 1, 8]"),
+    "a gate": (lambda t: t(1, 8) * rms(t(1, 8)), "activation"),
+    "the input": (on(lambda x: x * rms(x), 8), "activation"),
+    "after a shared result": (shares_its_unit, "needed elsewhere"),
+    "after a rounding": (
+        lambda t: rms(t(3, 8)).astype("float16").astype("float32") * t(8),
+        "rounds to float16",
+    ),
+    "after a stopped gradient": (lambda t: stopped(rms(t(3, 8))) * t(8), "stopped"),
+}
+
+
+@cases(NOT_A_SCALE)
+def test_only_the_bare_norm_is_fused_before_a_factor_that_is(case):
+    build, note = case
+    (entry,) = compare(build, tolerance=2e-3).report.fused
+    assert not entry.has_scale
+    assert note in entry.note
+
+
+def test_residual_and_rms_bias_stay_outside():
+    def build(t):
+        x = t(1, 8)
+        return x + layer(x) * t(8), rms(x) * t(8) + t(8)
+
+    fused = compare(build).report.fused
+    assert [(entry.has_scale, entry.has_bias) for entry in fused] == [(True, False)] * 2
+
+
+def test_one_norm_feeds_another_as_input_and_as_scale():
+    outcome = compare(lambda t: layer(rms(t(3, 8)) * t(8)) * rms(t(8)) + layer(t(8)))
+    assert len(outcome.report.fused) == 4
+
+
+def test_half_input_is_read_as_it_is():
+    with new_program() as program:
+        t = Inputs("bfloat16")
+        half_rms(t(3, 8), t(8))
+        passes.fuse_norms(program)
+        assert sorted(kinds(program)) == ["cast", "cast", "data", "data", "ext_rms_norm"]
+    compare(lambda t: half_rms(t(3, 8), t(8)), "bfloat16")
+
+
+def test_arithmetic_in_float64_stays_so():
+    def build(t):
+        return layer((t(3, 8) + 3000).astype("float64")).astype("float32") * t(8)
+
+    assert compare(build, tolerance=1e-6).report.fused[0].has_scale
+
+
+def test_a_wrong_size_is_refused_when_it_becomes_known():
+    with pytest.raises(ValueError, match=r"scale has shape \[1\]"):
+        compare(lambda t: rms(t(3, 8)) * t(1, declared=[-1]))
+
+
+def test_branches():
+    def build(t):
+        x, w = t(3, 8), t(8)
+        return paddle.static.nn.cond(x.sum() > 0, lambda: layer(x) * w, lambda: rms(x) * w)
+
+    outcome = compare(build)
+    assert [entry.kind for entry in outcome.report.fused] == ["layer_norm", "rms_norm"]
+    assert "mean" not in outcome.kinds
+
+
+def test_loop():
+    def build(t):
+        x, w = t(3, 8), t(8)
+        count = paddle.zeros([1], "int64")
+        return paddle.static.nn.while_loop(
+            lambda i, h: i < 3, lambda i, h: [i + 1, (layer(h) * w).sin()], [count, x]
+        )[1]
+
+    assert len(compare(build).report.fused) == 1
+
+
+def test_parts_in_different_blocks():
+    def build(t):
+        x = t(3, 8)
+        inverse = paddle.rsqrt(mean(x * x) + 0.01)
+        return paddle.static.nn.cond(x.sum() > 0, lambda: x * inverse, lambda: x.sin())
+
+    assert "different blocks" in compare(build).report.skipped[0].reason
+
+
+@pytest.mark.parametrize("norm", [layer, lambda x: F.layer_norm(x, 8)])
+def test_after_backward_it_raises_and_changes_nothing(norm):
+    with new_program() as program:
+        x = Inputs()(3, 8)
+        rms(x.detach())
+        grad(norm(x).sin().sum(), x)
+        before = str(program)
+        with pytest.raises(ValueError, match="before the backward pass"):
+            passes.fuse_norms(program)
+        assert str(program) == before
+
+
+@pytest.mark.parametrize("norm", [layer, lambda x: F.layer_norm(x, 8)])
+def test_a_held_result_can_be_fetched_extended_differentiated_and_saved(norm, tmp_path):
+    def run(fuse):
+        with new_program() as program:
+            t = Inputs()
+            y = norm(x := t(3, 8))
+            early = y.sin().sum()
+            if fuse:
+                assert passes.fuse_norms(program).fused
+            executor, prefix = paddle.static.Executor(), str(tmp_path / str(fuse))
+            paddle.static.save_inference_model(prefix, [x], [y], executor, program=program)
+            loss = early + y.exp().sum()
+            arrays = executor.run(program, t.feed, [y, loss, *grad(loss, [x, y])])
+            loaded, _, outputs = paddle.static.load_inference_model(prefix, executor)
+            return arrays + executor.run(loaded, t.feed, outputs)
+
+    for found, expected in zip(run(True), run(False), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_held_intermediate_gives_an_error_unless_it_is_kept():
+    with new_program() as program:
+        t = Inputs()
+        x = t(3, 8)
+        y = centered(x, center := mean(x))
+        executor = paddle.static.Executor()
+        assert "kept" in passes.fuse_norms(program, keep=[center]).skipped[0].reason
+        assert executor.run(program, t.feed, [center])[0].shape == (3, 1)
+        passes.fuse_norms(program)
+        for use in (
+            lambda: executor.run(program, t.feed, [center, y]),
+            lambda: grad(y.sum(), [center]),
+            lambda: grad((y * center).sum(), [x]),
+        ):
+            with pytest.raises(ValueError, match=r"result of mean is no longer.*keep="):
+                use()
+
+
+def test_fused_values_and_the_report_outlive_the_program():
+    with new_program() as program:
+        x = Inputs()(3, 8)
+        centered(x, center := mean(x))
+        report = passes.fuse_norms(program)
+    del program
+    gc.collect()
+    assert center.shape == [3, 1]
+    assert "pd_op.mean" in str(center)
+    assert "1 fused, 0 skipped\n  fused layer_norm at " in str(report)
+
+
+def test_bad_arguments():
+    with new_program():
+        foreign = paddle.ones([1])
+        with new_program() as program:
+            with pytest.raises(ValueError, match="another program"):
+                passes.fuse_norms(program, keep=[foreign])
+            with pytest.raises(TypeError, match="got a str"):
+                passes.fuse_norms(program, keep=["x"])
+    with pytest.raises(TypeError, match=r"fuse_norms needs a paddle\.static\.Program"):
+        passes.fuse_norms(None)
