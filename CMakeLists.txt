@@ -79,5 +79,6 @@ paddle_ext_add_ops(ext
     ops/lamb_init.cc
     ops/lamb_state.cc
     ops/lamb_topology.cc
-    ops/norms.cc)
+    ops/norms.cc
+    ops/recompute.cc)
 target_link_libraries(ext_ops PRIVATE paddle_ext_kernels)

@@ -484,3 +484,77 @@
     devices : cpu, gpu
     host : mark
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
+
+# What paddle_ext.passes.recompute_layers adds to a program.
+
+- op : copy_after
+  doc : |
+    Copy `x`, once `after` has been computed.
+
+    The executor runs an op as soon as its operands exist, so this holds back whatever reads the
+    copy. A view would not do: the executor may let its last reader overwrite it.
+  args : (Tensor x, Tensor after)
+  output : Tensor(out)
+  infer_meta :
+    outputs :
+      out : like(x)
+  kernel :
+    func : copy_after
+    data_type : x
+    dtypes : float32, float64, float16, bfloat16, int32, int64, uint8, bool
+    devices : cpu, gpu
+  no_need_buffer : after
+  traits : paddle::dialect::ForwardOnlyTrait
+
+- op : pack_mask
+  doc : Store a dropout's mask at one bit an element, the first in the lowest bit.
+  args : (Tensor mask)
+  output : Tensor(bits)
+  infer_meta :
+    outputs :
+      bits : uint8[(numel(mask) + 7) // 8]
+  kernel :
+    func : pack_mask
+    dtypes : uint8
+    devices : cpu, gpu
+  traits : paddle::dialect::ForwardOnlyTrait
+
+- op : unpack_mask
+  doc : Restore the mask that `pack_mask` stored, in the shape of `x`.
+  args : (Tensor bits, Tensor x)
+  output : Tensor(mask)
+  infer_meta :
+    checks :
+      - numel(bits) == (numel(x) + 7) // 8
+    outputs :
+      mask : uint8[shape(x)]
+  kernel :
+    func : unpack_mask
+    data_type : bits
+    dtypes : uint8
+    devices : cpu, gpu
+  no_need_buffer : x
+  traits : paddle::dialect::ForwardOnlyTrait
+
+- op : replay_dropout
+  doc : |
+    Repeat a dropout from its packed mask, with the arithmetic of Paddle's kernel for the device.
+
+    The CPU takes only float32 and float64.
+  args : (Tensor x, Tensor bits, float keep = 1.0f)
+  arg_docs :
+    keep : What the surviving elements are divided by.
+  output : Tensor(out)
+  infer_meta :
+    checks :
+      - 0 < keep <= 1
+      - dtype(bits) == uint8
+      - numel(bits) == (numel(x) + 7) // 8
+    outputs :
+      out : like(x)
+  kernel :
+    func : replay_dropout
+    data_type : x
+    dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+  traits : paddle::dialect::ForwardOnlyTrait

@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/lamb_backend.h"
+#include "kernels/cpu/mask.h"
 #include "runtime/device.h"
 #include "runtime/process_group.h"
 
@@ -35,6 +36,16 @@ class CpuDevice final : public Device {
   void Divide(Span values, int ranks) override {
     const void* source = values.data;
     cpu::Machine().loops().combine({&source, 1, values, nullptr, Reduction::kMean, ranks});
+  }
+
+  void PackMask(uint8_t* bits, const uint8_t* mask, int64_t size) override {
+    cpu::PackMask(bits, mask, size);
+  }
+  void UnpackMask(uint8_t* mask, const uint8_t* bits, int64_t size) override {
+    cpu::UnpackMask(mask, bits, size);
+  }
+  void ReplayDropout(Span to, Span from, const uint8_t* bits, float keep) override {
+    cpu::ReplayDropout(to, from, bits, keep);
   }
 
   Communicator* Group(int group_id) override { return GroupCommunicator(group_id); }

@@ -42,6 +42,11 @@ class Device {
   // As a mean over `ranks` does.
   virtual void Divide(Span values, int ranks) = 0;
 
+  // Dropout masks, as in kernels/cpu/mask.h.
+  virtual void PackMask(uint8_t* bits, const uint8_t* mask, int64_t size) = 0;
+  virtual void UnpackMask(uint8_t* mask, const uint8_t* bits, int64_t size) = 0;
+  virtual void ReplayDropout(Span to, Span from, const uint8_t* bits, float keep) = 0;
+
   // Our collectives for one of Paddle's process groups. It lives as long as the process.
   virtual Communicator* Group(int group_id) = 0;
   virtual comm::Route Explain(int group_id, const comm::Collective& call, std::string* reason) = 0;

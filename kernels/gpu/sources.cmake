@@ -15,6 +15,7 @@ set(PADDLE_EXT_GPU_SOURCES
   lamb/gradients.cu
   lamb/plan.cc
   lamb/update.cu
+  mask.cu
   memory.cc
   stream.cc
   workspace.cc)

@@ -7,6 +7,7 @@
 #include "kernels/gpu/comm/group.h"
 #include "kernels/gpu/convert.h"
 #include "kernels/gpu/lamb/backend.h"
+#include "kernels/gpu/mask.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "runtime/device.h"
 #include "runtime/gpu/nccl.h"
@@ -76,6 +77,16 @@ class GpuDevice final : public Device {
   }
   void Convert(Span to, Span from) override { gpu::Convert(to, from, stream_); }
   void Divide(Span values, int ranks) override { gpu::Divide(values, ranks, stream_); }
+
+  void PackMask(uint8_t* bits, const uint8_t* mask, int64_t size) override {
+    gpu::PackMask(bits, mask, size, stream_);
+  }
+  void UnpackMask(uint8_t* mask, const uint8_t* bits, int64_t size) override {
+    gpu::UnpackMask(mask, bits, size, stream_);
+  }
+  void ReplayDropout(Span to, Span from, const uint8_t* bits, float keep) override {
+    gpu::ReplayDropout(to, from, bits, keep, stream_);
+  }
 
   gpu::GpuGroup* Group(int group_id) override {
     gpu::GpuGroup* group = Connected(group_id);

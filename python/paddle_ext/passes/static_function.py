@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from paddle.jit.dy2static import program_translator as stock
 from paddle_ext import _pir
 
 from . import norms
+from .recompute import traced as recomputing
 
 # Paddle hands its keyword arguments on to each copy of a function, and to each trace.
 _OPTIONS = "paddle_ext_options"
@@ -19,7 +21,7 @@ _OPTIONS = "paddle_ext_options"
 @dataclass(frozen=True)
 class _Options:
     fuse_norms: bool
-    recompute: Any
+    recompute: recomputing.Settings | None
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Reports:
     """What the passes did to one traced program. None where a pass has not run."""
 
     fuse_norms: norms.FusionReport | None = None
-    recompute: Any = None
+    recompute: recomputing.RecomputeReport | None = None
 
 
 def to_static(
@@ -37,7 +39,7 @@ def to_static(
     backend: Any = "CINN",
     *,
     fuse_norms: bool = True,
-    recompute: Any = True,
+    recompute: bool | str | Mapping[str, Any] = True,
     full_graph: bool = True,
     **options: Any,
 ) -> Any:
@@ -45,6 +47,9 @@ def to_static(
 
     `fuse_norms` applies to every traced program, and `recompute` to those that train. The result's
     `reports` (`forward.reports` for a Layer) has an entry for each trace, the latest last.
+
+    `recompute` may also be a policy, or a dict of `passes.recompute_layers`'s arguments, in which
+    `boundaries` lists sublayers.
     """
     _pir.require_paddle_3("paddle_ext.to_static")
     if unknown := sorted(options.keys() - {"property"}):
@@ -55,6 +60,7 @@ def to_static(
             "that it compiles out of their reach. For code that cannot be traced whole, apply "
             "paddle_ext.to_static to the sublayers that can"
         )
+    settings = recomputing.settings_of(recompute)
 
     def decorate(target: Any) -> Any:
         if not callable(target):
@@ -67,7 +73,7 @@ def to_static(
         if full_graph:
             converted = result.forward if isinstance(result, paddle.nn.Layer) else result
             converted.__class__ = _StaticFunction
-            converted._kwargs[_OPTIONS] = _Options(fuse_norms, recompute)
+            converted._kwargs[_OPTIONS] = _Options(fuse_norms, settings)
             converted._program_cache = _ProgramCache()
         return result
 
@@ -94,11 +100,13 @@ class _ProgramCache(stock.ProgramCache):  # type: ignore[misc]
         if not paddle.base.framework.use_pir_api():
             raise RuntimeError("paddle_ext.to_static needs PIR, but FLAGS_enable_pir_api is off")
         options, reports = cache_key.kwargs[_OPTIONS], Reports()
-        traced, runner = super()._build_once(cache_key)
+        with recomputing.watching(options.recompute, cache_key.class_instance) as mark_boundaries:
+            traced, runner = super()._build_once(cache_key)
+        mark_boundaries(traced.main_program)
         if options.fuse_norms:
             reports.fuse_norms = _fuse_norms(traced, runner)
         if options.recompute:
-            runner.add_hooker(_AfterBackward(options, reports))
+            runner.add_hooker(_AfterBackward(options.recompute, reports))
         self.reports.append(reports)
         return traced, runner
 
@@ -119,7 +127,7 @@ def _fuse_norms(traced: Any, runner: Any) -> norms.FusionReport:
 class _AfterBackward:
     """A `PartialProgramLayerHook`. Paddle calls it on a copy of the trace, at the first step."""
 
-    options: _Options
+    settings: recomputing.Settings
     reports: Reports
 
     def before_append_backward(self, program: _pir.Program, outputs: Any) -> tuple[Any, Any]:
@@ -134,6 +142,9 @@ class _AfterBackward:
         forward_end: int,
         backward_start: int,
     ) -> tuple[Any, int, Any]:
+        self.reports.recompute, forward_end = recomputing.recompute_traced(
+            program, self.settings, forward_end, output_gradients
+        )
         return program, forward_end, outputs
 
     def after_infer(self, program: Any) -> Any:

@@ -1,0 +1,18 @@
+// The functions of kernels/cpu/mask.h, on device memory. Each call is one launch on `stream`.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/gpu/stream.h"
+#include "kernels/span.h"
+
+namespace paddle_ext::gpu {
+
+void PackMask(uint8_t* bits, const uint8_t* mask, int64_t size, Stream stream);
+void UnpackMask(uint8_t* mask, const uint8_t* bits, int64_t size, Stream stream);
+
+// Paddle's GPU kernel multiplies by the float32 reciprocal of `keep`, so this does too. It also
+// takes float16 and bfloat16.
+void ReplayDropout(Span to, Span from, const uint8_t* bits, float keep, Stream stream);
+
+}  // namespace paddle_ext::gpu

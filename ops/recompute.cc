@@ -1,0 +1,44 @@
+#include "generated/ops.h"
+#include "runtime/device.h"
+#include "runtime/tensors.h"
+
+namespace ext_ops {
+
+using paddle_ext::DeviceOf;
+using paddle_ext::SpanOf;
+using phi::DenseTensor;
+
+template <typename T, typename Context>
+void CopyAfterKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTensor& /*after*/,
+                     DenseTensor* out) {
+  T* to = dev_ctx.template Alloc<T>(out);
+  if (x.numel() > 0) DeviceOf(dev_ctx)->Copy(to, x.data<T>(), x.numel() * sizeof(T));
+}
+
+template <typename T, typename Context>
+void PackMaskKernel(const Context& dev_ctx, const DenseTensor& mask, DenseTensor* bits) {
+  T* to = dev_ctx.template Alloc<T>(bits);
+  if (mask.numel() > 0) DeviceOf(dev_ctx)->PackMask(to, mask.data<T>(), mask.numel());
+}
+
+template <typename T, typename Context>
+void UnpackMaskKernel(const Context& dev_ctx, const DenseTensor& bits, const DenseTensor& /*x*/,
+                      DenseTensor* mask) {
+  T* to = dev_ctx.template Alloc<T>(mask);
+  if (mask->numel() > 0) DeviceOf(dev_ctx)->UnpackMask(to, bits.data<T>(), mask->numel());
+}
+
+template <typename T, typename Context>
+void ReplayDropoutKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTensor& bits,
+                         float keep, DenseTensor* out) {
+  dev_ctx.template Alloc<T>(out);
+  if (x.numel() == 0) return;
+  DeviceOf(dev_ctx)->ReplayDropout(SpanOf(out), SpanOf(&x), bits.data<uint8_t>(), keep);
+}
+
+PADDLE_EXT_INSTANTIATE_BOTH(CopyAfterKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(PackMaskKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(UnpackMaskKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(ReplayDropoutKernel);
+
+}  // namespace ext_ops

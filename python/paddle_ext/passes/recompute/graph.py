@@ -1,0 +1,150 @@
+"""A plain Python copy of a program's global block, which the other stages read many times."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import paddle
+from paddle.base import core
+
+from paddle_ext import _pir
+
+_GIVEN = frozenset({"data", "feed", "builtin.parameter", "builtin.constant"})
+_EXPORTS = frozenset({"fetch", "builtin.shadow_output", "builtin.set_parameter"})
+
+
+def kinds(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    value: _pir.Value | None  # None for one that a plan has yet to add
+    shape: tuple[int, ...] = ()  # -1 where unknown
+    itemsize: int = 0  # 0 unless it is a dense tensor
+    floating: bool = False
+    producer: Node | None = None
+    readers: list[Node] = field(default_factory=list)  # of its elements, in program order
+    given: bool = False  # a feed, a parameter or other state: it outlives the step
+    exported: bool = False  # it is kept until the step ends
+    alias_of: Tensor | None = None  # the result of an in-place op is its operand's memory
+    written_at: list[int] = field(default_factory=list)
+
+    @property
+    def memory(self) -> Tensor:
+        return self.alias_of or self
+
+    @property
+    def numel(self) -> int | None:
+        return None if -1 in self.shape else math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.numel or 0) * self.itemsize
+
+    @property
+    def position(self) -> int:
+        return -1 if self.producer is None else self.producer.position
+
+    def twin(self) -> Tensor:
+        return Tensor(None, self.shape, self.itemsize, self.floating)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: _pir.Operation
+    kind: str
+    position: int
+    inputs: list[Tensor] = field(default_factory=list)  # with lists and sub-blocks opened
+    reads: list[Tensor] = field(default_factory=list)  # the inputs of which it needs the elements
+    results: list[Tensor] = field(default_factory=list)
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.kind.endswith(("_grad", "_grad_"))
+
+
+class Graph:
+    """`forward` ends where the backward pass starts, and `backward` before the optimizer.
+
+    Paddle may have decomposed the gradient ops of a traced function, so its tracer tells us where
+    they start, and which values are the `seeds` that flow into them.
+    """
+
+    def __init__(
+        self,
+        program: _pir.Program,
+        forward_end: int | None = None,
+        seeds: Iterable[_pir.Value] = (),
+    ) -> None:
+        self._tensors: dict[int, Tensor] = {}
+        self.nodes = [self._add(op, at) for at, op in enumerate(program.global_block().ops)]
+        self.seeds = [tensor for seed in seeds if (tensor := self.find(seed))]
+        end = len(self.nodes)
+        if forward_end is None:
+            gradients = [node.position for node in self.nodes if node.is_gradient]
+            forward_end, end = (gradients[0], gradients[-1] + 1) if gradients else (end, end)
+        self.forward, self.backward = self.nodes[:forward_end], self.nodes[forward_end:end]
+
+    def find(self, value: _pir.Value) -> Tensor | None:
+        return self._tensors.get(_pir.key(value))
+
+    def opened(self, value: _pir.Value) -> list[Tensor]:
+        """The tensors in an operand, which may be a list or absent."""
+        if not value.initialized():
+            return []
+        if (tensor := self.find(value)) is None:
+            tensor = self._tensor(value, None)
+        if tensor.producer is not None and tensor.producer.kind == "builtin.combine":
+            return tensor.producer.inputs
+        return [tensor]
+
+    def _add(self, op: _pir.Operation, position: int) -> Node:
+        node = Node(op, _pir.kind(op), position)
+        for value in _pir.inputs(op):
+            node.inputs += (tensors := self.opened(value))
+            if node.kind != "builtin.combine" and not op.is_no_need_buffer(value):
+                node.reads += tensors
+        nested = (
+            [each for block in op.blocks() for each in _pir.walk(block)] if op.num_regions() else []
+        )
+        for value in (value for each in nested for value in _pir.inputs(each)):
+            if self.find(value):
+                node.inputs += self.opened(value)
+                node.reads += self.opened(value)
+        for tensor in dict.fromkeys(node.reads):
+            tensor.readers.append(node)
+            tensor.exported |= node.kind in _EXPORTS
+        node.results = [self._tensor(value, node) for value in _pir.outputs(op)]
+        for tensor in self._overwritten(node, nested):
+            tensor.memory.written_at.append(position)
+        return node
+
+    def _tensor(self, value: _pir.Value, producer: Node | None) -> Tensor:
+        tensor = self._tensors[_pir.key(value)] = Tensor(value, producer=producer)
+        tensor.given = producer is None or producer.kind in _GIVEN
+        if value.is_dense_tensor_type():
+            tensor.shape = tuple(max(size, -1) for size in value.shape)
+            tensor.itemsize = core.size_of_dtype(value.dtype)
+            tensor.floating = "FLOAT" in value.dtype.name
+            tensor.given |= value.persistable
+        return tensor
+
+    def _overwritten(self, node: Node, nested: list[_pir.Operation]) -> Iterator[Tensor]:
+        if node.kind == "while" or any(op.name().endswith("_") for op in nested):
+            yield from node.inputs
+        elif node.kind == "share_data_":  # `detach`, which changes nothing
+            node.results[0].alias_of = node.inputs[0].memory
+        elif node.kind.endswith("_"):
+            stock = node.op.name().startswith("pd_op.")
+            pairs = paddle.base.libpaddle.pir.get_op_inplace_info(node.op) if stock else {}
+            if not pairs:
+                yield from node.inputs
+                pairs = {0: 0} if node.inputs and node.results else {}
+            for result, operand in pairs.items():
+                targets = self.opened(node.op.operand_source(operand))
+                yield from targets
+                if len(targets) == 1 and (alias := self.find(node.op.result(result))):
+                    alias.alias_of = targets[0].memory

@@ -1,0 +1,254 @@
+"""Decides what each layer computes again, and when. It leaves the program alone."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from . import replay
+from .detect import Layer
+from .graph import Graph, Node, Tensor
+
+# Sizes, axes and scalars cost nothing, however early they are computed.
+_TINY = 16
+
+
+@dataclass
+class Step:
+    """An op to add. `operands` are in its own order, or for a clone in `node.inputs`'s."""
+
+    action: Literal["clone", "copy_after", "pack_mask", "unpack_mask", "replay_dropout"]
+    before: int
+    operands: list[Tensor]
+    reads: list[Tensor]
+    results: list[Tensor]
+    node: Node | None = None
+
+
+@dataclass
+class Plan:
+    layer: Layer
+    steps: list[Step] = field(default_factory=list)
+    # What ops of the backward pass read in place of what.
+    swaps: dict[Node, dict[Tensor, Tensor]] = field(default_factory=lambda: defaultdict(dict))
+    kept: set[str] = field(default_factory=set)  # the kinds of op that could not run again
+    start: int | None = None  # where the first result is computed again
+
+
+def make_plans(graph: Graph, layers: list[Layer], selective: bool) -> list[Plan]:
+    plans = [Plan(layer) for layer in layers]
+    constants: dict[str, Tensor] = {}
+    segments = [
+        _Segment(graph, ops, plan, constants)
+        for plan in plans
+        for ops in (_attention_spans(plan.layer) if selective else [plan.layer.ops])
+    ]
+    depths = _depths(graph, segments)
+    for segment in segments:
+        segment.plan(depths)
+    return plans
+
+
+def _attention_spans(layer: Layer) -> list[range]:
+    """Overlapping ones are joined, as when heads are computed side by side."""
+    spans: list[range] = []
+    for attention in sorted(layer.attentions, key=lambda each: each.scores.position):
+        start, stop = attention.scores.position, attention.mix.position + 1
+        if spans and start < spans[-1].stop:
+            previous = spans.pop()
+            start, stop = previous.start, max(stop, previous.stop)
+        spans.append(range(start, stop))
+    return spans
+
+
+def _depths(graph: Graph, segments: list[_Segment]) -> dict[Tensor, int]:
+    """For each gradient, the set of segments whose backward it has come through, as bits."""
+    own: dict[Node, int] = defaultdict(int)
+    for index, segment in enumerate(segments):
+        for reader in segment.readers:
+            own[reader] |= 1 << index
+        segment.bit = 1 << index
+    depths = dict.fromkeys(graph.seeds, 0)
+    for node in graph.backward:
+        passed = [depths[tensor] for tensor in node.inputs if tensor in depths]
+        if passed or node.is_gradient:
+            bits = own[node]
+            for each in passed:
+                bits |= each
+            depths.update(dict.fromkeys(node.results, bits))
+    return depths
+
+
+class _Segment:
+    """Forward ops whose results are dropped together, and computed again together."""
+
+    bit = 0
+
+    def __init__(self, graph: Graph, ops: range, plan: Plan, constants: dict[str, Tensor]) -> None:
+        self._graph, self._ops, self._plan, self._constants = graph, ops, plan, constants
+        self._nodes = graph.nodes[ops.start : ops.stop]
+        self._backward = range(len(graph.forward), len(graph.forward) + len(graph.backward))
+        self._inner = {t for node in self._nodes for t in node.results if self._is_private(t)}
+        readers = {node for tensor in self._inner for node in self._late_readers(tensor, 0)}
+        self.readers = sorted(readers, key=lambda node: node.position)
+        self._again: dict[Tensor, Tensor] = {}
+        self._copies: dict[Tensor, Tensor] = {}
+        self._bits: dict[Node, Tensor] = {}
+        self._held_back: set[Tensor] = set()
+
+    def plan(self, depths: dict[Tensor, int]) -> None:
+        if (found := self._find_start(depths)) is None:
+            return
+        self._start, self._gradient = found
+        count = len(self._plan.steps)
+        for node in self._needed_nodes():
+            self._run_again(node)
+        swaps = {**self._again, **{t: c for t, c in self._copies.items() if self._is_private(t)}}
+        for old, new in swaps.items():
+            for reader in self._late_readers(old, self._start):
+                self._plan.swaps[reader][old] = new
+        for node in filter(replay.draws_mask, self._nodes):
+            self._unpack_mask(node)
+        if len(self._plan.steps) > count:
+            self._plan.start = min(self._start, self._plan.start or self._start)
+
+    def _find_start(self, depths: dict[Tensor, int]) -> tuple[int, Tensor] | None:
+        """The first op to read the segment with a gradient that has come the longest way.
+
+        An auxiliary loss reaches every layer at once, so its gradient would hold nothing back.
+        """
+        best, found = -1, None
+        for reader in self.readers:
+            for tensor in reader.inputs:
+                if tensor.itemsize and tensor in depths:
+                    depth = (depths[tensor] & ~self.bit).bit_count()
+                    if depth > best:
+                        best, found = depth, (reader.position, tensor)
+        return found
+
+    def _is_private(self, tensor: Tensor) -> bool:
+        """Whether nothing but this segment and the backward pass needs it."""
+        if tensor.given or tensor.exported or tensor.alias_of or tensor.written_at:
+            return False
+        return all(
+            node.position in self._ops or node.position in self._backward for node in tensor.readers
+        )
+
+    def _late_readers(self, tensor: Tensor, start: int) -> list[Node]:
+        return [
+            node
+            for node in tensor.readers
+            if node.position >= start
+            and node.position in self._backward
+            and not node.op.num_regions()
+        ]
+
+    def _needed_nodes(self) -> list[Node]:
+        wanted = {tensor for tensor in self._inner if self._late_readers(tensor, self._start)}
+        needed = []
+        for node in reversed(self._nodes):
+            results = node.results[:1] if node.kind == "dropout" else node.results
+            if wanted.isdisjoint(results):
+                continue
+            if self._can_run_again(node):
+                needed.append(node)
+                wanted.update(self._inner.intersection(node.reads))
+            elif not node.kind.startswith("builtin.") and not all(map(_is_tiny, results)):
+                self._plan.kept.add(node.kind)
+        return needed[::-1]
+
+    def _can_run_again(self, node: Node) -> bool:
+        if node.kind in ("builtin.split", "builtin.slice"):
+            source = node.inputs[0].producer
+            if source is None or node.inputs[0] not in self._inner:
+                return False
+            return self._can_run_again(source)
+        for tensor in (*node.reads, *node.results):
+            if any(node.position < at < self._backward.stop for at in tensor.memory.written_at):
+                return False
+        if replay.draws_mask(node):
+            return replay.dropout_divisor(node) is not None
+        return replay.is_pure(node)
+
+    def _run_again(self, node: Node) -> None:
+        drops = replay.draws_mask(node)
+        inputs, reads = (node.inputs[:1],) * 2 if drops else (node.inputs, node.reads)
+        swaps = {t: self._again[t] for t in inputs if t in self._again}
+        held_back = not self._held_back.isdisjoint(swaps.values())
+        if not held_back and not all(map(_is_tiny, node.results)):
+            if (operand := self._operand_to_copy(reads)) is None:
+                self._share_constant(node)
+                return
+            swaps[operand], held_back = self._copy(operand), True
+        swaps = {
+            t: self._copies[t] for t in reads if t in self._copies and self._is_private(t)
+        } | swaps
+        operands, reads = [swaps.get(t, t) for t in inputs], [swaps.get(t, t) for t in reads]
+        originals = node.results[:1] if drops else node.results
+        results = [tensor.twin() for tensor in originals]
+        if drops:
+            operands = reads = [*operands, self._packed_mask(node)]
+        action: Literal["replay_dropout", "clone"] = "replay_dropout" if drops else "clone"
+        self._plan.steps.append(Step(action, self._start, operands, reads, results, node))
+        pairs = zip(originals, results, strict=True)
+        self._again.update((old, new) for old, new in pairs if old in self._inner)
+        if held_back:
+            self._held_back.update(results)
+
+    def _operand_to_copy(self, reads: Iterable[Tensor]) -> Tensor | None:
+        """Best is one that is copied already, and then one whose copy can take its place."""
+
+        def cost(tensor: Tensor) -> tuple[bool, bool, bool, float]:
+            size = float("inf") if tensor.numel is None else tensor.nbytes
+            # A GPU's sizes and scalars are on the host, and copying one would wait for the GPU.
+            return tensor not in self._copies, _is_tiny(tensor), not self._is_private(tensor), size
+
+        return min((tensor for tensor in reads if _can_copy(tensor)), key=cost, default=None)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._copies:
+            source = self._again.get(tensor, tensor)
+            copy = self._copies[tensor] = tensor.twin()
+            step = Step("copy_after", self._start, [source, self._gradient], [source], [copy])
+            self._plan.steps.append(step)
+        return self._copies[tensor]
+
+    def _share_constant(self, node: Node) -> None:
+        """Nothing can hold back an op without operands, so one result serves all equal ones."""
+        if node.kind == "full" and (result := node.results[0]) in self._inner:
+            attributes = node.op.attrs()
+            name = str([attributes[each] for each in ("shape", "value", "dtype", "place")])
+            if (first := self._constants.setdefault(name, result)) is not result:
+                self._again[result] = first
+
+    def _packed_mask(self, node: Node) -> Tensor:
+        if node not in self._bits:
+            mask = node.results[1]
+            size = -1 if mask.numel is None else (mask.numel + 7) // 8
+            bits = self._bits[node] = Tensor(None, (size,), 1)
+            self._plan.steps.append(Step("pack_mask", node.position + 1, [mask], [mask], [bits]))
+        return self._bits[node]
+
+    def _unpack_mask(self, node: Node) -> None:
+        if (mask := node.results[1]) not in self._inner:
+            return
+        for reader in self._late_readers(mask, self._start):
+            if reader.kind == "dropout_grad":
+                bits, gradient = self._packed_mask(node), reader.inputs[1]
+                again = self._plan.swaps[reader][mask] = mask.twin()
+                step = Step("unpack_mask", reader.position, [bits, gradient], [bits], [again])
+                self._plan.steps.append(step)
+
+
+def _is_tiny(tensor: Tensor) -> bool:
+    size = tensor.numel
+    return bool(tensor.itemsize) and len(tensor.shape) < 2 and size is not None and size <= _TINY
+
+
+def _can_copy(tensor: Tensor) -> bool:
+    if tensor.value is None or not tensor.itemsize:
+        return False
+    dtypes = ("FLOAT16", "BFLOAT16", "FLOAT32", "FLOAT64", "INT32", "INT64", "UINT8", "BOOL")
+    return tensor.value.dtype.name in dtypes

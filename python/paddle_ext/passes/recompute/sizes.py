@@ -1,0 +1,252 @@
+"""Works out the dynamic sizes of a graph from those of its feeds, for the prediction only.
+
+Paddle's own shape analysis gives Python no numbers, and knows neither gradients nor our ops.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+from paddle_ext import _pir
+
+from .graph import Graph, Node, Tensor
+
+Shape = Sequence[int]
+
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": lambda a, b: a // (b or 1),
+    "maximum": max,
+    "minimum": min,
+}
+_MOVES = frozenset({"stack", "concat", "cast", "assign", "reshape", "squeeze", "unsqueeze"})
+
+
+def resolve(graph: Graph, feed_shapes: Mapping[str, Shape]) -> str | None:
+    """Fills the shapes in. Returns why some size is still unknown, if one is."""
+    feeds = {n.op.attrs()["name"]: n.results[0] for n in graph.nodes if n.kind in ("data", "feed")}
+    for name, shape in feed_shapes.items():
+        if name not in feeds:
+            raise ValueError(f"feed_shapes has '{name}', but the feeds are {sorted(feeds)}")
+        if not _fits(shape, feeds[name].shape):
+            raise ValueError(
+                f"feed_shapes gives '{name}' the shape {list(shape)}, "
+                f"but the program declares {list(feeds[name].shape)}"
+            )
+        feeds[name].shape = tuple(shape)
+    if dynamic := [name for name, feed in feeds.items() if feed.numel is None and feed.readers]:
+        return f"give the dynamic sizes, as in feed_shapes={{'{dynamic[0]}': [...]}}"
+    if all(tensor.numel is not None for node in graph.nodes for tensor in node.results):
+        return None
+    return _Sizes(graph).resolve()
+
+
+def _fits(shape: Shape | None, declared: Shape) -> bool:
+    if shape is None or len(shape) != len(declared):
+        return False
+    return all(
+        size >= 0 and known in (-1, size) for size, known in zip(shape, declared, strict=True)
+    )
+
+
+def _broadcast(shapes: Sequence[Shape]) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    padded = ([1] * (rank - len(shape)) + list(shape) for shape in shapes)
+    return [max(sizes) for sizes in zip(*padded, strict=True)]
+
+
+class _Sizes:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._numbers: dict[Tensor, list[int]] = {}  # the elements of tensors that hold sizes
+
+    def resolve(self) -> str | None:
+        for node in self._graph.nodes:
+            for tensor in node.results:
+                if tensor.numel is None and not tensor.given:
+                    guesses = (self._by_rule(node, tensor), *self._by_analogy(node, tensor))
+                    shape = next((each for each in guesses if _fits(each, tensor.shape)), None)
+                    if shape is None:
+                        return f"the size of a result of {node.kind} cannot be worked out"
+                    tensor.shape = tuple(shape)
+            if node.results and len(node.results[0].shape) < 2 and (numbers := self._fold(node)):
+                self._numbers[node.results[0]] = numbers
+        return None
+
+    def _operand(self, node: Node, index: int) -> list[int] | None:
+        """The numbers in an operand, if they are known."""
+        if index >= node.op.num_operands():
+            return None
+        return self._joined(self._graph.opened(node.op.operand_source(index)))
+
+    def _joined(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        if not all(tensor in self._numbers for tensor in tensors):
+            return None
+        return [number for tensor in tensors for number in self._numbers[tensor]]
+
+    def _fold(self, node: Node) -> list[int] | None:
+        if node.kind in ("full", "full_int_array"):
+            number = node.op.attrs()["value"]
+            whole = isinstance(number, list) or (isinstance(number, float) and number.is_integer())
+            return (
+                _pir.integers(node.results[0].value) if whole or isinstance(number, int) else None
+            )
+        if node.kind in ("shape", "shape64"):
+            return list(node.inputs[0].shape)
+        if not node.inputs or (first := self._operand(node, 0)) is None:
+            return None
+        if node.kind in _MOVES:
+            return first
+        if (second := self._operand(node, 1)) is None:
+            return None
+        if node.kind == "slice" and (ends := self._operand(node, 2)):
+            return first[second[0] : ends[0]]
+        if node.kind == "scale":
+            return [int(number * second[0] + node.op.attrs()["bias"]) for number in first]
+        if node.kind in _ARITHMETIC and len(second) == 1:
+            return [_ARITHMETIC[node.kind](number, second[0]) for number in first]
+        return None
+
+    def _by_rule(self, node: Node, result: Tensor) -> Shape | None:
+        if node.is_gradient:
+            return self._gradient(node, result)
+        if node.kind == "builtin.split" and (source := node.inputs[0].producer):
+            return self._part(source, node.results.index(result), len(node.results))
+        rule = getattr(self, f"_{node.kind.removesuffix('_').removeprefix('ext_')}_shape", None)
+        shape: Shape | None = rule(node, result) if rule else None
+        return shape
+
+    def _by_analogy(self, node: Node, result: Tensor) -> list[Shape]:
+        """Elementwise ops broadcast. Most others hand an operand's dynamic sizes on, in order."""
+        inputs = node.inputs
+        if node.kind in ("builtin.split", "builtin.slice") and inputs[0].producer:
+            inputs = inputs[0].producer.inputs
+        guesses = [_broadcast([t.shape for t in inputs if t.itemsize])]
+        for tensor in (tensor for tensor in inputs if tensor.itemsize and tensor.value is not None):
+            declared = tensor.value.shape if tensor.value is not None else ()
+            sizes = [size for size, known in zip(tensor.shape, declared, strict=True) if known < 0]
+            if len(sizes) >= result.shape.count(-1):
+                remaining = iter(sizes)
+                guesses.append([next(remaining) if size < 0 else size for size in result.shape])
+        return guesses + [tensor.shape for tensor in inputs]
+
+    def _gradient(self, node: Node, result: Tensor) -> Shape | None:
+        op = node.op
+        names = (
+            n
+            for n, v in zip(op.get_output_names(), op.results(), strict=True)
+            if self._graph.find(v) is result
+        )
+        name, inputs = next(names).removesuffix("_grad"), op.get_input_names()
+        of = self._graph.opened(op.operand_source(inputs.index(name))) if name in inputs else []
+        if of:
+            return of[0].shape
+        if node.kind == "transpose_grad":
+            order = [axis % len(result.shape) for axis in op.attrs()["perm"]]
+            return [node.inputs[0].shape[order.index(axis)] for axis in range(len(order))]
+        return None
+
+    def _part(self, source: Node, index: int, count: int) -> Shape | None:
+        if source.is_gradient:  # of concat or stack, which take the list first
+            return source.inputs[index].shape if index < len(source.inputs) else None
+        if source.kind == "split_with_num" and (axis := self._operand(source, 1)):
+            shape = list(source.inputs[0].shape)
+            shape[axis[0]] //= count
+            return shape
+        return None
+
+    def _matmul_shape(self, node: Node, result: Tensor) -> Shape | None:
+        (x, y), attributes = (tensor.shape for tensor in node.inputs), node.op.attrs()
+        if min(len(x), len(y)) < 2:
+            return None
+        rows = x[-1] if attributes.get("transpose_x") else x[-2]
+        columns = y[-2] if attributes.get("transpose_y") else y[-1]
+        return [*_broadcast([x[:-2], y[:-2]]), rows, columns]
+
+    _bmm_shape = _matmul_shape
+
+    def _einsum_shape(self, node: Node, result: Tensor) -> Shape | None:
+        terms, _, output = node.op.attrs()["equation"].partition("->")
+        pairs = zip(terms.split(","), node.inputs, strict=False)
+        sizes = {a: n for term, t in pairs for a, n in zip(term, t.shape, strict=False)}
+        return [sizes.get(letter, -1) for letter in output]
+
+    def _transpose_shape(self, node: Node, result: Tensor) -> Shape:
+        return [node.inputs[0].shape[axis] for axis in node.op.attrs()["perm"]]
+
+    def _reshape_shape(self, node: Node, result: Tensor) -> Shape:
+        x, shape = node.inputs[0].shape, list(result.shape)
+        if len(asked := self._operand(node, 1) or []) == len(shape):
+            shape = [
+                x[axis] if size == 0 and axis < len(x) else size for axis, size in enumerate(asked)
+            ]
+        if shape.count(-1) == 1:
+            shape[shape.index(-1)] = math.prod(x) // (-math.prod(shape) or 1)
+        return shape
+
+    def _flatten_shape(self, node: Node, result: Tensor) -> Shape:
+        x = node.inputs[0].shape
+        start = node.op.attrs()["start_axis"] % len(x)
+        stop = start + len(x) - len(result.shape) + 1
+        return [*x[:start], math.prod(x[start:stop]), *x[stop:]]
+
+    def _expand_shape(self, node: Node, result: Tensor) -> Shape:
+        return _broadcast([node.inputs[0].shape, self._operand(node, 1) or []])
+
+    def _tile_shape(self, node: Node, result: Tensor) -> Shape:
+        ones = [1] * len(result.shape)
+        x, times = (
+            [*ones, *each][-len(ones) :]
+            for each in (node.inputs[0].shape, self._operand(node, 1) or [])
+        )
+        return [size * count for size, count in zip(x, times, strict=True)]
+
+    def _full_with_tensor_shape(self, node: Node, result: Tensor) -> Shape | None:
+        return self._operand(node, 1)
+
+    def _uniform_shape(self, node: Node, result: Tensor) -> Shape | None:
+        return self._operand(node, 0)
+
+    _gaussian_shape = _uniform_shape
+
+    def _arange_shape(self, node: Node, result: Tensor) -> Shape | None:
+        bounds = self._joined(node.inputs)
+        return [len(range(*bounds))] if bounds and len(bounds) == 3 and bounds[2] else None
+
+    def _slice_shape(self, node: Node, result: Tensor) -> Shape | None:
+        attributes, shape = node.op.attrs(), list(node.inputs[0].shape)
+        starts, ends = self._operand(node, 1), self._operand(node, 2)
+        if starts is None or ends is None:
+            return None
+        steps = self._operand(node, 3) or [1] * len(starts)
+        for axis, *bounds in zip(attributes["axes"], starts, ends, steps, strict=False):
+            shape[axis] = len(range(shape[axis])[slice(*bounds)])
+        return [
+            size
+            for axis, size in enumerate(shape)
+            if axis not in attributes.get("decrease_axis", ())
+        ]
+
+    _strided_slice_shape = _slice_shape
+
+    def _concat_shape(self, node: Node, result: Tensor) -> Shape | None:
+        if not (axis := self._operand(node, 1)):
+            return None
+        parts = self._graph.opened(node.op.operand_source(0))
+        shape = list(parts[0].shape)
+        shape[axis[0]] = sum(part.shape[axis[0]] for part in parts)
+        return shape
+
+    def _all_gather_shape(self, node: Node, result: Tensor) -> Shape:
+        attributes, shape = node.op.attrs(), list(node.inputs[0].shape)
+        shape[attributes.get("axis", 0)] *= attributes["nranks"]
+        return shape
+
+    def _reduce_scatter_shape(self, node: Node, result: Tensor) -> Shape:
+        attributes, shape = node.op.attrs(), list(node.inputs[0].shape)
+        shape[attributes.get("axis", 0)] //= attributes["nranks"]
+        return shape

@@ -1,0 +1,68 @@
+"""The pass as `paddle_ext.to_static` runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import paddle
+
+from paddle_ext import _pir
+
+from . import boundaries
+from .graph import Graph
+from .report import RecomputeReport
+from .run import Settings, run
+
+__all__ = ["RecomputeReport", "Settings", "recompute_traced", "settings_of", "watching"]
+
+
+def settings_of(recompute: bool | str | Mapping[str, Any] | None) -> Settings | None:
+    if recompute is None or isinstance(recompute, bool):
+        return Settings() if recompute else None
+    if isinstance(recompute, str):
+        return Settings(recompute)
+    if not isinstance(recompute, Mapping):
+        raise TypeError(
+            "recompute must be a bool, a policy, or a dict of recompute_layers's arguments such as "
+            f"{{'budget': 2**30}}, got {recompute!r}"
+        )
+    names = [each.name for each in dataclasses.fields(Settings)]
+    if unknown := [name for name in recompute if name not in names]:
+        raise TypeError(f"recompute has no setting {unknown[0]!r}; it has {', '.join(names)}")
+    if (sublayers := recompute.get("boundaries")) is None:
+        return Settings(**recompute)
+    sublayers = list(sublayers) if hasattr(sublayers, "__getitem__") else [sublayers]
+    if not sublayers or not all(isinstance(each, paddle.nn.Layer) for each in sublayers):
+        raise TypeError("under to_static, boundaries lists the sublayers to recompute")
+    return Settings(**{**recompute, "boundaries": sublayers})
+
+
+@contextlib.contextmanager
+def watching(settings: Settings | None, model: object) -> Iterator[Callable[[_pir.Program], None]]:
+    """Around a trace. Yields what marks the user's sublayers in the traced program."""
+    if settings is None or settings.boundaries is None:
+        yield lambda program: None
+        return
+    # A deep copy of the model has other sublayers, under the same names.
+    names = {layer.full_name() for layer in settings.boundaries}
+    own = model.sublayers() if isinstance(model, paddle.nn.Layer) else []
+    sublayers = {*settings.boundaries, *(layer for layer in own if layer.full_name() in names)}
+    with boundaries.watching(sublayers) as ids:
+        yield lambda program: boundaries.mark(program, ids)
+
+
+def recompute_traced(
+    program: _pir.Program, settings: Settings, forward_end: int, seeds: Sequence[_pir.Value]
+) -> tuple[RecomputeReport, int]:
+    """Also returns where the forward pass ends afterwards."""
+    graph = Graph(program, forward_end, seeds)
+    spans = None if settings.boundaries is None else boundaries.take_marked(graph)
+    advice = "to_static(model, recompute={'boundaries': model.layers}), or pass recompute=False"
+    report = run(graph, spans, settings, advice)
+    if not report.layers:
+        return report, forward_end
+    last = graph.forward[-1].op.id()
+    return report, 1 + [op.id() for op in program.global_block().ops].index(last)

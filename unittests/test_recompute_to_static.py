@@ -1,0 +1,99 @@
+"""paddle_ext.to_static(recompute=...)."""
+
+import copy
+
+import paddle
+import pytest
+from paddle import nn
+from support.transformers import WIDTH, Stack, batch
+
+import paddle_ext
+
+
+def converted(recompute, build=lambda: Stack(2, dropout=0.2), **options):
+    paddle.seed(0)
+    return paddle_ext.to_static(build(), recompute=recompute, **options)
+
+
+def gradients(model, x=None):
+    x = paddle.to_tensor(batch() if x is None else x, stop_gradient=False)
+    model.clear_gradients()
+    model(x).backward()
+    return [each.grad.numpy().tobytes() for each in (x, *model.parameters())]
+
+
+def two_steps(model):
+    paddle.seed(1)
+    return [gradients(model), gradients(model, batch(3, 7))]
+
+
+DYNAMIC = {"input_spec": [paddle.static.InputSpec([None, None, WIDTH], stop_gradient=False)]}
+
+
+@pytest.mark.parametrize("recompute", [True, "selective"])
+def test_gradients_keep_their_bits(recompute):
+    model = converted(recompute, **DYNAMIC)
+    assert two_steps(model) == two_steps(converted(False, **DYNAMIC))
+    (reports,) = model.forward.reports
+    assert [layer.recomputed for layer in reports.recompute.layers] == [True, True]
+
+
+def test_two_forward_passes_before_one_backward():
+    results = []
+    for recompute in (False, True):
+        model, x = converted(recompute), paddle.to_tensor(batch())
+        (model(x) + model(x * 2)).backward()
+        results.append([each.grad.numpy().tobytes() for each in model.parameters()])
+    assert results[0] == results[1]
+
+
+def test_inference_is_left_alone():
+    model = converted(True)
+    with paddle.no_grad():
+        model.eval()
+        model(paddle.to_tensor(batch()))
+    assert model.forward.reports[-1].recompute is None
+
+
+class Mlp(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.LayerList(
+            nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(3)
+        )
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x)
+        return x.sin().mean()
+
+
+def test_sublayers_as_boundaries():
+    with pytest.warns(UserWarning, match="no transformer layer.*'boundaries': model.layers"):
+        expected = gradients(converted(True, Mlp))
+    paddle.seed(0)
+    model = Mlp()
+    model = paddle_ext.to_static(model, recompute={"boundaries": model.layers})
+    for each in (copy.deepcopy(model), model):
+        assert gradients(each) == expected
+        layers = each.forward.reports[-1].recompute.layers
+        assert [layer.saved_bytes > 0 for layer in layers] == [True] * 3
+
+
+def test_a_budget_that_cannot_be_met_raises_at_the_first_step():
+    with pytest.raises(ValueError, match="cannot be met"):
+        gradients(converted({"budget": 100}))
+
+
+@pytest.mark.parametrize(
+    ("recompute", "error", "message"),
+    [
+        ("all", ValueError, "policy must be"),
+        (1024, TypeError, "'budget'"),
+        ({"limit": 1}, TypeError, "no setting 'limit'"),
+        ({"boundaries": [1, 2]}, TypeError, "lists the sublayers"),
+    ],
+)
+def test_bad_settings_are_refused_at_once(recompute, error, message):
+    with pytest.raises(error, match=message):
+        converted(recompute, Mlp)
