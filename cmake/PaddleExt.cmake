@@ -58,7 +58,9 @@ if(PADDLE_EXT_RUNTIME)
     set(CMAKE_CUDA_STANDARD 17)
     set(CMAKE_CUDA_RUNTIME_LIBRARY None)
     add_library(paddle_ext_cuda INTERFACE)
-    target_compile_options(paddle_ext_cuda INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+    # Without cuda.h's version, Paddle's float16.h defines the operators that CUDA 8 lacked.
+    target_compile_options(paddle_ext_cuda INTERFACE
+      "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--pre-include=cuda.h>")
     target_link_libraries(paddle_ext_cuda INTERFACE CUDA::cudart_static)
     # Or Paddle's own CUDA runtime, which may be of another version, could stand in for this one.
     target_link_options(paddle_ext_cuda INTERFACE LINKER:--exclude-libs,libcudart_static.a)

@@ -1,0 +1,99 @@
+"""The CUDA kernels that `paddle-ext new` and `add` write, and the tutorial's."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT
+from support.gpu_build import require_program
+from support.installing import write_tutorial_files
+from test_behind_paddle import environment  # noqa: F401
+from test_paddle2 import python  # noqa: F401
+
+from paddle_ext_codegen.builder import build_key, find_paddle
+from paddle_ext_codegen.builder.cmake import run_cmake
+from paddle_ext_codegen.builder.package import find_package, package_key
+from paddle_ext_codegen.cli import main
+
+pytestmark = pytest.mark.slow
+
+HALVES = """
+template <typename T>
+__global__ void Square(T* x) { *x = static_cast<T>(2 * static_cast<float>(*x * *x)); }
+template __global__ void Square(phi::dtype::float16*);
+template __global__ void Square(phi::dtype::bfloat16*);
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "my_ops"
+    assert main(["new", str(folder)]) == 0
+    for name in ("swiglu", "unwritten"):
+        assert main(["add", f"--package={folder}", f"{name}(Tensor x) -> Tensor(out)"]) == 0
+    write_tutorial_files(tmp_path)
+    (folder / "tests" / "test_unwritten.py").unlink()
+    with (folder / "src/my_ops/ops/unwritten.cu").open("a") as file:
+        file.write(HALVES)
+    return folder
+
+
+LAUNCHES = """
+import paddle, pytest, my_ops
+from support.emulated_gpu import counters
+
+def test_gpu_kernels_are_the_ones_that_run():
+    x, before = paddle.ones([300, 4]), counters()
+    x.stop_gradient = False
+    my_ops.scaled_tanh(my_ops.swiglu(x)).sum().backward()
+    assert counters()["launches"] == before["launches"] + 4
+    assert counters()["on_default_stream"] == before["on_default_stream"]
+    with pytest.raises(RuntimeError, match="UnwrittenKernel in unwritten.cu is not written yet"):
+        my_ops.unwritten(x)
+"""
+
+
+def test_on_the_emulator(project, environment, tmp_path):  # noqa: F811
+    paddle, package = find_paddle(), find_package(project)
+    cache = Path(environment["PADDLE_EXT_CACHE"])
+    settings = {
+        "PADDLE_EXT_WITH_GPU": "ON",
+        "PADDLE_EXT_RUNTIME": cache / build_key(paddle),
+        "CMAKE_PROJECT_INCLUDE": ROOT / "unittests/cuda/behind_paddle/emulated_package.cmake",
+    }
+    run_cmake(paddle, package.folder, tmp_path / "work", settings)
+    (cache / package_key(package, package.sources(), paddle)).symlink_to(tmp_path / "work" / "out")
+    (project / "tests" / "test_launches.py").write_text(LAUNCHES)
+    paths = {"PYTHONPATH": f"{environment['PYTHONPATH']}:{project / 'src'}"}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+    subprocess.run(command, cwd=project, env=environment | paths, timeout=600, check=True)
+
+
+def test_nvcc_compiles_them_against_paddle_3(project, tmp_path):
+    settings = {
+        "PADDLE_EXT_WITH_GPU": "ON",
+        "PADDLE_EXT_GPUS": "80",
+        "PADDLE_EXT_RUNTIME": tmp_path,
+        "CMAKE_CUDA_COMPILER": require_program("nvcc"),
+    }
+    for name in ("scaled_tanh", "swiglu", "unwritten"):
+        target = f"CMakeFiles/my_ops.dir/ops/{name}.cu.o"
+        run_cmake(find_paddle(), find_package(project).folder, tmp_path / "work", settings, target)
+
+
+REGISTERED = """
+import paddle, my_ops
+kernels = paddle.base.core._get_all_register_op_kernels("phi")
+for name in ("scaled_tanh", "scaled_tanh_grad", "swiglu", "swiglu_grad", "unwritten"):
+    keys = kernels["my_" + name]
+    gpu, cpu = ([key for key in keys if f"Place({place}" in key] for place in ("gpu", "cpu"))
+    assert len(gpu) == len(cpu) >= 2, (name, keys)
+"""
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="Paddle 2.6 has no wheel for this Python")
+def test_a_cuda_paddle_binds_them_and_the_tests_pass(project, python):  # noqa: F811
+    path = str(project / "src")
+    python("-c", REGISTERED, PYTHONPATH=path)
+    python("-m", "pytest", "-q", "--tb=short", project, PYTHONPATH=path)
