@@ -250,6 +250,7 @@
     func : layer_norm
     data_type : x
     dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
   optional : scale, bias
   backward : layer_norm_grad
 
@@ -272,6 +273,7 @@
     func : layer_norm_grad
     data_type : x
     dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
   optional : scale, bias, x_grad, scale_grad, bias_grad
   no_need_buffer : bias
 
@@ -299,6 +301,7 @@
     func : rms_norm
     data_type : x
     dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
   optional : scale
   backward : rms_norm_grad
 
@@ -319,6 +322,7 @@
     func : rms_norm_grad
     data_type : x
     dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
   optional : scale, x_grad, scale_grad
 
 # The collectives, which paddle_ext.collectives documents. `group_id` is the id of a process group

@@ -1,4 +1,4 @@
-"""Times the LAMB step beside a copy and PyTorch, and the all-reduce. Run tools/check_gpu.py."""
+"""Times LAMB, the norms and the all-reduce beside their peers. Run tools/check_gpu.py."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,9 @@ from support import reference
 from support.gpu import ranks
 from support.gpu.calls import call_of
 from support.gpu.device import Device, emulator
+from support.gpu.norms import Norm
 from support.gpu.optimizer import Optimizer
+from support.norms import Case
 
 STEP_BYTES = 44  # for each parameter
 GPT2_LAYER = [
@@ -94,15 +97,20 @@ def foreach_lamb(torch: Any, weights: list[Any]) -> Callable[[], None]:
     return step
 
 
-def time_torch(sizes: list[int], calls: int) -> dict[str, float]:
+def usable_torch() -> Any:
+    """None if there is none."""
     if importlib.util.find_spec("torch") is None:
         print("PyTorch is not installed, so it is not compared.")
-        return {}
+        return None
     import torch
 
     if not (emulator or torch.cuda.is_available()):
         print("This PyTorch cannot use the GPU, so it is not compared.")
-        return {}
+        return None
+    return torch
+
+
+def time_torch(torch: Any, sizes: list[int], calls: int) -> dict[str, float]:
     place = "cpu" if emulator else "cuda"
     weights = [torch.randn(size, device=place) for size in sizes]
     for weight in weights:
@@ -114,7 +122,7 @@ def time_torch(sizes: list[int], calls: int) -> dict[str, float]:
     return {name: seconds(s, getattr(torch, place).synchronize, calls) for name, s in steps.items()}
 
 
-def report_lamb(sizes: list[int], calls: int) -> None:
+def report_lamb(torch: Any, sizes: list[int], calls: int) -> None:
     total = sum(sizes)
     print(f"One step of {total:,} parameters in {len(sizes)} tensors")
     copy = time_copy(total, calls)
@@ -123,8 +131,40 @@ def report_lamb(sizes: list[int], calls: int) -> None:
         step = time_ours(sizes, dtype, calls)
         share = STEP_BYTES / step / (8 / copy)
         print(f"  {'paddle_ext, ' + dtype:32}{step * 1e3:9.3f} ms  {share:.0%} of copy bandwidth")
-    for name, step in time_torch(sizes, calls).items():
+    for name, step in time_torch(torch, sizes, calls).items() if torch else ():
         print(f"  {name:32}{step * 1e3:9.3f} ms")
+
+
+def time_torch_norm(torch: Any, shape: tuple[int, int], dtype: str, calls: int) -> float:
+    place, width = "cpu" if emulator else "cuda", shape[1]
+    x, out_grad, scale, bias = (
+        torch.randn(size, device=place, dtype=getattr(torch, dtype))
+        for size in (shape, shape, width, width)
+    )
+
+    def step() -> None:
+        _, *saved = torch.ops.aten.native_layer_norm(x, [width], scale, bias, 1e-5)
+        arguments = (out_grad, x, [width], *saved, scale, bias, [True] * 3)
+        torch.ops.aten.native_layer_norm_backward(*arguments)
+
+    return seconds(step, getattr(torch, place).synchronize, calls)
+
+
+def report_norms(torch: Any, size: int, widths: list[int], calls: int) -> None:
+    print(f"Forward plus backward of a norm of {size:,} elements, in ms")
+    for dtype, words in (("float32", size), ("bfloat16", size // 2)):
+        floor = time_copy(words, calls) * 2.5  # five passes, where a copy makes two
+        for width in widths:
+            times = {"at copy bandwidth": floor}
+            case = Case.random("layer_norm", size // width, width, dtype)
+            for variant in (case, replace(case, kind="rms_norm", bias=None)):
+                with Device() as device:
+                    launch = Norm(device, variant).launch
+                    times[variant.kind] = seconds(launch, device.synchronize, calls)
+            if torch:
+                times["torch layer_norm"] = time_torch_norm(torch, case.x.shape, dtype, calls)
+            cells = (f"  {name} {each * 1e3:7.3f}" for name, each in times.items())
+            print(f"  {dtype:8} x {width:4}", *cells)
 
 
 def report_all_reduce(rank: Any, sizes: list[int], calls: int) -> None:
@@ -147,7 +187,9 @@ def main() -> None:
     tiny = parser.parse_args().tiny
     if emulator:
         print("On the emulator: these times say nothing about a GPU.")
-    report_lamb([9000, 7] if tiny else GPT2, 1 if tiny else 20)
+    torch = usable_torch()
+    report_lamb(torch, [9000, 7] if tiny else GPT2, 1 if tiny else 20)
+    report_norms(torch, *((16, [8], 1) if tiny else (2**25, [64, 1024, 8192], 50)))
 
     count = 2 if emulator else min(harness.device_count(), 8)
     if count < 2:

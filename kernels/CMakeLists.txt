@@ -37,6 +37,9 @@ endif()
 set(avx2_flags -mavx2 -mf16c)
 set(avx512_flags -mavx512f)
 
+# -O3 would copy its loops for every option, and gain nothing.
+set_source_files_properties(cpu/norm_loops.cc PROPERTIES COMPILE_OPTIONS -O2)
+
 set(targets paddle_ext_kernels)
 foreach(level IN LISTS levels)
   set(loops paddle_ext_loops_${level})

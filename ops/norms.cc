@@ -1,6 +1,5 @@
 #include "generated/ops.h"
 #include "infermeta/collectives.h"
-#include "kernels/cpu/norm.h"
 #include "runtime/device.h"
 #include "runtime/tensors.h"
 
@@ -34,7 +33,7 @@ norm::Problem Describe(const DenseTensor& x, const OptionalTensor& scale, double
 
 void Forward(Device* device, const norm::Problem& problem, const DenseTensor* bias,
              DenseTensor* out) {
-  paddle_ext::cpu::Normalize(norm::Forward{problem, Input(bias), Output(device, out).data});
+  device->Normalize(norm::Forward{problem, Input(bias), Output(device, out).data});
 }
 
 void Backward(Device* device, const norm::Problem& problem, const DenseTensor& out_grad,
@@ -42,7 +41,7 @@ void Backward(Device* device, const norm::Problem& problem, const DenseTensor& o
   const norm::Backward backward{problem, Input(&out_grad).data, Output(device, x_grad).data,
                                 Output(device, scale_grad), Output(device, bias_grad)};
   if (problem.x.size > 0) {
-    paddle_ext::cpu::Normalize(backward);
+    device->Normalize(backward);
   } else {
     device->Zero(backward.scale_grad);
     device->Zero(backward.bias_grad);
@@ -85,9 +84,9 @@ void RmsNormGradKernel(const Context& dev_ctx, const DenseTensor& x, const Optio
            scale ? scale_grad : nullptr, nullptr);
 }
 
-PADDLE_EXT_INSTANTIATE(LayerNormKernel);
-PADDLE_EXT_INSTANTIATE(LayerNormGradKernel);
-PADDLE_EXT_INSTANTIATE(RmsNormKernel);
-PADDLE_EXT_INSTANTIATE(RmsNormGradKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(LayerNormKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(LayerNormGradKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(RmsNormKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(RmsNormGradKernel);
 
 }  // namespace ext_ops

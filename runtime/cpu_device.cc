@@ -2,15 +2,27 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/lamb_backend.h"
 #include "kernels/cpu/mask.h"
+#include "kernels/cpu/norm.h"
 #include "runtime/device.h"
 #include "runtime/process_group.h"
 
 namespace paddle_ext {
 namespace {
+
+// A large output is usually fresh from the system, and its page faults cost several times what a
+// kernel does. Only huge pages that lie wholly inside it are asked for, so no more memory is used.
+// It is only advice, and may fail.
+void PreferHugePages(void* output, int64_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  size_t size = bytes;
+  if (output == nullptr || std::align(kHugePage, kHugePage, output, size) == nullptr) return;
+  madvise(output, size / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
 
 class CpuDevice final : public Device {
  public:
@@ -46,6 +58,15 @@ class CpuDevice final : public Device {
   }
   void ReplayDropout(Span to, Span from, const uint8_t* bits, float keep) override {
     cpu::ReplayDropout(to, from, bits, keep);
+  }
+
+  void Normalize(const norm::Forward& problem) override {
+    PreferHugePages(problem.out, problem.x.bytes());
+    cpu::Normalize(problem);
+  }
+  void Normalize(const norm::Backward& problem) override {
+    PreferHugePages(problem.x_grad, problem.x.bytes());
+    cpu::Normalize(problem);
   }
 
   Communicator* Group(int group_id) override { return GroupCommunicator(group_id); }

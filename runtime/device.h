@@ -8,6 +8,7 @@
 
 #include "kernels/comm/communicator.h"
 #include "kernels/lamb/step.h"
+#include "kernels/norm/problem.h"
 #include "kernels/span.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
 #include "runtime/gpu/paddle_gpu.h"
@@ -46,6 +47,10 @@ class Device {
   virtual void PackMask(uint8_t* bits, const uint8_t* mask, int64_t size) = 0;
   virtual void UnpackMask(uint8_t* mask, const uint8_t* bits, int64_t size) = 0;
   virtual void ReplayDropout(Span to, Span from, const uint8_t* bits, float keep) = 0;
+
+  // With no rows, these write nothing.
+  virtual void Normalize(const norm::Forward& problem) = 0;
+  virtual void Normalize(const norm::Backward& problem) = 0;
 
   // Our collectives for one of Paddle's process groups. It lives as long as the process.
   virtual Communicator* Group(int group_id) = 0;

@@ -21,7 +21,7 @@ sys.path.insert(0, str(ROOT / "unittests"))
 
 from support import gpu_build  # noqa: E402
 
-ONE_RANK = ["test_init.py", "test_lamb.py"]
+ONE_RANK = ["test_init.py", "test_lamb.py", "test_norms.py"]
 SANITIZED = {
     "memcheck": [*ONE_RANK, "test_collectives.py::test_all_reduce_by_our_kernels[2]"],
     "racecheck": ONE_RANK,

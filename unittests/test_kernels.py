@@ -11,7 +11,7 @@ import pybind11
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, build_folder, collectives, reference
+from support import ROOT, build_folder, collectives, norms, reference
 
 from paddle_ext_codegen.builder.environment import find_tool
 
@@ -194,6 +194,60 @@ def test_streaming_copies_exactly_its_bytes_at_any_alignment(kernels, start, siz
         target = np.zeros(500, np.uint8)
         kernels.stream(target[start : start + size], source, level)
         np.testing.assert_array_equal(target, np.pad(source, (start, 500 - start - size)))
+
+
+def normalize(kernels, case, level, threads, frozen=()):
+    results = {name: np.empty_like(a) for name, a in case.inputs().items() if name not in frozen}
+    arrays = {f"{name}_grad": array for name, array in results.items()} | case.inputs()
+    results["out"] = arrays["out"] = np.empty_like(case.x)
+    arrays["out_grad"] = case.out_grad
+    kernels.normalize(arrays, case.epsilon, case.kind == "layer_norm", level, threads)
+    return results
+
+
+def check_norm_on_any_machine(kernels, case, frozen=()):
+    first = normalize(kernels, case, 0, 1, frozen)
+    case.check(first)
+    for level in range(kernels.best_level() + 1):
+        for threads in (2, 3):
+            for name, result in normalize(kernels, case, level, threads, frozen).items():
+                np.testing.assert_array_equal(result, first[name], err_msg=name)
+
+
+@pytest.mark.parametrize("kind", norms.KINDS)
+@pytest.mark.parametrize("dtype", norms.DTYPES)
+@settings(max_examples=15)
+@given(
+    st.integers(1, 9),
+    st.integers(1, 70) | st.integers(4090, 4120),
+    st.sampled_from([0, 0.7, 30]),
+    st.sets(st.sampled_from(["x", "scale", "bias"])),
+)
+def test_norms_are_exact_with_the_same_bits_on_any_machine(
+    kernels, kind, dtype, rows, width, mean, frozen
+):
+    case = norms.Case.random(kind, rows, width, dtype, mean=mean)
+    check_norm_on_any_machine(kernels, case, frozen)
+
+
+@pytest.mark.parametrize("kind", norms.KINDS)
+@pytest.mark.parametrize(("rows", "width"), [(20011, 5), (33, 16500), (1, 300001)])
+def test_norms_of_many_or_long_rows(kernels, kind, rows, width):
+    check_norm_on_any_machine(kernels, norms.Case.random(kind, rows, width, mean=1))
+
+
+@pytest.mark.parametrize("kind", norms.KINDS)
+@pytest.mark.parametrize("name", norms.HARD_ROWS)
+def test_norms_of_hard_rows(kernels, kind, name):
+    for width in (1, 7, 64, 1000, 5000):
+        check_norm_on_any_machine(kernels, norms.Case.hard(kind, name, 3, width))
+
+
+@pytest.mark.parametrize("kind", norms.KINDS)
+@pytest.mark.parametrize(("mean", "spread"), [(1e12, 1), (1e200, 1e199)])
+def test_norms_of_hard_rows_in_float64(kernels, kind, mean, spread):
+    case = norms.Case.random(kind, 3, 50, "float64", mean=mean, spread=spread)
+    check_norm_on_any_machine(kernels, case)
 
 
 @pytest.mark.parametrize(("setting", "threads"), [("3", 3), ("4,2", 4), ("0", 1), ("", 1)])

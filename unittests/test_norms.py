@@ -1,5 +1,7 @@
 """layer_norm and rms_norm through Paddle. test_kernels.py has the arithmetic's hard cases."""
 
+from functools import partial
+
 import numpy as np
 import paddle
 import pytest
@@ -7,6 +9,7 @@ from support.modes import Session, assert_close
 from support.norms import DTYPES, KINDS, Case
 
 import paddle_ext
+from paddle_ext.testing import check_op
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -94,6 +97,38 @@ def test_strided_tensors(kind):
     out = getattr(paddle_ext, kind)(x.T, scale[::2], epsilon=case.epsilon)
     out.T.backward(paddle.to_tensor(case.out_grad.T.copy()))
     case.check({"out": out.numpy(), "x": x.grad.numpy().T, "scale": scale.grad.numpy()[::2]})
+
+
+@each_kind
+def test_finite_differences_to_static_and_saving(kind):
+    def formula(x, scale, bias=0, begin_norm_axis=1):
+        d = x - x.mean((1, 2), keepdims=True) if kind == "layer_norm" else x
+        epsilon = 1e-5 if kind == "layer_norm" else 1e-6
+        return d / np.sqrt(np.mean(d * d, (1, 2), keepdims=True) + epsilon) * scale + bias
+
+    x, *columns = Case.random(kind, 4, 6, "float64").inputs().values()
+    arguments = x.reshape(4, 2, 3), *(array.reshape(2, 3) for array in columns)
+    skip = ["save"] if kind == "rms_norm" else []  # it takes a new process
+    op = getattr(paddle_ext, kind)
+    assert "gradients" in check_op(
+        op, formula, *arguments, kwargs={"begin_norm_axis": 1}, skip=skip
+    )
+
+
+@each_kind
+def test_a_second_derivative_is_refused(native_mode, kind):
+    session = Session(native_mode)
+    with session.build():
+        x = session.input("x", np.eye(3, dtype="f"), stop_gradient=False)
+        eager = partial(paddle.grad, create_graph=True)
+        differentiate = eager if session.eager else paddle.static.gradients
+
+        def second():
+            (first,) = differentiate([getattr(paddle_ext, kind)(x)], [x])
+            differentiate([first + x], [x])
+
+        with pytest.raises(ValueError, match=rf"{kind}.* has no (second derivative|grad op)"):
+            second()
 
 
 def test_defaults_match_stock_paddle():

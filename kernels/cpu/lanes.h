@@ -145,9 +145,9 @@ inline Halves Narrow(Vec x, Float16 /*type*/) {
 inline Vec Round(Vec x, BFloat16 /*type*/) { return BitCast<Vec>(RoundToUpperHalf(x)); }
 inline Vec Round(Vec x, Float16 type) { return Widen(Narrow(x, type), type); }
 
-// By default half a page on. Through an integer, since the address may lie past the array.
-inline const void* Ahead(const void* address, int64_t bytes = 2048) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + bytes;
+// Half a page on. Through an integer, since the address may lie past the array.
+inline const void* Ahead(const void* address) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + 2048;
   return reinterpret_cast<const void*>(ahead);  // NOLINT(performance-no-int-to-ptr)
 }
 
@@ -157,14 +157,11 @@ struct Cursor {
   int count;
   int slot;  // which of the kRegisters this is
 
-  // The hardware's own prefetcher stops at every page, which costs small tensors a third.
+  // The hardware's own prefetcher stops at every page, which costs small tensors a third. Unless
+  // it is inlined first, GCC takes this for a call without effect, and drops it.
   template <typename... T>
-  void Prefetch(const T*... arrays) const {
+  [[gnu::always_inline]] void Prefetch(const T*... arrays) const {
     if (slot == 0) (__builtin_prefetch(Ahead(arrays + at)), ...);
-  }
-  template <typename... T>
-  void PrefetchBy(int64_t bytes, const T*... arrays) const {
-    if (slot == 0) (__builtin_prefetch(Ahead(arrays + at, bytes), /*rw=*/0, /*locality=*/2), ...);
   }
 
   // Zero in the missing lanes.
@@ -187,11 +184,22 @@ struct Cursor {
   }
 
   Vec Load(const float* array) const {
+#if defined(__AVX512F__)
+    if (count != kWidth) return _mm512_maskz_loadu_ps((1U << count) - 1, array + at);
+#elif defined(__AVX2__)
+    if (count != kWidth) return _mm256_maskload_ps(array + at, BitCast<__m256i>(Present(~Words{})));
+#endif
     Vec value{};
     __builtin_memcpy(&value, array + at, count * sizeof(float));
     return value;
   }
   void Store(float* array, Vec value) const {
+#if defined(__AVX512F__)
+    if (count != kWidth) return _mm512_mask_storeu_ps(array + at, (1U << count) - 1, value);
+#elif defined(__AVX2__)
+    if (count != kWidth)
+      return _mm256_maskstore_ps(array + at, BitCast<__m256i>(Present(~Words{})), value);
+#endif
     __builtin_memcpy(array + at, &value, count * sizeof(float));
   }
 

@@ -60,7 +60,7 @@ int64_t PartsForThreads(const norm::Problem& problem, Machine machine) {
 template <typename Real>
 void Forward(const norm::Forward& problem, Machine machine) {
   const Columns<Real> scale(problem.scale, problem.width, 1, machine);
-  const Columns<Real> bias(problem.bias, problem.centred ? problem.width : 0, -0.0, machine);
+  const Columns<Real> bias(problem.bias, problem.width, -0.0, machine);
   const Parts parts{problem, scale.data(), PartsForThreads(problem, machine)};
   ParallelFor(machine.threads, parts.count, [&](int64_t part) {
     machine.norm_loops().forward(parts.Rows(part), bias.data(), parts.In(problem.out, part));
@@ -147,7 +147,7 @@ void Backward(const norm::Backward& problem, Machine machine) {
     if (problem.x_grad != nullptr) ParallelFor(machine.threads, parts.count, run);
     return;
   }
-  ColumnTree<Real> tree(problem, machine.threads);
+  ColumnTree<Real> tree(problem, static_cast<int>(parts.count));
   parts.count = tree.leaves();
   Real* sums = tree.Sum(machine.threads, run);
   Write(problem.scale_grad, sums, machine);
@@ -162,6 +162,7 @@ void Normalize(const norm::Forward& problem, Machine machine) {
 }
 
 void Normalize(const norm::Backward& problem, Machine machine) {
+  if (problem.x.size == 0) return;
   (problem.x.element == Element::kFloat64 ? Backward<double> : Backward<float>)(problem, machine);
 }
 

@@ -17,6 +17,8 @@ set(PADDLE_EXT_GPU_SOURCES
   lamb/update.cu
   mask.cu
   memory.cc
+  norm/kernels.cu
+  norm/norm.cc
   stream.cc
   workspace.cc)
 list(TRANSFORM PADDLE_EXT_GPU_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)

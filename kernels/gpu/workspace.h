@@ -37,7 +37,9 @@ class Workspace {
   }
 
   int64_t bytes() const { return used_; }
-  // Throws if the memory is too small or misaligned. Does not wait for the stream.
+  // Throws if the memory is too small or misaligned.
+  void RequireRoom() const;
+  // Requires that too. Does not wait for the stream.
   void Upload(Stream stream) const;
 
  private:

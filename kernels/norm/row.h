@@ -33,29 +33,42 @@ struct Sums {
 };
 
 template <typename Real>
-struct Row {
+struct alignas(16) Normalizer {
   Frame<Real> frame;
   Real mean;  // of d
   Real inverse_spread;
+
+  template <typename Value>
+  PADDLE_EXT_ROW_FUNCTION Value operator()(Value x) const {
+    return (frame.Offset(x) - mean) * inverse_spread;
+  }
+};
+
+template <typename Real>
+struct Row {
+  Normalizer<Real> normalize;
   Real g_mean;
   Real g_slope;  // the mean of g * normalized
   Real gain;     // the inverse spread of x
 
-  template <typename Value>
-  PADDLE_EXT_ROW_FUNCTION Value Normalized(Value x) const {
-    return (frame.Offset(x) - mean) * inverse_spread;
-  }
   template <typename Value>
   PADDLE_EXT_ROW_FUNCTION Value Gradient(Value normalized, Value g) const {
     return (g - g_mean - normalized * g_slope) * gain;
   }
 };
 
+template <typename Real>
+struct Settings {
+  bool centred;
+  Real inverse_width;
+  Real epsilon;
+};
+
 // sum(frame) gives the row's Sums. A row whose mean is well within its spread takes one call, and
 // any other is summed again about the mean that was found.
 template <typename Real, typename Summer>
-PADDLE_EXT_ROW_FUNCTION Row<Real> Measure(bool centred, Real width, Real epsilon,
-                                          const Summer& sum) {
+PADDLE_EXT_ROW_FUNCTION Row<Real> Measure(Settings<Real> settings, const Summer& sum) {
+  const auto [centred, inverse_width, epsilon] = settings;
   constexpr bool kIsFloat = sizeof(Real) == sizeof(float);
   constexpr Real kLargest = std::numeric_limits<Real>::max();
   constexpr auto kSmallUnit = static_cast<Real>(kIsFloat ? 0x1p-84 : 0x1p-560);
@@ -65,10 +78,13 @@ PADDLE_EXT_ROW_FUNCTION Row<Real> Measure(bool centred, Real width, Real epsilon
   Sums<Real> sums;
   Real mean = 0;
   Real square = 0;
+#ifdef __CUDACC__
+#pragma unroll 1
+#endif
   for (int pass = 1;; ++pass) {
     sums = sum(frame);
-    mean = centred ? sums.d / width : 0;
-    square = sums.dd / width;
+    mean = centred ? sums.d * inverse_width : 0;
+    square = sums.dd * inverse_width;
     const bool overflowed = square > kLargest && pass == 1;
     if (__builtin_expect(!overflowed && !(4 * mean * mean > square), 1) || pass == kMostPasses) {
       break;
@@ -85,11 +101,9 @@ PADDLE_EXT_ROW_FUNCTION Row<Real> Measure(bool centred, Real width, Real epsilon
     spread = sqrt(spread);
   }
   const Real inverse = 1 / spread;
-  return {frame,
-          mean,
-          inverse,
-          centred ? sums.g / width : 0,
-          (sums.gd - mean * sums.g) / width * inverse,
+  return {{frame, mean, inverse},
+          centred ? sums.g * inverse_width : 0,
+          (sums.gd - mean * sums.g) * inverse_width * inverse,
           inverse * unit};
 }
 

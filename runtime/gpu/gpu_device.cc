@@ -8,6 +8,7 @@
 #include "kernels/gpu/convert.h"
 #include "kernels/gpu/lamb/backend.h"
 #include "kernels/gpu/mask.h"
+#include "kernels/gpu/norm/norm.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "runtime/device.h"
 #include "runtime/gpu/nccl.h"
@@ -88,6 +89,13 @@ class GpuDevice final : public Device {
     gpu::ReplayDropout(to, from, bits, keep, stream_);
   }
 
+  void Normalize(const norm::Forward& problem) override {
+    gpu::Normalize(problem, Scratch(gpu::WorkspaceBytes(problem)), stream_);
+  }
+  void Normalize(const norm::Backward& problem) override {
+    gpu::Normalize(problem, Scratch(gpu::WorkspaceBytes(problem)), stream_);
+  }
+
   gpu::GpuGroup* Group(int group_id) override {
     gpu::GpuGroup* group = Connected(group_id);
     group->SetStream(stream_);
@@ -140,6 +148,7 @@ class GpuDevice final : public Device {
 
   // From Paddle's pool, which hands it out again only to work that comes later on the stream.
   Span Scratch(int64_t bytes) {
+    if (bytes == 0) return {};
     phi::DenseTensor& tensor = scratch_.emplace_back();
     tensor.Resize({bytes});
     return {context().Alloc(&tensor, phi::DataType::UINT8), bytes, Element::kByte};

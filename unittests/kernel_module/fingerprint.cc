@@ -1,7 +1,8 @@
-// Prints a hash of the masters after a few steps in each dtype, to compare between architectures.
+// Prints a hash for each dtype, of a few LAMB steps and of the norms, to compare architectures.
 #include <cstdio>
 #include <cstring>
 
+#include "kernels/cpu/norm.h"
 #include "single_rank.h"
 
 using namespace paddle_ext;
@@ -27,8 +28,18 @@ int main() {
       randomise({grads.data(), kSize, element});
       lamb.Step({grads.data(), kSize, element}, {});
     }
+    constexpr int64_t kWidth = 70;
+    std::vector<float> normalized(6 * kSize);
+    for (const bool centred : {false, true}) {
+      float* results = &normalized[centred ? 3 * kSize : 0];
+      const Span x{weights.data(), kSize / kWidth * kWidth, element};
+      const norm::Problem problem{x, kWidth, x.Part(0, kWidth), 1e-5, centred};
+      cpu::Normalize(norm::Forward{problem, {}, results});
+      const Span scale_grad{results + 2 * kSize, kWidth, element};
+      cpu::Normalize(norm::Backward{problem, grads.data(), results + kSize, scale_grad, {}});
+    }
     uint32_t hash = 0;
-    for (const auto* values : {&weights, &masters}) {
+    for (const auto* values : {&weights, &masters, &normalized}) {
       for (const float value : *values) {
         uint32_t bits = 0;
         std::memcpy(&bits, &value, sizeof(bits));

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "kernels/cpu/norm.h"
 #include "single_rank.h"
 
 namespace py = pybind11;
@@ -11,7 +12,8 @@ namespace {
 
 // bfloat16 travels as uint16.
 Span SpanOf(py::array& array) {
-  const Element element = array.itemsize() == 4         ? Element::kFloat32
+  const Element element = array.itemsize() == 8         ? Element::kFloat64
+                          : array.itemsize() == 4       ? Element::kFloat32
                           : array.dtype().kind() == 'f' ? Element::kFloat16
                                                         : Element::kBFloat16;
   return {array.mutable_data(), array.size(), element};
@@ -19,6 +21,22 @@ Span SpanOf(py::array& array) {
 
 cpu::Machine MachineOf(int level, int threads) {
   return {static_cast<cpu::VectorLevel>(level), threads};
+}
+
+// Forward and backward. Arrays go by the names in norm::Forward and norm::Backward.
+void Normalize(const py::dict& arrays, double epsilon, bool centred, int level, int threads) {
+  const auto span = [&](const char* name) {
+    if (!arrays.contains(name)) return Span{};
+    auto array = arrays[name].cast<py::array>();
+    return SpanOf(array);
+  };
+  const int64_t width = arrays["x"].cast<py::array>().shape(1);
+  const norm::Problem problem{span("x"), width, span("scale"), epsilon, centred};
+  const cpu::Machine machine = MachineOf(level, threads);
+  cpu::Normalize(norm::Forward{problem, span("bias"), span("out").data}, machine);
+  cpu::Normalize(norm::Backward{problem, span("out_grad").data, span("x_grad").data,
+                                span("scale_grad"), span("bias_grad")},
+                 machine);
 }
 
 }  // namespace
@@ -29,6 +47,7 @@ PYBIND11_MODULE(kernel_module, module) {
   module.def("convert", [](py::array to, py::array from, int level) {
     cpu::Convert(SpanOf(to), SpanOf(from), 1, MachineOf(level, 1));
   });
+  module.def("normalize", Normalize);
   module.def("stream", [](py::array to, const py::array& from, int level) {
     MachineOf(level, 1).loops().stream(to.mutable_data(), from.data(), to.nbytes());
   });

@@ -11,6 +11,19 @@ DTYPES = ["float32", "float64", "float16", "bfloat16"]
 # Half the distance from 1 to the next value.
 ROUNDING = {"float64": 2.0**-53, "float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
+# The mean and spread of rows that a plain formula gets wrong, and a value to plant in the first.
+HARD_ROWS = {
+    "large mean": (1e4, 1, None),
+    "few digits": (-1e7, 1, None),
+    "constant": (0.1, 0, None),
+    "zero": (0, 0, None),
+    "squares overflow": (1e30, 1e28, None),
+    "huge and constant": (3e36, 0, None),
+    "outlier": (1e4, 1, 0),
+    "inf": (0, 1, np.inf),
+    "nan": (0, 1, np.nan),
+}
+
 
 @dataclass
 class Case:
@@ -33,6 +46,14 @@ class Case:
         )
         x, out_grad = (reference.stored(a, dtype) for a in (mean + spread * x, out_grad))
         return cls(kind, x, scale, bias if kind == "layer_norm" else None, out_grad)
+
+    @classmethod
+    def hard(cls, kind, name, rows, width):
+        mean, spread, planted = HARD_ROWS[name]
+        case = cls.random(kind, rows, width, mean=mean, spread=spread)
+        if planted is not None:
+            case.x[0, 0] = planted
+        return case
 
     def inputs(self):
         named = {"x": self.x, "scale": self.scale, "bias": self.bias}

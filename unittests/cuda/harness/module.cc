@@ -1,8 +1,11 @@
+#include <algorithm>
+#include <map>
 #include <vector>
 
 #include "kernels/errors.h"
 #include "kernels/gpu/convert.h"
 #include "kernels/gpu/memory.h"
+#include "kernels/gpu/norm/norm.h"
 #include "unittests/cuda/harness/bindings.h"
 #include "unittests/cuda/harness/device.h"
 
@@ -62,6 +65,32 @@ void BindConversions(py::module_& module) {
   });
 }
 
+// Arrays by their names in norm::Forward and norm::Backward, the width, epsilon, and `centred`.
+using PyNorm = std::tuple<std::map<std::string, PySpan>, int64_t, double, bool>;
+
+std::pair<norm::Forward, norm::Backward> ProblemsOf(const PyNorm& given) {
+  const auto span = [&arrays = std::get<0>(given)](const char* name) {
+    return arrays.count(name) > 0 ? SpanOf(arrays.at(name)) : Span{};
+  };
+  const norm::Problem problem{span("x"), std::get<1>(given), span("scale"), std::get<2>(given),
+                              std::get<3>(given)};
+  return {
+      {problem, span("bias"), span("out").data},
+      {problem, span("out_grad").data, span("x_grad").data, span("scale_grad"), span("bias_grad")}};
+}
+
+void BindNorms(py::module_& module) {
+  module.def("norm_workspace_bytes", [](const PyNorm& given) {
+    const auto [forward, backward] = ProblemsOf(given);
+    return std::max(gpu::WorkspaceBytes(forward), gpu::WorkspaceBytes(backward));
+  });
+  module.def("normalize", [](const PyNorm& given, const PySpan& workspace, Address stream) {
+    const auto [forward, backward] = ProblemsOf(given);
+    gpu::Normalize(forward, SpanOf(workspace), StreamAt(stream));
+    gpu::Normalize(backward, SpanOf(workspace), StreamAt(stream));
+  });
+}
+
 void TranslateTypeError(std::exception_ptr error) {
   try {
     std::rethrow_exception(std::move(error));
@@ -77,6 +106,7 @@ PYBIND11_MODULE(harness, module) {
   pybind11::register_exception_translator(harness::TranslateTypeError);
   harness::BindDevice(module);
   harness::BindConversions(module);
+  harness::BindNorms(module);
   harness::BindCollectives(module);
   harness::BindLamb(module);
   if (harness::BindEmulator != nullptr) harness::BindEmulator(module);

@@ -12,7 +12,7 @@ from paddle_ext_codegen.builder import find_paddle
 from paddle_ext_codegen.builder.cache import build_key
 from paddle_ext_codegen.builder.cmake import run_cmake
 
-FILES = "init_op update_op optimizer mixed_precision views checkpoint state_dict translation"
+FILES = "init_op update_op optimizer mixed_precision views checkpoint state_dict translation norms"
 ONE_RANK = ["cuda/behind_paddle/launches.py", *(f"test_{name}.py" for name in FILES.split())]
 
 

@@ -24,6 +24,9 @@ STREAMING = [
     "OneShot",
     "TwoShot",
     "Combine",
+    "NormForward",
+    "NormBackward",
+    "NormSlabs",
 ]
 
 

@@ -8,7 +8,9 @@ import pytest
 from support import ROOT, build_folder
 
 PACKAGES = ["paddlepaddle-gpu==2.6.2", "numpy<2", "-e", f"{ROOT}[test]"]
-FILES = "init_op update_op optimizer optimizer_input mixed_precision views checkpoint state_dict"
+FILES = (
+    "init_op update_op optimizer optimizer_input mixed_precision views checkpoint state_dict norms"
+)
 
 pytestmark = pytest.mark.skipif(
     sys.version_info >= (3, 13), reason="it has no wheel for this Python"

@@ -128,11 +128,12 @@ inline int __syncthreads_or(int vote) { return simt::Barrier(vote != 0); }
 inline void __nanosleep(unsigned /*nanoseconds*/) { simt::Sleep(); }
 [[gnu::const]] inline bool __isGlobal(const void* /*pointer*/) { return true; }
 
-inline double __shfl_xor_sync(unsigned mask, double value, int lane_mask) {
+template <typename Real>
+Real __shfl_xor_sync(unsigned mask, Real value, int lane_mask) {
   uint64_t bits = 0;
-  std::memcpy(&bits, &value, sizeof(bits));
+  std::memcpy(&bits, &value, sizeof(value));
   bits = simt::Shuffle(mask, bits, (threadIdx.x ^ lane_mask) % simt::kWarpSize);
-  std::memcpy(&value, &bits, sizeof(bits));
+  std::memcpy(&value, &bits, sizeof(value));
   return value;
 }
 
