@@ -42,6 +42,8 @@ format: $(VENV)/.has-lint
 bench: build
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/lamb_step.py
 	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/lamb_step.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/norms.py
+	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/norms.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/checkpoint.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/scaling.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/all_reduce.py

@@ -1,0 +1,119 @@
+"""The norms' forward plus backward beside PyTorch, stock Paddle and the memory floor."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import importlib.util
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from common import compile_library, median_ms, print_table
+
+import paddle_ext
+from paddle_ext_codegen.builder import ensure_built
+
+ROOT = Path(__file__).resolve().parents[1]
+THREADS = int(os.environ["OMP_NUM_THREADS"])  # which importing Paddle sets
+WIDTHS = (64, 1024, 8192)
+SIZE = 4096 * 1024
+Contenders = dict[str, Callable[[], object]]
+
+
+def arrays(width: int) -> list[Any]:
+    """x, the output's gradient, the scale and the bias."""
+    random = np.random.default_rng(0)
+    shapes = [(SIZE // width, width)] * 2 + [(width,)] * 2
+    return [random.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def spelled_out(x: Any, scale: Any) -> Any:
+    return x * paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * scale
+
+
+def through_paddle(width: int) -> Contenders:
+    x, out_grad, scale, bias = (paddle.to_tensor(a, stop_gradient=False) for a in arrays(width))
+
+    def train(function: Callable[..., Any], *inputs: Any) -> Callable[[], object]:
+        return lambda: paddle.grad([function(*inputs)], inputs, [out_grad])
+
+    def stock(x: Any, scale: Any, bias: Any) -> Any:
+        return paddle.nn.functional.layer_norm(x, width, scale, bias)
+
+    return {
+        "paddle_ext.layer_norm": train(paddle_ext.layer_norm, x, scale, bias),
+        "paddle_ext.rms_norm": train(paddle_ext.rms_norm, x, scale),
+        "relu": train(paddle.nn.functional.relu, x),
+        "Paddle's layer_norm": train(stock, x, scale, bias),
+        "RMSNorm spelled out": train(spelled_out, x, scale),
+    }
+
+
+def torch_kernels(width: int) -> Contenders:
+    import torch
+
+    torch.set_num_threads(THREADS)
+    x, out_grad, scale, bias = (torch.from_numpy(a).clone() for a in arrays(width))
+
+    def layer_norm() -> object:
+        out, *statistics = torch.ops.aten.native_layer_norm(x, [width], scale, bias, 1e-5)
+        arguments = (out_grad, x, [width], *statistics, scale, bias, [True] * 3)
+        return out, torch.ops.aten.native_layer_norm_backward(*arguments)
+
+    return {"PyTorch's layer_norm": layer_norm}
+
+
+def on_existing_buffers(loops: Any, width: int) -> Contenders:
+    x, out_grad, scale, bias = arrays(width)
+    tensors = [paddle.to_tensor(a) for a in (x, out_grad, x, x, np.stack([scale, bias] * 2))]
+
+    def call(loop: Any, count: int, *numbers: int) -> None:
+        loop(
+            *(ctypes.c_void_p(t.data_ptr()) for t in tensors[:count]), *map(ctypes.c_int64, numbers)
+        )
+
+    return {
+        "paddle_ext.layer_norm": partial(call, loops.ours, 5, SIZE, width, True),
+        "paddle_ext.rms_norm": partial(call, loops.ours, 5, SIZE, width, False),
+        "Memory floor": partial(call, loops.traffic, 4, SIZE, THREADS),
+        **(torch_kernels(width) if importlib.util.find_spec("torch") else {}),
+    }
+
+
+def keep_freed_memory() -> None:
+    """PyTorch's kernels allocate their outputs. After this, those cost no page faults either."""
+    trim_threshold, mmap_max = -1, -4  # as in glibc's malloc.h
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, 1 << 30)
+
+
+def compare(title: str, contenders_at: Callable[[int], Contenders], rounds: int) -> None:
+    times = [median_ms(contenders_at(width), rounds, seconds=0.1) for width in WIDTHS]
+    rows = ([name, *(f"{column[name]:.2f}" for column in times)] for name in times[0])
+    header = ["ms", *(f"{SIZE // width} x {width}" for width in WIDTHS)]
+    print_table(f"{title}, {THREADS} thread(s)", header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--kernels", action="store_true", help="only on existing buffers")
+    arguments = parser.parse_args()
+    if not arguments.kernels:
+        compare("Through Paddle", through_paddle, arguments.rounds)
+    if importlib.util.find_spec("torch"):
+        importlib.import_module("torch")  # or it would bind to Paddle's symbols, made global below
+    runtime = str(ensure_built() / "libpaddle_ext_runtime.so")
+    loops = compile_library("norm_loops.cc", "-fopenmp", f"-I{ROOT}", runtime)
+    keep_freed_memory()
+    compare("On existing buffers", partial(on_existing_buffers, loops), arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
