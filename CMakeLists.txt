@@ -8,15 +8,18 @@ add_subdirectory(kernels)
 # What every op library shares, ours and other people's.
 add_library(paddle_ext_runtime SHARED
   runtime/abi_check.cc
+  runtime/attributes.cc
   runtime/call.cc
   runtime/cpu_device.cc
   runtime/guard.cc
   runtime/library.cc
   runtime/meta.cc
   runtime/old_ir.cc
+  runtime/op_def.cc
   runtime/places.cc
   runtime/process_group.cc
   runtime/rules.cc
+  runtime/sizes.cc
   runtime/tensors.cc
   runtime/warn.cc)
 target_link_libraries(paddle_ext_runtime PRIVATE paddle paddle_ext_kernels ${CMAKE_DL_LIBS})

@@ -16,13 +16,12 @@ _Name = tuple[Location, str, str]
 
 
 def check_clashes(ops: Sequence[Op], problems: Problems) -> None:
-    for op in ops:
+    declared = [op for op in ops if not op.out_of_place]
+    for op in declared:
         _check_arguments(op, problems)
-    _distinct(
-        "C++", ((op.spec.where, op.spec.name, cpp_code.camel(op.name)) for op in ops), problems
-    )
+    _distinct("C++", ((op.spec.where, op.spec.name, cpp_code.stem(op)) for op in ops), problems)
     _distinct("Python", (name for op in ops for name in _python_globals(op)), problems)
-    _check_functions(ops, problems)
+    _check_functions(declared, problems)
     for op in ops:
         if op.python_name in _PYTHON_GLOBALS or op.python_name.startswith("_"):
             problems.add(
@@ -47,7 +46,7 @@ def _python_globals(op: Op) -> list[_Name]:
     if op.spec.forward:
         return []
     names = [python_code.identifier(op.python_name)]
-    if len(python_code.results(op)) > 1:
+    if len(python_code.results(op)) > 1 and not op.out_of_place:
         names.append(python_code.return_type(op))
     return [(op.spec.where, op.spec.name, name) for name in names]
 
@@ -66,6 +65,8 @@ def _check_arguments(op: Op, problems: Problems) -> None:
     called = {python_code.return_type(op), f"{cpp_code.camel(op.name)}Op"} - {"None", "Tensor"}
     if function := op.spec.infer_meta.func:
         called.add(function.value)
+    if op.kernel:
+        called.add(f"{cpp_code.camel(op.kernel)}Kernel")
     for where, spelled, _ in parameters:
         if spelled in called:
             problems.add(where, f"generated code needs the name '{spelled}'; choose another")
@@ -84,6 +85,8 @@ def _check_functions(ops: Sequence[Op], problems: Problems) -> None:
                 f"the name '{function.value}' is taken in C++; "
                 f"try '{cpp_code.camel(op.name)}InferMeta'",
             )
+        if not op.kernel:
+            continue
         first = first_users.setdefault(cpp_code.camel(op.kernel), op)
         if first.kernel != op.kernel or _kernel_types(first) != _kernel_types(op):
             problems.add(
@@ -94,4 +97,4 @@ def _check_functions(ops: Sequence[Op], problems: Problems) -> None:
 
 
 def _kernel_types(op: Op) -> list[str]:
-    return [type_ for type_, _ in cpp_code.parameters(op, "DenseTensor")]
+    return [type_ for type_, _ in cpp_code.kernel_parameters(op)]

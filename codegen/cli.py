@@ -22,7 +22,13 @@ def _check(args: argparse.Namespace) -> int:
     else:
         from .library import load_library
 
-        count = len(load_library(args.specs).ops)
+        library = load_library(args.specs)
+        count = len(library.ops)
+        if warnings := library.warnings:
+            print(*warnings, sep="\n", file=sys.stderr)
+            plural = "s" * (len(warnings) != 1)
+            print(f"{count} op{'s' * (count != 1)}, {len(warnings)} warning{plural}")
+            return 0
     print(f"{count} op{'s' * (count != 1)}, no problems")
     return 0
 
@@ -31,7 +37,10 @@ def _generate(args: argparse.Namespace) -> int:
     from . import generate
     from .library import load_library
 
-    generate.write(generate.render(load_library(args.specs), args.prefix), args.output)
+    library = load_library(args.specs)
+    for warning in library.warnings:
+        print(warning, file=sys.stderr)
+    generate.write(generate.render(library, args.prefix), args.output)
     return 0
 
 

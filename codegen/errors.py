@@ -7,7 +7,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 MAX_PROBLEMS = 10_000
 _EXCERPT_WIDTH = 100
@@ -39,9 +39,11 @@ class Location(NamedTuple):
 class Problem:
     where: Location
     message: str
+    severity: Literal["error", "warning"] = "error"
 
     def __str__(self) -> str:
-        return "\n".join([printable(f"{self.where}: error: {self.message}"), *self.where.excerpt()])
+        head = printable(f"{self.where}: {self.severity}: {self.message}")
+        return "\n".join([head, *self.where.excerpt()])
 
 
 class SpecError(Exception):
@@ -62,9 +64,13 @@ class Problems:
     """Gathers problems, so that the user sees all of them at once."""
 
     found: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
 
     def add(self, where: Location, message: str) -> None:
         self.found.append(Problem(where, message))
+
+    def warn(self, where: Location, message: str) -> None:
+        self.warnings.append(Problem(where, message, "warning"))
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -80,7 +86,7 @@ class Problems:
 
     def raise_if_any(self) -> None:
         if self.found:
-            raise SpecError(*self.found)
+            raise SpecError(*self.found, *self.warnings)
 
 
 def printable(text: str) -> str:

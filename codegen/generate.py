@@ -41,7 +41,12 @@ def _environment() -> jinja2.Environment:
 
 def render(library: Library, prefix: str) -> dict[str, str]:
     """The text of each generated file. Ops register as `<prefix>_<name>`."""
-    context = {"prefix": prefix, "ops": library.ops, "backwards": library.backwards}
+    context = {
+        "prefix": prefix,
+        "ops": library.ops,
+        "in_place_forms": library.in_place_forms,
+        "backwards": library.backwards,
+    }
     return {name: _environment().get_template(f"{name}.j2").render(context) for name in _FILES}
 
 

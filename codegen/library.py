@@ -9,10 +9,13 @@ from typing import Literal
 
 from . import model
 from .clashes import check_clashes
-from .errors import Problems, error, quote, unknown
+from .errors import Problem, Problems, error, quote, unknown
+from .invoke import bind
+from .names import FORWARD_ONLY
 from .printer import format_signature
 from .reader import Reading, duplicate_op, read
-from .resolve import FORWARD_ONLY, Op, Slot, resolve_op
+from .resolve import Attribute, Op, Slot, in_place_form, resolve_op
+from .unhonoured import is_only_composite, report_unhonoured
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Backward:
 class Library:
     ops: tuple[Op, ...]  # backward ops first, so that each is defined before it is named
     backwards: dict[str, Backward]  # by the name of the op that each differentiates
+    in_place_forms: tuple[Op, ...] = ()  # `op_`, for each `op` that has `inplace`
+    warnings: tuple[Problem, ...] = ()
 
 
 def load_library(paths: Iterable[Path]) -> Library:
@@ -50,29 +55,65 @@ def _resolve(reading: Reading) -> Library:
     problems = reading.problems
     specs: dict[str, model.Op] = {}
     ops: dict[str, Op] = {}
-    for spec in reading.ops:
+    for spec in _without_composite_derivatives(reading.ops, problems):
         problems.stop_if_too_many(spec.where)
+        report_unhonoured(spec, problems)
         if (first := specs.setdefault(spec.name, spec)) is not spec:
             problems.add(spec.where, duplicate_op(spec.name, first.where))
         with problems.collecting():
             ops.setdefault(spec.name, resolve_op(spec))
-    check_clashes(list(ops.values()), problems)
+    check_clashes([*ops.values(), *filter(None, map(in_place_form, ops.values()))], problems)
     _check_links(specs, reading.is_whole, problems)
     problems.raise_if_any()
 
-    forward_ops = [op for op in ops.values() if not op.spec.forward]
+    forward_ops = []
+    for op in ops.values():
+        if not op.spec.forward:
+            with problems.collecting():
+                forward_ops.append(bind(op, ops))
     backwards: dict[str, Backward] = {}
     backward_ops: list[Op] = []
     for op in forward_ops:
         chain = [op]
-        while name := chain[-1].spec.backward:
-            backwards[chain[-1].name] = backward = _wire(chain[-1], ops[name.value])
-            chain.append(backward.op)
+        with problems.collecting():
+            while name := chain[-1].spec.backward:
+                backward = _wire(chain[-1], ops[name.value])
+                backwards[chain[-1].name] = backward = replace(backward, op=bind(backward.op, ops))
+                chain.append(backward.op)
         backward_ops += reversed(chain[1:])
-    for name in ops.keys() - {op.spec.name for op in (*backward_ops, *forward_ops)}:
-        problems.add(specs[name].where, f"'{name}' is its own derivative; start from an `op`")
     problems.raise_if_any()
-    return Library((*backward_ops, *forward_ops), backwards)
+    for stray in ops.keys() - {op.spec.name for op in (*backward_ops, *forward_ops)}:
+        problems.add(specs[stray].where, f"'{stray}' is its own derivative; start from an `op`")
+    problems.raise_if_any()
+
+    forms = {op.name: form for op in forward_ops if (form := in_place_form(op))}
+    backwards |= {form.name: backwards[name] for name, form in forms.items() if name in backwards}
+    warnings = tuple(sorted(set(problems.warnings)))
+    return Library((*backward_ops, *forward_ops), backwards, (*forms.values(),), warnings)
+
+
+def _without_composite_derivatives(specs: list[model.Op], problems: Problems) -> list[model.Op]:
+    """A higher derivative that is only `composite` has no kernel, but the lower ones are sound."""
+    backward_ops = {spec.name: spec for spec in specs if spec.forward}
+    left_out: set[str] = set()
+    for spec in specs:
+        if spec.forward and spec.forward.name in backward_ops and is_only_composite(spec):
+            problems.warn(
+                spec.where,
+                f"'{spec.name}' is left out, as 'composite' is not supported; "
+                f"give it a kernel to differentiate '{spec.forward.name}'",
+            )
+            higher: model.Op | None = spec
+            while higher and higher.name not in left_out:
+                left_out.add(higher.name)
+                higher = backward_ops.get(higher.backward.value) if higher.backward else None
+    return [
+        replace(spec, backward=None)
+        if spec.forward and spec.backward and spec.backward.value in left_out
+        else spec
+        for spec in specs
+        if spec.name not in left_out
+    ]
 
 
 def _check_links(specs: dict[str, model.Op], is_whole: bool, problems: Problems) -> None:
@@ -119,13 +160,17 @@ def _check_pair(
                 trait.where,
                 f"'{forward.name}' has a backward, so it cannot be {FORWARD_ONLY}; remove one",
             )
-    forward = _as_restated(forward, restated)
     declared = f"{forward.name} {_outline(forward.signature)}"
-    if f"{restated.name} {_outline(restated.signature)}" != declared:
+    if restated.name != forward.name or not _agrees(forward, restated):
         problems.add(
             restated.where,
             f"'forward' disagrees with {forward.where}; write `forward : {declared}`",
         )
+    else:
+        if not forward.forward and _outline(restated.signature) != _outline(forward.signature):
+            message = f"'forward' has names of its own; they stand for those of `{declared}`"
+            problems.warn(restated.where, message)
+        forward = _as_restated(forward, restated)
     for tensors, known in (
         (backward.signature.inputs, _feeds(forward)),
         (backward.signature.outputs, _gradients(forward)),
@@ -135,6 +180,8 @@ def _check_pair(
                 _check_tensor(forward, tensor, known)
     types = {attribute.name: attribute.type for attribute in forward.signature.attributes}
     for wanted in backward.signature.attributes:
+        if wanted.name not in types and wanted.default is not None:
+            continue  # a constant
         if _family(actual := types.get(wanted.name, "")) != _family(wanted.type):
             fix = f"write `{actual} {wanted.name}`" if actual else "add it there, or remove it here"
             problems.add(
@@ -143,12 +190,29 @@ def _check_pair(
             )
 
 
-def _as_restated(forward: model.Op, restated: model.Forward) -> model.Op:
-    """A second derivative renames the tensors of the first, as `out_grad` to `grad_out`."""
+def _agrees(forward: model.Op, restated: model.Forward) -> bool:
+    """Names may differ, as `grad_out` does from `out_grad`, but may not change places."""
     old, new = forward.signature, restated.signature
-    counts = [(len(signature.inputs), len(signature.outputs)) for signature in (old, new)]
-    if not forward.forward or counts[0] != counts[1]:
-        return forward
+    if _kinds(old) != _kinds(new):
+        return False
+    ours, theirs = ([item.name for item in s.arguments] for s in (old, new))
+    if not forward.forward:
+        ours += [tensor.name for tensor in old.outputs]
+        theirs += [tensor.name for tensor in new.outputs]
+    return all(a == b or b not in ours for a, b in zip(ours, theirs, strict=True))
+
+
+def _kinds(signature: model.Signature) -> tuple[list[bool], list[str], list[bool]]:
+    return (
+        [tensor.is_list for tensor in signature.inputs],
+        [_family(attribute.type) for attribute in signature.attributes],
+        [tensor.is_list for tensor in signature.outputs],
+    )
+
+
+def _as_restated(forward: model.Op, restated: model.Forward) -> model.Op:
+    """The op with its tensors named as its backward op knows them."""
+    old, new = forward.signature, restated.signature
     inputs = (replace(a, name=b.name) for a, b in zip(old.inputs, new.inputs, strict=True))
     outputs = (replace(a, name=b.name) for a, b in zip(old.outputs, new.outputs, strict=True))
     return replace(forward, signature=replace(old, inputs=(*inputs,), outputs=(*outputs,)))
@@ -189,7 +253,9 @@ def _wire(op: Op, backward: Op) -> Backward:
     sources, gradients = _feeds(restated), _gradients(restated)
     feeds = [sources[slot.name] for slot in backward.inputs]
     targets = [gradients[slot.name] for slot in backward.outputs]
-    attributes = [attribute.name for attribute in op.attributes]
+    positions = {attribute.name: index for index, attribute in enumerate(op.attributes)}
+    shared = [positions[item.name] for item in backward.attributes if item.name in positions]
+    constants = {constant.name: constant for constant in op.constants}
 
     def inherit(slots: tuple[Slot, ...], origins: list[Source]) -> tuple[Slot, ...]:
         """What may be absent from the forward op may be absent from the backward op."""
@@ -203,11 +269,26 @@ def _wire(op: Op, backward: Op) -> Backward:
             backward,
             inputs=inherit(backward.inputs, feeds),
             outputs=inherit(backward.outputs, targets),
+            # With the forward op's type, which says how a Scalar is stored.
+            attributes=tuple(
+                _stored_as(item, op.attributes[positions[item.name]])
+                for item in backward.attributes
+                if item.name in positions
+            ),
+            constants=tuple(
+                constants.get(item.name, item)
+                for item in backward.attributes
+                if item.name not in positions
+            ),
         ),
         tuple(feeds),
-        tuple(attributes.index(attribute.name) for attribute in backward.attributes),
+        tuple(shared),
         tuple(target.index for target in targets),
     )
+
+
+def _stored_as(own: Attribute, forward: Attribute) -> Attribute:
+    return own if own.type == forward.type else forward
 
 
 def _slot(op: Op, source: Source) -> Slot:

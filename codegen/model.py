@@ -162,6 +162,8 @@ class Kernel:
     dtypes: tuple[Text, ...]
     devices: tuple[Text, ...] = ()
     host: tuple[Text, ...] = ()
+    param: tuple[Text, ...] | None = None
+    backend: Text | None = None
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,9 @@ class Op(Located):
     no_need_buffer: tuple[Text, ...] = ()
     skip_transform: tuple[Text, ...] = ()
     inplace: tuple[Pair, ...] = ()  # input -> output
+    view: tuple[Pair, ...] = ()  # input -> output
+    invoke: Text | None = None
+    sharding: Text | None = None
     traits: tuple[Text, ...] = ()
     legacy_names: tuple[Pair, ...] = ()
     python_name: Text | None = None

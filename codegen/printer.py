@@ -44,6 +44,8 @@ def _entry(op: Op) -> dict[str, Any]:
         "infer_meta.outputs": {rule.output: format_rule(rule) for rule in meta.outputs} or None,
         "kernel.func": kernel and kernel.func.value,
         "kernel.data_type": kernel and _text(kernel.data_type),
+        "kernel.param": kernel and _list(kernel.param),
+        "kernel.backend": kernel and _text(kernel.backend),
         "kernel.dtypes": kernel and _words(kernel.dtypes),
         "kernel.devices": kernel and _words(kernel.devices),
         "kernel.host": kernel and _words(kernel.host),
@@ -51,7 +53,10 @@ def _entry(op: Op) -> dict[str, Any]:
         "optional": _words(op.optional),
         "intermediate": _words(op.intermediate),
         "no_need_buffer": _words(op.no_need_buffer),
-        "inplace": ", ".join(f"({pair.key} -> {pair.value})" for pair in op.inplace) or None,
+        "inplace": _pairs(op.inplace),
+        "view": _pairs(op.view),
+        "invoke": _text(op.invoke),
+        "sharding": _text(op.sharding),
         "backward": _text(op.backward),
         "traits": _words(op.traits),
         "legacy_names": _mapping(op.legacy_names),
@@ -101,6 +106,10 @@ def _words(texts: Sequence[Text]) -> str | list[str] | None:
     if all(re.fullmatch(r"[\w:]+", text.value) for text in texts):
         return ", ".join(text.value for text in texts) or None
     return _list(texts)
+
+
+def _pairs(pairs: Sequence[Pair]) -> str | None:
+    return ", ".join(f"({pair.key} -> {pair.value})" for pair in pairs) or None
 
 
 def _mapping(pairs: Sequence[Pair]) -> dict[str, str] | None:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import keyword
+import math
+import re
 import textwrap
 
 from .cpp_code import camel
 from .errors import printable
 from .resolve import Attribute, Op, Slot
+from .spelling import Value
 
 
 def identifier(name: str) -> str:
@@ -60,14 +63,27 @@ def _attribute(attribute: Attribute) -> tuple[str, str]:
     head = f"{identifier(attribute.name)}: {attribute.type.python}"
     if attribute.default is None:
         return head, ""
-    if attribute.default == ():
+    if attribute.default == () or (attribute.type.is_enumeration and not attribute.default):
         return f"{head} | None", "None"
-    return head, repr(attribute.default)
+    return head, literal(attribute.default)
 
 
-def attribute_value(attribute: Attribute) -> str:
+def literal(value: Value) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
+    is_named = isinstance(value, float) and not math.isfinite(value)
+    return f'float("{value}")' if is_named else repr(value)
+
+
+def attribute_value(attribute: Attribute, op: Op) -> str:
+    """The argument as the runtime takes it."""
     name = identifier(attribute.name)
-    return f"() if {name} is None else {name}" if attribute.default == () else name
+    value = f"() if {name} is None else {name}" if attribute.default == () else name
+    if not (form := attribute.type.form):
+        return value
+    is_typed = form == "Scalar" and attribute.type.tag != "String"
+    function = "number" if is_typed else re.sub("(?<=.)(?=[A-Z])", "_", form).lower()
+    return f'_stored.{function}({value}, "{op.name}: {attribute.name}")'
 
 
 def docstring(op: Op) -> str:

@@ -19,9 +19,10 @@ _T = TypeVar("_T")
 # For the entry ("") and each of its sections, the keys that we honour.
 _KEYS = {
     "": "op backward_op forward args output infer_meta kernel backward optional inplace "
-    "intermediate no_need_buffer data_transform traits legacy_names python doc arg_docs",
+    "intermediate no_need_buffer data_transform traits legacy_names python doc arg_docs "
+    "view invoke sharding",
     "infer_meta": "func param checks outputs",
-    "kernel": "func data_type dtypes devices host",
+    "kernel": "func param data_type backend dtypes devices host",
     "data_transform": "skip_transform",
     "python": "name positional",
 }
@@ -30,18 +31,16 @@ _PADDLE_KEYS: dict[str, dict[str, Callable[[Node], object]]] = {
     "": {
         "composite": grammar.call,
         "interfaces": grammar.words,
-        "invoke": grammar.call,
         "python_api": lambda node: node.pairs(),
         "support_dygraph_mode": grammar.flag,
         "support_tensor": grammar.words,
-        "view": grammar.pairs,
     },
     "infer_meta": {
         "spmd_rule": grammar.function,
         "local_shape": grammar.words,
         "global_shape": grammar.words,
     },
-    "kernel": dict.fromkeys(("param", "backend", "force_backend", "layout"), grammar.words),
+    "kernel": dict.fromkeys(("force_backend", "layout"), grammar.words),
     "data_transform": {"support_trans_dtype": grammar.words},
     "python": {},
 }
@@ -198,6 +197,9 @@ def _read_op(node: Node, mended: Problems) -> Op:
         no_need_buffer=entry.words("no_need_buffer"),
         skip_transform=transform.words("skip_transform"),
         inplace=entry.get("inplace", grammar.pairs) or (),
+        view=entry.get("view", grammar.pairs) or (),
+        invoke=entry.get("invoke", grammar.call),
+        sharding=entry.get("sharding", Node.text),
         traits=entry.words("traits"),
         legacy_names=entry.get("legacy_names", lambda n: _legacy_names(n, signature, mended)) or (),
         python_name=python.get("name", grammar.name),
@@ -233,7 +235,8 @@ def _kernel(section: _Section) -> Kernel | None:
     func = section.required("func", grammar.kernels, "name")
     data_type = section.get("data_type", Node.text)
     dtypes, devices, host = map(section.words, ("dtypes", "devices", "host"))
-    return Kernel(func, data_type, dtypes, devices, host) if func else None
+    param, backend = section.get("param", grammar.words), section.get("backend", Node.text)
+    return Kernel(func, data_type, dtypes, devices, host, param, backend) if func else None
 
 
 def _mapping(node: Node, mended: Problems) -> tuple[Pair, ...]:

@@ -19,6 +19,8 @@ def check_rules(op: Op, problems: Problems) -> None:
         return
     for text in op.infer_meta.param or ():
         problems.add(text.where, "infer_meta.param needs infer_meta.func; add one")
+    if op.invoke:
+        return
     covered = {rule.output for rule in op.infer_meta.outputs} | {pair.value for pair in op.inplace}
     for output in op.signature.outputs:
         if output.name not in covered:

@@ -7,6 +7,7 @@
 #include "paddle/phi/core/kernel_registry.h"
 #include "runtime/gpu/paddle_gpu.h"
 #include "runtime/op_def.h"
+#include "runtime/sizes.h"
 
 namespace paddle_ext {
 

@@ -1,6 +1,7 @@
 #include "runtime/call.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "kernels/errors.h"
@@ -8,24 +9,60 @@
 #include "paddle/phi/core/infermeta_utils.h"
 #include "paddle/phi/core/kernel_context.h"
 #include "paddle/phi/core/kernel_factory.h"
+#include "runtime/attributes.h"
 #include "runtime/gpu/host_inputs.h"
 #include "runtime/guard.h"
 #include "runtime/meta.h"
+#include "runtime/paddle_symbols.h"
 #include "runtime/places.h"
+#include "runtime/sizes.h"
 #include "runtime/tensors.h"
 
 namespace paddle_ext {
 namespace {
 
-const KernelDef& KernelFor(const OpDef& op, phi::DataType dtype, bool on_gpu = false) {
-  if (dtype == phi::DataType::UNDEFINED) Fail(op.inputs[op.dtype_input].Label(0), " has no data");
-  std::string supported;
-  for (const KernelDef& kernel : on_gpu ? op.gpu_kernels : op.kernels) {
+// `describe` says what has the dtype, and is called only on failure.
+template <typename Describe>
+const KernelDef& KernelFor(const OpDef& op, phi::DataType dtype, bool on_gpu,
+                           const Describe& describe) {
+  const std::vector<KernelDef>& kernels = on_gpu ? op.gpu_kernels : op.kernels;
+  for (const KernelDef& kernel : kernels) {
     if (kernel.dtype == dtype) return kernel;
+  }
+  std::string supported;
+  for (const KernelDef& kernel : kernels) {
     supported += (supported.empty() ? "" : ", ") + meta::Show(kernel.dtype);
   }
-  Fail<TypeError>(op.inputs[op.dtype_input].Label(0), " has dtype ", meta::Show(dtype),
-                  ", which is not supported; use ", supported);
+  Fail<TypeError>(describe(), " ", meta::Show(dtype), ", which is not supported; use ", supported);
+}
+
+const KernelDef& KernelForInput(const OpDef& op, int input, phi::DataType dtype, bool on_gpu) {
+  const SlotDef& slot = op.inputs[input];
+  if (dtype == phi::DataType::UNDEFINED) Fail(slot.Label(0), " has no data");
+  return KernelFor(op, dtype, on_gpu, [&] { return slot.Label(0) + " has dtype"; });
+}
+
+phi::DataType ComplexOf(phi::DataType dtype) {
+  if (dtype == phi::DataType::FLOAT32) return phi::DataType::COMPLEX64;
+  return dtype == phi::DataType::FLOAT64 ? phi::DataType::COMPLEX128 : dtype;
+}
+
+void RequireInputs(const OpDef& op, const phi::InferMetaContext& context) {
+  for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
+    const auto [begin, end] = context.InputRangeAt(slot);
+    if (!op.inputs[slot].Is(kOptional) && (begin == end || !context.InputAt(begin))) {
+      Fail(op.inputs[slot].name, op.inputs[slot].Is(kList) ? " is empty" : " is missing");
+    }
+  }
+}
+
+// The old IR's executor reads each attribute as the type that the kernel claims to take.
+phi::AttributeType StoredType(AttrType type) {
+  using Type = phi::AttributeType;
+  constexpr std::array kInOrder{Type::BOOL,     Type::INT32,  Type::INT64,  Type::FLOAT32,
+                                Type::FLOAT64,  Type::STRING, Type::INT32S, Type::INT64S,
+                                Type::FLOAT32S, Type::STRINGS};
+  return kInOrder.at(static_cast<size_t>(type));
 }
 
 void RunKernel([[maybe_unused]] const OpDef& op, const KernelDef& kernel,
@@ -88,6 +125,7 @@ std::vector<phi::DenseTensor*> Unpack(const std::vector<Tensor*>& list) {
 // The old IR runs no InferMeta for an op of ours and asks for a kernel of any dtype.
 void InferAndDispatch(const OpDef& op, phi::KernelContext* context) {
   Call call(op);
+  call.copies_views = true;
   for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
     call.inputs.push_back(Unpack(InputsOf(context, slot)));
   }
@@ -111,6 +149,9 @@ void Register(const OpDef& op, phi::Backend backend, phi::DataType dtype, const 
   // The second argument only has to be non-null: it marks a kernel that takes a KernelContext.
   phi::Kernel kernel(guarded, reinterpret_cast<void*>(like.run));
   like.describe_arguments(key, kernel.mutable_args_def());
+  for (size_t i = 0; i < op.attributes.size(); ++i) {
+    kernel.mutable_args_def()->attribute_defs()[i].type_index = StoredType(op.attributes[i].type);
+  }
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     if (op.inputs[i].Is(kOnHost)) kernel.InputAt(i).SetBackend(phi::Backend::ALL_BACKEND);
   }
@@ -124,12 +165,18 @@ void Register(const OpDef& op, phi::Backend backend, phi::DataType dtype, const 
 
 void RegisterAll(const OpDef& op, phi::Backend backend, const std::vector<KernelDef>& kernels) {
   if (kernels.empty()) return;
+  const auto dispatch = [&op](phi::KernelContext* context) { InferAndDispatch(op, context); };
+  if (!IsDirect(op)) {
+    for (int dtype = 0; dtype < static_cast<int>(phi::DataType::NUM_DATA_TYPES); ++dtype) {
+      Register(op, backend, static_cast<phi::DataType>(dtype), kernels.front(), dispatch);
+    }
+    return;
+  }
   for (const KernelDef& kernel : kernels) {
     Register(op, backend, kernel.dtype, kernel,
              [&op, &kernel](phi::KernelContext* context) { RunKernel(op, kernel, context); });
   }
-  Register(op, backend, phi::DataType::ALL_DTYPE, kernels.front(),
-           [&op](phi::KernelContext* context) { InferAndDispatch(op, context); });
+  Register(op, backend, phi::DataType::ALL_DTYPE, kernels.front(), dispatch);
 }
 
 }  // namespace
@@ -150,23 +197,116 @@ void Call::AddOutputs(const std::vector<bool>& wanted) {
       outputs.push_back(inputs[slot.source]);
       continue;
     }
-    auto& tensors = outputs.emplace_back(slot.Is(kList) ? inputs[slot.source].size() : 1);
+    size_t count = 1;
+    if (slot.Is(kList)) {
+      count = slot.size != nullptr ? Sizes(*this, slot).Compute() : inputs[slot.source].size();
+    }
+    auto& tensors = outputs.emplace_back(count);
     std::generate(tensors.begin(), tensors.end(), [&] { return NewTensor(); });
   }
 }
 
-void Call::InferMetaOf(const Slots<phi::DenseTensor*>& metas) {
-  phi::InferMetaContext context;
+std::optional<phi::Place> Call::RequestedPlace() const {
+  if (op.place_attribute < 0) return std::nullopt;
+  const AttrDef& def = op.attributes[op.place_attribute];
+  const auto place = paddle::get<phi::Place>(Decode(def, attributes[op.place_attribute]));
+  if (place.GetType() == phi::AllocationType::UNDEFINED) return std::nullopt;
+  if (place == phi::CPUPlace()) return place;
+#ifdef PADDLE_EXT_WITH_GPU
+  if (!op.gpu_kernels.empty()) return GpuPlace(place.GetDeviceId());
+#endif
+  Fail(def.name, " is a GPU, but the op has a kernel only for the CPU");
+}
+
+const KernelDef& Call::ChooseKernel(const Slots<phi::DenseTensor*>& metas, bool on_gpu) const {
+  if (op.dtype_sources.empty()) {
+    return KernelForInput(op, op.dtype_input, metas[op.dtype_input][0]->dtype(), on_gpu);
+  }
+  for (const DtypeSource& source : op.dtype_sources) {
+    if (source.kind == DtypeSource::kConstant) {
+      return KernelFor(op, source.constant, on_gpu, [] { return "the kernel's dtype is"; });
+    }
+    if (source.kind == DtypeSource::kAttribute) {
+      const AttrDef& def = op.attributes[source.index];
+      const auto dtype = paddle::get<phi::DataType>(Decode(def, attributes[source.index]));
+      if (dtype == phi::DataType::UNDEFINED && &source != &op.dtype_sources.back()) continue;
+      return KernelFor(op, dtype, on_gpu, [&] { return Concat(def.name, " is"); });
+    }
+    if (metas[source.index].empty()) continue;
+    const phi::DataType dtype = metas[source.index][0]->dtype();
+    const bool is_complex = source.kind == DtypeSource::kComplexOf;
+    return KernelForInput(op, source.index, is_complex ? ComplexOf(dtype) : dtype, on_gpu);
+  }
+  Fail(op.inputs[op.dtype_sources.back().index].name, " is missing, but picks the kernel");
+}
+
+// The out-of-place op's InferMeta would change an input that it still has to read.
+void Call::InferInPlaceForm(const Slots<phi::DenseTensor*>& metas, bool is_runtime) {
+  Call plain(*op.out_of_place);
+  plain.inputs = metas;
+  plain.attributes = attributes;
+  plain.AddOutputs();
+  plain.InferMetaOf(metas, is_runtime);
+  for (size_t slot = 0; slot < outputs.size(); ++slot) {
+    const SlotDef& def = op.outputs[slot];
+    if (plain.outputs[slot].empty() && !def.Is(kInPlace)) outputs[slot].clear();
+    for (size_t i = 0; i < std::min(outputs[slot].size(), plain.outputs[slot].size()); ++i) {
+      const phi::DenseTensor& result = *plain.outputs[slot][i];
+      const phi::DenseTensor& like = def.Is(kInPlace) ? *metas[def.source].at(i) : result;
+      if (like.dtype() != result.dtype() || !meta::MayEqual(like.dims(), result.dims())) {
+        Fail("the result is ", meta::Show(result.dtype()), meta::Show(result.dims()),
+             ", so it cannot overwrite ", op.inputs[def.source].name, ", which is ",
+             meta::Show(like.dtype()), meta::Show(like.dims()), "; use ", plain.op.name);
+      }
+      phi::MetaTensor output(outputs[slot][i]);
+      meta::SetLike(&output, phi::MetaTensor(like));
+    }
+  }
+}
+
+void Call::FillView(size_t slot, const phi::DeviceContext& device) {
+  const SlotDef& def = op.outputs[slot];
+  if (outputs[slot].empty() || inputs[def.source].empty()) return;
+  const phi::DenseTensor& source = *inputs[def.source][0];
+  phi::DenseTensor* view = outputs[slot][0];
+  if (!source.IsInitialized()) return;
+  phi::DenseTensorMeta shaped(view->dtype(), view->dims());
+  if (view->numel() * phi::SizeOf(view->dtype()) != source.numel() * phi::SizeOf(source.dtype())) {
+    Fail(def.name, " is ", meta::Show(view->dtype()), meta::Show(view->dims()),
+         ", so it cannot be a view of ", op.inputs[def.source].name, ", which is ",
+         meta::Show(source.dtype()), meta::Show(source.dims()));
+  }
+  if (!copies_views) {
+    *view = source;  // with its version counter
+  } else if (view->Holder() != source.Holder()) {
+    phi::Copy(device, source, source.place(), /*blocking=*/false, view);
+  }
+  shaped.offset = view->offset();
+  view->set_meta(shaped);  // not the overload for a temporary, which wants a new tensor
+}
+
+void Call::InferMetaOf(const Slots<phi::DenseTensor*>& metas, bool is_runtime) {
+  if (op.out_of_place != nullptr) {
+    InferInPlaceForm(metas, is_runtime);
+    return;
+  }
+  phi::InferMetaContext context(phi::MetaConfig(is_runtime, false));
   for (const auto& tensors : metas) {
     context.EmplaceBackInputs(
         Pack<paddle::small_vector<phi::MetaTensor, phi::kInputSmallVectorSize>>(tensors));
   }
-  for (const phi::Attribute& attribute : attributes) context.EmplaceBackAttr(attribute);
+  for (size_t i = 0; i < attributes.size(); ++i) {
+    phi::Attribute value = Decode(op.attributes[i], attributes[i]);
+    if (op.attributes[i].form != AttrForm::kPlace) context.EmplaceBackAttr(std::move(value));
+  }
   for (const auto& tensors : outputs) {
     context.EmplaceBackOutputs(
         Pack<paddle::small_vector<phi::MetaTensor, phi::kOutputSmallVectorSize>>(tensors));
   }
-  RunInferMeta(op, &context);
+  RequireInputs(op, context);
+  RequestedPlace();
+  ChooseKernel(metas, /*on_gpu=*/false);
+  op.infer_meta(&context);
 
   for (size_t slot = 0; slot < outputs.size(); ++slot) {
     const SlotDef& def = op.outputs[slot];
@@ -189,28 +329,33 @@ void Call::Run(phi::DeviceContext* device) {
         tensor = NewTensor();
     }
   }
-  InferMetaOf(metas);
+  InferMetaOf(metas, /*is_runtime=*/true);
+  const bool on_gpu = IsGpu(device->GetPlace()) && !op.gpu_kernels.empty();
+  const KernelDef& kernel = ChooseKernel(inputs, on_gpu);
+  for (size_t slot = 0; slot < outputs.size(); ++slot) {
+    if (op.outputs[slot].Is(kView)) FillView(slot, *device);
+  }
 
   phi::KernelContext context(device);
   for (const auto& tensors : inputs) {
     context.EmplaceBackInputs(Pack<paddle::small_vector<const phi::TensorBase*>>(tensors));
   }
-  for (const phi::Attribute& attribute : attributes) context.EmplaceBackAttr(attribute);
+  for (size_t i = 0; i < attributes.size(); ++i) {
+    context.EmplaceBackAttr(Decode(op.attributes[i], attributes[i]));
+  }
   for (const auto& tensors : outputs) {
     context.EmplaceBackOutputs(Pack<paddle::small_vector<phi::TensorBase*>>(tensors));
   }
-  const bool on_gpu = IsGpu(device->GetPlace()) && !op.gpu_kernels.empty();
-  RunKernel(op, KernelFor(op, inputs[op.dtype_input][0]->dtype(), on_gpu), &context);
+  RunKernel(op, kernel, &context);
 }
 
-void RunInferMeta(const OpDef& op, phi::InferMetaContext* context) {
-  for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
-    const auto [begin, end] = context->InputRangeAt(slot);
-    if (!op.inputs[slot].Is(kOptional) && (begin == end || !context->InputAt(begin))) {
-      Fail(op.inputs[slot].name, op.inputs[slot].Is(kList) ? " is empty" : " is missing");
-    }
-  }
-  KernelFor(op, context->InputAt(context->InputRangeAt(op.dtype_input).first).dtype());
+void RunInferMeta(const OpDef& called, phi::InferMetaContext* context) {
+  // PIR may rename an op to its in-place form to save memory, and then keeps the op's own kernel.
+  const OpDef& op = called.out_of_place != nullptr ? *called.out_of_place : called;
+  if (!IsDirect(op)) return;
+  RequireInputs(op, *context);
+  const phi::MetaTensor& input = context->InputAt(context->InputRangeAt(op.dtype_input).first);
+  KernelForInput(op, op.dtype_input, input.dtype(), /*on_gpu=*/false);
   op.infer_meta(context);
 }
 

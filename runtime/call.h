@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "paddle/phi/common/place.h"  // attribute.h needs it, and does not include it
@@ -20,22 +21,29 @@ struct Call {
   // One that is kIfWanted is left out where `wanted` says false.
   void AddOutputs(const std::vector<bool>& wanted = {});
   // Sets the outputs' shapes and dtypes, and drops the optional ones that got none.
-  void InferMeta() { InferMetaOf(inputs); }
+  void InferMeta() { InferMetaOf(inputs, /*is_runtime=*/false); }
   // InferMeta, then the kernel.
   void Run(phi::DeviceContext* device);
+  // The device that the op's Place attribute asks for, if any.
+  std::optional<phi::Place> RequestedPlace() const;
 
   const OpDef& op;
   Slots<phi::DenseTensor*> inputs;
-  std::vector<phi::Attribute> attributes;
+  std::vector<phi::Attribute> attributes;  // as graphs store them
   Slots<phi::DenseTensor*> outputs;
+  // An executor reuses a tensor's memory without regard to views, so there a view is a copy.
+  bool copies_views = false;
 
  private:
-  void InferMetaOf(const Slots<phi::DenseTensor*>& metas);
+  void InferMetaOf(const Slots<phi::DenseTensor*>& metas, bool is_runtime);
+  void InferInPlaceForm(const Slots<phi::DenseTensor*>& metas, bool is_runtime);
+  const KernelDef& ChooseKernel(const Slots<phi::DenseTensor*>& metas, bool on_gpu) const;
+  void FillView(size_t slot, const phi::DeviceContext& device);
 
   std::vector<std::unique_ptr<phi::DenseTensor>> owned_;
 };
 
-// The op's InferMeta, after checking that it has a kernel for the dtype.
+// What PIR's executor calls before the kernel.
 void RunInferMeta(const OpDef& op, phi::InferMetaContext* context);
 
 // Throws unless an input with data is where the op's kernel for `place` reads it.

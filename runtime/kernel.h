@@ -1,11 +1,14 @@
 // What a kernel's source needs from Paddle, and no more: these headers are slow to compile.
 #pragma once
 
+#include <limits>
 #include <string>
 #include <vector>
 
 #include "kernels/errors.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
+#include "paddle/phi/common/int_array.h"
+#include "paddle/phi/common/scalar.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/utils/optional.h"
 #include "runtime/gpu/paddle_gpu.h"

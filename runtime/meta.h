@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "kernels/errors.h"
+#include "paddle/phi/common/int_array.h"
+#include "paddle/phi/common/scalar.h"
 #include "paddle/phi/core/meta_tensor.h"
 #include "paddle/utils/optional.h"
 

@@ -25,7 +25,9 @@ namespace paddle_ext {
 template <typename T>
 using Slots = std::vector<std::vector<T>>;
 
-enum SlotFlag : uint8_t {
+class Sizes;
+
+enum SlotFlag : uint16_t {
   kPlain = 0,
   kList = 1,
   kOptional = 2,
@@ -35,13 +37,15 @@ enum SlotFlag : uint8_t {
   kInPlace = 32,
   kOnHost = 64,     // in host memory even when the kernel runs on a GPU
   kIfWanted = 128,  // a gradient for which the kernel gets null if nobody needs it
+  kView = 256,      // holds its source's data before the kernel runs
 };
 
 struct SlotDef {
   const char* name;
   const char* legacy_name;
   unsigned flags;
-  int source = -1;  // of an output: the input that it updates, or that gives a list its length
+  int source = -1;  // of an output: the input that it updates, views, or is as long as
+  int64_t (*size)(const Sizes&) = nullptr;  // of a list output without a source
 
   bool Is(SlotFlag flag) const { return (flags & flag) != 0; }
   // "x", or "x[2]" for an item of a list.
@@ -101,9 +105,31 @@ inline constexpr bool kIsVector = false;
 template <typename T>
 inline constexpr bool kIsVector<std::vector<T>> = true;
 
+// What a kernel takes, where that is not the stored type. See attributes.h.
+enum class AttrForm : uint8_t {
+  kPlain,
+  kScalar,
+  kScalars,
+  kIntArray,
+  kDataType,
+  kDataLayout,
+  kPlace,
+  kBools,
+  kDoubles,
+};
+
 struct AttrDef {
   const char* name;
   AttrType type;
+  AttrForm form = AttrForm::kPlain;
+};
+
+// Where the dtype that picks the kernel may come from.
+struct DtypeSource {
+  enum Kind : uint8_t { kInput, kComplexOf, kAttribute, kConstant };
+  Kind kind;
+  int index;
+  phi::DataType constant = phi::DataType::UNDEFINED;
 };
 
 struct KernelDef {
@@ -144,11 +170,21 @@ struct OpDef {
   std::vector<AttrDef> attributes;
   std::vector<SlotDef> outputs;
   void (*infer_meta)(phi::InferMetaContext*) = nullptr;
-  int dtype_input = 0;  // its dtype picks the kernel
+  int dtype_input = 0;  // picks the kernel's device and its dtype; -1 if none is required
+  std::vector<DtypeSource> dtype_sources;  // if any, the first that has a dtype picks it instead
+  int place_attribute = -1;                // if it names a device, that one in dygraph
   std::vector<KernelDef> kernels;
   std::vector<KernelDef> gpu_kernels;  // for the same dtypes, or none
   bool collective = false;             // must run in program order with other collectives
   BackwardDef backward;
+  const OpDef* out_of_place = nullptr;  // the op whose in-place form this is
 };
+
+// `updates` gives each output the input that it overwrites, or -1.
+OpDef InPlaceForm(const OpDef& op, const char* name, const std::vector<int>& updates);
+
+// Whether PIR's executor can choose the op's kernel and call it and InferMeta by itself. For any
+// other op it calls a kernel that does all of this, as the old IR does.
+bool IsDirect(const OpDef& op);
 
 }  // namespace paddle_ext

@@ -90,7 +90,8 @@ std::vector<pir::Type> ResultTypes(const OpDef& op, const Slots<pir::Type>& inpu
 }
 
 pir::OpInfo FindPirOp(const OpDef& op) {
-  const bool in_place = std::any_of(op.outputs.begin(), op.outputs.end(),
+  const bool in_place = op.out_of_place == nullptr &&
+                        std::any_of(op.outputs.begin(), op.outputs.end(),
                                     [](const SlotDef& slot) { return slot.Is(kInPlace); });
   return pir::IrContext::Instance()->GetRegisteredOpInfo("pd_op." + op.type +
                                                          (in_place ? "_" : ""));
@@ -186,7 +187,7 @@ OpInfoTuple Describe(const OpDef& op) {
   }
   run.infer_meta_param = run.kernel_param;
   run.infer_meta_func = run.kernel_func = op.type;
-  run.kernel_key_dtype = {op.inputs[op.dtype_input].legacy_name};
+  if (op.dtype_input >= 0) run.kernel_key_dtype = {op.inputs[op.dtype_input].legacy_name};
   return {inputs, attributes, outputs, run, op.type};
 }
 

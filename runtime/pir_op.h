@@ -10,6 +10,7 @@
 #include "paddle/fluid/pir/dialect/operator/trait/inplace.h"
 #include "paddle/pir/include/core/dialect.h"
 #include "paddle/pir/include/core/op_trait.h"
+#include "runtime/attributes.h"
 #include "runtime/call.h"
 #include "runtime/guard.h"
 
@@ -68,8 +69,8 @@ class PirOp : public pir::Op<Derived, paddle::dialect::OpYamlInfoInterface,
  protected:
   template <typename T>
   T Attr(int index) {
-    return paddle::get<T>(
-        pir_op::ReadAttribute(kDef.attributes[index], this->operation()->attributes()));
+    const AttrDef& def = kDef.attributes[index];
+    return paddle::get<T>(Decode(def, pir_op::ReadAttribute(def, this->operation()->attributes())));
   }
 };
 

@@ -1,17 +1,19 @@
 """Reading specs as Paddle's developers write them."""
 
-import os
 from pathlib import Path
 
 import pytest
 import yaml
 from support import ROOT
+from support.paddle_specs import FOLDER, needs_paddle_specs
 from support.specs import DIALECT, SPEC, assert_prints_back
 
 from paddle_ext_codegen import document
 from paddle_ext_codegen.cli import main
+from paddle_ext_codegen.errors import SpecError
 from paddle_ext_codegen.library import load_library
 from paddle_ext_codegen.reader import read_specs
+from paddle_ext_codegen.spelling import ATTRIBUTE_TYPES
 
 PLUGIN_SPEC = ROOT / "unittests" / "plugin" / "ops.yaml"
 
@@ -45,12 +47,97 @@ def test_unusual_spellings_keep_their_meaning(dialect):
 
 def test_what_cannot_be_honoured_is_named(dialect, capsys):
     assert main(["check", str(dialect)]) == 1
-    refusals = [line for line in capsys.readouterr().err.split("\n") if "not supported" in line]
-    expected = """composite interfaces invoke view support_dygraph_mode support_tensor python_api
-        infer_meta.spmd_rule infer_meta.local_shape infer_meta.global_shape kernel.func kernel.param
-        kernel.backend kernel.force_backend kernel.layout kernel.data_type @StringTensor IntArray
-        data_transform.support_trans_dtype textile::BraidInferMeta"""
-    assert [key for key in expected.split() if f"'{key}'" not in "".join(refusals)] == []
+    lines = capsys.readouterr().err.split("\n")
+    expected = {
+        "error": """kernel.force_backend data_transform.support_trans_dtype @StringTensor
+            textile::BraidInferMeta textile::Soft""",
+        "warning": """composite interfaces support_dygraph_mode support_tensor python_api
+            infer_meta.spmd_rule infer_meta.local_shape infer_meta.global_shape kernel.layout
+            braid_rows""",
+    }
+    for severity, keys in expected.items():
+        messages = "".join(line for line in lines if f": {severity}: " in line)
+        assert [key for key in keys.split() if f"'{key}'" not in messages] == []
+
+
+@pytest.mark.parametrize("command", [["check"], ["generate", "-o", "out"]])
+def test_ignored_hint_is_a_warning_that_stops_nothing(tmp_path, monkeypatch, capsys, command):
+    monkeypatch.chdir(tmp_path)
+    hints = "  traits : pir::BinaryElementWiseTrait\n  inplace : (out_grad -> x_grad)\n"
+    Path("ops.yaml").write_text(SPEC + hints)
+    assert main([*command, "ops.yaml"]) == 0
+    report = capsys.readouterr().err
+    assert "ops.yaml:23: warning: 'pir::BinaryElementWiseTrait' in 'traits' is ignored" in report
+    assert "ops.yaml:24: warning: 'inplace' is ignored in a backward op" in report
+
+
+def test_higher_derivative_that_is_only_composite_is_left_out(tmp_path):
+    second = SECOND_DERIVATIVE[: SECOND_DERIVATIVE.index("  infer_meta")]
+    (tmp_path / "ops.yaml").write_text(SPEC + second + "  composite : f(grad_x_grad)\n")
+    library = load_library([tmp_path / "ops.yaml"])
+    assert list(library.backwards) == ["shift"]
+    assert "'shift_double_grad' is left out, as 'composite'" in library.warnings[0].message
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("shif(out_grad)", "did you mean 'shift'"),
+        ("shift(out_grad)", "'shift' needs 'ys'"),
+        ("shift(out_grad, out_grad)", "argument 2 does not fit 'ys'"),
+        ('shift(out_grad, ys, "far")', "argument 3 does not fit 'by'"),
+        ("shift(out_grad, ys, 1, 2)", "'shift' takes 3 arguments"),
+    ],
+)
+def test_invoke_is_checked_against_the_op(tmp_path, call, message):
+    text = SPEC[: SPEC.rindex("  infer_meta")].replace("out_grad)", "out_grad, Tensor[] ys)")
+    (tmp_path / "ops.yaml").write_text(f"{text}  invoke : {call}\n")
+    with pytest.raises(SpecError, match=f"ops.yaml:18: error: .*{message}"):
+        load_library([tmp_path / "ops.yaml"])
+
+
+@pytest.mark.parametrize(
+    ("type_name", "text", "value"),
+    [
+        ("int", "-7 / 2 + -7 % 2 * 10", -13),
+        ("int", "1 << 2 + 1", 8),
+        ("int", "std::numeric_limits<int>::min()", -(2**31)),
+        ("int", "0x10", 16),
+        ("int", "{}", 0),
+        ("int64_t", "static_cast<int64_t>(1e10) + 1LL", 10**10 + 1),
+        ("float", "-FLT_MAX", -3.4028234663852886e38),
+        ("double", "1 / 2", 0.0),
+        ("double", "-std::numeric_limits<float>::infinity()", float("-inf")),
+        ("int[]", "std::vector<int>{1, -1,}", (1, -1)),
+        ("Scalar", "0", 0),
+        ("Scalar", "0.", 0.0),
+        ("DataType", "phi::DataType::BFLOAT16", "bfloat16"),
+        ("Place", "phi::CPUPlace()", "cpu"),
+    ],
+)
+def test_default_has_its_value_in_cpp(type_name, text, value):
+    parsed = ATTRIBUTE_TYPES[type_name].parse_default(text)
+    assert (parsed, type(parsed)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "010",
+        "1 / 0",
+        "INT_MAX + 1",
+        "1 << 64",
+        "1 2",
+        "(1",
+        "1 +",
+        "1.5",
+        "-" * 999 + "1",
+        "(" * 999,
+    ],
+)
+def test_default_that_is_no_int_in_cpp(text):
+    with pytest.raises(ValueError, match=r"^$"):
+        ATTRIBUTE_TYPES["int"].parse_default(text)
 
 
 def test_asking_for_dygraph_is_honoured(tmp_path):
@@ -59,7 +146,7 @@ def test_asking_for_dygraph_is_honoured(tmp_path):
 
 
 def test_specs_print_back(dialect, tmp_path):
-    for path in (dialect, PLUGIN_SPEC, ROOT / "ops.yaml"):
+    for path in (dialect, *PLUGIN_SPEC.parent.glob("*.yaml"), ROOT / "ops.yaml"):
         assert_prints_back(path, tmp_path / "printed.yaml")
 
 
@@ -86,12 +173,9 @@ def test_windows_files_mean_the_same(tmp_path, encoding, newline):
     assert read_specs([path]) == read_specs([PLUGIN_SPEC])
 
 
-@pytest.mark.skipif(
-    not os.environ.get("PADDLE_EXT_PADDLE_SPECS"),
-    reason="PADDLE_EXT_PADDLE_SPECS names no folder with Paddle's own specs",
-)
+@needs_paddle_specs
 def test_paddles_own_specs_parse_and_print_back(tmp_path):
-    folder = Path(os.environ["PADDLE_EXT_PADDLE_SPECS"])
+    folder = Path(FOLDER)
     paths = [*folder.rglob("*ops.yaml"), *folder.rglob("*backward.yaml")]
     assert paths
     for path in paths:

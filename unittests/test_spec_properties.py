@@ -20,7 +20,7 @@ from paddle_ext_codegen.library import load_library
 from paddle_ext_codegen.reader import read_specs
 
 OURS = [path.read_text("utf-8") for path in (ROOT / "ops.yaml", ROOT / "unittests/plugin/ops.yaml")]
-SEEDS = [SPEC, DIALECT, *OURS]
+SEEDS = [SPEC, DIALECT, *OURS, (ROOT / "unittests/plugin/dialect.yaml").read_text("utf-8")]
 
 names = st.sampled_from([*keyword.kwlist, "on", "no", "null", "x1", "Tensor", "int", "e5"])
 texts = st.lists(

@@ -21,7 +21,8 @@ def render(module: str) -> str:
     for node in ast.parse(module).body:
         match node:
             case ast.ImportFrom(module=origin, names=names) if origin != "__future__":
-                if not any((alias.asname or alias.name).startswith("_") for alias in names):
+                bound = {alias.asname or alias.name for alias in names} - {"_stored"}  # has types
+                if not any(name.startswith("_") for name in bound):
                     blocks.append(ast.unparse(node))
             case ast.Import():
                 blocks.append(ast.unparse(node))

@@ -28,7 +28,7 @@ def _section(op: Op, library: Library, prefix: str) -> Iterator[str]:
         "PIR": _code([f"pd_op.{prefix}_{op.spec.name}"]),
         "Old IR": _code([f"{prefix}_{op.name}"]),
         "Devices": "CPU, GPU" if op.on_gpu else "CPU",
-        "Dtypes": f"{', '.join(op.dtypes)}, by `{op.inputs[op.dtype_input].name}`",
+        "Dtypes": f"{', '.join(op.dtypes)}, by {_code(c.name for c in op.dtype_sources)}",
         "Gradient": _gradient(op, library, prefix),
         "Traits": _code(op.traits),
         "Checks": _code(map(str, op.spec.infer_meta.checks)),
@@ -67,7 +67,7 @@ def _input(slot: Slot) -> list[str]:
 
 def _attribute(attribute: Attribute) -> list[str]:
     default = "" if attribute.default is None else f"`{attribute.default!r}`"
-    return [attribute.name, f"`{attribute.type.python}`", default]
+    return [attribute.name, f"`{attribute.type.python.removeprefix('_stored.')}`", default]
 
 
 def _output(op: Op, slot: Slot) -> list[str]:
@@ -76,6 +76,8 @@ def _output(op: Op, slot: Slot) -> list[str]:
         shape = f"`{op.inputs[slot.updates].name}`, in place"
     elif slot.name in rules:
         shape = rules[slot.name]
+    elif op.invokes:
+        shape = f"From `{op.invokes.op.name}`"
     else:
         assert op.spec.infer_meta.func is not None
         shape = f"From `{op.spec.infer_meta.func.value}`"

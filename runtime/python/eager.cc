@@ -129,6 +129,8 @@ class EagerCall {
 
   // That of the input that picks the kernel.
   phi::Place ChoosePlace() const {
+    if (const auto requested = call_.RequestedPlace()) return *requested;
+    if (call_.op.dtype_input < 0) return phi::CPUPlace();
     const auto& tensors = call_.inputs[call_.op.dtype_input];
     if (tensors.empty() || !tensors[0]->IsInitialized() || call_.op.gpu_kernels.empty()) {
       return phi::CPUPlace();

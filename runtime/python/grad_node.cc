@@ -217,6 +217,15 @@ Recording::Recording(const OpDef& op, const Slots<py::handle>& inputs,
                      const std::vector<phi::Attribute>& attributes) {
   const std::vector<int>& differentiable = op.backward.gradient_of;
   const auto needs_gradient = [&](int input) { return NeedsGradient(inputs[input]); };
+  for (int input = 0; op.out_of_place != nullptr && input < static_cast<int>(inputs.size());
+       ++input) {
+    const bool is_lost = std::count(differentiable.begin(), differentiable.end(), input) == 0;
+    if (is_lost && op.Updates(input) && needs_gradient(input) && IsGradEnabled()) {
+      Fail(op.inputs[input].name,
+           " would keep the gradient of its old values, as the op has none; ", "detach it, or use ",
+           op.out_of_place->name);
+    }
+  }
   if (std::none_of(differentiable.begin(), differentiable.end(), needs_gradient)) return;
   if (!IsGradEnabled()) return;
 

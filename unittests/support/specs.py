@@ -101,6 +101,7 @@ _TOKENS = [
     *"Tensor Tensor[] int float str[] Scalar lambda on class None inf x out x_grad T".split(),  # noqa: SIM905
     *["->", " : ", "- ", "  ", "&a ", "*a", "---\n", "1e999", "-1", "9" * 30, '"\\ud800"', "{}"],
     *["like(x)", "len(x)", "{x.size()}", "(x -> out)", "camel_case", "[[[[", "<<", "!!str "],
+    *["IntArray", "DataType", "Place", "x.dtype()", "complex(x)", "DataType::INT64", "INFINITY"],
 ]
 
 

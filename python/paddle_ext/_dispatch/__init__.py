@@ -10,8 +10,11 @@ from paddle.framework import in_dynamic_mode, in_pir_mode
 
 from paddle_ext import _native
 
-from . import old_ir, static
+from . import in_place, old_ir, static
 from .schema import Attribute, Backward, Schema, Slot
+
+# Every loaded op, by its name in PIR.
+schemas: dict[str, Schema] = {}
 
 
 class Op:
@@ -27,6 +30,8 @@ class Op:
         inputs = static.checked_inputs(schema, inputs)
         if in_pir_mode():
             outputs = schema.native.build_pir(inputs, attributes)
+            if schema.out_of_place:
+                outputs = in_place.with_inputs_as_results(schema, inputs, outputs)
         else:
             outputs = old_ir.append_op(schema, inputs, attributes)
         return [outputs[index] for index in self._returned]
@@ -46,7 +51,15 @@ class Library:
         attributes: tuple[Attribute, ...],
         outputs: tuple[Slot, ...],
         backward: Backward | None = None,
+        out_of_place: str | None = None,
+        sharding: str | None = None,
     ) -> Op:
-        schema = Schema(op_type, self._native_ops[op_type], inputs, attributes, outputs, backward)
+        native = self._native_ops[op_type]
+        schema = Schema(
+            op_type, native, inputs, attributes, outputs, backward, out_of_place, sharding
+        )
+        schemas[schema.pir_name] = schema
         old_ir.declare(schema)
+        if out_of_place:
+            in_place.declare(schema)
         return Op(schema)

@@ -1,40 +1,83 @@
-"""Keeps Paddle's graph transformations from getting an in-place all-reduce wrong in silence.
+"""Keeps Paddle's graph transformations from getting an in-place op wrong in silence.
 
-They follow data flow alone. Backward would read the reduced values where it needs the old ones, and
-PIR's export would drop the op. Programs without it pass through untouched.
+They follow data flow alone. Backward would read the new values where it needs the old ones, and
+PIR's export would drop the op. Programs without one pass through untouched.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.base import core
 
-_OLD_IR_OP = "ext_all_reduce"
-_PIR_OP = f"pd_op.{_OLD_IR_OP}_"
+from .schema import Schema
+
+
+class _Writer(NamedTuple):
+    name: str
+    instead: str
+    updates: dict[int, int]  # the operand that each result overwrites
+    slots: tuple[str, ...]  # the same operands in the old IR
+
+
+# By the op's name in either IR.
+_writers = dict.fromkeys(
+    ("ext_all_reduce", "pd_op.ext_all_reduce_"),
+    _Writer("all_reduce", "all_reduced, or reduce a copy", {0: 0}, ("x",)),
+)
+
+
+def declare(schema: Schema) -> None:
+    """For the in-place form of an op. A loaded program may have one too."""
+    assert schema.out_of_place is not None
+    updates = {i: slot.updates for i, slot in enumerate(schema.outputs) if slot.updates is not None}
+    slots = tuple(schema.inputs[index].legacy_name for index in updates.values())
+    writer = _Writer(schema.native.name, schema.out_of_place, updates, slots)
+    _writers[schema.type] = _writers[schema.pir_name] = writer
+
+
+def admit(schema: Schema, inputs: tuple[Any, ...]) -> None:
+    """Lets an op's in-place form into a graph, which keeps no old values to differentiate with."""
+    for slot, value in zip(schema.inputs, inputs, strict=True):
+        if paddle.is_grad_enabled() and not all(item.stop_gradient for item in slot.items(value)):
+            raise RuntimeError(
+                f"{schema.native.name}: {slot.name} needs a gradient, which an in-place op has "
+                f"only in dygraph; use {schema.out_of_place}"
+            )
+    guard_gradients()
+
+
+def with_inputs_as_results(
+    schema: Schema, inputs: tuple[Any, ...], outputs: list[Any]
+) -> list[Any]:
+    """Of two values for the same memory, PIR would overwrite one while the other is needed."""
+    pairs = zip(schema.outputs, outputs, strict=True)
+    return [value if slot.updates is None else inputs[slot.updates] for slot, value in pairs]
 
 
 @functools.cache
 def guard_gradients() -> None:
-    """Called when a graph first gets the op, so that no other process pays for it."""
+    """Called when a graph first gets such an op, so that no other process pays for it."""
     stock_vjp, stock_grad_op_desc = core.call_vjp, core.get_grad_op_desc
 
     def call_vjp(op: Any, inputs: Any, outputs: Any, *others: Any) -> Any:
-        overwritten = [v for slot in (*inputs, *outputs) for v in slot if _is_reduced_after(op, v)]
-        readers = [len(_readers(value)) for value in overwritten]
+        values = (value for slot in (*inputs, *outputs) for value in slot)
+        overwritten = [(v, w, len(_readers(v))) for v in values if (w := _later_writer(op, v))]
         gradients = stock_vjp(op, inputs, outputs, *others)
-        if [len(_readers(value)) for value in overwritten] != readers:
-            _refuse(op.name())
+        for value, writer, readers in overwritten:
+            if len(_readers(value)) != readers:
+                _refuse(op.name(), writer)
         return gradients
 
     def get_grad_op_desc(op: Any, *others: Any) -> Any:
         result = stock_grad_op_desc(op, *others)
-        names = _reduced_after(op) & {*op.input_arg_names(), *op.output_arg_names()}
-        if names and any(names.intersection(_read_by(grad_op)) for grad_op in result[0]):
-            _refuse(op.type())
+        writers = _written_after(op)
+        if names := writers.keys() & {*op.input_arg_names(), *op.output_arg_names()}:
+            for name in names.intersection(n for grad_op in result[0] for n in _read_by(grad_op)):
+                _refuse(op.type(), writers[name])
         return result
 
     core.call_vjp, core.get_grad_op_desc = call_vjp, get_grad_op_desc
@@ -50,42 +93,50 @@ def guard_export() -> None:
         needed, kept = module.ValueSet(target_vars), []
         ops = program.global_block().ops
         # Paddle makes the same walk, so ours ends at the first op that it could keep.
-        first = next((i for i, op in enumerate(ops) if op.name() == _PIR_OP), len(ops))
+        first = next((i for i, op in enumerate(ops) if op.name() in _writers), len(ops))
         for op in reversed(ops[first:]):
-            if op.name() == _PIR_OP and op.operand_source(0) in needed:
-                kept.append(op.result(0))
-            elif module.some_in_set(module.get_real_op_outputs(op), needed):
+            updates = _writers[op.name()].updates if op.name() in _writers else {}
+            results = [op.result(i) for i, j in updates.items() if op.operand_source(j) in needed]
+            kept += results
+            if results or module.some_in_set(module.get_real_op_outputs(op), needed):
                 needed.update(module.ValueSet(module.get_real_op_inputs(op)))
         stock(program, feed_vars, [*target_vars, *kept])
 
     module.pir_prune_with_input = prune
 
 
-def _refuse(op_name: str) -> None:
+def _refuse(op_name: str, writer: _Writer) -> None:
     raise RuntimeError(
-        f"the gradient of {op_name} needs a tensor that all_reduce then changes in place. "
-        "Use all_reduced, or reduce a copy"
+        f"the gradient of {op_name} needs a tensor that {writer.name} then changes in place. "
+        f"Use {writer.instead}"
     )
 
 
-def _is_reduced_after(op: Any, value: Any) -> bool:
+def _later_writer(op: Any, value: Any) -> _Writer | None:
     if value is None or not value.initialized():
-        return False
-    return any(user.name() == _PIR_OP and user.id() > op.id() for user in value.all_used_ops())
+        return None
+    for user in value.all_used_ops():
+        writer = _writers.get(user.name())
+        if writer and user.id() > op.id():
+            operands = (user.operand_source(index) for index in writer.updates.values())
+            if any(value.is_same(operand) for operand in operands):
+                return writer
+    return None
 
 
 def _readers(value: Any) -> list[Any]:
     return [user for user in value.all_used_ops() if not user.is_no_need_buffer(value)]
 
 
-def _reduced_after(op: Any) -> set[str]:
+def _written_after(op: Any) -> dict[str, _Writer]:
     block = op.block()
-    names: set[str] = set()
+    names: dict[str, _Writer] = {}
     for index in reversed(range(block.op_size() if block else 0)):
         if (later := block.op(index)).original_id() == op.original_id():
             break
-        if later.type() == _OLD_IR_OP:
-            names.update(later.input("x"))
+        if writer := _writers.get(later.type()):
+            inputs = later.inputs()
+            names |= {name: writer for slot in writer.slots for name in inputs.get(slot, ())}
     return names
 
 

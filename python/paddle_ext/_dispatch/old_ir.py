@@ -57,18 +57,19 @@ def declare(schema: Schema) -> None:
     OpProtoHolder.instance().op_proto_map[schema.type] = proto
     _schemas[schema.type] = schema
     if schema.backward:
-        _forwards[schema.backward.op.type] = schema
+        _forwards.setdefault(schema.backward.op.type, schema)
 
 
 def append_op(schema: Schema, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Any]:
     metas = (s.map(lambda v: _meta(v.desc), x) for s, x in zip(schema.inputs, inputs, strict=True))
     inferred = schema.native.infer_old_ir(tuple(metas), attributes)
     block = paddle.static.default_main_program().current_block()
+    stops_gradient = schema.backward is None or schema.out_of_place is not None
 
     def new_output(slot: Slot, meta: Any) -> Any:
         def new_variable(_: object) -> Any:
             name = unique_name.generate(f"{schema.type}.{slot.name}")
-            return block.create_var(name=name, stop_gradient=schema.backward is None)
+            return block.create_var(name=name, stop_gradient=stops_gradient)
 
         return slot.map(new_variable, meta) if slot.updates is None else inputs[slot.updates]
 
@@ -139,6 +140,8 @@ def _get_grad_op_desc(
     if schema is None:
         return _stock_get_grad_op_desc(op, no_grad, sub_blocks)  # type: ignore[no-any-return]
     backward = schema.backward
+    if schema.out_of_place:  # in_place.admit saw that it needs none
+        return [], {}
     suffix = core.grad_var_suffix()
     if backward is None:
         forward = _forwards.get(schema.type)

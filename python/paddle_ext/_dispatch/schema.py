@@ -66,6 +66,13 @@ class Schema:
     attributes: tuple[Attribute, ...]
     outputs: tuple[Slot, ...]
     backward: Backward | None
+    out_of_place: str | None = None  # the function whose in-place form this is
+    sharding: str | None = None
+
+    @property
+    def pir_name(self) -> str:
+        only_in_place = not self.out_of_place and any(s.updates is not None for s in self.outputs)
+        return f"pd_op.{self.type}{'_' * only_in_place}"
 
     @property
     def host_inputs(self) -> set[str]:

@@ -11,6 +11,7 @@ from paddle.framework import in_pir_mode
 
 from paddle_ext import _devices, _paddle
 
+from . import in_place
 from .schema import Schema, Slot
 
 
@@ -24,6 +25,8 @@ def checked_inputs(schema: Schema, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     for output in schema.outputs:
         if output.updates is not None:
             _require_distinct(op, schema.inputs[output.updates], checked[output.updates])
+    if schema.out_of_place:
+        in_place.admit(schema, checked)
     return checked
 
 

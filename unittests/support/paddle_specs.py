@@ -1,0 +1,46 @@
+"""Paddle's own op specs, in the folder that PADDLE_EXT_PADDLE_SPECS names."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+from paddle_ext_codegen.errors import SpecError
+from paddle_ext_codegen.library import resolve_library
+from paddle_ext_codegen.reader import read_specs
+
+FOLDER = os.environ.get("PADDLE_EXT_PADDLE_SPECS")
+needs_paddle_specs = pytest.mark.skipif(
+    not FOLDER, reason="PADDLE_EXT_PADDLE_SPECS names no folder with Paddle's own specs"
+)
+
+
+@functools.cache
+def entries():
+    paths = [Path(FOLDER, name) for name in ("ops.yaml", "backward.yaml")]
+    return {spec.name: spec for spec in read_specs(paths)}
+
+
+def with_dependencies(names):
+    """The entries of these ops, of their derivatives, and of the ops that any of them invokes."""
+    found, wanted = {}, list(names)
+    while wanted:
+        name = wanted.pop()
+        if name in found or name not in entries():
+            continue
+        spec = found[name] = entries()[name]
+        wanted += [spec.backward.value] if spec.backward else []
+        wanted += [spec.invoke.value.partition("(")[0].strip()] if spec.invoke else []
+    return list(found.values())
+
+
+def survey():
+    """The library of each forward op that generates, and the errors of each that does not."""
+    libraries, errors = {}, {}
+    for name in (name for name, spec in entries().items() if not spec.forward):
+        try:
+            libraries[name] = resolve_library(with_dependencies([name]))
+        except SpecError as failure:
+            errors[name] = [p.message for p in failure.problems if p.severity == "error"]
+    return libraries, errors
