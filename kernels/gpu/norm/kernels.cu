@@ -8,6 +8,9 @@
 namespace paddle_ext::gpu {
 namespace {
 
+// On each multiprocessor. Unless it is told, ptxas spills to fit one more.
+constexpr int kFewestBlocks = 2;
+
 // As many values as each of `packs` has.
 template <typename T, size_t kCount, size_t kArrays>
 __device__ std::array<Widened<T>, kCount> LoadColumns(Columns columns, int64_t at,
@@ -35,7 +38,8 @@ struct Input {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) NormForwardKernel(Input<T> in, Columns bias, T* out) {
+__global__ void __launch_bounds__(kThreads, kFewestBlocks)
+    NormForwardKernel(Input<T> in, Columns bias, T* out) {
   using Real = Widened<T>;
   const int64_t index = RowOfThread(in.matrix);
   if (index >= in.matrix.rows) return;
@@ -65,7 +69,7 @@ __global__ void __launch_bounds__(kThreads) NormForwardKernel(Input<T> in, Colum
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kFewestBlocks)
     NormBackwardKernel(Input<T> in, const T* out_grad, T* x_grad,
                        norm::Normalizer<Widened<T>>* normalizers) {
   using Real = Widened<T>;
