@@ -130,6 +130,8 @@ NEAR_MISSES = {
     "axes differ": (on(lambda x: centered(x, mean(x, 0))), "different axes"),
     "leading axis": (on(lambda x: scaled_by(x, mean(x * x, 0))), "not the trailing"),
     "no keepdim": (on(lambda x: centered(x, x.mean(-1))), "without keepdim"),
+    "unsqueezed": (on(lambda x: scaled_by(x, (x * x).mean(-1).unsqueeze(0))), "without keepdim"),
+    "magnitudes": (on(lambda x: scaled_by(x, mean(x.abs()))), "other than a square"),
     "unbiased var": (on(lambda x: scaled_by(x - mean(x), x.var(-1, keepdim=True))), "unbiased"),
     "n - 1": (on(lambda x: scaled_by(x, total(x) / 7)), "unbiased"),
     "rescaled": (on(lambda x: scaled_by(x, mean(x * x) * (8 / 7))), "unbiased"),

@@ -91,6 +91,19 @@ def test_function_that_returns_an_intermediate_and_a_result_twice():
     assert "returned" in converted.reports[0].fuse_norms.skipped[0].reason
 
 
+def test_a_norm_that_the_function_differentiates_itself_is_skipped():
+    def function(x):
+        return rms(paddle.grad(rms(x).sin().sum(), x)[0].detach())
+
+    x = batch(2)
+    x.stop_gradient = False
+    converted = paddle_ext.to_static(function, recompute=False)
+    np.testing.assert_allclose(converted(x), function(x), atol=1e-5)
+    report = converted.reports[0].fuse_norms
+    assert len(report.fused) == 1
+    assert "_grad" in report.skipped[0].reason
+
+
 @pytest.mark.parametrize("fuse", [True, False])
 def test_save(fuse, tmp_path):
     model = paddle_ext.to_static(Net(), fuse_norms=fuse, recompute=False)

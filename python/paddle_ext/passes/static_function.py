@@ -113,8 +113,9 @@ class _ProgramCache(stock.ProgramCache):  # type: ignore[misc]
 
 def _fuse_norms(traced: Any, runner: Any) -> norms.FusionReport:
     """On the trace itself, from which Paddle derives what it trains, infers and saves."""
-    program = traced.main_program
-    report = norms.fuse_norms(program, keep=runner._outputs.var_list)
+    program, keep = traced.main_program, runner._outputs.var_list
+    # Not `fuse_norms`, which would raise for a function that calls `paddle.grad` itself.
+    report = norms.rewrite(program, norms.find_norms(program, keep), keep)
     traced.outputs = paddle.utils.map_structure(
         lambda each: _pir.current(program, each) if isinstance(each, paddle.pir.Value) else each,
         traced.outputs,

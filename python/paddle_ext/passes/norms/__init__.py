@@ -5,7 +5,7 @@ whether a match may be fused, `find` puts these together, and only `fuse` change
 """
 
 from .find import find_norms
-from .fuse import fuse_norms
+from .fuse import fuse_norms, rewrite
 from .report import FusionReport
 
-__all__ = ["FusionReport", "find_norms", "fuse_norms"]
+__all__ = ["FusionReport", "find_norms", "fuse_norms", "rewrite"]

@@ -206,7 +206,10 @@ class _Candidate:
             op = _pir.producer(value)
             model = op.operand_source(0) if op and _pir.kind(op) in SHAPES else value
             if any(model.is_same(step.value) for step in self.data):
-                return bool(model.shape == constant.value.shape)
+                return len(model.shape) == len(constant.value.shape) and all(
+                    size in (1, other)
+                    for size, other in zip(constant.value.shape, model.shape, strict=True)
+                )
         return False
 
     def check_users(self) -> None:

@@ -17,7 +17,7 @@ from .report import Fused, FusionReport, Skipped
 from .terms import dtype_of
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_PADDLE = f"{Path(paddle.__file__).parent}/"
+_LIBRARIES = tuple(f"{Path(package.__file__).parent}/" for package in (paddle, paddle_ext))
 
 
 def fuse_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> FusionReport:
@@ -29,13 +29,18 @@ def fuse_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> Fusion
     _pir.require_program(program, "fuse_norms")
     _pir.settle(program)
     keep = _checked(program, keep)
-    norms, kept = find_norms(program, keep), set(map(_pir.key, keep))
+    norms = find_norms(program, keep)
     if any(norm.fusion is None and isinstance(norm.obstacle, AfterBackward) for norm in norms):
         raise ValueError(
             "fuse_norms must run before the backward pass is added, since that reads the values "
             "inside each norm. Call it before minimize, append_backward or gradients"
         )
-    report = FusionReport()
+    return rewrite(program, norms, keep)
+
+
+def rewrite(program: _pir.Program, norms: list[Norm], keep: list[_pir.Value]) -> FusionReport:
+    """Fuses those that can be, and reports the rest."""
+    report, kept = FusionReport(), set(map(_pir.key, keep))
     if not norms:
         return report
     with _pir.inserting_before(norms[0].root):
@@ -44,7 +49,7 @@ def fuse_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> Fusion
                 report.skipped.append(Skipped(norm.kind, _where(norm.root), str(norm.obstacle)))
             else:
                 report.fused.append(_describe(norm, norm.fusion))
-                _rewrite(program, norm, norm.fusion, kept)
+                _replace(program, norm, norm.fusion, kept)
     return report
 
 
@@ -59,7 +64,7 @@ def _checked(program: _pir.Program, keep: Iterable[_pir.Value]) -> list[_pir.Val
     return values
 
 
-def _rewrite(program: _pir.Program, norm: Norm, fusion: Fusion, kept: set[int]) -> None:
+def _replace(program: _pir.Program, norm: Norm, fusion: Fusion, kept: set[int]) -> None:
     def may_erase(op: _pir.Operation) -> bool:
         if op.id() in fusion.steps:
             return True
@@ -110,6 +115,6 @@ def _describe(norm: Norm, fusion: Fusion) -> Fused:
 def _where(op: _pir.Operation) -> str:
     """The user's line that built the op. A loaded or translated program has none."""
     for line in reversed(op.callstack if op.has_attr("op_callstack") else []):
-        if (frame := _FRAME.search(line)) and not frame[1].startswith(_PADDLE):
+        if (frame := _FRAME.search(line)) and not frame[1].startswith(_LIBRARIES):
             return f"{frame[1]}:{frame[2]}"
     return f"op {op.id()}"

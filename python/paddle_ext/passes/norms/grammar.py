@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from . import spellings
@@ -16,6 +16,7 @@ from .terms import Term
 
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _COMMUTATIVE = ("+", "*", "maximum")
+_ANY = "any"
 _INPUTS = (spellings.LAYER_NORM_INPUT, spellings.RMS_NORM_INPUT)
 
 
@@ -55,32 +56,51 @@ def match(row: str, term: Term) -> Match | None:
 
 @functools.cache
 def _row(name: str, argument: str | None = None) -> _Pattern:
-    lines = [
-        (
-            _compile(
-                ast.parse(line if isinstance(line, str) else line[0], mode="eval").body, argument
-            ),
-            () if isinstance(line, str) else (line.reason,),
-        )
-        for line in spellings.SPELLINGS[name if argument is None else f"{name}(a)"]
-    ]
+    lines = [(_compile(tree, argument), _heads(tree), faults) for tree, faults in _lines(name)]
+
+    @functools.cache
+    def lines_for(head: str) -> list[tuple[_Pattern, tuple[str, ...]]]:
+        return [(pattern, faults) for pattern, heads, faults in lines if heads & {head, _ANY}]
 
     def best(term: Term) -> Sequence[Match]:
-        result: Sequence[Match] = ()
-        for pattern, faults in lines:
+        result: Sequence[Match] | None = term.matches.get(best)
+        if result is not None:
+            return result
+        result = ()
+        for pattern, faults in lines_for(term.head_behind_copies()):
             for found in pattern(term):
-                if not (faults or found.faults):
-                    return (found,)
                 if not result or len(faults + found.faults) < len(result[0].faults):
-                    result = (found._replace(faults=faults + found.faults),)
+                    result = (found._replace(faults=faults + found.faults) if faults else found,)
+            if result and not result[0].faults:
+                break
+        term.matches[best] = result
         return result
 
-    def remembered(term: Term) -> Sequence[Match]:
-        if (result := term.matches.get(best)) is None:
-            result = term.matches[best] = best(term)
-        return result
+    return best
 
-    return remembered
+
+def _lines(name: str) -> Iterator[tuple[ast.expr, tuple[str, ...]]]:
+    for line in spellings.SPELLINGS.get(name) or spellings.SPELLINGS[f"{name}(a)"]:
+        text, faults = (line, ()) if isinstance(line, str) else (line.spelling, (line.reason,))
+        yield _parse(text), faults
+
+
+def _parse(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
+
+
+def _heads(node: ast.expr) -> set[str]:
+    """What a term must be to have a chance, which rules out most lines at once."""
+    match node:
+        case ast.BinOp(_, operator, _):
+            return {_OPERATORS[type(operator)]}
+        case ast.Call(ast.Name(name)) if f"{name}(a)" not in spellings.SPELLINGS:
+            return {name}
+        case ast.Name(name) if name not in spellings.SPELLINGS:
+            return {_ANY}
+        case ast.Name(name) | ast.Call(ast.Name(name)):
+            return {head for tree, _ in _lines(name) for head in _heads(tree)}
+    return {_ANY}
 
 
 def _compile(node: ast.expr, argument: str | None) -> _Pattern:
@@ -96,7 +116,7 @@ def _compile(node: ast.expr, argument: str | None) -> _Pattern:
         case ast.Call(ast.Name(name), arguments):
             return _step(name, *(_compile(each, argument) for each in arguments))
         case ast.Name("a") if argument is not None:
-            return _compile(ast.parse(argument, mode="eval").body, None)
+            return _compile(_parse(argument), None)
         case ast.Name(name):
             return _row(name) if name in spellings.SPELLINGS else _variable(name)
         case ast.Constant(None):

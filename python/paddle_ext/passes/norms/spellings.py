@@ -56,6 +56,7 @@ SPELLINGS: dict[str, list[str | Miss]] = {
         "average(squared(top))",
         "average(squared(average(x) - x))",
         "average(squared(x)) - squared(average(x))",
+        Miss("mean(other)", "it averages something other than a square"),
     ],
     "squared(a)": ["a ** 2", "a * a"],
     "average(a)": [
@@ -64,6 +65,7 @@ SPELLINGS: dict[str, list[str | Miss]] = {
         "sum(a) * fraction",
         Miss("sum(a) / other", "a sum is not divided by its length, as in an unbiased variance"),
         Miss("mean(a) * fraction", "a mean is rescaled, as in an unbiased variance"),
+        Miss("unsqueeze(mean(a))", "a mean is taken without keepdim"),
         Miss("sum(a)", "it takes a sum where a norm takes a mean"),
     ],
     "count": ["length", "size(counted)", "numel(counted) / numel(total)"],

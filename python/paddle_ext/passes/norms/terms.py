@@ -59,7 +59,7 @@ class Term:
     def operands(self) -> tuple[Term, ...]:
         if isinstance(self._operands, list):
             read = self._terms.of
-            self._operands = tuple(x if isinstance(x, Term) else read(x) for x in self._operands)
+            self._operands = tuple([x if type(x) is Term else read(x) for x in self._operands])
         operands: tuple[Term, ...] = self._operands
         return operands
 
@@ -67,6 +67,12 @@ class Term:
     def dtype(self) -> str:
         self._dtype = self._dtype or dtype_of(self.value)
         return self._dtype
+
+    def head_behind_copies(self) -> str:
+        term = self
+        while term.head == "copy":
+            term = term.operands[0]
+        return term.head
 
     def exact_copies(self) -> Iterator[Term]:
         """This term, and then each that it copies without rounding."""
@@ -114,8 +120,8 @@ class Terms:
             return self._copy(op, value)
         if kind == "layer_norm" and value.is_same(op.result(0)):
             return Term(self, kind, op.operands_source(), op.attrs())
-        if kind == "numel":
-            return Term(self, kind, op.operands_source())
+        if kind in ("numel", "unsqueeze"):
+            return Term(self, kind, [op.operand_source(0)])
         if kind == "slice":
             return self._size(op)
         if kind == "clip" and (self._scalar(op.operand_source(2)) or 0) > 3e38:
