@@ -48,6 +48,7 @@ bench: build
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/scaling.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/all_reduce.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/sharded_step.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/passes.py
 
 clean:
 	rm -rf build $(VENV)

@@ -39,6 +39,10 @@ WHOLE = {
     "folded into a gain": (lambda t: tensorflow(t(3, 8), t(8), t(8)), ("layer_norm", True, True)),
     "raw moments": (lambda t: moments(t(3, 8)), ("layer_norm", False, False)),
     "run-time size": (lambda t: by_size(t(3, 8, declared=[-1, -1])), ("rms_norm", False, False)),
+    "mean and epsilon in one op": (
+        lambda t: (x := t(3, 8)) * paddle.scale(total(x), 1 / 8, 0.01).rsqrt(),
+        ("rms_norm", False, False),
+    ),
     "no epsilon": (lambda t: rms(t(3, 8), 0.0), ("rms_norm", False, False)),
     "one axis in all": (lambda t: layer(t(8)) * t(8) + t(8), ("layer_norm", True, True)),
     "bias alone": (lambda t: layer(t(3, 8)) + t(8), ("layer_norm", False, True)),
@@ -318,6 +322,18 @@ def test_a_held_result_can_be_fetched_extended_differentiated_and_saved(norm, tm
 
     for found, expected in zip(run(True), run(False), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_held_result_can_be_the_loss_and_can_be_frozen():
+    with new_program() as program:
+        weight = paddle.create_parameter([8], "float32")
+        frozen, loss = rms(weight), layer(weight)
+        total = (frozen * 2).sum()
+        passes.fuse_norms(program)
+        frozen.stop_gradient = True
+        assert grad(total, weight) == [None]
+        ((_, gradient),) = paddle.static.append_backward(loss)
+        assert gradient.get_defining_op().name() == "pd_op.ext_layer_norm_grad"
 
 
 def test_a_held_intermediate_gives_an_error_unless_it_is_kept():

@@ -27,11 +27,12 @@ def is_erased(value: Value) -> bool:
 
 def note_erased(program: Program, values: list[Value]) -> None:
     _erased.update(map(key, values))
-    vars(program).setdefault(_ERASED, []).extend(values)
+    flags = [(value, value.stop_gradient) for value in values]
+    program.__dict__.setdefault(_ERASED, []).extend(flags)
 
 
 def note_replaced(old: Value, new: Value) -> None:
-    vars(new.block.program).setdefault(_REPLACEMENTS, {})[key(old)] = new
+    new.block.program.__dict__.setdefault(_REPLACEMENTS, {})[key(old)] = new
 
 
 def current(program: Program, value: Value) -> Value:
@@ -47,8 +48,12 @@ def current(program: Program, value: Value) -> Value:
 
 
 def settle(program: Program) -> None:
-    """Mends the ops that a user has built on erased values. Every pass begins with this."""
-    for value in getattr(program, _ERASED, ()):
+    """Carries over what a user has since done with erased values. Every pass begins with this."""
+    erased = getattr(program, _ERASED, [])
+    for index, (value, was_stopped) in enumerate(erased):
+        if value.stop_gradient != was_stopped:
+            current(program, value).stop_gradient = value.stop_gradient
+            erased[index] = (value, value.stop_gradient)
         if not value.use_empty():
             value.replace_all_uses_with(current(program, value))
 
@@ -85,22 +90,32 @@ def _guard_executor() -> None:
 
 def _guard_backward() -> None:
     module = paddle.autograd.ir_backward
-    stock = module.calc_gradient_helper
+    stock_gradients, stock_append = module.calc_gradient_helper, module.append_backward
 
-    @functools.wraps(stock)
-    def gradients(outputs: Any, inputs: Any, grad_outputs: Any, no_grad_set: Any) -> Any:
-        program = paddle.base.libpaddle.pir.get_current_insertion_point().block().program
-        settle(program)
-        for value in [value for value in no_grad_set if is_erased(value)]:
+    @functools.wraps(stock_gradients)
+    def gradients(
+        outputs: Any, inputs: Any, grad_outputs: Any = None, no_grad_set: Any = None
+    ) -> Any:
+        settle(program := _being_built())
+        for value in [value for value in no_grad_set or () if is_erased(value)]:
             no_grad_set.add(current(program, value))
         arguments = (_current_in(program, each) for each in (outputs, inputs, grad_outputs))
-        found = stock(*arguments, no_grad_set)
+        found = stock_gradients(*arguments, no_grad_set)
         # The caller looks up what it asked for.
         for value in filter(is_erased, module._as_list(inputs)):
             found[value] = found[current(program, value)]
         return found
 
-    module.calc_gradient_helper = gradients
+    @functools.wraps(stock_append)
+    def append_backward(loss: Any, *args: Any, **kw: Any) -> Any:
+        # It looks for the parameters in the block of the loss.
+        return stock_append(_current_in(_being_built(), loss), *args, **kw)
+
+    module.calc_gradient_helper, module.append_backward = gradients, append_backward
+
+
+def _being_built() -> Program:
+    return paddle.base.libpaddle.pir.get_current_insertion_point().block().program
 
 
 def _guard_export() -> None:

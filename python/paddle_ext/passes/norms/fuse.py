@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 import paddle
 
@@ -17,7 +16,7 @@ from .report import Fused, FusionReport, Skipped
 from .terms import dtype_of
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_LIBRARIES = tuple(f"{Path(package.__file__).parent}/" for package in (paddle, paddle_ext))
+_LIBRARIES = (f"{paddle.__path__[0]}/", f"{paddle_ext.__path__[0]}/")
 
 
 def fuse_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> FusionReport:
