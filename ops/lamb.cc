@@ -216,6 +216,7 @@ void DistributedFusedLambKernel(
   problem.grad_norm = DataOf<float>(grad_norm_out);
   problem.skipped_steps = DataOf<int64_t>(skipped_steps_out);
   problem.params = PlaceParams(layout, param, lr_ratios, weight_decays, weight_decay);
+  groups.DescribePart(&problem);
 
   const auto strays = LocateTensors(flat, {param, std::move(param_out)},
                                     {grad, std::move(grad_out)}, adopt_grad, &problem);

@@ -17,8 +17,12 @@ class LambGroups {
   int shard() const { return topology_.shards != nullptr ? topology_.shards->rank() : 0; }
   int nshards() const { return topology_.shards != nullptr ? topology_.shards->size() : 1; }
 
+  // Tells the problem whether it is a part of a model, and which of its parameters are copies.
+  void DescribePart(paddle_ext::lamb::Problem* problem) const;
+
  private:
   paddle_ext::lamb::Topology topology_;
+  std::vector<int> copies_;
 };
 
 }  // namespace ext_ops

@@ -113,13 +113,14 @@ class CpuBackend final : public lamb::Backend {
 
   void NoteReduced(const GroupBuffers& group, Range part) override {
     reduced_squares_ = reduced_squares_.value_or(0) + SumSquares([&](const Param& param) {
-                         if (&problem_.GroupOf(param) != &group) return Span{};
+                         if (param.copy || &problem_.GroupOf(param) != &group) return Span{};
                          return Part(problem_.Reduced(group), Clamp(part, param.elements));
                        });
   }
 
   Span MeasureGrads() override {
     const auto piece = [&](const Param& param) {
+      if (param.copy) return Span{};
       return problem_.nranks > 1 || HasLocalGrad(param) ? GradPiece(param) : Span{};
     };
     const double squares = reduced_squares_ ? *reduced_squares_ : SumSquares(piece);

@@ -46,8 +46,12 @@ void Step(const Problem& problem, Backend* backend, const Topology& topology) {
       Reduce(problem.Reduced(group), group, backend, topology);
     }
   }
-  AllReduce(topology.world, backend->MeasureGrads(), Reduction::kSum);
-  AllReduce(topology.shards, backend->Update(), Reduction::kSum);
+  const Span measures = backend->MeasureGrads();
+  AllReduce(topology.world, measures, Reduction::kSum);
+  AllReduce(topology.parts, measures, Reduction::kSum);
+  const Span norms = backend->Update();
+  AllReduce(topology.shards, norms, Reduction::kSum);
+  AllReduce(topology.parts, norms, Reduction::kSum);
   backend->Finish();
   for (const GroupBuffers& group : problem.groups) {
     if (topology.shards != nullptr && group.weights.size > 0) {

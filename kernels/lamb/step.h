@@ -43,6 +43,7 @@ struct Param {
   const void* grad = nullptr;
   float rate = 1;  // multiplies the learning rate
   float decay = 0;
+  bool copy = false;  // of what another part of the model holds, and counts in the gradient's norm
 };
 
 // Everything that a step reads and writes. Pointers are in the back end's memory, unless noted.
@@ -50,6 +51,7 @@ struct Problem {
   Options options;
   int64_t nranks = 1;
   int64_t nshards = 1;        // fewer than the ranks when each node holds all of the state
+  bool partitioned = false;   // these ranks hold one part of the model; see Topology::parts
   std::vector<Param> params;  // in layout order, the same on every rank
   std::array<GroupBuffers, 2> groups;
 
@@ -79,6 +81,9 @@ struct Problem {
   }
   // Whether several ranks hold parts of the parameter, and so must add up its norms.
   bool IsSplit(const Param& param) const {
+    // Even a copy: parts differ in layout, and only a common sum gives them the same bits. Copies
+    // multiply both norms alike, which leaves their ratio.
+    if (partitioned) return true;
     const int64_t shard_size = GroupOf(param).shard.size();
     return param.elements.begin / shard_size != (param.elements.end - 1) / shard_size;
   }
@@ -113,6 +118,9 @@ struct Topology {
   Communicator* world = nullptr;
   Communicator* shards = nullptr;    // the ranks that hold one copy of the state between them
   Communicator* replicas = nullptr;  // those with the same shard; set to reduce in two stages
+  // In a partitioned model, the ranks in this one's place in every part. A parameter is then a
+  // piece of a larger one, and the three groups above are replicas of one part.
+  Communicator* parts = nullptr;
 };
 
 void Step(const Problem& problem, Backend* backend, const Topology& topology);

@@ -30,7 +30,7 @@ class GpuBackend final : public lamb::Backend {
   }
 
   Span Update() override {
-    if (plan_.nranks > 1) DecideStep(plan_, stream_);
+    if (!plan_.alone()) DecideStep(plan_, stream_);
     UpdateMoments(plan_, stream_);
     SumNorms(plan_, stream_);
     return {plan_.norms, 2 * int64_t{plan_.split_count}, Element::kFloat64};

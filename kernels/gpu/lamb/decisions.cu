@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads) MeasureKernel(const __grid_constant_
     const lamb::Param& param = plan.params[position];
     plan.measures[1 + param.index] = HasLocalGrad(plan, param) ? 1 : 0;
   }
-  if (plan.nranks == 1) Decide(plan);
+  if (plan.alone()) Decide(plan);
 }
 
 __global__ void __launch_bounds__(kThreads) DecideKernel(const __grid_constant__ LambPlan plan) {

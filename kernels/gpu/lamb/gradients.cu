@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads)
   const LambTile tile = FindTile(plan, extent);
   const bool reduced = plan.nranks > 1 && extent == Extent::kShard;
   double squares = 0;
-  if (reduced || HasLocalGrad(plan, tile.param)) {
+  if (!tile.param.copy && (reduced || HasLocalGrad(plan, tile.param))) {
     VisitFloats(StepGrad(plan, tile.param), tile.offset,
                 [&](const auto* grad) { squares = SumSquares(grad, tile.size); });
   }

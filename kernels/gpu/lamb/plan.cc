@@ -35,6 +35,7 @@ LambPlan PlanLamb(const lamb::Problem& problem, LambAlarm::Words* alarm, Workspa
   plan.options = problem.options;
   plan.nranks = problem.nranks;
   plan.nshards = problem.nshards;
+  plan.partitioned = problem.partitioned;
   plan.groups = problem.groups;
   plan.beta1_pow = problem.beta1_pow;
   plan.beta2_pow = problem.beta2_pow;

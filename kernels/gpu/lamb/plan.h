@@ -32,6 +32,7 @@ struct LambPlan {
   lamb::Options options;
   int64_t nranks;
   int64_t nshards;
+  bool partitioned;
   std::array<lamb::GroupBuffers, 2> groups;
   float* beta1_pow;
   float* beta2_pow;
@@ -66,6 +67,8 @@ struct LambPlan {
   SquaredNorms* norms;
 
   constexpr bool accumulating() const { return options.accumulation_steps > 1; }
+  // Whether no other rank adds to the measures.
+  constexpr bool alone() const { return nranks == 1 && !partitioned; }
   constexpr bool clips_before_reduce() const {
     return options.max_grad_norm > 0 && !options.clip_after_reduce;
   }

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import paddle
 
 from paddle_ext import _host
+from paddle_ext._optimizer.part import Box, Region
 from paddle_ext._optimizer.shard import Piece, Shard
 
 
@@ -23,13 +24,24 @@ class Entry:
     group: int | None  # None for a tensor that only the model knows
     piece: Piece | None  # None unless it is trained
     is_buffer: bool  # may differ between ranks, like a batch norm's statistics
+    region: Region | None = None  # in a partitioned model, where `shape` is that of a piece
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.region.whole if self.region else self.shape
+
+    @property
+    def box(self) -> Box | None:
+        """None if this rank has all of the tensor."""
+        return self.region.box if self.region and self.region.whole != self.shape else None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "shape": self.shape, "dtype": self.dtype, "group": self.group}
+        shape = self.whole_shape
+        return {"name": self.name, "shape": shape, "dtype": self.dtype, "group": self.group}
 
 
 def live_entries(shard: Shard, model: Any) -> list[Entry]:
@@ -59,6 +71,8 @@ def live_entries(shard: Shard, model: Any) -> list[Entry]:
         )
     for handle, (name, _) in named.items():
         entries.append(Entry(handle, name, *_host.outline(handle), None, None, handle in buffers))
+    if part := shard.recipe.part:  # whose ranks compute as one device does, and so never differ
+        return [replace(e, is_buffer=False, region=part.regions.get(e.handle)) for e in entries]
     return entries
 
 
@@ -78,9 +92,9 @@ def match(live: Sequence[Entry], saved: Sequence[dict[str, Any]]) -> list[int]:
     for position, (entry, index) in enumerate(zip(live, indices, strict=True)):
         label = f"'{entry.name}'" if by_name else f"parameters[{position}]"
         record = saved[index]
-        if (list(entry.shape), entry.dtype) != (record["shape"], record["dtype"]):
+        if (list(entry.whole_shape), entry.dtype) != (record["shape"], record["dtype"]):
             raise ValueError(
-                f"{label} is {entry.dtype}{list(entry.shape)}, "
+                f"{label} is {entry.dtype}{list(entry.whole_shape)}, "
                 f"but was saved as {record['dtype']}{record['shape']}"
             )
         if not by_name and entry.group != record["group"]:

@@ -17,9 +17,10 @@ import numpy as np
 from paddle_ext import _host
 from paddle_ext._host import Array
 from paddle_ext._optimizer import schedule
+from paddle_ext._optimizer.part import Box
 from paddle_ext._optimizer.shard import Piece, Shard
 
-from . import manifest
+from . import boxes, manifest
 from .entries import Entry, live_entries, match
 from .tensor_file import Reader
 
@@ -27,7 +28,7 @@ _LARGE = 1 << 20
 
 
 def load(folder: Path, shard: Shard, model: Any, scheduler: Any) -> None:
-    ranks = shard.recipe.ranks
+    ranks = shard.recipe.everyone
     with ExitStack() as open_files:
         plan = ranks.together(lambda: _Plan(folder, shard, model, scheduler, open_files))
         if len(set(ranks.gather(plan.identity))) > 1:
@@ -53,6 +54,7 @@ class _Plan:
         self.identity: str = self._files[0]["name"]
         self._readers: dict[int, Reader] = {}
         self._reads: list[_Read] = []
+        self._recuts: list[tuple[int, str, boxes.Stretch, boxes.Stretch, Array]] = []
         self._assignments: list[tuple[Array, Any]] = []
         self._untrained: list[Piece] = []
         self._dropped_moments = 0
@@ -71,6 +73,8 @@ class _Plan:
         except ValueError as error:
             raise ValueError(f"cannot load {folder}: {error}") from None
         self._for_each_read(lambda reader, read: reader.verify(read.key))
+        for rank, key, *_ in self._recuts:
+            self._reader(rank).verify(key)
         if self._dropped_moments:
             warnings.warn(
                 f"{folder} has moments for {self._dropped_moments} tensors that this optimizer "
@@ -83,6 +87,10 @@ class _Plan:
         self._for_each_read(
             lambda reader, read: reader.read_into(read.key, read.first, read.target)
         )
+        for rank, key, saved, wanted, target in self._recuts:
+            values = np.empty(saved.end - saved.begin, target.dtype)
+            self._reader(rank).read_into(key, 0, values)
+            boxes.copy_shared(values, saved, target, wanted)
         for target, values in self._assignments:
             target[...] = values
         for piece in self._untrained:
@@ -118,12 +126,13 @@ class _Plan:
             weight, strided = np.empty(weight.shape, weight.dtype), weight
             self._assignments.append((strided, weight))
         beta_pows = self._content["tensors"][index]["beta_pows"]
-        if beta_pows is not None:
-            self._assemble(f"weight/{index}", 0, weight.reshape(-1))
-        elif weight.size:
+        holders = self._holders[f"weight/{index}"]
+        if beta_pows is None and not any(self._box(rank, index) for rank in holders):
+            # Each has all of it, and a buffer may differ between them.
             rank = self._shard.recipe.ranks.rank
-            own = self._same_ranks() and rank in self._holders[f"weight/{index}"]
-            self._reads.append(_Read(rank if own else 0, f"weight/{index}", 0, weight))
+            own = self._same_ranks() and rank in holders and not self._shard.recipe.part
+            holders = [rank] if own else holders[:1]
+        self._assemble("weight", index, entry, holders, 0, weight.reshape(-1))
 
         if (piece := entry.piece) is None:
             self._dropped_moments += beta_pows is not None
@@ -133,14 +142,15 @@ class _Plan:
             return
         self._assignments += zip((piece.beta1_pow, piece.beta2_pow), beta_pows, strict=True)
         for kind, target in piece.sharded().items():
-            self._assemble(f"{kind}/{index}", piece.begin, target)
+            holders = self._holders[f"{kind}/{index}"]
+            self._assemble(kind, index, entry, holders, piece.begin, target)
         if self._content["counters"]["accumulated_steps"]:
             self._plan_accumulated(piece, f"accumulated/{index}")
 
     def _plan_accumulated(self, piece: Piece, key: str) -> None:
         assert piece.accumulated is not None
         assert piece.accumulated_any is not None
-        rank = self._shard.recipe.ranks.rank
+        rank = self._shard.recipe.everyone.rank
         saved = rank in self._holders[key]
         self._assignments.append((piece.accumulated_any, saved))
         if not saved:
@@ -150,19 +160,31 @@ class _Plan:
         else:
             raise ValueError("its half-done accumulation has another use_master_acc_grad")
 
-    def _assemble(self, key: str, begin: int, target: Array) -> None:
+    def _assemble(
+        self, kind: str, index: int, entry: Entry, holders: list[int], begin: int, target: Array
+    ) -> None:
         """Plans to fill `target` with elements from `begin` on, from whichever ranks saved them."""
-        end, filled = begin + target.size, 0
-        for rank in self._holders[key]:
-            held_begin, held_end = self._files[rank]["ranges"][key]
-            low, high = max(begin, held_begin), min(end, held_end)
-            if low < high:
+        key, end, filled = f"{kind}/{index}", begin + target.size, 0
+        everything = tuple((0, size) for size in entry.whole_shape)
+        wanted = boxes.Stretch(entry.box or everything, begin, end)
+        for rank in holders:
+            box = self._box(rank, index) or everything
+            saved = boxes.Stretch(box, *self._files[rank]["ranges"][key])
+            if saved.box != wanted.box:
+                if shared := boxes.count_shared(saved, wanted):
+                    self._recuts.append((rank, key, saved, wanted, target))
+                    filled += shared
+            elif (low := max(begin, saved.begin)) < (high := min(end, saved.end)):
                 self._reads.append(
-                    _Read(rank, key, low - held_begin, target[low - begin : high - begin])
+                    _Read(rank, key, low - saved.begin, target[low - begin : high - begin])
                 )
                 filled += high - low
         if filled != target.size:
             raise ValueError(f"its files do not cover '{key}'")
+
+    def _box(self, rank: int, index: int) -> Box | None:
+        box = self._files[rank].get("boxes", {}).get(str(index))
+        return box and tuple(map(tuple, box))
 
     def _same_ranks(self) -> bool:
         return len(self._files) == self._shard.recipe.ranks.size

@@ -13,6 +13,8 @@ from .tensor_file import checksum
 
 NAME = "manifest.json"
 FORMAT = "paddle_ext.checkpoint"
+# For pieces of tensors. A release that knows no boxes refuses it, where it would misread them.
+PARTITIONED_FORMAT = f"{FORMAT}.partitioned"
 VERSION = 1
 
 
@@ -39,7 +41,8 @@ def sync_folder(folder: Path) -> None:
 
 def write(path: Path, content: dict[str, Any]) -> None:
     text = _canonical(content)
-    head = {"format": FORMAT, "version": VERSION, "checksum": checksum(text.encode())}
+    name = PARTITIONED_FORMAT if any("boxes" in file for file in content["files"]) else FORMAT
+    head = {"format": name, "version": VERSION, "checksum": checksum(text.encode())}
     with path.open("x", encoding="utf-8") as file:
         file.write(f'{_canonical(head)[:-1]},"content":{text}}}\n')
         file.flush()
@@ -60,7 +63,7 @@ def read(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder} holds no checkpoint: {path} is missing") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is corrupt or truncated: {error}") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
+    if not isinstance(document, dict) or document.get("format") not in (FORMAT, PARTITIONED_FORMAT):
         raise ValueError(f"{path} is not the manifest of a paddle_ext checkpoint")
     version = document.get("version")
     if isinstance(version, int) and version > VERSION:

@@ -21,7 +21,7 @@ _SHARDS = re.compile(r"shards-[0-9a-f]{32}")
 
 
 def save(folder: Path, shard: Shard, model: Any, scheduler: Any) -> None:
-    ranks = shard.recipe.ranks
+    ranks = shard.recipe.everyone
     entries = ranks.together(lambda: live_entries(shard, model))
     shards = folder / ranks.gather(f"shards-{uuid.uuid4().hex}")[0]
 
@@ -36,6 +36,8 @@ def save(folder: Path, shard: Shard, model: Any, scheduler: Any) -> None:
             manifest.sync_folder(shards)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from None
+        if boxes := {str(index): entry.box for index, entry in enumerate(entries) if entry.box}:
+            record["boxes"] = boxes
         return {"name": f"{shards.name}/{path.name}", "ranges": ranges, **record}
 
     def stage_manifest(files: list[dict[str, Any]]) -> None:
@@ -93,11 +95,13 @@ def _own_tensors(
 
     for index, entry in enumerate(entries):
         piece = entry.piece
+        is_copy = entry.region is not None and entry.region.is_copy
         if piece is None:
-            if ranks.rank == 0 or entry.is_buffer:
+            holders = ranks if entry.region else shard.recipe.everyone
+            if (holders.rank == 0 and not is_copy) or entry.is_buffer:
                 add("weight", index, _host.view(entry.handle))
             continue
-        if ranks.rank < ranks.nshards:  # the other nodes hold copies
+        if ranks.rank < ranks.nshards and not is_copy:  # the other nodes hold copies
             for kind, values in {"weight": piece.weight(), **piece.sharded()}.items():
                 add(kind, index, values, piece.begin)
         if half_done and piece.accumulated is not None and piece.accumulated_any:

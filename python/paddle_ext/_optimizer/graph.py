@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import paddle
@@ -11,11 +12,12 @@ from paddle import static
 from paddle.base import core, unique_name
 from paddle.framework import in_pir_mode
 
-from paddle_ext import _ext_ops, _host
+from paddle_ext import _ext_ops, _host, _pir
 from paddle_ext._dispatch.static import identity
 
 from . import coalesced, state
 from .members import Groups, rate_reader
+from .part import Part
 from .ranks import Ranks
 from .settings import Settings
 
@@ -32,7 +34,10 @@ class GraphTrainer:
         groups: Groups,
         params: Sequence[Any],
         params_grads: Sequence[tuple[Any, Any]],
+        part: Part | None = None,
+        pieces: Mapping[str, Any] | None = None,
     ) -> None:
+        """In a `part` of a model, the main program has `pieces` in place of the parameters."""
         grads = _grads_by_name(params_grads)
         listed, holders = {param.name for param in params}, coalesced.find()
         params = [*params, *(param for param, _ in params_grads if param.name not in listed)]
@@ -43,7 +48,10 @@ class GraphTrainer:
             return not param.stop_gradient and (param.name in grads or may_get_one)
 
         members = tuple(groups.member(param, trained=is_trained(param)) for param in params)
-        self.recipe = state.Recipe(settings, ranks, members)
+        if pieces:
+            members = tuple(replace(m, shape=tuple(pieces[m.name].shape)) for m in members)
+        self.recipe = state.Recipe(settings, ranks, members, part)
+        self._pieces = pieces or {}
         self._params = [p for p, member in zip(params, members, strict=True) if member.trained]
         self._grads = [grads.get(param.name) for param in self._params]
         self.handles: dict[str, Any] = {}
@@ -52,9 +60,7 @@ class GraphTrainer:
     def append(self, learning_rate: Any, scale: Any, skip: Any) -> Any:
         """`scale` is None, a number or a variable. Returns the update op's outputs."""
         with _in_startup():
-            needed = [m.trained or self.recipe.ranks.size > 1 for m in self.recipe.members]
-            initial = _initial_values([member.name for member in self.recipe.members], needed)
-            tensors, init = state.create(self.recipe, initial, None)
+            tensors, init = state.create(self.recipe, self._in_the_startup_program(), None)
             self.masters = init.master_param_out
             _keep_only_tails(tensors)
             if isinstance(scale, float):
@@ -69,7 +75,8 @@ class GraphTrainer:
         with as_optimizer():
             grads = _own_persistent_grads(self._params, self._grads)
             inputs |= {"learning_rate": learning_rate, "skip_update": skip, "adopt_grad": True}
-            result = state.update(self.recipe, self._params, grads, rates, **inputs)
+            params = [self._pieces.get(param.name, param) for param in self._params]
+            result = state.update(self.recipe, params, grads, rates, **inputs)
             if not in_pir_mode():
                 coalesced.append_copies({member.name for member in self.recipe.trained})
         return result
@@ -77,6 +84,14 @@ class GraphTrainer:
     def refresh(self) -> bool:
         """A graph's parameters cannot change."""
         return False
+
+    def _in_the_startup_program(self) -> list[Any]:
+        names = [member.name for member in self.recipe.members]
+        if self._pieces:  # which are in the scope by the time that it runs
+            readers = _pir.clone([self._pieces[name].get_defining_op() for name in names], {})
+            return [op.result(0) for op in readers]
+        needed = [m.trained or self.recipe.ranks.size > 1 for m in self.recipe.members]
+        return _initial_values(names, needed)
 
 
 def parameters_in_order() -> list[Any]:

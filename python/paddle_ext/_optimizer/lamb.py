@@ -23,6 +23,7 @@ from paddle_ext._to_static import outside_graph
 from . import graph, lamb_dict, ranks, settings
 from .dygraph import DygraphTrainer
 from .members import Groups
+from .part import Part
 from .shard import Shard
 
 
@@ -146,16 +147,50 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
         if in_dynamic_mode():
             self._step(dict(params_grads))
             return []
+        self._require_unused()
+        self._settings = replace(self._settings, clip_norm=settings.clip_norm(self._grad_clip))
+        params = self._parameter_list or graph.parameters_in_order()
+        return self._append(
+            graph.GraphTrainer(self._settings, self._ranks, self._groups, params, params_grads)
+        )
+
+    def _require_unused(self) -> None:
         if self._trainer is not None:
             raise RuntimeError(
                 "this optimizer is in use already, in dygraph or in a program. Create one for each "
-                "call of minimize, after paddle.enable_static()"
+                "call of minimize or partition, after paddle.enable_static()"
             )
-        self._settings = replace(self._settings, clip_norm=settings.clip_norm(self._grad_clip))
-        params = self._parameter_list or graph.parameters_in_order()
-        trainer = graph.GraphTrainer(
-            self._settings, self._ranks, self._groups, params, params_grads
+
+    def _require_partitionable(self) -> None:
+        self._require_unused()
+        if not self._ranks.nshards == self._ranks.size == paddle.distributed.get_world_size():
+            raise ValueError(
+                "the mesh decides which ranks train together, so leave out the optimizer's group "
+                "and nproc_per_node"
+            )
+        if not isinstance(self._scale, (float, type(None))):
+            raise ValueError("in a partitioned program, the loss scale must be a number")
+
+    def _apply_to_part(
+        self,
+        part: Part,
+        replicas: ranks.Ranks,
+        params: Sequence[Any],
+        params_grads: Sequence[tuple[Any, Any]],
+        pieces: Mapping[str, Any],
+    ) -> None:
+        """For the partitioner, whose gradients are terms of a single device's, to be summed."""
+        self._ranks = replicas
+        self._settings = replace(
+            self._settings,
+            clip_norm=settings.clip_norm(self._grad_clip),
+            clip_after_allreduce=True,
+            is_grad_scaled_by_nranks=True,
         )
+        fixed = (self._settings, replicas, self._groups)
+        self._append(graph.GraphTrainer(*fixed, params, params_grads, part, pieces))
+
+    def _append(self, trainer: graph.GraphTrainer) -> list[Any]:
         self.helper = LayerHelper(type(self).__name__)
         # The rate's dtype, which would otherwise follow the first parameter's or the loss's.
         self._dtype = core.DataType.FLOAT32 if in_pir_mode() else core.VarDesc.VarType.FP32
@@ -184,6 +219,7 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's share of the state, under the keys of `paddle.optimizer.Lamb`."""
+        self._refuse_pieces("state_dict")
         if self._ranks.nshards > 1:
             warnings.warn(
                 f"this state_dict holds one of {self._ranks.nshards} shards. To resume, keep every "
@@ -195,6 +231,7 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes this rank's `state_dict`, or a whole one: a single process's or a stock Lamb's."""
+        self._refuse_pieces("set_state_dict")
         with _host.editing():
             shard = self._shard(refresh=True)
             try:
@@ -255,6 +292,13 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
         if refresh:
             trainer.refresh()
         return Shard(trainer.recipe, trainer.handles)
+
+    def _refuse_pieces(self, method: str) -> None:
+        if (part := self._started().recipe.part) and part.group_id is not None:
+            raise RuntimeError(
+                f"{method} cannot describe the pieces of partitioned parameters; "
+                "use optimizer.save and optimizer.load"
+            )
 
     def _scheduler(self) -> LRScheduler | None:
         return self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None

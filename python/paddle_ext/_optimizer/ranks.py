@@ -40,9 +40,20 @@ class Ranks:
         data = json.dumps(value).encode()
         if self.size == 1:
             return [json.loads(data)]
-        words = int(self._all_gather(np.array([len(data)])).max()) // 4 + 1
-        parts = self._all_gather(np.frombuffer(data.ljust(4 * words), np.int32))
-        return [json.loads(part.tobytes()) for part in parts]
+        longest = int(self._all_gather(np.array([len(data)])).max())
+        return [json.loads(part) for part in self.gather_bytes(data, longest)]
+
+    def gather_bytes(self, data: bytes, longest: int) -> list[bytes]:
+        """Every rank's `data`, padded with spaces."""
+        return [part.tobytes() for part in self._all_gather(_words(data, longest))]
+
+    def from_first(self, values: Array) -> Array:
+        """The first rank's `values`, bit for bit. All have the same shape and dtype."""
+        if self.size == 1:
+            return values
+        words = _words(values.tobytes(), values.nbytes)
+        words = self._sum(np.zeros_like(words) if self.rank else words)
+        return np.frombuffer(words.tobytes(), values.dtype, values.size).reshape(values.shape)
 
     def together(self, action: Callable[[], _T]) -> _T:
         """Runs `action` on every rank. If it raises on any, it raises on all, so none waits."""
@@ -63,13 +74,16 @@ class Ranks:
     def sum_over_shards(self, values: Array) -> Array:
         if self.nshards == 1:
             return values
-        with _dygraph():
-            tensor = paddle.to_tensor(values if self.rank < self.nshards else np.zeros_like(values))
+        return self._sum(values if self.rank < self.nshards else np.zeros_like(values))
+
+    def _sum(self, values: Array) -> Array:
+        with dygraph():
+            tensor = paddle.to_tensor(values)
             return _read(_ext_ops.all_reduce_(tensor, "sum", self.ring_ids[0], self.size))
 
     def _all_gather(self, values: Array) -> Array:
         """A row for each rank."""
-        with _dygraph():
+        with dygraph():
             row = paddle.to_tensor(values[None])
             return _read(_ext_ops.all_gather(row, 0, self.ring_ids[0], self.size))
 
@@ -100,13 +114,17 @@ def connect(group: Any, nproc_per_node: Any, hierarchical: bool) -> Ranks:
     return Ranks(world.rank, size, per_node, tuple(ring_ids))
 
 
+def _words(data: bytes, longest: int) -> Array:
+    return np.frombuffer(data.ljust(4 * (longest // 4 + 1)), np.int32)
+
+
 def _read(result: Any) -> Array:
     _native.finish_collectives(_devices.gpu_of(result.place))
     return np.asarray(result)
 
 
 @contextmanager
-def _dygraph() -> Iterator[None]:
+def dygraph() -> Iterator[None]:
     """Ops run at once only in dygraph."""
     if paddle.in_dynamic_mode():
         yield

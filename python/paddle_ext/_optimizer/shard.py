@@ -60,12 +60,19 @@ class Shard:
             "accumulated_steps": arrays["acc_step"].item() % steps if steps > 1 else 0,
             "gradient_accumulation_steps": steps,
             "loss_scale": arrays["global_scale"].item(),
-            "nranks": self.recipe.ranks.size,
+            "nranks": self.recipe.everyone.size,
+            **({"partition": self.recipe.part.layout} if self.recipe.part else {}),
         }
 
     def check_counters(self, saved: Mapping[str, Any]) -> None:
         """Half-done sums belong to one rank each and to one cycle length, and cannot be moved."""
         done, now = saved["accumulated_steps"], self.counters()
+        if done and saved.get("partition") != now.get("partition"):
+            raise ValueError(
+                f"it was saved {done} steps into a gradient accumulation, which cannot be carried "
+                "to another mesh or sharding. Finish the accumulation as it was saved, and "
+                "save again"
+            )
         for key in ("nranks", "gradient_accumulation_steps"):
             if done and saved[key] != now[key]:
                 raise ValueError(

@@ -10,8 +10,10 @@ from typing import Any
 import paddle
 
 from paddle_ext import _ext_ops
+from paddle_ext._groups import ALONE
 
 from .members import Member
+from .part import Part
 from .ranks import Ranks
 from .settings import Settings
 
@@ -26,6 +28,20 @@ class Recipe:
     settings: Settings
     ranks: Ranks
     members: tuple[Member, ...]
+    part: Part | None = None
+
+    @property
+    def everyone(self) -> Ranks:
+        """The ranks that hold the whole model between them."""
+        return self.part.everyone if self.part else self.ranks
+
+    @cached_property
+    def ring_ids(self) -> tuple[int, ...]:
+        if self.part is None or self.part.group_id is None:
+            return self.ranks.ring_ids
+        regions, (replicas,) = self.part.regions, self.ranks.ring_ids
+        copies = [i for i, member in enumerate(self.trained) if regions[member.name].is_copy]
+        return (replicas, replicas, ALONE, self.part.group_id, *copies)
 
     @cached_property
     def trained(self) -> list[Member]:
@@ -114,7 +130,7 @@ def update(
         epsilon=settings.epsilon,
         max_global_grad_norm=settings.clip_norm or -1.0,
         clip_after_allreduce=settings.clip_after_allreduce,
-        ring_ids=ranks.ring_ids,
+        ring_ids=recipe.ring_ids,
         acc_steps=settings.gradient_accumulation_steps,
         use_master_param_norm=settings.use_master_param_norm,
         use_master_acc_grad=settings.use_master_acc_grad,

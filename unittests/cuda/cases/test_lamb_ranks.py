@@ -103,6 +103,42 @@ def test_each_rank_can_clip_its_own_scaled_gradient(on_ranks):
     on_ranks(2, scaled_and_clipped_first)
 
 
+def partitioned(rank, replicas):
+    """Two parts hold uneven pieces of all parameters but two, which both hold whole."""
+    part, replica = divmod(rank.index, replicas)
+    world = rank.group(range(part * replicas, (part + 1) * replicas)) if replicas > 1 else None
+    topology = (world, world, None, rank.group(range(replica, rank.count, replicas)))
+    random, whole = np.random.default_rng(0), (2, 3)
+
+    def pieces(arrays):
+        return [a if i in whole else np.split(a, [a.size // 3])[part] for i, a in enumerate(arrays)]
+
+    weights = [random.standard_normal(size).astype("f") for size in SIZES]
+    place = {"nranks": replicas, "nshards": replicas, "shard": replica, "copies": whole * part}
+    lamb = Optimizer(
+        rank.device, pieces(weights), unit=8, partitioned=True, max_grad_norm=1, **place
+    )
+    expected = reference.Lamb(weights, clip=1)
+    for _ in range(2):
+        grads = [[random.standard_normal(size) for size in SIZES] for _ in range(replicas)]
+        assert not lamb.step(pieces(grads[replica]), *topology)
+        expected.step(mean(grads))
+    assert lamb["grad_norm"] == pytest.approx(reference.global_norm(mean(grads)), 1e-6)
+    for actual, wanted in zip(lamb.weights(), pieces(expected.weights), strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=1.5e-6)
+    assert len(set(rank.exchange(b"".join(bytes(lamb.weights()[i]) for i in whole)))) == 1
+
+    before, own = lamb.snapshot(), pieces(grads[replica])
+    own[1][0] = np.inf if rank.index == 0 else 0
+    assert lamb.step(own, *topology)
+    assert lamb.snapshot() == before
+
+
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.large)])
+def test_norms_and_overflows_span_the_parts_of_a_model(on_ranks, replicas):
+    on_ranks(2 * replicas, partitioned, replicas)
+
+
 def missing_and_overflowing(rank):
     run = Run(rank, max_grad_norm=1)
     run.train(1)

@@ -63,6 +63,7 @@ lamb::Param ParamOf(const py::handle& fields) {
   READ(fields, param, elements);
   READ(fields, param, rate);
   READ(fields, param, decay);
+  READ(fields, param, copy);
   return param;
 }
 
@@ -76,6 +77,7 @@ Optimizer* MakeOptimizer(const py::dict& fields, const py::list& groups, const p
   problem.stop_update = &optimizer->stop_update;
   READ(fields, problem, nranks);
   READ(fields, problem, nshards);
+  READ(fields, problem, partitioned);
   READ(fields, problem, beta1_pow);
   READ(fields, problem, beta2_pow);
   READ(fields, problem, shared_beta_pow);
@@ -104,10 +106,10 @@ void BindLamb(const py::module_& module) {
              for (lamb::Param& param : self.problem.params) param.grad = At(grads.at(param.index));
            })
       .def("step", [](Optimizer& self, const PySpan& workspace, Address stream, GpuGroup* world,
-                      GpuGroup* shards, GpuGroup* replicas) {
+                      GpuGroup* shards, GpuGroup* replicas, GpuGroup* parts) {
         const auto backend =
             gpu::MakeLambBackend(self.problem, SpanOf(workspace), &self.alarm, StreamAt(stream));
-        lamb::Step(self.problem, backend.get(), {world, shards, replicas});
+        lamb::Step(self.problem, backend.get(), {world, shards, replicas, parts});
         return !self.stop_update;
       });
 }

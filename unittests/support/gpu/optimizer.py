@@ -18,6 +18,8 @@ OPTIONS = {
     "shared_beta_pow": False,
     "nranks": 1,
     "nshards": 1,
+    "partitioned": False,
+    "copies": (),
 }
 
 
@@ -96,6 +98,7 @@ class Optimizer:
                 "elements": (begin, begin + size),
                 "rate": rates[i] if rates else 1,
                 "decay": decays[i] if decays else 0.01,
+                "copy": i in options["copies"],
             }
             for group in self.groups
             for i, (begin, size) in group.places.items()
@@ -122,9 +125,10 @@ class Optimizer:
                 addresses[i] = home.write(reference.stored(grad, home.dtype)).address
         self.native.set_grads(addresses)
 
-    def launch(self, world=None, shards=None, replicas=None):
+    def launch(self, world=None, shards=None, replicas=None, parts=None):
         """Returns whether this call was the last of an accumulation."""
-        return self.native.step(self.workspace.span, self.device.stream, world, shards, replicas)
+        topology = (world, shards, replicas, parts)
+        return self.native.step(self.workspace.span, self.device.stream, *topology)
 
     def step(self, grads, *topology):
         """Returns found_inf."""

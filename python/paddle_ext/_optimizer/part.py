@@ -1,0 +1,27 @@
+"""The part of a partitioned model that a rank trains."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .ranks import Ranks
+
+Box = tuple[tuple[int, int], ...]  # the start and the end in each dimension
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where this rank's piece lies in a tensor."""
+
+    whole: tuple[int, ...]
+    box: Box
+    is_copy: bool  # an earlier part holds the same piece
+
+
+@dataclass(frozen=True)
+class Part:
+    everyone: Ranks  # of all parts; the optimizer's own ranks are the replicas of this one
+    group_id: int | None  # has one rank from each part; None if there is only one
+    regions: Mapping[str, Region]  # by name in the scope
+    layout: str  # equal for two jobs that cut a model alike
