@@ -103,7 +103,10 @@
     clip_after_allreduce : Whether to clip the reduced gradient, or each rank's own.
     ring_ids : Ids of process groups. The first has all ranks. To shard within nodes, the second is
       this rank's node (-1 if it is alone there), and the third, for a hierarchical reduction, is
-      the ranks with the same place in their nodes.
+      the ranks with the same place in their nodes. If the parameters are pieces of larger ones,
+      "all ranks" are the replicas of these pieces. A fourth group then has one rank from each part
+      of the model, and norms span it. After it come the indices of the parameters whose gradient
+      an earlier rank of that group holds too.
     acc_steps : How many calls' gradients are summed for each update.
     use_master_param_norm : Whether a half parameter's norm is its master's or its own.
     use_master_acc_grad : Whether `fp16_acc_fused_grad` is float32, or half like the gradients.
@@ -253,6 +256,7 @@
     devices : cpu, gpu
   optional : scale, bias
   backward : layer_norm_grad
+  sharding : x(*rows:begin_norm_axis, *_) -> out(*rows, *_)
 
 - backward_op : layer_norm_grad
   forward : layer_norm (Tensor x, Tensor scale, Tensor bias, double epsilon, int begin_norm_axis)
@@ -276,6 +280,8 @@
     devices : cpu, gpu
   optional : scale, bias, x_grad, scale_grad, bias_grad
   no_need_buffer : bias
+  sharding : x(*rows:begin_norm_axis, *_), out_grad(*rows, *_)
+    -> x_grad(*rows, *_), scale_grad(*_), bias_grad(*_); sum(rows)
 
 - op : rms_norm
   doc : |
@@ -304,6 +310,7 @@
     devices : cpu, gpu
   optional : scale
   backward : rms_norm_grad
+  sharding : x(*rows:begin_norm_axis, *_) -> out(*rows, *_)
 
 - backward_op : rms_norm_grad
   forward : rms_norm (Tensor x, Tensor scale, double epsilon, int begin_norm_axis) -> Tensor(out)
@@ -324,6 +331,8 @@
     dtypes : float32, float64, float16, bfloat16
     devices : cpu, gpu
   optional : scale, x_grad, scale_grad
+  sharding : x(*rows:begin_norm_axis, *_), out_grad(*rows, *_)
+    -> x_grad(*rows, *_), scale_grad(*_); sum(rows)
 
 # The collectives, which paddle_ext.collectives documents. `group_id` is the id of a process group
 # of `nranks` ranks. They have side effects: a rank that pruned one would leave its peers waiting.

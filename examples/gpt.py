@@ -6,6 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from paddle_ext import sharding
+
 
 class Block(nn.Layer):  # type: ignore[misc]
     def __init__(self, width: int, heads: int) -> None:
@@ -46,3 +48,12 @@ class GPT(nn.Layer):  # type: ignore[misc]
         for block in self.blocks:
             x = block(x, mask)
         return self.head(self.norm(x))
+
+
+def mark_for_tensor_parallelism(model: GPT, axis: str = "mp") -> None:
+    """As in Megatron: of each pair of linear layers, one by columns and the next by rows."""
+    for block in model.blocks:
+        for linear in (block.query, block.key, block.value, block.mlp[1]):
+            sharding.constrain(linear.weight, (None, axis))
+        for linear in (block.project, block.mlp[3]):
+            sharding.constrain(linear.weight, (axis, None))

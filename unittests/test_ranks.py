@@ -11,12 +11,12 @@ from support.modes import Run, assert_close, cpu_only, mixed, randoms
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_training(ranks, tmp_path):
-    files = ["training.py", "checkpoints.py", "partitioned_norms.py"]
+    files = ["training.py", "checkpoints.py", "partitioned_norms.py", *["mesh.py"] * (ranks == 2)]
     assert_passed(*run_on_ranks(ranks, tmp_path, *files))
 
 
 def test_two_nodes_of_two_ranks(tmp_path):
-    assert_passed(*run_on_ranks(4, tmp_path, "nodes.py"))
+    assert_passed(*run_on_ranks(4, tmp_path, "nodes.py", "mesh.py"))
 
 
 @cpu_only("on a GPU, a killed peer looks like a late one")

@@ -40,13 +40,14 @@ __all__ = [
     "load_ops",
     "passes",
     "rms_norm",
+    "sharding",
     "testing",
     "to_static",
 ]
 
 # What rewrites graphs is imported at its first use.
 if _TYPE_CHECKING:
-    from paddle_ext import passes, testing
+    from paddle_ext import passes, sharding, testing
     from paddle_ext.passes.static_function import to_static
 else:
 

@@ -1,0 +1,123 @@
+"""The user's marks: how `constrain` records one, and what it means on a mesh."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.base import core
+
+from paddle_ext import _pir
+from paddle_ext._to_static import as_op
+
+from .mesh import Axes, Mesh, Shape, Sharding, axes_of
+
+ATTRIBUTE = "paddle_ext_sharding"
+SOURCES = ("data", "feed", "builtin.parameter")
+
+
+@as_op
+def constrain(x: paddle.Tensor, spec: Sequence[Any]) -> paddle.Tensor:
+    """Marks how `partition` must spread `x` over the mesh, and returns a tensor of the same value.
+
+    `spec` has, for each dimension, None, a mesh axis or a tuple of axes, major first. Or it has a
+    `Shard` or `Replicate` placement for each axis of the mesh.
+
+    The first mark on a parameter or a feed says how it is stored, and returns `x` itself. Without
+    `partition`, and in dygraph, a mark changes nothing.
+    """
+    _pir.require_paddle_3("constrain")
+    if isinstance(x, core.eager.Tensor):
+        _encode(spec, f"'{x.name}'", len(x.shape))
+        return x
+    if not isinstance(x, paddle.pir.Value) or not x.is_dense_tensor_type():
+        raise TypeError(f"x must be a dense tensor of dygraph or PIR, got a {type(x).__name__}")
+    text = _encode(spec, describe(x), len(x.shape))
+    op, result = _pir.producer(x), x
+    if op is None or _pir.kind(op) not in SOURCES or op.has_attr(ATTRIBUTE):
+        result = paddle.assign(x)
+    result.get_defining_op().set_str_attr(ATTRIBUTE, text)
+    return result
+
+
+def describe(value: _pir.Value) -> str:
+    """A name for errors. Most values of a graph have none of their own."""
+    if (op := _pir.producer(value)) is None:
+        return f"the block argument of shape {list(value.shape)}"
+    if _pir.kind(op) in SOURCES:
+        return f"'{value.name}'"
+    if op.has_attr(ATTRIBUTE):
+        return describe(op.operand_source(0))
+    return f"the result of {_pir.kind(op)}, of shape {list(value.shape)},"
+
+
+def resolve(op: _pir.Operation, shape: Shape, mesh: Mesh) -> tuple[Sharding, str]:
+    """The mark on the result of `op`, and a note if the mesh is too large to honour all of it."""
+    mark = json.loads(op.str_attr(ATTRIBUTE))
+    dimensions = mark.get("dimensions")
+    if dimensions is None:
+        if len(mark["placements"]) != len(mesh.sizes):
+            raise ValueError(
+                f"{describe(op.result(0))} has {len(mark['placements'])} placements, "
+                f"but the mesh ({mesh}) needs one for each of its {len(mesh.sizes)} axes"
+            )
+        cuts = list(zip(mesh.sizes, mark["placements"], strict=True))
+        dimensions = [[axis for axis, cut in cuts if cut == dim] for dim in range(len(shape))]
+    for axis in axes_of(dimensions):
+        if axis not in mesh.sizes:
+            raise ValueError(
+                f"{describe(op.result(0))} is marked with the unknown axis '{axis}'; "
+                f"the mesh has {mesh}"
+            )
+    sharding, note = [], ""
+    for dim, (size, marked) in enumerate(zip(shape, dimensions, strict=True)):
+        axes: Axes = tuple(axis for axis in marked if mesh.sizes[axis] > 1)
+        while axes and 0 <= size < mesh.count(axes):  # Paddle's kernels mishandle empty tensors
+            note = (
+                f"{describe(op.result(0))} is repeated along '{axes[-1]}': "
+                f"dimension {dim} has only {size} elements"
+            )
+            axes = axes[:-1]
+        sharding.append(axes)
+    return tuple(sharding), note
+
+
+def _encode(spec: Any, name: str, ndim: int) -> str:
+    if not isinstance(spec, (tuple, list)):
+        raise TypeError(f"{name} needs a tuple as its spec, such as ('dp', None), got {spec!r}")
+    if any(isinstance(entry, dist.Placement) for entry in spec):
+        return json.dumps({"placements": [_cut_dimension(entry, name, ndim) for entry in spec]})
+    if len(spec) != ndim:
+        raise ValueError(
+            f"{name} has rank {ndim}, but its spec {tuple(spec)} has {len(spec)} entries; "
+            "give one for each dimension"
+        )
+    dimensions = [_axes(entry, name) for entry in spec]
+    used = axes_of(dimensions)
+    for axis in used:
+        if used.count(axis) > 1:
+            raise ValueError(f"{name} has the axis '{axis}' repeated in its spec {tuple(spec)}")
+    return json.dumps({"dimensions": dimensions})
+
+
+def _axes(entry: Any, name: str) -> Axes:
+    axes = () if entry is None else (entry,) if isinstance(entry, str) else entry
+    if not isinstance(axes, (tuple, list)) or not all(isinstance(axis, str) for axis in axes):
+        raise TypeError(
+            f"{name} has {entry!r} in its spec; expected None, an axis's name or a tuple of names"
+        )
+    return tuple(axes)
+
+
+def _cut_dimension(placement: Any, name: str, ndim: int) -> int | None:
+    if isinstance(placement, dist.Replicate):
+        return None
+    if not isinstance(placement, dist.Shard):
+        raise TypeError(f"{name} has {placement!r} among its placements; use Shard and Replicate")
+    dim: int = placement.get_dim()
+    if not -ndim <= dim < ndim:
+        raise ValueError(f"{name} has rank {ndim}, so it cannot be placed as Shard({dim})")
+    return dim % ndim

@@ -1,0 +1,213 @@
+"""Partitioned programs on two or four ranks, against the same program in a single process."""
+
+import functools
+import itertools
+import json
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed import ProcessMesh
+from support.partitioned import Feeds, executor, gpt, gpt_batch, gpt_loss, mesh_of, new_program
+from support.ranks import RANK, SIZE, assert_ranks_agree
+
+import paddle_ext
+from paddle_ext import _host, passes, sharding
+
+MESH = mesh_of(dp=SIZE // 2, mp=2)
+OTHER_MESH = ProcessMesh(np.arange(SIZE)[::-1].reshape(2, -1), dim_names=["dp", "mp"])
+BATCH = 5  # like the vocabulary, it divides by neither 2 nor 4
+
+
+def lamb(model, kind=paddle_ext.DistributedFusedLamb, **options):
+    rate = paddle.optimizer.lr.ExponentialDecay(0.02, 0.8)
+    clip = paddle.nn.ClipGradByGlobalNorm(0.5)
+    # An epsilon near the gradients' size lets a wrongly scaled gradient show.
+    return kind(rate, epsilon=0.01, parameters=model.parameters(), grad_clip=clip, **options)
+
+
+def stock_lamb(model):
+    return lamb(model, paddle.optimizer.Lamb, always_adapt=True)
+
+
+def adamw(model):
+    return lamb(model, paddle.optimizer.AdamW)
+
+
+def megatron(model):
+    gpt["mark_for_tensor_parallelism"](model)
+    sharding.constrain(model.embed.weight, ("mp", None))
+    sharding.constrain(model.head.weight, (None, "mp"))
+    model.blocks[0].key.weight.stop_gradient = True
+
+
+def fully_sharded(model):
+    for param in model.parameters():
+        sharding.constrain(param, ("dp", "mp") if param.ndim == 2 else [("mp", "dp")])
+    model.blocks[0].key.weight.stop_gradient = True
+
+
+class Trainer:
+    """Without a mesh, the program runs as it is."""
+
+    def __init__(self, programs, mesh, mark=megatron, optimizer=lamb, seed=1, fuse=False):
+        self.model, self.loss = gpt_loss(layers=1, batch=BATCH, mark=mark)
+        self.optimizer, self.executor, self.program = optimizer(self.model), executor(), programs[0]
+        if fuse:
+            assert len(passes.fuse_norms(self.program).fused) == 3
+        self.plan = mesh and sharding.partition(
+            self.program, mesh, [self.loss], programs[1], self.optimizer
+        )
+        paddle.seed(seed)
+        if self.plan:
+            self.plan.initialize(self.executor)
+        else:
+            self.optimizer.minimize(self.loss)
+            self.executor.run(programs[1])
+
+    def train(self, steps):
+        losses = []
+        for step in steps:
+            feed = gpt_batch(step, BATCH)
+            if self.plan:
+                losses += self.plan.run(self.executor, feed)
+            else:
+                losses += self.executor.run(self.program, feed, [self.loss])
+            self.optimizer._learning_rate.step()
+        return losses
+
+    def weights(self):
+        read = self.plan.state_dict().get if self.plan else _host.view
+        return np.concatenate([read(param.name).ravel() for param in self.model.parameters()])
+
+
+@functools.cache
+def alone(optimizer=stock_lamb):
+    """The first weights, four losses and the last weights."""
+    with new_program() as programs:
+        trainer = Trainer(programs, None, optimizer=optimizer)
+        return trainer.weights(), trainer.train(range(4)), trainer.weights()
+
+
+def assert_agreed(arrays):
+    with paddle.base.dygraph.guard():
+        assert_ranks_agree(arrays)
+
+
+def assert_finishes(trainer, first_step=0, optimizer=stock_lamb):
+    _, losses, weights = alone(optimizer)
+    np.testing.assert_allclose(trainer.train(range(first_step, 4)), losses[first_step:], rtol=1e-5)
+    np.testing.assert_allclose(trainer.weights(), weights, atol=1e-5)
+    assert_agreed([trainer.weights()])
+
+
+def test_gpt_trains_as_one_process_does_and_resumes_on_another_mesh(folder):
+    with new_program() as programs:
+        trainer = Trainer(programs, MESH, seed=1 + RANK)
+        np.testing.assert_array_equal(trainer.weights(), alone()[0])
+        assert _host.view(trainer.model.blocks[0].query.weight.name).shape == (8, 4)
+        assert _host.view(trainer.model.embed.weight.name).shape == (6 - RANK % 2, 8)
+        trainer.train(range(2))
+        trainer.optimizer.save(folder, trainer.model)
+        assert_finishes(trainer, 2)
+        with pytest.raises(RuntimeError, match=r"use optimizer\.save"):
+            trainer.optimizer.state_dict()
+    assert json.loads((folder / "manifest.json").read_text())["format"].endswith("partitioned")
+
+    with new_program() as programs:
+        trainer = Trainer(programs, OTHER_MESH, fully_sharded, seed=9)
+        trainer.optimizer.load(folder, trainer.model)
+        assert_finishes(trainer, 2)
+
+
+def test_checkpoints_pass_between_a_mesh_and_plain_data_parallelism(folder):
+    for step, mesh in enumerate([None, MESH, None]):
+        with new_program() as programs:
+            trainer = Trainer(programs, mesh, seed=1 + step)
+            if step:
+                trainer.optimizer.load(folder)
+            trainer.train([step])
+            trainer.optimizer.save(folder)
+            if step == 2:
+                assert_finishes(trainer, 3)
+
+
+def test_fused_norms_before_and_recompute_after():
+    with new_program() as programs:
+        trainer = Trainer(programs, MESH, fuse=True)
+        assert "replicated" not in str(trainer.plan)
+        assert [
+            layer.recomputed for layer in passes.recompute_layers(trainer.plan.program).layers
+        ] == [True]
+        assert_finishes(trainer)
+
+
+@pytest.mark.parametrize("optimizer", [adamw, stock_lamb])
+def test_paddles_own_optimizers(optimizer):
+    with new_program() as programs:
+        assert_finishes(Trainer(programs, MESH, optimizer=optimizer), optimizer=optimizer)
+
+
+def test_half_done_accumulation_resumes_only_on_the_same_mesh(folder):
+    accumulating = functools.partial(lamb, gradient_accumulation_steps=2)
+    with new_program() as programs:
+        trainer = Trainer(programs, MESH, optimizer=accumulating)
+        trainer.train([0])
+        trainer.optimizer.save(folder)
+        trainer.train([1])
+        expected = trainer.weights()
+        assert np.abs(expected - alone()[0]).max() > 1e-3
+        trainer.plan.initialize(trainer.executor)
+        trainer.optimizer.load(folder)
+        trainer.train([1])
+        np.testing.assert_array_equal(trainer.weights(), expected)
+    with new_program() as programs, pytest.raises(ValueError, match="another mesh"):
+        Trainer(programs, OTHER_MESH, optimizer=accumulating).optimizer.load(folder)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool"])
+def test_every_reshard_of_uneven_pieces(dtype):
+    specs = [(None, None), ("mp", None), ("dp", "mp"), ("mp", "dp"), (None, ("mp", "dp"))]
+    with new_program() as (program, _):
+        feeds, pairs = Feeds(), list(itertools.permutations(specs, 2))
+        fetches = [sharding.constrain(feeds.add([5, 7], a, dtype), b) for a, b in pairs]
+        feeds.update({name: (values > 0).astype(dtype) for name, values in feeds.items()})
+        results = sharding.partition(program, MESH, fetches).run(executor(), feeds)
+    for result, fed in zip(results, feeds.values(), strict=True):
+        np.testing.assert_array_equal(result, fed, strict=True)
+
+
+def test_reduce_scatter_and_max_of_uneven_pieces():
+    with new_program() as (program, _):
+        feeds = Feeds()
+        x, y = feeds.add([5, 7], (None, ("dp", "mp"))), feeds.add([7, 5])
+        fetches = [sharding.constrain(x @ y, (("mp", "dp"), None)), x.max(1)]
+        plan = sharding.partition(program, MESH, fetches)
+        product, largest = plan.run(executor(), feeds)
+    assert [call.kind for call in plan.collectives] == ["reduce_scatter", "all_reduce"]
+    np.testing.assert_allclose(product, feeds["x0"] @ feeds["x1"])
+    np.testing.assert_array_equal(largest, feeds["x0"].max(1))
+
+
+def test_random_ops_agree_across_replicas_whatever_their_seeds():
+    with new_program() as (program, _):
+        x = sharding.constrain(paddle.static.data("x", [-1, 64]), ("dp", None))
+        plan = sharding.partition(
+            program, MESH, [paddle.nn.functional.dropout(x), paddle.rand([4])]
+        )
+        runs = []
+        for seed in (RANK, None, RANK):
+            if seed is not None:
+                paddle.seed(seed)
+            runs.append(plan.run(executor(), {"x": np.ones([2, 64], "f")}))
+            assert_agreed(runs[-1])
+    first, second, again = (run[0] for run in runs)
+    assert set(first.flat) == {0, 2}
+    assert (first[0] != first[1]).any()
+    assert (first != second).any()
+    np.testing.assert_array_equal(first, again)
+
+
+def test_a_mesh_of_another_size_is_refused():
+    with new_program() as (program, _), pytest.raises(ValueError, match=f"'x0'.*size is {SIZE}"):
+        sharding.partition(program, mesh_of(dp=3), [Feeds().add([6], ("dp",)) * 2])
