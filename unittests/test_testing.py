@@ -91,8 +91,18 @@ def test_op_that_remembers_its_batch_size_fails_once_loaded(plugin):
         check_op(plugin.twice, lambda x, _: np.concatenate([x, x]), X, "batch", skip=["to_static"])
 
 
-def test_double_backward_is_checked_where_there_is_one():
-    assert "second_gradients" in check_op(paddle.square, np.square, X, skip=FAST)
+def test_double_backward_is_checked_where_there_is_one(plugin):
+    done = check_op(plugin.exp_times, lambda x, y: np.exp(x) * y, X, Y, skip=FAST)
+    assert "second_gradients" in done
+
+
+def test_gradient_that_is_wrong_only_when_another_is_unwanted_is_found(plugin):
+    def op(x, y):
+        doubled = 2 * x - x.detach() if y.stop_gradient and not x.stop_gradient else x
+        return plugin.scaled_product(doubled, y)
+
+    with pytest.raises(AssertionError, match="in dygraph: the gradient for x alone differs"):
+        check_op(op, product, X, Y, skip=["pir", "old_ir", "translated", *FAST])
 
 
 def test_wrong_second_gradient_is_found():

@@ -98,11 +98,20 @@ def test_second_package_with_the_same_ops_is_refused(user):
     assert re.search(r"ImportError: cannot load twin: .* already exists.* than 'other'", output)
 
 
+RELOAD = """
+import importlib, subprocess, other_ops
+importlib.reload(other_ops)
+subprocess.run({!r}, shell=True, check=True)
+importlib.reload(other_ops)
+"""
+
+
 def test_edit_and_reinstall_recompiles_one_kernel_and_forgets_a_deleted_file(user):
     ops = user.home / "other_ops" / "src" / "other_ops" / "ops"
     install = "pip install --no-build-isolation --no-index ./other_ops"
     (ops / "broken.cc").write_text('#include "missing.h"\n')
-    user.shell(install)
+    # That leaves the installed package alone, and the file in any folder that setuptools keeps.
+    user.shell("pip wheel --no-build-isolation --no-index ./other_ops")
     failure = user.shell("paddle-ext build other_ops", 1)
     assert f"{ops}/broken.cc:1:10: fatal error" in failure
     assert "Traceback" not in failure
@@ -110,8 +119,8 @@ def test_edit_and_reinstall_recompiles_one_kernel_and_forgets_a_deleted_file(use
     (ops / "broken.cc").unlink()
     for kernel in ops.glob("scaled_tanh.c[cu]"):
         kernel.write_text(kernel.read_text().replace("scale * std::tanh", "scale + std::tanh"))
-    user.shell(install)
-    output = user.python(
+    assert "Start Python again" in (first := user.python(RELOAD.format(install), 1))
+    assert compiled(first) == ["scaled_tanh.cc"]
+    user.python(
         "import paddle, other_ops; assert other_ops.scaled_tanh(paddle.zeros([]), 3).item() == 3"
     )
-    assert compiled(output) == ["scaled_tanh.cc"]

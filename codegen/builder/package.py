@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,7 +108,7 @@ def _build(
     package: Package, files: dict[Path, bytes], paddle: Paddle, runtime: Path, target: Path
 ) -> None:
     cache.announce(f"compiling {package.name} for Paddle {paddle.version}")
-    identity = cache.tree_identity(paddle, runtime, package.prefix)
+    identity = cache.tree_identity(paddle, runtime, package.prefix, os.environ.get("CUDACXX"))
     work = cache.cache_root() / f"{package.name}-work-{identity}"
     source = work / "source"
 

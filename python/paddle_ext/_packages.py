@@ -18,10 +18,16 @@ def load_ops(package: str) -> None:
     name, parent = f"{package}._ops", sys.modules.get(package)
     if parent is None or not hasattr(parent, "__path__"):
         raise ValueError(f"load_ops takes the name of an imported package, got {package!r}")
-    if name in sys.modules:  # Paddle cannot forget an op, so a reload keeps the old ones
-        return
     found = find_package(Path(parent.__path__[0]))
-    spec = importlib.util.spec_from_file_location(name, ensure_package_built(found))
+    built = ensure_package_built(found)
+    if (loaded := sys.modules.get(name)) is not None:
+        if loaded.__file__ != str(built):
+            raise ImportError(
+                f"the ops of {package} have changed, but Paddle cannot unload the old ones. "
+                "Start Python again."
+            )
+        return
+    spec = importlib.util.spec_from_file_location(name, built)
     assert spec is not None and spec.loader is not None  # noqa: PT018
     module = importlib.util.module_from_spec(spec)
     try:

@@ -78,13 +78,21 @@ def check_op(
     programs = [mode for mode in modes if mode not in ("dygraph", "to_static")]
     run("values", modes, partial(check_values, case, tolerance=tolerance))
     run("unknown_dims", programs[:2], partial(check_unknown_dims, case, tolerance=tolerance))
-    if "gradients" not in skip and (gradients := Gradients(case)).exist(order=1):
+    if "gradients" not in skip and (gradients := _find_gradients(name, case)).exist(order=1):
         run("gradients", modes, partial(gradients.check, order=1, tolerance=tolerance))
         if "second_gradients" not in skip and gradients.exist(order=2):
             twice = [mode for mode in modes if mode != "to_static"]  # which Paddle cannot do
             run("second_gradients", twice, partial(gradients.check, order=2, tolerance=tolerance))
     run("save", ["a new process"], lambda _: check_saved(case, batch, tolerance))
     return tuple(check for check in CHECKS if check in done)
+
+
+def _find_gradients(name: str, case: Case) -> Gradients:
+    try:
+        return Gradients(case)
+    except Exception as failure:
+        fault = f"in dygraph: {type(failure).__name__}: {failure}"
+        raise AssertionError(f"{name} fails the check of gradients\n  {fault}") from failure
 
 
 def _run(headline: str, modes: list[str], body: Callable[[str], None]) -> None:

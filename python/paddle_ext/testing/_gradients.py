@@ -16,7 +16,6 @@ import paddle
 from paddle_ext._host import dtype_name
 from paddle_ext.testing._arrays import (
     Array,
-    MismatchError,
     Tolerance,
     is_float,
     largest,
@@ -67,38 +66,34 @@ class Gradients:
         if order == 1 or not self._inputs:
             return bool(self._inputs)
         try:
-            self._analytic("dygraph", order)
+            self._analytic("dygraph", order, self._inputs)
         except Exception as failure:  # autograd wraps it in a type of its own
             return "no second derivative" not in str(failure)
         return True
 
     def check(self, mode: str, order: int, tolerance: Tolerance) -> None:
-        labels = [self._case.labels[i] for i in self._inputs]
+        names = [self._case.labels[i] for i in self._inputs]
         if order == 2:
-            labels += [f"the gradient of {self._labels[i]}" for i in self._outputs]
+            names += [f"the gradient of {self._labels[i]}" for i in self._outputs]
         if order not in self._numeric:
             self._numeric[order] = self._differentiate(order)
         size = max(largest(self._case.expected[i]) for i in self._outputs)
         unit = min(_spread(widened(self._case.inputs[i])) for i in self._inputs)
         noise = _ROUNDING[order] * size / unit**order
         tolerance = replace(tolerance, least_rtol=_LEAST_RTOL[order], least_atol=noise)
-        results = self._analytic(mode, order)
-        for name, actual, (expected, known) in zip(
-            labels, results, self._numeric[order], strict=True
-        ):
-            label = f"the {'second ' * (order == 2)}gradient for {name}"
-            if actual is None and order == 1:
-                raise MismatchError(f"{label} is missing, though dygraph has it")
-            if actual is None:
-                actual, label = np.zeros_like(expected), f"{label}, which is missing,"
-            if actual.shape == expected.shape:
-                expected = np.where(known, expected, widened(actual))
-            tolerance.require_close(label, actual, expected)
+        results, kind = self._analytic(mode, order, self._inputs), "second " * (order == 2)
+        for name, actual, numeric in zip(names, results, self._numeric[order], strict=True):
+            _require(f"the {kind}gradient for {name}", actual, *numeric, tolerance)
+        if mode == "dygraph" and order == 1 and len(self._inputs) > 1:
+            # A kernel may get no output for a gradient that nobody wants.
+            for name, index, numeric in zip(names, self._inputs, self._numeric[1], strict=True):
+                (actual,) = self._analytic(mode, order, [index])
+                _require(f"the gradient for {name} alone", actual, *numeric, tolerance)
 
     def _random_like(self, tensor: Any) -> Array:
         return narrowed(self._random.standard_normal(tensor.shape), dtype_name(tensor.dtype))
 
-    def _analytic(self, mode: str, order: int) -> list[Array | None]:
+    def _analytic(self, mode: str, order: int, wanted: list[int]) -> list[Array | None]:
         case, session = self._case, Session("dygraph" if mode == "to_static" else mode)
         feed: dict[str, Array] = {}
 
@@ -107,14 +102,17 @@ class Gradients:
             return session.input(name, array, stop_gradient=not differentiable)
 
         with session.build():
-            leaves = [tensor(array, i in self._inputs) for i, array in enumerate(case.inputs)]
+            leaves = [tensor(array, i in wanted) for i, array in enumerate(case.inputs)]
             weights = [tensor(array, order == 2) for array in self._weights]
             if mode == "to_static":
                 outputs = paddle.jit.to_static(Graph(case), full_graph=True)(leaves)
             else:
                 outputs = list(case.op([paddle.assign(leaf) for leaf in leaves]).values())
-            sources = [leaves[i] for i in self._inputs]
-            grads = _gradients([outputs[i] for i in self._outputs], sources, weights, order == 2)
+            sources = [leaves[i] for i in wanted]
+            # With some inputs frozen, an output that depends on no other has no history.
+            live = [k for k, i in enumerate(self._outputs) if not outputs[i].stop_gradient]
+            targets = [outputs[self._outputs[k]] for k in live]
+            grads = _gradients(targets, sources, [weights[k] for k in live], order == 2)
             if order == 2:
                 directions = [tensor(array, False) for array in self._directions]
                 grads = _gradients(grads, [*sources, *weights], directions)
@@ -168,6 +166,16 @@ class Gradients:
         edge = _MOST_ELEMENTS // 4
         ends = np.arange(-edge, edge) % size
         return np.concatenate([ends, self._random.integers(size, size=2 * edge)])
+
+
+def _require(
+    label: str, actual: Array | None, expected: Array, known: Array, tolerance: Tolerance
+) -> None:
+    if actual is None:  # which is right where it would be zero
+        actual, label = np.zeros_like(expected), f"{label}, which is missing,"
+    if actual.shape == expected.shape:
+        expected = np.where(known, expected, widened(actual))
+    tolerance.require_close(label, actual, expected)
 
 
 def _difference(

@@ -1,0 +1,43 @@
+"""How long a new package of ops takes to build, and to build again after an edit."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from paddle_ext_codegen.builder import ensure_built
+
+EDITS = {
+    "After an edit to a kernel": ("scaled_tanh.cc", "scale * std::tanh", "scale + std::tanh"),
+    "After a new default in the spec": ("scaled_tanh.yaml", "1.0f", "2.0f"),
+    "After a new dtype list in the spec": ("scaled_tanh.yaml", "float32, float64", "float64"),
+}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        runtime = ensure_built()
+        Path(folder, runtime.name).symlink_to(runtime)
+        environment = {**os.environ, "PADDLE_EXT_CACHE": folder, "CCACHE_DISABLE": "1"}
+
+        def run(label: str, command: str) -> None:
+            start = time.perf_counter()
+            words = [sys.executable, "-m", "paddle_ext_codegen", command, "my_ops"]
+            subprocess.run(words, cwd=folder, env=environment, capture_output=True, check=True)
+            print(f"{label:<36} {time.perf_counter() - start:5.1f} s", flush=True)
+
+        run("paddle-ext new", "new")
+        run("The first build", "build")
+        for label, (name, old, new) in EDITS.items():
+            file = Path(folder, "my_ops", "src", "my_ops", "ops", name)
+            file.write_text(file.read_text().replace(old, new))
+            run(label, "build")
+        run("With nothing changed", "build")
+
+
+if __name__ == "__main__":
+    main()
