@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import socket
+import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,6 +30,21 @@ def command(ranks: int, logs: Path, script: Sequence[str], *, on_gpus: bool = Fa
         *("--nproc_per_node", str(ranks), "--log_dir", str(logs), "--log_level", "ERROR"),
         *script,
     ]
+
+
+def start_workers(ranks: int, *options: str) -> int:
+    """Runs this script again on each rank, with `options` after its own."""
+    # The launcher relays a worker's output line by line, so a live bar goes around it.
+    terminal = ["--terminal", os.ttyname(sys.stderr.fileno())] if sys.stderr.isatty() else []
+    with tempfile.TemporaryDirectory() as logs:
+        launcher = command(ranks, Path(logs), [*sys.argv, *options, *terminal])
+        quiet = {"GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore::UserWarning"}
+        with subprocess.Popen(launcher, env={**quiet, **os.environ, **ENVIRONMENT}) as job:
+            try:
+                return job.wait()
+            except KeyboardInterrupt:
+                job.wait()  # it got the signal too, and stops the workers
+                return 130
 
 
 def rank_environments(ranks: int) -> list[dict[str, str]]:

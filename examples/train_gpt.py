@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import launch
 import numpy as np
@@ -20,7 +14,7 @@ import paddle
 import paddle.distributed as dist
 from gpt import GPT
 from paddle import static
-from tqdm import tqdm
+from progress import progress_bar
 
 import paddle_ext
 
@@ -52,34 +46,6 @@ def parse_arguments() -> argparse.Namespace:
     if len(args.corpus) <= CONTEXT:
         parser.error(f"{args.text} is too short: it needs more than {CONTEXT} characters")
     return args
-
-
-def start_workers(ranks: int) -> int:
-    # The launcher relays a worker's output line by line, so a live bar goes around it.
-    terminal = ["--terminal", os.ttyname(sys.stderr.fileno())] if sys.stderr.isatty() else []
-    with tempfile.TemporaryDirectory() as logs:
-        command = launch.command(ranks, Path(logs), [*sys.argv, *terminal])
-        quiet = {"GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore::UserWarning"}
-        with subprocess.Popen(command, env={**quiet, **os.environ, **launch.ENVIRONMENT}) as job:
-            try:
-                return job.wait()
-            except KeyboardInterrupt:
-                job.wait()  # it got the signal too, and stops the workers
-                return 130
-
-
-@contextmanager
-def progress_bar(steps: int, terminal: str | None) -> Iterator[Any]:
-    hidden = dist.get_rank() != 0
-    if terminal is None:
-        with tqdm(total=steps, disable=hidden, file=sys.stdout, mininterval=5, ascii=True) as bar:
-            yield bar
-        return
-    with (
-        Path(terminal).open("w") as file,
-        tqdm(total=steps, disable=hidden, file=file, dynamic_ncols=True) as bar,
-    ):
-        yield bar
 
 
 def train(args: argparse.Namespace) -> None:
@@ -129,4 +95,4 @@ if __name__ == "__main__":
     if launch.is_worker():
         train(arguments)
     else:
-        sys.exit(start_workers(arguments.ranks))
+        sys.exit(launch.start_workers(arguments.ranks))

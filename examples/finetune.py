@@ -1,0 +1,166 @@
+"""Fine-tunes a GPT-2 model on a text file. Run it again to resume from its last checkpoint."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gpt2
+import history
+import launch
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from numpy.typing import NDArray
+from paddle.base import core
+from progress import progress_bar
+from tokenizers import Tokenizer
+
+import paddle_ext
+from paddle_ext import collectives
+
+MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("text", type=Path, help="a UTF-8 file")
+    add("--model", default="distilbert/distilgpt2", help="a folder, or a name on Hugging Face")
+    add("--output", type=Path, default=Path("finetuned"), help="for the checkpoint and the plot")
+    add("--steps", type=int, default=200, help="in all, with those of earlier runs")
+    add("--batch", type=int, default=4, help="sequences in a step, over all ranks")
+    add("--context", type=int, default=128, help="tokens in a sequence")
+    add("--rate", type=float, default=1e-3, help="the highest learning rate")
+    add("--dropout", type=float, default=0.0, help="after attention and the MLP")
+    add("--save-every", type=int, default=50, help="steps between checkpoints")
+    add("--ranks", type=int, default=2, help="unless paddle.distributed.launch starts them")
+    add("--timeout", type=float, default=300, help="seconds to wait for another rank")
+    add("--stock", action="store_true", help="compare: plain Paddle, and no checkpoints")
+    add("--terminal", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if min(args.steps, args.batch, args.context, args.save_every, args.ranks) < 1:
+        parser.error("--steps, --batch, --context, --save-every and --ranks must be at least 1")
+    if args.batch % (ranks := dist.get_world_size() if launch.is_worker() else args.ranks):
+        parser.error(f"--batch {args.batch} cannot be divided among {ranks} ranks")
+    try:
+        args.model = find_model(args.model)
+        if args.context > (longest := gpt2.read_config(args.model).n_positions):
+            parser.error(f"--context is at most {longest} for this model")
+        tokenizer = Tokenizer.from_file(str(args.model / "tokenizer.json"))
+        args.tokens = np.array(tokenizer.encode(args.text.read_text("utf-8-sig")).ids, np.int64)
+    except UnicodeDecodeError as error:
+        parser.error(f"{args.text} is not UTF-8 text: {error}")
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if len(args.tokens) <= args.context:
+        parser.error(f"{args.text} is too short: it needs more than {args.context} tokens")
+    return args
+
+
+def find_model(name: str) -> Path:
+    if not (folder := Path(name)).is_dir():
+        from huggingface_hub import snapshot_download
+
+        folder = Path(snapshot_download(name, allow_patterns=MODEL_FILES))
+    if missing := [file for file in MODEL_FILES if not (folder / file).is_file()]:
+        raise FileNotFoundError(f"{name} has no {missing[0]}")
+    return folder
+
+
+def batch_for(step: int, args: argparse.Namespace) -> NDArray[np.int64]:
+    """This rank's part. The whole depends on the step alone, and so do the losses."""
+    starts = np.random.default_rng(step).integers(len(args.tokens) - args.context, size=args.batch)
+    mine = np.split(starts, dist.get_world_size())[dist.get_rank()]
+    batch: NDArray[np.int64] = args.tokens[mine[:, None] + np.arange(args.context + 1)]
+    return batch
+
+
+def prepare(model: gpt2.GPT2, schedule: Any, stock: bool) -> tuple[Any, Any]:
+    """The model to call and its optimizer: all that differs from a plain Paddle script."""
+    settings = {
+        "parameters": model.parameters(),
+        "grad_clip": paddle.nn.ClipGradByGlobalNorm(1.0),
+        "exclude_from_weight_decay_fn": lambda param: param.ndim == 1,
+    }
+    if stock:
+        optimizer = paddle.optimizer.Lamb(schedule, always_adapt=True, **settings)
+        return paddle.DataParallel(model) if dist.get_world_size() > 1 else model, optimizer
+    optimizer = paddle_ext.DistributedFusedLamb(schedule, **settings)
+    return paddle_ext.to_static(model, fuse_norms=True, recompute=True), optimizer
+
+
+def listen_for_stop() -> Callable[[], bool]:
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: received.append(number))
+    return lambda: bool(received)
+
+
+def take_peak_memory() -> int:
+    kind = "host" if paddle.get_device() == "cpu" else "device"
+    device = int(paddle.get_device().partition(":")[2] or 0)
+    peak: int = getattr(core, f"{kind}_memory_stat_peak_value")("Allocated", device)
+    getattr(core, f"{kind}_memory_stat_reset_peak_value")("Allocated", device)
+    return peak
+
+
+def train(args: argparse.Namespace) -> None:
+    dist.init_parallel_env()
+    collectives.set_timeout(args.timeout)
+    is_first = dist.get_rank() == 0
+    model = gpt2.load(args.model, args.dropout)
+    schedule = paddle.optimizer.lr.CosineAnnealingDecay(args.rate, T_max=args.steps)
+    run, optimizer = prepare(model, schedule, args.stock)
+
+    checkpoint = args.output / "checkpoint"
+    if not args.stock and (checkpoint / "manifest.json").exists():
+        optimizer.load(checkpoint, model)
+        schedule.T_max = args.steps
+    done = schedule.last_epoch
+    logs = [args.output / "paddle_ext.csv", args.output / "stock.csv"]
+    if is_first:
+        args.output.mkdir(parents=True, exist_ok=True)
+        history.restart(logs[args.stock], done)
+        print(f"Resuming after step {done}." if done else "Starting.", flush=True)
+
+    was_signalled, stop = listen_for_stop(), False
+    with progress_bar(args.steps, args.terminal, done) as bar:
+        while done < args.steps and not stop:
+            start, batch = time.perf_counter(), batch_for(done, args)
+            loss = run(paddle.to_tensor(batch[:, :-1]), paddle.to_tensor(batch[:, 1:]))
+            loss.backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            schedule.step()
+            done += 1
+            # The ranks get a signal at different moments, but must stop after the same step.
+            shared = paddle.to_tensor([loss.item(), float(was_signalled())])
+            mean_loss, stop = collectives.all_reduce(shared, collectives.ReduceOp.AVG).tolist()
+            if is_first:
+                seconds = time.perf_counter() - start
+                history.append(logs[args.stock], done, mean_loss, take_peak_memory(), seconds)
+            if not args.stock and (stop or done == args.steps or done % args.save_every == 0):
+                optimizer.save(checkpoint, model)
+            bar.set_postfix_str(f"loss {mean_loss:.3f}", refresh=False)
+            bar.update()
+
+    if is_first:
+        history.plot([log for log in logs if log.exists()], args.output / "training.png")
+        again = " Run the same command to go on." if stop and not args.stock else ""
+        print(f"\nStep {done} of {args.steps}. See {args.output}/training.png.{again}", flush=True)
+
+
+if __name__ == "__main__":
+    arguments = parse_arguments()
+    if launch.is_worker():
+        train(arguments)
+    else:
+        sys.exit(launch.start_workers(arguments.ranks, "--model", str(arguments.model)))

@@ -1,0 +1,92 @@
+"""GPT-2 in plain Paddle, with the parameter names of its published checkpoints."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import paddle
+from paddle import Tensor, nn
+from safetensors import safe_open
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab_size: int
+    n_positions: int
+    n_embd: int
+    n_head: int
+    n_layer: int
+    layer_norm_epsilon: float = 1e-5
+
+
+class Attention(nn.Layer):  # type: ignore[misc]
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.heads, self.head_width = config.n_head, config.n_embd // config.n_head
+        self.c_attn = nn.Linear(config.n_embd, 3 * config.n_embd)
+        self.c_proj = nn.Linear(config.n_embd, config.n_embd)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        query, key, value = (
+            part.reshape([0, 0, self.heads, self.head_width]).transpose([0, 2, 1, 3])
+            for part in paddle.split(self.c_attn(x), 3, axis=-1)
+        )
+        scores = paddle.matmul(query * self.head_width**-0.5, key, transpose_y=True)
+        attended = paddle.matmul(nn.functional.softmax(scores + mask), value)
+        return self.c_proj(attended.transpose([0, 2, 1, 3]).flatten(2))
+
+
+class Block(nn.Layer):  # type: ignore[misc]
+    def __init__(self, config: Config, dropout: float) -> None:
+        super().__init__()
+        width = config.n_embd
+        self.ln_1, self.ln_2 = (nn.LayerNorm(width, config.layer_norm_epsilon) for _ in range(2))
+        self.attn = Attention(config)
+        self.mlp = nn.Sequential(
+            ("c_fc", nn.Linear(width, 4 * width)),
+            ("act", nn.GELU(approximate=True)),
+            ("c_proj", nn.Linear(4 * width, width)),
+        )
+        self.drop = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        x = x + self.drop(self.attn(self.ln_1(x), mask))
+        return x + self.drop(self.mlp(self.ln_2(x)))
+
+
+class GPT2(nn.Layer):  # type: ignore[misc]
+    def __init__(self, config: Config, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.config = config
+        self.wte = nn.Embedding(config.vocab_size, config.n_embd)
+        self.wpe = nn.Embedding(config.n_positions, config.n_embd)
+        self.h = nn.LayerList(Block(config, dropout) for _ in range(config.n_layer))
+        self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
+
+    def forward(self, tokens: Tensor, following: Tensor) -> Tensor:
+        """The mean loss of predicting `following`."""
+        length = tokens.shape[1]
+        x = self.wte(tokens) + self.wpe(paddle.arange(length))
+        mask = paddle.triu(paddle.full([length, length], -1e9), 1)
+        for block in self.h:
+            x = block(x, mask)
+        logits = paddle.matmul(self.ln_f(x), self.wte.weight, transpose_y=True)
+        return nn.functional.cross_entropy(logits, following)
+
+
+def read_config(folder: Path) -> Config:
+    stated = json.loads((folder / "config.json").read_text("utf-8"))
+    if (stated.get("model_type"), stated.get("activation_function")) != ("gpt2", "gelu_new"):
+        raise ValueError(f"{folder} is not a GPT-2 model with the activation gelu_new")
+    return Config(**{f.name: stated[f.name] for f in fields(Config) if f.name in stated})
+
+
+def load(folder: Path, dropout: float = 0.0) -> GPT2:
+    model = GPT2(read_config(folder), dropout)
+    with safe_open(folder / "model.safetensors", "numpy") as file:
+        stored = {key.removeprefix("transformer."): key for key in file.keys()}  # noqa: SIM118
+        for name, parameter in model.named_parameters():
+            parameter.set_value(file.get_tensor(stored[name]).astype("float32"))
+    return model
