@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 build: $(VENV)/.has-examples
 	@"$(BIN)/paddle-ext" build > /dev/null
 
-setup: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-test-cuda
+setup: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-finetune $(VENV)/.has-test-cuda
 
 # make demo ARGS="--text book.txt --steps 3000"
 demo: build
@@ -22,7 +22,7 @@ ifeq ($(PADDLE),gpu)
 endif
 	"$(BIN)/python" -m pytest $(ARGS)
 
-test-full: build $(VENV)/.has-test
+test-full: build $(VENV)/.has-test $(VENV)/.has-finetune
 	"$(BIN)/python" -m pytest -m "slow or not slow" $(ARGS)
 
 # Needs nvcc, but no GPU.
@@ -33,7 +33,7 @@ test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda
 test-models: build $(VENV)/.has-test build/models/.installed
 	PYTHONPATH=build/models "$(BIN)/python" -m pytest unittests/models $(ARGS)
 
-lint: build $(VENV)/.has-test $(VENV)/.has-lint
+lint: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-finetune
 	"$(BIN)/python" tools/lint.py
 
 format: $(VENV)/.has-lint
@@ -45,6 +45,7 @@ bench: build
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/norms.py
 	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/norms.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/checkpoint.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/call_overhead.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/scaling.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/all_reduce.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/sharded_step.py

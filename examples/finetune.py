@@ -54,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
         args.model = find_model(args.model)
         if args.context > (longest := gpt2.read_config(args.model).n_positions):
             parser.error(f"--context is at most {longest} for this model")
-        tokenizer = Tokenizer.from_file(str(args.model / "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(str(args.model / "tokenizer.json")).compile()
         args.tokens = np.array(tokenizer.encode(args.text.read_text("utf-8-sig")).ids, np.int64)
     except UnicodeDecodeError as error:
         parser.error(f"{args.text} is not UTF-8 text: {error}")

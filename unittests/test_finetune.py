@@ -1,0 +1,61 @@
+"""examples/finetune.py, run as a user would."""
+
+import os
+import re
+import signal
+import subprocess
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+from support.finetune import SCRIPT, command, losses, tiny_job, wait_for_step
+from support.jobs import run_job
+
+pytestmark = pytest.mark.slow
+
+
+def finetune(*arguments):
+    status, output = run_job(command(*arguments), timeout=900)
+    assert status == 0, output
+    return output
+
+
+def test_ctrl_c_saves_and_the_resumed_run_follows_stock_paddle(tmp_path):
+    job = [*tiny_job(tmp_path)[0], "--output", tmp_path, "--steps", 300, "--rate", 0.002]
+    with subprocess.Popen(command(*job, "--save-every", 1000), start_new_session=True) as first:
+        try:
+            wait_for_step(tmp_path, 5, first)
+        finally:
+            os.killpg(first.pid, signal.SIGINT)  # as a terminal does
+        assert first.wait(60) == 130
+    stopped = len(losses(tmp_path))
+    assert stopped < 300
+    assert f"Resuming after step {stopped}." in finetune(*job, "--ranks", 1)
+    finetune(*job, "--stock")
+    ours, stock = losses(tmp_path), losses(tmp_path, "stock")
+    assert ours[-1] < 0.9 * ours[0]
+    np.testing.assert_allclose(ours, stock, rtol=1e-3)
+    assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_distilgpt2_knows_english_and_follows_stock_paddle(tmp_path):
+    (tmp_path / "text").write_text(re.sub(r"\s+", " ", topics["objects"]))
+    job = [SCRIPT, tmp_path / "text", "--output", tmp_path, "--steps", 6, "--context", 32]
+    finetune(*job)
+    finetune(*job, "--stock")
+    assert losses(tmp_path)[0] < 6  # a guess among its 50,257 tokens would give 10.8
+    np.testing.assert_allclose(losses(tmp_path), losses(tmp_path, "stock"), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--batch", 3], "cannot be divided among 2 ranks"),
+        (["--context", 17], "at most 16"),
+        (["--model", "."], "has no config.json"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, options, message):
+    status, output = run_job(command(*tiny_job(tmp_path)[0], *options))
+    assert status == 2
+    assert message in output
