@@ -22,7 +22,7 @@ ifeq ($(PADDLE),gpu)
 endif
 	"$(BIN)/python" -m pytest $(ARGS)
 
-test-full: build $(VENV)/.has-test $(VENV)/.has-finetune
+test-full: build $(VENV)/.has-test $(VENV)/.has-test-full $(VENV)/.has-finetune
 	"$(BIN)/python" -m pytest -m "slow or not slow" $(ARGS)
 
 # Needs nvcc, but no GPU.

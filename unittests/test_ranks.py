@@ -19,6 +19,14 @@ def test_two_nodes_of_two_ranks(tmp_path):
     assert_passed(*run_on_ranks(4, tmp_path, "nodes.py", "mesh.py"))
 
 
+@pytest.mark.slow
+@cpu_only("it reads the host's memory statistics")
+def test_soak(tmp_path):
+    result = run_on_ranks(2, tmp_path, "soak.py")
+    print((tmp_path / "soak-0.txt").read_text())
+    assert_passed(*result)
+
+
 @cpu_only("on a GPU, a killed peer looks like a late one")
 def test_killed_rank_fails_its_peer_and_the_last_checkpoint_resumes_on_one(tmp_path):
     status, logs = run_on_ranks(2, tmp_path, "killed.py")
