@@ -61,27 +61,27 @@ if(PADDLE_EXT_WITH_GPU)
   target_link_libraries(paddle_ext_runtime PRIVATE paddle_ext_gpu)
 endif()
 
+set(op_sources
+  infermeta/collectives.cc
+  infermeta/lamb.cc
+  infermeta/norms.cc
+  ops/broadcast_parameters.cc
+  ops/buffer_tail.cc
+  ops/collectives.cc
+  ops/flat_buffer.cc
+  ops/lamb.cc
+  ops/lamb_init.cc
+  ops/lamb_state.cc
+  ops/lamb_topology.cc
+  ops/norms.cc
+  ops/recompute.cc)
+paddle_ext_add_ops(ext SPECS ops.yaml SOURCES ${op_sources})
+target_link_libraries(ext_ops PRIVATE paddle_ext_kernels)
+
 # Most of a file's time goes into Paddle's headers and pybind11, so files are compiled together.
 option(PADDLE_EXT_UNITY "Compile several files at once" ON)
-set_target_properties(paddle_ext_runtime _native PROPERTIES
+set_target_properties(paddle_ext_runtime _native ext_ops PROPERTIES
   UNITY_BUILD ${PADDLE_EXT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(runtime/gloo_network.cc runtime/pir_op.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
-
-paddle_ext_add_ops(ext
-  SPECS ops.yaml
-  SOURCES
-    infermeta/collectives.cc
-    infermeta/lamb.cc
-    infermeta/norms.cc
-    ops/broadcast_parameters.cc
-    ops/buffer_tail.cc
-    ops/collectives.cc
-    ops/flat_buffer.cc
-    ops/lamb.cc
-    ops/lamb_init.cc
-    ops/lamb_state.cc
-    ops/lamb_topology.cc
-    ops/norms.cc
-    ops/recompute.cc)
-target_link_libraries(ext_ops PRIVATE paddle_ext_kernels)
+set_source_files_properties(${op_sources} PROPERTIES UNITY_GROUP written)

@@ -113,10 +113,9 @@ function(paddle_ext_add_ops prefix)
   add_dependencies(${target} ${target}_sources)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${target})
   target_link_libraries(${target} PRIVATE paddle paddle_ext_runtime $<TARGET_NAME_IF_EXISTS:paddle_ext_cuda>)
-  if(PADDLE_EXT_RUNTIME)  # a few ops take less time to compile than Paddle's headers do
-    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-    set_source_files_properties(${generated} PROPERTIES UNITY_GROUP generated)
-  endif()
+  # A few ops take less time to compile than Paddle's headers do.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${generated} PROPERTIES UNITY_GROUP generated)
   # A kernel that is declared but not defined is then an error here, and not at import.
   target_link_options(${target} PRIVATE -Wl,--no-undefined -Wl,--allow-shlib-undefined)
 endfunction()

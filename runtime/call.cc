@@ -321,15 +321,16 @@ void Call::InferMetaOf(const Slots<phi::DenseTensor*>& metas, bool is_runtime) {
 
 void Call::Run(phi::DeviceContext* device) {
   // An unallocated tensor's shape and dtype are leftovers or defaults, so InferMeta sees none.
-  Slots<phi::DenseTensor*> metas = inputs;
-  for (size_t slot = 0; slot < metas.size(); ++slot) {
+  Slots<phi::DenseTensor*> metas;  // copied only where needed, as every call pays for it
+  for (size_t slot = 0; slot < inputs.size(); ++slot) {
     if (!op.inputs[slot].Is(kSkipTransform)) continue;
+    if (metas.empty()) metas = inputs;
     for (phi::DenseTensor*& tensor : metas[slot]) {
       if (!tensor->IsInitialized() && tensor->dtype() != phi::DataType::UNDEFINED)
         tensor = NewTensor();
     }
   }
-  InferMetaOf(metas, /*is_runtime=*/true);
+  InferMetaOf(metas.empty() ? inputs : metas, /*is_runtime=*/true);
   const bool on_gpu = IsGpu(device->GetPlace()) && !op.gpu_kernels.empty();
   const KernelDef& kernel = ChooseKernel(inputs, on_gpu);
   for (size_t slot = 0; slot < outputs.size(); ++slot) {

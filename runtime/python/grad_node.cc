@@ -30,16 +30,22 @@ py::handle StopGradientName() {
 
 bool IsGradEnabled() {
   static py::handle ask;
-  if (!ask) ask = py::object(py::module_::import("paddle").attr("is_grad_enabled")).release();
+  if (!ask) {
+    const py::module_ paddle = py::module_::import("paddle");
+    // The builtin behind the public function, which Paddle 2 lacks.
+    const py::object core = paddle.attr("base").attr("core");
+    ask = py::getattr(core, "_has_grad", paddle.attr("is_grad_enabled")).release();
+  }
   return ask().ptr() == Py_True;
 }
 
-bool NeedsGradient(const std::vector<py::handle>& tensors) {
+template <typename Handles>
+bool NeedsGradient(const Handles& tensors) {
   return std::any_of(tensors.begin(), tensors.end(),
                      [](py::handle tensor) { return !tensor.is_none() && !StopsGradient(tensor); });
 }
 
-std::vector<py::handle> ItemsOf(py::handle value) {
+paddle::small_vector<py::handle, 4> ItemsOf(py::handle value) {
   if (value.is_none()) return {};
   if (!PyList_Check(value.ptr())) return {value};
   PyObject** items = PySequence_Fast_ITEMS(value.ptr());
@@ -104,10 +110,10 @@ class GradNode final : public egr::GradNodeBase {
 
   const OpDef& op_;
   std::vector<phi::Attribute> attributes_;
-  Slots<egr::TensorWrapper> saved_;  // for each input of the backward op
-  std::vector<size_t> counts_;       // of the tensors in each of its outputs
-  std::vector<bool> wanted_;         // for each of those
-  std::vector<Output> outputs_;      // for each slot that a gradient comes in by
+  Slots<egr::TensorWrapper> saved_;          // for each input of the backward op
+  paddle::small_vector<size_t, 4> counts_;   // of the tensors in each of its outputs
+  std::vector<bool> wanted_;                 // for each of those
+  paddle::small_vector<Output, 1> outputs_;  // for each slot that a gradient comes in by
   bool released_ = false;
 };
 
@@ -125,8 +131,11 @@ void GradNode::Connect(const Slots<py::handle>& inputs) {
     const bool only_meta = backward.op->inputs[position].Is(kNoNeedBuffer);
     const bool copy = !only_meta && op_.Updates(source.index);
     for (const py::handle tensor : inputs[source.index]) {
-      saved_[position].emplace_back(copy ? CopyOfValues(TensorOf(tensor)) : TensorOf(tensor),
-                                    only_meta);
+      if (copy) {
+        saved_[position].emplace_back(CopyOfValues(TensorOf(tensor)), only_meta);
+      } else {
+        saved_[position].emplace_back(TensorOf(tensor), only_meta);
+      }
     }
   }
 }
@@ -204,7 +213,7 @@ egr::TensorSlots GradNode::Run(const egr::TensorSlots& gradients, bool record) {
 
   egr::TensorSlots computed;
   for (size_t index = 0; index < counts_.size(); ++index) {
-    const std::vector<py::handle> items = ItemsOf(results[index]);
+    const auto items = ItemsOf(results[index]);
     for (size_t i = 0; i < counts_[index]; ++i) {
       computed.emplace_back(1, i < items.size() ? TensorOf(items[i]) : paddle::Tensor());
     }
