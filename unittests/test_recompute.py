@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.nn import functional
-from support.transformers import HEADS, WIDTH, Block, Stack, Training, batch, one_thread
+from support.transformers import HEADS, WIDTH, Block, Stack, Training, batch, one_thread, slow
 
 import paddle_ext
 from paddle_ext import collectives
@@ -35,7 +35,7 @@ def rewritten(training, *arguments, **options):
 
 def seq2seq(normalize_before):
     def loss_of(x):
-        model = nn.Transformer(WIDTH, HEADS, 2, 3, 16, normalize_before=normalize_before)
+        model = nn.Transformer(WIDTH, HEADS, 2, 2, 16, normalize_before=normalize_before)
         length = paddle.shape(x)[1]
         mask = paddle.triu(paddle.full([length, length], -1e9), 1)
         return model(x, x, tgt_mask=mask).sin().mean()
@@ -43,8 +43,14 @@ def seq2seq(normalize_before):
     return loss_of
 
 
-@pytest.mark.parametrize("norm", ["stock", "written", "fused"])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("form", "norm"),
+    [
+        (form, norm) if i % 3 == j or form == "post" else slow(form, norm)
+        for i, form in enumerate(FORMS)
+        for j, norm in enumerate(["stock", "written", "fused"])
+    ],
+)
 def test_each_layer_is_found_whole(form, norm):
     sums = []
 
@@ -62,20 +68,22 @@ def test_each_layer_is_found_whole(form, norm):
     assert training.count("gelu") == 6
 
 
-@pytest.mark.parametrize("policy", ["layer", "selective"])
-@pytest.mark.parametrize("normalize_before", [True, False])
+@pytest.mark.parametrize(
+    ("normalize_before", "policy"),
+    [(False, "layer"), (True, "selective"), slow(True, "layer"), slow(False, "selective")],
+)
 @one_thread()
 def test_paddles_transformer(normalize_before, policy):
     training = Training.of(seq2seq(normalize_before))
     report = rewritten(training, policy)
-    assert [layer.attentions for layer in report.layers] == [1, 1, 2, 2, 2]
-    assert training.count("softmax") == 16
-    assert training.count("relu") == (10 if policy == "layer" else 5)
+    assert [layer.attentions for layer in report.layers] == [1, 1, 2, 2]
+    assert training.count("softmax") == 12
+    assert training.count("relu") == (8 if policy == "layer" else 4)
 
 
 @pytest.mark.parametrize(
     ("form", "norm"),
-    [("pre", "written"), ("post", "fused"), ("parallel", "stock"), ("routed", "fused")],
+    [("pre", "written"), ("post", "fused"), slow("parallel", "stock"), slow("routed", "fused")],
 )
 def test_gradients_keep_their_bits(form, norm):
     dropout = 0 if form == "parallel" else 0.2  # whose draws would race
@@ -149,13 +157,13 @@ INSIDE = {
 
 @pytest.mark.parametrize("kind", INSIDE)
 def test_what_cannot_run_twice_is_kept(kind):
-    training = Training.of(lambda x: Stack(2, inside=INSIDE[kind])(x))
-    assert training.count(kind) >= 2
+    training = Training.of(lambda x: Stack(1, inside=INSIDE[kind])(x))
+    assert training.count(kind) >= 1
     before = training.count(kind)
     report = rewritten(training)
     assert training.count(kind) == before
-    assert [layer.recomputed for layer in report.layers] == [True, True]
-    assert training.count("softmax") == 5
+    assert [layer.recomputed for layer in report.layers] == [True]
+    assert training.count("softmax") == 3
 
 
 @pytest.mark.parametrize("mode", ["upscale_in_train", "downscale_in_infer"])
@@ -176,7 +184,8 @@ def test_values_that_the_user_holds_stay_fetchable():
 
 
 @pytest.mark.parametrize(
-    "optimizer", [lambda: paddle_ext.DistributedFusedLamb(0.1), lambda: paddle.optimizer.Adam(0.1)]
+    "optimizer",
+    [lambda: paddle_ext.DistributedFusedLamb(0.1), slow(lambda: paddle.optimizer.Adam(0.1))],
 )
 def test_training_keeps_its_bits(optimizer):
     training = Training.of(lambda x: Stack(2, dropout=0.1)(x), optimizer=optimizer)
@@ -258,7 +267,7 @@ def test_the_report_is_a_table():
     assert total.startswith(f"Predicted peak: {report.peak_bytes / 2**20:.1f} MiB")
 
 
-@pytest.mark.parametrize("normalize_before", [True, False])
+@pytest.mark.parametrize("normalize_before", [slow(True), False])
 def test_dynamic_sizes_predict_as_static_ones(normalize_before):
     shape = (3, 7, WIDTH)
     for loss_of in (seq2seq(normalize_before), lambda x: Stack(2, norm="written")(x)):

@@ -5,7 +5,7 @@ import copy
 import paddle
 import pytest
 from paddle import nn
-from support.transformers import WIDTH, Stack, batch
+from support.transformers import WIDTH, Stack, batch, slow
 
 import paddle_ext
 
@@ -30,7 +30,7 @@ def two_steps(model):
 DYNAMIC = {"input_spec": [paddle.static.InputSpec([None, None, WIDTH], stop_gradient=False)]}
 
 
-@pytest.mark.parametrize("recompute", [True, "selective"])
+@pytest.mark.parametrize("recompute", [True, slow("selective")])
 def test_gradients_keep_their_bits(recompute):
     model = converted(recompute, **DYNAMIC)
     assert two_steps(model) == two_steps(converted(False, **DYNAMIC))
@@ -38,6 +38,7 @@ def test_gradients_keep_their_bits(recompute):
     assert [layer.recomputed for layer in reports.recompute.layers] == [True, True]
 
 
+@pytest.mark.slow
 def test_two_forward_passes_before_one_backward():
     results = []
     for recompute in (False, True):
@@ -48,7 +49,7 @@ def test_two_forward_passes_before_one_backward():
 
 
 def test_inference_is_left_alone():
-    model = converted(True)
+    model = converted(True, Mlp)
     with paddle.no_grad():
         model.eval()
         model(paddle.to_tensor(batch()))
@@ -82,7 +83,7 @@ def test_sublayers_as_boundaries():
 
 def test_a_budget_that_cannot_be_met_raises_at_the_first_step():
     with pytest.raises(ValueError, match="cannot be met"):
-        gradients(converted({"budget": 100}))
+        gradients(converted({"budget": 100}, lambda: Stack(1)))
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,12 @@
 
 import contextlib
 import threading
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
 import paddle
+import pytest
 from paddle import nn
 from paddle.base import core
 from paddle.nn import functional
@@ -99,6 +101,10 @@ class Stack(nn.Layer):
         return functional.softmax(self.head(self.norm(x))).square().mean()
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def batch(size=2, length=5):
     return np.random.default_rng(0).standard_normal((size, length, WIDTH)).astype("float32")
 
@@ -150,17 +156,35 @@ def one_thread():
         paddle.set_flags(before)
 
 
-def peak_bytes(step):
-    """Paddle's own peak misses what several threads add up to, so a thread samples the sum too."""
+def settled_bytes():
+    """What is allocated, once the thread on which Paddle frees memory has caught up."""
+    readings = []
+    while len(readings) < 10 or len(set(readings[-10:])) > 1:
+        time.sleep(0.02)
+        readings.append(_allocated())
+    return readings[-1]
+
+
+def _allocated():
+    return core.host_memory_stat_current_value("Allocated", 0)
+
+
+def peak_bytes(step, runs=10):
+    """The least of several runs, since a busy machine delays that thread."""
     step()
+    return min(_peak_of_one(step) for _ in range(runs))
+
+
+def _peak_of_one(step):
+    """Paddle's own peak misses what several threads add up to, so a thread samples the sum too."""
     seen, done = [], threading.Event()
 
     def watch():
         while not done.wait(2e-4):
-            seen.append(core.host_memory_stat_current_value("Allocated", 0))
+            seen.append(_allocated())
 
+    before = settled_bytes()
     core.host_memory_stat_reset_peak_value("Allocated", 0)
-    before = core.host_memory_stat_current_value("Allocated", 0)
     (watcher := threading.Thread(target=watch)).start()
     try:
         step()

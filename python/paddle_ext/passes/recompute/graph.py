@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import paddle
 from paddle.base import core
 
 from paddle_ext import _pir
+from paddle_ext._pir.writes import Writes
 
 _GIVEN = frozenset({"data", "feed", "builtin.parameter", "builtin.constant"})
 _EXPORTS = frozenset({"fetch", "builtin.shadow_output", "builtin.set_parameter"})
@@ -30,7 +31,6 @@ class Tensor:
     given: bool = False  # a feed, a parameter or other state: it outlives the step
     exported: bool = False  # it is kept until the step ends
     alias_of: Tensor | None = None  # the result of an in-place op is its operand's memory
-    written_at: list[int] = field(default_factory=list)
 
     @property
     def memory(self) -> Tensor:
@@ -87,6 +87,16 @@ class Graph:
             gradients = [node.position for node in self.nodes if node.is_gradient]
             forward_end, end = (gradients[0], gradients[-1] + 1) if gradients else (end, end)
         self.forward, self.backward = self.nodes[:forward_end], self.nodes[forward_end:end]
+        step = (*self.forward, *self.backward)
+        self._writes = Writes([op for node in step for op in (node.op, *_nested(node.op))])
+        # A loop's body may overwrite the values that it starts from.
+        self._looped = {t for node in self.forward if node.kind == "while" for t in node.inputs}
+
+    def is_overwritten(self, tensor: Tensor, after: Node) -> bool:
+        """Whether an op changes it in place, later than `after` and before the optimizer."""
+        if tensor in self._looped:
+            return True
+        return self._writes.after(tensor.value, [after.op]) is not None
 
     def find(self, value: _pir.Value) -> Tensor | None:
         return self._tensors.get(_pir.key(value))
@@ -107,10 +117,7 @@ class Graph:
             node.inputs += (tensors := self.opened(value))
             if node.kind != "builtin.combine" and not op.is_no_need_buffer(value):
                 node.reads += tensors
-        nested = (
-            [each for block in op.blocks() for each in _pir.walk(block)] if op.num_regions() else []
-        )
-        for value in (value for each in nested for value in _pir.inputs(each)):
+        for value in (value for each in _nested(op) for value in _pir.inputs(each)):
             if self.find(value):
                 node.inputs += self.opened(value)
                 node.reads += self.opened(value)
@@ -118,8 +125,8 @@ class Graph:
             tensor.readers.append(node)
             tensor.exported |= node.kind in _EXPORTS
         node.results = [self._tensor(value, node) for value in _pir.outputs(op)]
-        for tensor in self._overwritten(node, nested):
-            tensor.memory.written_at.append(position)
+        if node.kind.endswith("_"):
+            self._note_aliases(node)
         return node
 
     def _tensor(self, value: _pir.Value, producer: Node | None) -> Tensor:
@@ -132,19 +139,14 @@ class Graph:
             tensor.given |= value.persistable
         return tensor
 
-    def _overwritten(self, node: Node, nested: list[_pir.Operation]) -> Iterator[Tensor]:
-        if node.kind == "while" or any(op.name().endswith("_") for op in nested):
-            yield from node.inputs
-        elif node.kind == "share_data_":  # `detach`, which changes nothing
-            node.results[0].alias_of = node.inputs[0].memory
-        elif node.kind.endswith("_"):
-            stock = node.op.name().startswith("pd_op.")
-            pairs = paddle.base.libpaddle.pir.get_op_inplace_info(node.op) if stock else {}
-            if not pairs:
-                yield from node.inputs
-                pairs = {0: 0} if node.inputs and node.results else {}
-            for result, operand in pairs.items():
-                targets = self.opened(node.op.operand_source(operand))
-                yield from targets
-                if len(targets) == 1 and (alias := self.find(node.op.result(result))):
-                    alias.alias_of = targets[0].memory
+    def _note_aliases(self, node: Node) -> None:
+        stock = node.op.name().startswith("pd_op.")
+        pairs = paddle.base.libpaddle.pir.get_op_inplace_info(node.op) if stock else {}
+        for result, operand in ({0: 0} if node.kind == "share_data_" else pairs).items():
+            targets = self.opened(node.op.operand_source(operand))
+            if len(targets) == 1 and (alias := self.find(node.op.result(result))):
+                alias.alias_of = targets[0].memory
+
+
+def _nested(op: _pir.Operation) -> list[_pir.Operation]:
+    return [each for block in op.blocks() for each in _pir.walk(block)] if op.num_regions() else []

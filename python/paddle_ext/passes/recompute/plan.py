@@ -130,7 +130,9 @@ class _Segment:
 
     def _is_private(self, tensor: Tensor) -> bool:
         """Whether nothing but this segment and the backward pass needs it."""
-        if tensor.given or tensor.exported or tensor.alias_of or tensor.written_at:
+        if tensor.given or tensor.exported or tensor.alias_of:
+            return False
+        if tensor.producer is None or self._graph.is_overwritten(tensor, tensor.producer):
             return False
         return all(
             node.position in self._ops or node.position in self._backward for node in tensor.readers
@@ -165,9 +167,8 @@ class _Segment:
             if source is None or node.inputs[0] not in self._inner:
                 return False
             return self._can_run_again(source)
-        for tensor in (*node.reads, *node.results):
-            if any(node.position < at < self._backward.stop for at in tensor.memory.written_at):
-                return False
+        if any(self._graph.is_overwritten(t, node) for t in (*node.reads, *node.results)):
+            return False
         if replay.draws_mask(node):
             return replay.dropout_divisor(node) is not None
         return replay.is_pure(node)

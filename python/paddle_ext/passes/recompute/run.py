@@ -68,6 +68,7 @@ def recompute_layers(
             "recompute_layers needs the backward pass: call it after optimizer.minimize, "
             "append_backward or gradients"
         )
+    _pir.settle(program)
     graph = Graph(program)
     if any(node.kind in rewrite.ADDED_KINDS for node in graph.nodes):
         raise ValueError(

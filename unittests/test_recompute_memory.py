@@ -1,0 +1,130 @@
+"""What recompute saves, by Paddle's allocator, and how it meets a budget."""
+
+import itertools
+import re
+
+import paddle
+import pytest
+from paddle import nn
+from support.transformers import (
+    HEADS,
+    WIDTH,
+    Stack,
+    Training,
+    batch,
+    peak_bytes,
+    settled_bytes,
+    slow,
+)
+
+import paddle_ext
+from paddle_ext import _pir
+from paddle_ext.passes import recompute_layers
+from paddle_ext.passes.recompute import detect, memory, plan
+from paddle_ext.passes.recompute.graph import Graph
+
+SHAPE = (4, 64, WIDTH)
+SIZES = {"feed_shapes": {"x": SHAPE}}
+
+
+@pytest.fixture
+def pir_mode():
+    with paddle.pir_utils.IrGuard():
+        yield
+
+
+def with_auxiliary_loss(x):
+    model = Stack(4, form="routed")
+    return model(x) + paddle.add_n([block.gates.square().mean() for block in model.blocks])
+
+
+@pytest.mark.usefixtures("pir_mode")
+@pytest.mark.parametrize("policy", ["layer", slow("selective")])
+@pytest.mark.parametrize(
+    "loss_of",
+    [lambda x: Stack(4, dropout=0.1)(x), lambda x: Stack(4, form="post")(x), with_auxiliary_loss],
+)
+def test_no_schedule_can_recompute_a_layer_before_the_later_ones_are_done(loss_of, policy):
+    training = Training.of(loss_of, optimizer=paddle_ext.DistributedFusedLamb)
+    old = {op.id() for op in training.main.global_block().ops}
+    recompute_layers(training.main, policy)
+    done, waits = {}, []  # the attention gradients that each op depends on
+    for op in training.main.global_block().ops:
+        sources = filter(None, map(_pir.producer, _pir.inputs(op)))
+        done[op.id()] = set().union(*(done[source.id()] for source in sources))
+        if op.name().startswith("pd_op.softmax") and op.result(0).ndim == 4:
+            if op.name() == "pd_op.softmax_grad":
+                done[op.id()].add(op.id())
+            elif op.id() not in old:
+                waits.append(len(done[op.id()]))
+    assert waits == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("policy", ["layer", slow("selective")])
+def test_the_forward_pass_leaves_as_much_less_as_predicted(policy):
+    def held(recompute):
+        model = paddle_ext.to_static(Stack(2, dropout=0.1), recompute=recompute)
+        x = paddle.to_tensor(batch(*SHAPE[:2]))
+        before = settled_bytes()
+        loss = model(x)
+        after = settled_bytes()
+        loss.backward()
+        return after - before, model.forward.reports[-1].recompute
+
+    (original, _), (remaining, report) = held(False), held(policy)
+    predicted = sum(layer.saved_bytes for layer in report.layers)
+    assert original - remaining == pytest.approx(predicted, rel=0.05)
+    assert remaining < (0.2 if policy == "layer" else 0.4) * original
+
+
+@pytest.mark.slow  # and it needs a machine that is not overloaded
+@pytest.mark.usefixtures("pir_mode")
+@pytest.mark.parametrize(("policy", "share"), [("layer", 0.25), ("selective", 0.3)])
+def test_the_peak_with_dynamic_sizes_and_our_optimizer(policy, share):
+    x = batch(2, 512)
+    training = Training.of(lambda x: Stack(12)(x), optimizer=paddle_ext.DistributedFusedLamb)
+    training.start()
+    original = peak_bytes(lambda: training.step(x), runs=3)
+    report = recompute_layers(training.main, policy, feed_shapes={"x": x.shape})
+    training.start()
+    peak = peak_bytes(lambda: training.step(x))
+    assert peak < share * original
+    assert report.peak_bytes_before == pytest.approx(original, rel=0.15)
+    assert report.peak_bytes == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.usefixtures("pir_mode")
+def test_a_budget_takes_the_fewest_layers_or_says_what_is_possible():
+    training = Training.of(lambda x: Stack(4)(x))
+    before = str(training.main)
+    with pytest.raises(ValueError, match="cannot be met") as refusal:
+        recompute_layers(training.main, budget=1000, **SIZES)
+    assert str(training.main) == before
+    lowest = int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
+
+    def chosen(budget):
+        report = recompute_layers(training.main.clone(), budget=budget, **SIZES)
+        assert report.peak_bytes <= budget
+        return [layer.recomputed for layer in report.layers], report.peak_bytes
+
+    nothing, peak = chosen(1e12)
+    assert nothing == [False] * 4
+    assert chosen(peak - 1)[0] == [True, False, False, False]
+    assert chosen(lowest)[0] == [True, True, True, False]
+
+
+@pytest.mark.usefixtures("pir_mode")
+def test_a_budget_is_met_at_the_least_cost_of_all_subsets():
+    def loss_of(x):
+        for inner in (512, 16, 256, 16, 64):
+            x = nn.TransformerEncoderLayer(WIDTH, HEADS, inner, dropout=0)(x)
+        return x.sin().mean()
+
+    training = Training.of(loss_of, SHAPE)
+    graph = Graph(training.main)
+    plans = plan.make_plans(graph, detect.find_layers(graph), selective=False)
+    subsets = [each for size in range(6) for each in itertools.combinations(plans, size)]
+    outcomes = [(memory.simulate(graph, s).peak, sum(map(memory.cost, s))) for s in subsets]
+    for budget in {peak for peak, _ in outcomes}:
+        cheapest = min(cost for peak, cost in outcomes if peak <= budget)
+        assert sum(map(memory.cost, memory.within_budget(graph, plans, budget))) == cheapest
