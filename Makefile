@@ -50,6 +50,7 @@ bench: build
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/all_reduce.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/sharded_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/passes.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/recompute.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/partition.py
 	"$(BIN)/python" benchmarks/package_build.py
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import statistics
 import threading
 import time
 import warnings
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from common import median_ms, print_table
+from common import print_table
 from paddle import nn
 from paddle.base import core
 from paddle.distributed.fleet.utils import recompute as fleet_recompute
@@ -20,7 +19,7 @@ from paddle.distributed.fleet.utils import recompute as fleet_recompute
 import paddle_ext
 from paddle_ext import passes
 
-LAYERS, BATCH, LENGTH, WIDTH, HEADS, VOCABULARY = 12, 2, 256, 128, 4, 256
+LAYERS, BATCH, LENGTH, WIDTH, HEADS, VOCABULARY = 12, 4, 256, 64, 2, 64
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (BATCH, LENGTH))
 MIB = 1 << 20
 
@@ -70,20 +69,19 @@ def peak_bytes(step: Callable[[], object]) -> int:
     return max(*samples, int(core.host_memory_stat_peak_value("Allocated", 0))) - base
 
 
-def build(
-    dropout: float, layers: int = LAYERS, backward: bool = True
-) -> tuple[Any, Any, list[Any]]:
+def build(dropout: float, layers: int = LAYERS, backward: bool = True) -> tuple[Any, Any, Any]:
     """With a dynamic batch size."""
     main, startup = paddle.static.Program(), paddle.static.Program()
     with paddle.static.program_guard(main, startup):
         loss = Model(dropout, layers)(paddle.static.data("tokens", [-1, LENGTH], "int64"))
-        pairs = paddle.static.append_backward(loss) if backward else []
-    return main, startup, [loss, *(gradient for _, gradient in pairs)]
+        if backward:
+            paddle_ext.DistributedFusedLamb().minimize(loss)
+    return main, startup, loss
 
 
 def in_program(dropout: float, policy: Any = None, backward: bool = True) -> Contender:
     with paddle.pir_utils.IrGuard():
-        main, startup, fetches = build(dropout, backward=backward)
+        main, startup, loss = build(dropout, backward=backward)
         executor, scope, predicted = paddle.static.Executor(), paddle.static.Scope(), None
         executor.run(startup, scope=scope)
         if backward:
@@ -93,17 +91,19 @@ def in_program(dropout: float, policy: Any = None, backward: bool = True) -> Con
 
     def step() -> None:
         with paddle.pir_utils.IrGuard():
-            executor.run(main, {"tokens": TOKENS}, fetches, scope=scope, return_numpy=False)
+            executor.run(main, {"tokens": TOKENS}, [loss], scope=scope)
 
     return Contender(step, predicted)
 
 
 def in_dygraph(model: Any) -> Contender:
     tokens = paddle.to_tensor(TOKENS)
+    optimizer = paddle_ext.DistributedFusedLamb(parameters=model.parameters())
 
     def step() -> None:
         model(tokens).backward()
-        model.clear_gradients(set_to_zero=False)
+        optimizer.step()
+        optimizer.clear_grad()
 
     step()
     reports = getattr(model.forward, "reports", None)
@@ -120,43 +120,43 @@ def compare(dropout: float, rounds: int) -> None:
         "paddle_ext.to_static": in_dygraph(paddle_ext.to_static(Model(dropout), fuse_norms=False)),
         "eager, fleet.recompute": in_dygraph(Model(dropout, by_hand=True)),
     }
-    times = median_ms({name: each.step for name, each in contenders.items()}, rounds, seconds=1e-3)
-    peaks = {
-        name: statistics.median(peak_bytes(each.step) for _ in range(rounds))
-        for name, each in contenders.items()
-    }
-    rows = [
-        [
-            name,
-            f"{peaks[name] / MIB:.1f}",
-            f"{each.predicted / MIB:.1f}" if each.predicted else "",
-            f"{times[name]:.0f}",
-        ]
-        for name, each in contenders.items()
-    ]
-    print_table(f"Dropout {dropout}", ["Step", "Peak MiB", "Predicted", "ms"], rows)
+    samples: dict[str, list[tuple[float, ...]]] = {name: [] for name in contenders}
+    for each in contenders.values():
+        each.step()
+    for _ in range(rounds):  # in turn, so that all see the same neighbours
+        for name, each in contenders.items():
+            wall, cpu = time.perf_counter(), time.process_time()
+            each.step()
+            wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+            samples[name].append((peak_bytes(each.step) / MIB, 1e3 * wall, 1e3 * cpu))
+    medians = {name: np.median(each, axis=0) for name, each in samples.items()}
+    rows = []
+    for name, (peak, wall, cpu) in medians.items():
+        predicted = f"{size / MIB:.1f}" if (size := contenders[name].predicted) else ""
+        rows.append([name, f"{peak:.1f}", predicted, f"{wall:.0f}", f"{cpu:.0f}"])
+    print_table(f"Dropout {dropout}", ["Step", "Peak MiB", "Predicted", "ms", "CPU ms"], rows)
     print()
     for ours, stock in (
         ("program, every layer", "program"),
         ("paddle_ext.to_static", "paddle.jit.to_static"),
     ):
+        _, wall, cpu = medians[ours] / (medians[stock] + medians["program, forward only"])
         print(
-            f"{ours}: {peaks[ours] / peaks[stock]:.0%} of the memory, "
-            f"{peaks[ours] / peaks['eager, fleet.recompute']:.2f}x fleet.recompute's, in "
-            f"{times[ours] / (times[stock] + times['program, forward only']):.2f}x the time of "
-            "a step and a forward pass"
+            f"{ours}: {medians[ours][0] / medians[stock][0]:.0%} of the memory, and "
+            f"{medians[ours][0] / medians['eager, fleet.recompute'][0]:.2f}x fleet.recompute's. "
+            f"{wall:.2f}x the time of a step and a forward pass ({cpu:.2f}x the CPU time)"
         )
 
 
-def time_the_pass() -> None:
+def time_the_pass(depths: list[int]) -> None:
     rows = []
-    for layers in (12, 24, 48, 96):
+    for layers in depths:
         with paddle.pir_utils.IrGuard():
             main = build(0.1, layers)[0]
-            ops, start = main.num_ops(), time.perf_counter()
+            ops, start = main.num_ops(), time.process_time()
             report = passes.recompute_layers(main, feed_shapes={"tokens": TOKENS.shape})
-        rows.append([str(len(report.layers)), str(ops), f"{time.perf_counter() - start:.2f}"])
-    print_table("The pass", ["Layers found", "Ops", "Seconds"], rows)
+        rows.append([str(len(report.layers)), str(ops), f"{time.process_time() - start:.2f}"])
+    print_table("The pass", ["Layers found", "Ops", "CPU seconds"], rows)
 
 
 if __name__ == "__main__":
@@ -164,7 +164,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dropout", type=float, nargs="*", default=[0.0, 0.1])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--depths", type=int, nargs="*", default=[24, 96])
     arguments = parser.parse_args()
     for rate in arguments.dropout:
         compare(rate, arguments.rounds)
-    time_the_pass()
+    if arguments.depths:
+        time_the_pass(arguments.depths)

@@ -27,6 +27,11 @@ def test_soak(tmp_path):
     assert_passed(*result)
 
 
+@pytest.mark.slow
+def test_recompute_on_partitioned_programs(tmp_path):
+    assert_passed(*run_on_ranks(2, tmp_path, "recomputed_plans.py"))
+
+
 @cpu_only("on a GPU, a killed peer looks like a late one")
 def test_killed_rank_fails_its_peer_and_the_last_checkpoint_resumes_on_one(tmp_path):
     status, logs = run_on_ranks(2, tmp_path, "killed.py")

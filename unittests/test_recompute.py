@@ -5,12 +5,14 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.nn import functional
+from support.partitioned import gpt_loss, mesh_of, new_program
 from support.transformers import HEADS, WIDTH, Block, Stack, Training, batch, one_thread, slow
 
 import paddle_ext
-from paddle_ext import collectives
+from paddle_ext import collectives, sharding
 from paddle_ext.passes import recompute_layers
 from paddle_ext.passes.recompute import detect
+from paddle_ext.sharding import emit
 
 FORMS = [
     *("pre", "post", "deepnorm", "scaled", "sandwich", "adapter", "routed"),
@@ -142,6 +144,13 @@ def branch(x):
     return paddle.static.nn.cond(x.mean() > 0, lambda: x.sin() * x, lambda: x.cos()).tanh()
 
 
+def loop(x):
+    def body(i, y):
+        return i + 1, y.sin()
+
+    return paddle.static.nn.while_loop(lambda i, y: i < 2, body, [paddle.zeros([1]), x * 2])[1] * x
+
+
 INSIDE = {
     "uniform": lambda x: x * paddle.rand(paddle.shape(x)),
     "gaussian": lambda x: x * paddle.randn(paddle.shape(x)),
@@ -151,6 +160,8 @@ INSIDE = {
     "scale_": overwrite,
     "set_value_": set_item,
     "if": branch,
+    "while": loop,
+    "pylayer": lambda x: paddle.static.nn.static_pylayer(paddle.sin, [x], lambda dy: dy * 2).tanh(),
     "cumsum": lambda x: x.cumsum(-1).sin(),
 }
 
@@ -275,3 +286,17 @@ def test_dynamic_sizes_predict_as_static_ones(normalize_before):
         dynamic = recompute_layers(Training.of(loss_of).main, feed_shapes={"x": shape})
         assert np.isclose(dynamic.peak_bytes, static.peak_bytes, rtol=0.01)
         assert np.isclose(dynamic.peak_bytes_before, static.peak_bytes_before, rtol=0.01)
+
+
+def test_a_ranks_program_is_recomputed_around_its_collectives():
+    with new_program() as (main, startup):
+        model, loss = gpt_loss(layers=3)
+        optimizer = paddle.optimizer.SGD(0.1, model.parameters())
+        plan = sharding.partition(main, mesh_of(dp=2, mp=2), [loss], startup, optimizer)
+        stages = plan._stages  # `plan.program` needs real ranks
+        rank = emit.RankProgram(stages.graph, stages.lowered, plan._mesh, 0, lambda axes: 1)
+        training = Training(rank.program, startup, [])
+        before = training.count("ext_all_reduced")
+        report = recompute_layers(rank.program)
+    assert [layer.kept for layer in report.layers] == [("ext_all_reduced",)] * 3
+    assert (training.count("ext_all_reduced"), training.count("softmax")) == (before, 6)

@@ -81,6 +81,15 @@ def test_sublayers_as_boundaries():
         assert [layer.saved_bytes > 0 for layer in layers] == [True] * 3
 
 
+@pytest.mark.slow
+def test_a_model_with_boundaries_is_saved(tmp_path):
+    model, x = Mlp(), paddle.to_tensor(batch())
+    model = paddle_ext.to_static(model, recompute={"boundaries": model.layers}, **DYNAMIC)
+    model(x).backward()
+    paddle.jit.save(model, str(tmp_path / "model"))
+    assert paddle.jit.load(str(tmp_path / "model"))(x).item() == model(x).item()
+
+
 def test_a_budget_that_cannot_be_met_raises_at_the_first_step():
     with pytest.raises(ValueError, match="cannot be met"):
         gradients(converted({"budget": 100}, lambda: Stack(1)))

@@ -72,10 +72,9 @@ def watching(sublayers: Iterable[Any]) -> Iterator[list[int]]:
 
 def mark(program: _pir.Program, ids: list[int]) -> None:
     for op in program.global_block().ops:
-        passed = bisect.bisect_left(ids, op.id())
-        # Parameters are put at the top of the block when they are first used.
-        inside = passed % 2 and op.name() != "builtin.parameter"
-        op.set_int_attr(_MARK, passed // 2 if inside else _OUTSIDE)
+        if op.name() != "builtin.parameter":  # Paddle could not save one with another attribute
+            passed = bisect.bisect_left(ids, op.id())
+            op.set_int_attr(_MARK, passed // 2 if passed % 2 else _OUTSIDE)
 
 
 def take_marked(graph: Graph) -> list[range]:
@@ -86,7 +85,7 @@ def take_marked(graph: Graph) -> list[range]:
         if node.op.has_attr(_MARK):
             layer = node.op.int_attr(_MARK)
             node.op.erase_attr(_MARK)
-        if layer != _OUTSIDE:
+        if layer != _OUTSIDE and node.kind != "builtin.parameter":
             stop = spans[layer].stop if layer in spans else node.position + 1
             spans[layer] = range(node.position, stop)
     return list(spans.values())

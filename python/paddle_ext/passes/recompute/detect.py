@@ -180,7 +180,9 @@ class _Blocks:
 
     def _ancestors(self, last: Node, after: int) -> tuple[list[Node], dict[Node, _Block]]:
         """In program order. An earlier block, such as an adapter, is crossed in one step."""
-        seen, nested, pending = set(), {}, [last]
+        seen: set[Node] = set()
+        nested: dict[Node, _Block] = {}
+        pending = [last]
         while pending and len(seen) < _BRANCH:
             node = pending.pop()
             if node in seen or node.position <= after:

@@ -78,7 +78,7 @@ def _events(graph: Graph, plans: Sequence[Plan]) -> Iterator[_Event]:
         for step in steps.get(node.position, ()):
             kind = step.node.kind if step.node else step.action
             yield _Event(node.position, kind, step.reads, step.results)
-        pairs = swaps.get(node.position)
+        pairs = swaps.get(node.position, {})
         reads = [pairs.get(tensor, tensor) for tensor in node.reads] if pairs else node.reads
         yield _Event(node.position, node.kind, reads, node.results)
 
@@ -106,7 +106,7 @@ class _Choice(NamedTuple):
     plans: tuple[Plan, ...]
 
 
-def within_budget(graph: Graph, plans: Sequence[Plan], budget: int) -> Sequence[Plan]:
+def within_budget(graph: Graph, plans: Sequence[Plan], budget: float) -> Sequence[Plan]:
     """The cheapest plans whose peak fits, or else those with the lowest peak."""
     for choice in (_cheapest(graph, plans, budget), plans[:-1], plans):
         if choice is not None and simulate(graph, choice).peak <= budget:
@@ -114,7 +114,7 @@ def within_budget(graph: Graph, plans: Sequence[Plan], budget: int) -> Sequence[
     return min(((), plans[:-1], plans), key=lambda choice: simulate(graph, choice).peak)
 
 
-def _cheapest(graph: Graph, plans: Sequence[Plan], budget: int) -> Sequence[Plan] | None:
+def _cheapest(graph: Graph, plans: Sequence[Plan], budget: float) -> Sequence[Plan] | None:
     """A layer's saving lasts while later layers run, so the choice is made layer by layer."""
     none, every = simulate(graph, ()), simulate(graph, plans)
     saved = savings(plans, none, every)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from typing import cast
 
 import paddle
 
@@ -38,7 +39,7 @@ def _build(step: Step) -> list[_pir.Value]:
         return [getattr(_ext_ops, step.action)(*operands)]
     if step.action == "replay_dropout":
         x, bits = operands
-        return [_ext_ops.replay_dropout(x, bits, replay.dropout_divisor(step.node))]
+        return [_ext_ops.replay_dropout(x, bits, cast(float, replay.dropout_divisor(step.node)))]
     mapping = _mapping(zip(step.node.inputs, step.operands, strict=True))
     lists = [op for _, op in _lists(step.node.op)]
     return _pir.outputs(_pir.clone([*lists, step.node.op], mapping)[-1])

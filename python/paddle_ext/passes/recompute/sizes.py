@@ -117,7 +117,10 @@ class _Sizes:
         if node.kind == "builtin.split" and (source := node.inputs[0].producer):
             return self._part(source, node.results.index(result), len(node.results))
         rule = getattr(self, f"_{node.kind.removesuffix('_').removeprefix('ext_')}_shape", None)
-        shape: Shape | None = rule(node, result) if rule else None
+        try:
+            shape: Shape | None = rule(node, result) if rule else None
+        except (LookupError, ValueError):  # a form of the op that the rule does not know
+            return None
         return shape
 
     def _by_analogy(self, node: Node, result: Tensor) -> list[Shape]:
