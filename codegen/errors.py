@@ -102,14 +102,14 @@ def quote(text: str) -> str:
     return f"'{text}'" if len(text) <= _QUOTE_WIDTH else f"'{text[:_QUOTE_WIDTH]}...'"
 
 
-def closest(name: str, known: Iterable[str]) -> str | None:
+def closest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
     """Comparing is slow, so of very many names only the neighbours in the alphabet are tried."""
     choices = sorted(known)
     first = max(
         0, min(bisect.bisect(choices, name) - _MOST_CHOICES // 2, len(choices) - _MOST_CHOICES)
     )
     matches = difflib.get_close_matches(
-        name[:_QUOTE_WIDTH], choices[first : first + _MOST_CHOICES], n=1
+        name[:_QUOTE_WIDTH], choices[first : first + _MOST_CHOICES], n=1, cutoff=likeness
     )
     return matches[0] if matches else None
 

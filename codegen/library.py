@@ -9,7 +9,7 @@ from typing import Literal
 
 from . import model
 from .clashes import check_clashes
-from .errors import Problem, Problems, error, quote, unknown
+from .errors import Problem, Problems, closest, error, quote, unknown
 from .invoke import bind
 from .names import FORWARD_ONLY
 from .printer import format_signature
@@ -181,13 +181,34 @@ def _check_pair(
     types = {attribute.name: attribute.type for attribute in forward.signature.attributes}
     for wanted in backward.signature.attributes:
         if wanted.name not in types and wanted.default is not None:
-            continue  # a constant
+            _report_constant(wanted, forward, backward, restated, problems)
+            continue
         if _family(actual := types.get(wanted.name, "")) != _family(wanted.type):
             fix = f"write `{actual} {wanted.name}`" if actual else "add it there, or remove it here"
             problems.add(
                 wanted.where,
                 f"'{forward.name}' has no attribute `{wanted.type} {wanted.name}`; {fix}",
             )
+
+
+def _report_constant(
+    attribute: model.Attribute,
+    forward: model.Op,
+    backward: model.Op,
+    restated: model.Forward,
+    problems: Problems,
+) -> None:
+    """One that was meant to be the forward op's would make the gradient wrong."""
+    own, theirs, renamed = (
+        [item.name for item in signature.attributes]
+        for signature in (backward.signature, forward.signature, restated.signature)
+    )
+    meant = dict(zip(renamed, theirs, strict=False)).get(attribute.name)
+    lacks = f"'{forward.name}' has no attribute '{attribute.name}'"
+    if meant := meant or closest(attribute.name, set(theirs) - set(own), likeness=0.7):
+        problems.add(attribute.where, f"{lacks}; did you mean '{meant}'?")
+    else:
+        problems.warn(attribute.where, f"{lacks}; it always has its default here")
 
 
 def _agrees(forward: model.Op, restated: model.Forward) -> bool:

@@ -119,6 +119,12 @@ def check_aliases(spec: model.Op, problems: Problems) -> None:
                 pair.where,
                 f"'{pair.key}' and '{pair.value}' differ in type; make both lists, or neither",
             )
+        elif pair in spec.view and has(spec.no_need_buffer + spec.skip_transform, pair.key):
+            problems.add(
+                pair.where,
+                f"a view needs the contiguous data of '{pair.key}'; "
+                "take it out of no_need_buffer and skip_transform",
+            )
         elif inputs[pair.key].is_list and pair in spec.view:
             problems.add(pair.where, unsupported("a list in 'view'", "remove it"))
         elif inputs[pair.key].is_list and not (spec.name.endswith("_") or spec.forward):

@@ -27,7 +27,7 @@ bool ReadInteger(const std::string& text, Integer* value) {
 }
 
 double ToDouble(const AttrDef& def, const std::string& text) {
-  static const auto kPlain = newlocale(LC_ALL_MASK, "C", nullptr);  // with no decimal comma
+  static auto* const kPlain = newlocale(LC_ALL_MASK, "C", nullptr);  // with no decimal comma
   char* end = nullptr;
   const double value = strtod_l(text.c_str(), &end, kPlain);
   if (text.empty() || *end != '\0') Refuse(def, text, "a number");

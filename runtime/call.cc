@@ -9,11 +9,11 @@
 #include "paddle/phi/core/infermeta_utils.h"
 #include "paddle/phi/core/kernel_context.h"
 #include "paddle/phi/core/kernel_factory.h"
+#include "paddle/phi/core/tensor_utils.h"
 #include "runtime/attributes.h"
 #include "runtime/gpu/host_inputs.h"
 #include "runtime/guard.h"
 #include "runtime/meta.h"
-#include "runtime/paddle_symbols.h"
 #include "runtime/places.h"
 #include "runtime/sizes.h"
 #include "runtime/tensors.h"
@@ -246,7 +246,7 @@ void Call::InferInPlaceForm(const Slots<phi::DenseTensor*>& metas, bool is_runti
   plain.inputs = metas;
   plain.attributes = attributes;
   plain.AddOutputs();
-  plain.InferMetaOf(metas, is_runtime);
+  plain.InferAsDeclared(metas, is_runtime);
   for (size_t slot = 0; slot < outputs.size(); ++slot) {
     const SlotDef& def = op.outputs[slot];
     if (plain.outputs[slot].empty() && !def.Is(kInPlace)) outputs[slot].clear();
@@ -288,8 +288,12 @@ void Call::FillView(size_t slot, const phi::DeviceContext& device) {
 void Call::InferMetaOf(const Slots<phi::DenseTensor*>& metas, bool is_runtime) {
   if (op.out_of_place != nullptr) {
     InferInPlaceForm(metas, is_runtime);
-    return;
+  } else {
+    InferAsDeclared(metas, is_runtime);
   }
+}
+
+void Call::InferAsDeclared(const Slots<phi::DenseTensor*>& metas, bool is_runtime) {
   phi::InferMetaContext context(phi::MetaConfig(is_runtime, false));
   for (const auto& tensors : metas) {
     context.EmplaceBackInputs(

@@ -36,6 +36,7 @@ struct Call {
 
  private:
   void InferMetaOf(const Slots<phi::DenseTensor*>& metas, bool is_runtime);
+  void InferAsDeclared(const Slots<phi::DenseTensor*>& metas, bool is_runtime);
   void InferInPlaceForm(const Slots<phi::DenseTensor*>& metas, bool is_runtime);
   const KernelDef& ChooseKernel(const Slots<phi::DenseTensor*>& metas, bool on_gpu) const;
   void FillView(size_t slot, const phi::DeviceContext& device);
@@ -44,7 +45,7 @@ struct Call {
 };
 
 // What PIR's executor calls before the kernel.
-void RunInferMeta(const OpDef& op, phi::InferMetaContext* context);
+void RunInferMeta(const OpDef& called, phi::InferMetaContext* context);
 
 // Throws unless an input with data is where the op's kernel for `place` reads it.
 void RequirePlace(const SlotDef& slot, size_t index, const phi::DenseTensor& tensor,

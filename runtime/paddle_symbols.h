@@ -10,13 +10,7 @@ struct _object;  // NOLINT(bugprone-reserved-identifier): Python's PyObject
 
 namespace phi {
 class DenseTensor;
-class Place;
-
-// Its header would bring in those of every device.
-template <typename Context>
-void Copy(const Context& dev_ctx, const DenseTensor& src, Place dst_place, bool blocking,
-          DenseTensor* dst);
-}  // namespace phi
+}
 
 namespace pir {
 class Value;

@@ -72,8 +72,8 @@ def tidy() -> list[bool]:
     ]
 
     # What is no part of a build for the CPU gets its flags here.
-    plugin = ROOT / "unittests" / "plugin" / "ops.yaml"
-    generated = run("paddle-ext", "generate", plugin, "--prefix=probe", "-o", work / "generated")
+    plugin = files(("unittests/plugin",), "*.yaml")
+    generated = run("paddle-ext", "generate", *plugin, "--prefix=probe", "-o", work / "generated")
     libraries = [work, paddle.root / "include", pybind11.get_include(), find_python_headers()]
     libraries += [ROOT / "runtime" / "compat"]
     flags = [

@@ -57,6 +57,8 @@ SAMPLE = {
     "unbind": lambda x, y: (x, -1),
     "unsqueeze": lambda x, y: (x, [0]),
 }
+# Where Paddle's binding no longer takes the spec's arguments.
+STOCK = {"argmax": lambda x, axis, keep, _, dtype: paddle.argmax(x, axis, keep, dtype)}
 
 
 def test_most_forward_ops_generate():
@@ -136,7 +138,45 @@ def values_and_gradients(function, arguments, mode):
 
 @pytest.mark.parametrize("name", SAMPLE)
 def test_sample_agrees_with_stock_paddle(generated, name, mode):
-    expected = values_and_gradients(getattr(paddle._C_ops, name), SAMPLE[name], "dygraph")
+    stock = STOCK.get(name) or getattr(paddle._C_ops, name)
+    expected = values_and_gradients(stock, SAMPLE[name], "dygraph")
     actual = values_and_gradients(getattr(generated, name), SAMPLE[name], mode)
     assert [value.dtype for value in actual] == [value.dtype for value in expected]
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["clip", "cumsum", "pow", "relu", "scale", "tanh"])
+def test_in_place_form_agrees_with_the_stock_op(generated, name):
+    def in_place(x, *attributes):
+        changed = x * 1
+        getattr(generated, f"{name}_")(changed, *attributes)
+        return changed
+
+    expected = values_and_gradients(getattr(paddle._C_ops, name), SAMPLE[name], "dygraph")
+    assert_close(values_and_gradients(in_place, SAMPLE[name], "dygraph"), expected)
+
+
+def test_chain_that_pir_runs_in_place(generated):
+    def chain(ops, x):
+        y = ops.unsqueeze(ops.reshape(ops.scale(x, 2.0, 1.0, True), [3, -1]), [0])
+        return ops.tanh(ops.cast(ops.relu(y), paddle.float64)), y
+
+    def ours(x):
+        return chain(generated, x)
+
+    x = paddle.to_tensor(X)
+    actual = paddle.jit.to_static(ours, full_graph=True)(x)
+    assert_close(
+        [t.numpy() for t in (*actual, x)], [*(t.numpy() for t in chain(paddle._C_ops, x)), X]
+    )
+
+
+def test_third_derivative(generated):
+    def derivatives(tanh):
+        x = paddle.to_tensor(X, stop_gradient=False)
+        found = [tanh(x)]
+        for order in (1, 2, 3):
+            found += paddle.grad([found[-1].sum()], [x], create_graph=order < 3)
+        return [tensor.numpy() for tensor in found]
+
+    assert_close(derivatives(generated.tanh), derivatives(paddle.tanh), atol=1e-5)

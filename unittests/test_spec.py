@@ -79,6 +79,13 @@ def check(report):
         ("  backward :", "  inplace : (z -> out)\n  backward :", 12, "unknown input 'z'"),
         ("  backward :", "  optional : w\n  backward :", 12, "unknown tensor 'w'"),
         ("  backward :", "  view : (ys -> out)\n  backward :", 12, "differ in type"),
+        (
+            "  backward :",
+            "  view : (x -> out)\n  no_need_buffer : x\n  backward :",
+            12,
+            "needs the",
+        ),
+        ("Tensor out_grad)", "Tensor out_grad, float bye = 1)", 16, "did you mean 'by'?"),
         ("  backward :", "  invoke : shift(x)\n  backward :", 12, "keep 'invoke' or 'kernel'"),
         ("  backward :", "  sharding : x(i) -> y(i)\n  backward :", 12, "unknown output 'y'"),
         ("output : Tensor(out)", "output : Tensor[](out){by}", 4, "unknown int attribute 'by'"),

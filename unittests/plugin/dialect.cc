@@ -100,6 +100,7 @@ void SlicesKernel(const Context& dev_ctx, const DenseTensor& x, int axis,
 }
 PADDLE_EXT_INSTANTIATE(SlicesKernel);
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): phi passes lists of outputs by value
 void ChunksInferMeta(const MetaTensor& x, std::vector<MetaTensor*> out) {
   for (MetaTensor* item : out) paddle_ext::meta::SetLike(item, x);
 }
@@ -109,7 +110,8 @@ void ChunksKernel(const Context& dev_ctx, const DenseTensor& x, double step,
                   std::vector<DenseTensor*> out) {
   for (size_t k = 0; k < out.size(); ++k) {
     T* result = dev_ctx.template Alloc<T>(out[k]);
-    for (int64_t i = 0; i < x.numel(); ++i) result[i] = x.data<T>()[i] + step * k;
+    for (int64_t i = 0; i < x.numel(); ++i)
+      result[i] = x.data<T>()[i] + step * static_cast<double>(k);
   }
 }
 PADDLE_EXT_INSTANTIATE(ChunksKernel);
@@ -144,10 +146,14 @@ void KeepKernel(const Context& /*dev_ctx*/, DenseTensor* /*view*/) {}
 PADDLE_EXT_INSTANTIATE(KeepKernel);
 
 template <typename T, typename Context>
-void KeywordsKernel(const Context& dev_ctx, const DenseTensor& a, const DenseTensor& b, float shift,
-                    const Scalar& b_gain, int a_gain, bool shifts, DenseTensor* out) {
-  std::transform(a.data<T>(), a.data<T>() + a.numel(), b.data<T>(), dev_ctx.template Alloc<T>(out),
-                 [&](T u, T v) { return a_gain * u + b_gain.to<T>() * v + (shifts ? shift : 0); });
+void KeywordsKernel(const Context& dev_ctx, const DenseTensor& class_, const DenseTensor& new_,
+                    float T_, const Scalar& this_, int template_, bool operator_,
+                    DenseTensor* delete_) {
+  T* result = dev_ctx.template Alloc<T>(delete_);
+  for (int64_t i = 0; i < class_.numel(); ++i) {
+    result[i] = template_ * class_.data<T>()[i] + this_.to<T>() * new_.data<T>()[i];
+    if (operator_) result[i] += T_;
+  }
 }
 PADDLE_EXT_INSTANTIATE(KeywordsKernel);
 
