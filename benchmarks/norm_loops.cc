@@ -4,7 +4,7 @@
 using namespace paddle_ext;
 
 // `columns` has room for the scale, the bias and their gradients.
-extern "C" void ours(float* x, float* out_grad, float* out, float* x_grad, float* columns,
+extern "C" void ours(float* x, const float* out_grad, float* out, float* x_grad, float* columns,
                      int64_t size, int64_t width, bool centred) {
   const auto column = [&](int i) { return Span{columns + i * width, width, Element::kFloat32}; };
   const norm::Problem problem{{x, size, Element::kFloat32}, width, column(0), 1e-5, centred};

@@ -194,13 +194,17 @@ struct Cursor {
     return value;
   }
   void Store(float* array, Vec value) const {
+    if (count == kWidth) {
+      __builtin_memcpy(array + at, &value, sizeof(value));
+      return;
+    }
 #if defined(__AVX512F__)
-    if (count != kWidth) return _mm512_mask_storeu_ps(array + at, (1U << count) - 1, value);
+    _mm512_mask_storeu_ps(array + at, (1U << count) - 1, value);
 #elif defined(__AVX2__)
-    if (count != kWidth)
-      return _mm256_maskstore_ps(array + at, BitCast<__m256i>(Present(~Words{})), value);
-#endif
+    _mm256_maskstore_ps(array + at, BitCast<__m256i>(Present(~Words{})), value);
+#else
     __builtin_memcpy(array + at, &value, count * sizeof(float));
+#endif
   }
 
   // Like Store, but past the caches, which saves reading the lines first. `array` must be aligned

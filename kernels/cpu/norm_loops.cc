@@ -20,8 +20,10 @@ norm::Sums<Real> SumPiece(const T* x, const T* out_grad, const Real* scale, int6
                           int64_t size, norm::Frame<Real> frame) {
   LaneSum<Real> d_sum;
   LaneSum<Real> dd_sum;
+  // NOLINTBEGIN(misc-const-correctness): they change if there is a gradient
   LaneSum<Real> g_sum;
   LaneSum<Real> gd_sum;
+  // NOLINTEND(misc-const-correctness)
   ForEachVec<Real>(size, [&](Cursor c) {
     c.Prefetch(x + begin);
     const auto d = c.Present(frame.Offset(c.Load(x + begin)));
