@@ -8,6 +8,13 @@ from support import reference
 from support.jobs import assert_passed, run_job, run_on_ranks
 from support.modes import Run, assert_close, cpu_only, mixed, randoms
 
+# Two ranks run all of that file.
+ON_A_SQUARE_MESH = [
+    "mesh.py::test_gpt_trains_as_one_process_does_and_resumes_on_another_mesh",
+    "mesh.py::test_reduce_scatter_and_max_of_uneven_pieces",
+    "mesh.py::test_random_ops_agree_across_replicas_whatever_their_seeds",
+]
+
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_training(ranks, tmp_path):
@@ -16,7 +23,12 @@ def test_training(ranks, tmp_path):
 
 
 def test_two_nodes_of_two_ranks(tmp_path):
-    assert_passed(*run_on_ranks(4, tmp_path, "nodes.py", "mesh.py"))
+    assert_passed(*run_on_ranks(4, tmp_path, "nodes.py", *ON_A_SQUARE_MESH))
+
+
+@pytest.mark.slow
+def test_all_partitioned_programs_on_four_ranks(tmp_path):
+    assert_passed(*run_on_ranks(4, tmp_path, "mesh.py"))
 
 
 @pytest.mark.slow

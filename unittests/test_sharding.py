@@ -1,6 +1,7 @@
 """The partitioner's stages, plans and errors. on_ranks/mesh.py has the real ranks."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -21,6 +22,7 @@ from support.partitioned import (
 
 import paddle_ext
 from paddle_ext import collectives, passes
+from paddle_ext._dispatch import schemas
 from paddle_ext.sharding import constrain, partition
 
 MESH, DP_MP = mesh_of(x=2, y=2), mesh_of(dp=2, mp=2)
@@ -127,6 +129,20 @@ def test_reshards_lower_to_the_least(program, feeds, before, after, expected):
 def test_an_op_without_a_rule_runs_replicated_and_the_plan_says_so(program, feeds):
     plan = assert_same_as_unsharded(program, MESH, [feeds.add([4], ("x",)).roll(1)], feeds)
     assert "roll runs replicated: it has no sharding rule" in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ("(*b, i, k), (*b, k, j) -> (*b, i, j); sum(k)", "(b.2,b.1,i,k),(_,k,j)->(b.2,b.1,i,j)"),
+        ("(*b, _), (*_) -> (*b, _)", "(b.3,b.2,b.1,_),(_,_,_)->(b.3,b.2,b.1,_)"),
+        ("(i, k), (k, j) -> (i, j); sum(k)", "'(i, k)' does not fit a tensor of rank 4"),
+    ],
+)
+def test_a_stated_rule_is_fitted_to_the_shapes(program, feeds, monkeypatch, stated, expected):
+    monkeypatch.setitem(schemas, "pd_op.matmul", SimpleNamespace(sharding=stated))
+    product = feeds.add([2, 3, 4, 5], (None, "x", None, "y")) @ feeds.add([1, 5, 3])
+    assert expected in assert_same_as_unsharded(program, MESH, [product], feeds).stage("rules")
 
 
 def test_a_dimension_smaller_than_its_mesh_axes(program, feeds):

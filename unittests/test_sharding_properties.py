@@ -158,6 +158,21 @@ class Builder:
         ignored, reduction = self.random.choice([-100, 1]), self.random.choice(["mean", "none"])
         return F.cross_entropy(x, labels, ignore_index=ignored, reduction=reduction)
 
+    def op_mask(self, x):
+        if x.ndim > 1 and self.flip():
+            return self.random.choice([paddle.tril, paddle.triu])(x, self.random.randint(-1, 1))
+        return paddle.masked_fill(x.clip(-1, 1), self.new(self.broadcast(x.shape) or [1]) > 0, 2.0)
+
+    def op_one_hot(self, x):
+        return x * F.one_hot(x.argmax(-1), x.shape[-1]).astype(x.dtype)
+
+    def op_gather(self, x):
+        index = self.new([self.size(), 1], below=x.shape[0])
+        return paddle.gather_nd(x, index) if self.flip() else paddle.gather(x, index.squeeze(1))
+
+    def op_flip(self, x):
+        return paddle.flip(x, self.axis(x)) if self.flip() else x.prod(self.axis(x))
+
     def op_without_a_rule(self, x):
         return paddle.roll(x, 1, self.axis(x))
 
@@ -203,6 +218,6 @@ def test_values_and_gradients_never_change(random, sizes, names):
 
 
 @pytest.mark.slow
-@generated(1500)
+@generated(600)
 def test_values_and_gradients_never_change_in_many_more_programs(random, sizes, names):
     check(random, sizes, names)

@@ -208,6 +208,57 @@ def test_random_ops_agree_across_replicas_whatever_their_seeds():
     np.testing.assert_array_equal(first, again)
 
 
+def half_weights_and_a_branch(mesh, folder):
+    """Saves after a step, and returns the weights after one more."""
+    with new_program() as (program, startup):
+        feeds = Feeds()
+        x = feeds.add([BATCH, 3], ("dp", None), "float32")
+        initial = paddle.nn.initializer.Constant(0.5)
+        weight = paddle.static.create_parameter([3, 5], "float16", "w", default_initializer=initial)
+        y = x @ sharding.constrain(weight, (None, "mp")).astype("float32")
+        y = y * feeds.add([5], dtype="float32")
+        loss = paddle.static.nn.cond(y.sum() > 0, lambda: y.sin(), lambda: y.cos()).mean()
+        optimizer, runner = paddle_ext.DistributedFusedLamb(0.1, epsilon=0.01), executor()
+        if mesh is None:
+            optimizer.minimize(loss)
+            runner.run(startup)
+            for _ in range(2):
+                runner.run(program, feeds, [loss])
+            return _host.view("w").copy()
+        plan = sharding.partition(program, mesh, [loss], startup, optimizer)
+        plan.initialize(runner)
+        if folder.exists():
+            optimizer.load(folder)
+        plan.run(runner, feeds)
+        optimizer.save(folder)
+        return plan.state_dict()["w"]
+
+
+def test_half_weights_with_control_flow_in_the_backward_pass(folder):
+    half_weights_and_a_branch(MESH, folder)
+    expected = half_weights_and_a_branch(None, folder)
+    assert np.abs(expected - 0.5).max() > 0.05
+    np.testing.assert_allclose(half_weights_and_a_branch(OTHER_MESH, folder), expected, atol=1e-3)
+
+
+def test_plans_share_a_parameter_only_if_they_cut_it_alike():
+    def plan_for(spec):
+        with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+            ones = paddle.nn.initializer.Constant(1)
+            weight = paddle.static.create_parameter(
+                [4, 4], "float32", "w", default_initializer=ones
+            )
+            total = sharding.constrain(weight, spec).sum()
+            return sharding.partition(total.block.program, MESH, [total])
+
+    with new_program():
+        first, alike, other = map(plan_for, [("mp", None), ("mp", None), ("dp", None)])
+        first.initialize(executor())
+        assert alike.run(executor()) == [16]
+        with pytest.raises(RuntimeError, match="must shard it alike"):
+            other.run(executor())
+
+
 def test_a_mesh_of_another_size_is_refused():
     with new_program() as (program, _), pytest.raises(ValueError, match=f"'x0'.*size is {SIZE}"):
         sharding.partition(program, mesh_of(dp=3), [Feeds().add([6], ("dp",)) * 2])

@@ -67,6 +67,8 @@ def _differentiate(op: Operation, sums: _Sums, varying: set[int]) -> None:
     if all(total is None for slot in totals for total in slot):
         return
     if not core.has_vjp(op):
+        if core.is_forward_only(op) or op.name() == "pd_op.full_like":
+            return
         raise ValueError(f"the loss depends on {_pir.kind(op)}, which has no gradient")
     output_grads = [
         [_zeros(value) if total is None else total for value, total in zip(*slot, strict=True)]

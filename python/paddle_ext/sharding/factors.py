@@ -93,7 +93,8 @@ def fitted(node: Node, rule: ShardingRule) -> Rule:
     pairs = [(p, t) for p, slot in zip(patterns, slots, strict=True) for t in slot.tensors]
     lengths: dict[str, int] = {}
     spans = [_spans(pattern, len(tensor.shape), node, lengths) for pattern, tensor in pairs]
-    dims, reduced = [], set()
+    dims = []
+    reduced: set[str] = set()
     for (pattern, _), counts in zip(pairs, spans, strict=True):
         factors: list[str | None] = []
         for factor, count in zip(pattern.factors, counts, strict=True):

@@ -158,12 +158,19 @@ class _Reader:
             node.results[0].persistent = kind == "builtin.parameter" or op.result(0).persistable
         for output, source in effects.writes(op).items():
             for new, old in zip(node.outputs[output].tensors, inputs[source].tensors, strict=False):
-                new.storage = new.twin = old.storage or old
-                old.overwritten = True
-                self._versions[new.storage] = new
+                self._overwrite(old, new, kind)
         if op.has_attr(marks.ATTRIBUTE):
             self._mark(node)
         return node
+
+    def _overwrite(self, old: Tensor, new: Tensor, kind: str) -> None:
+        storage = new.storage = old.storage or old
+        old.overwritten = True
+        self._versions[storage] = new
+        if new.shape == storage.shape:
+            new.twin = storage
+        elif storage.persistent:
+            raise NotImplementedError(f"cannot partition {kind}, which reshapes '{storage.name}'")
 
     def _read(self, value: _pir.Value) -> Slot:
         if not value.initialized():

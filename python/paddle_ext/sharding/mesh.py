@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,7 @@ def show(sharding: Sharding) -> str:
 
 @dataclass(frozen=True)
 class Mesh:
-    sizes: Mapping[str, int]
+    sizes: OrderedDict[str, int]  # so that meshes with their axes in another order differ
     ranks: Sequence[int]  # in row-major order
 
     @classmethod
@@ -42,7 +43,8 @@ class Mesh:
             raise TypeError(
                 f"mesh must be a paddle.distributed.ProcessMesh, got a {type(mesh).__name__}"
             )
-        return cls(dict(zip(mesh.dim_names, mesh.shape, strict=True)), list(mesh.process_ids))
+        sizes = OrderedDict(zip(mesh.dim_names, mesh.shape, strict=True))
+        return cls(sizes, list(mesh.process_ids))
 
     def __str__(self) -> str:
         return ", ".join(f"{axis}={size}" for axis, size in self.sizes.items())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,11 +124,11 @@ class Plan:
         cut = {t: sharding for t, sharding in (self._feeds | self._state).items() if any(sharding)}
         rows = [(t.name, str(list(t.shape)), show(sharding)) for t, sharding in cut.items()]
         lines += _table(f"{len(rows)} sharded feeds and parameters", rows)
-        rows = [
+        calls = [
             (call.kind, "*".join(call.axes), f"{call.bytes:,} bytes", call.cause)
             for call in self.collectives
         ]
-        lines += _table(f"{len(rows)} collectives of {total:,} bytes in all", rows)
+        lines += _table(f"{len(calls)} collectives of {total:,} bytes in all", calls)
         reasons = Counter(
             (n.kind, rule.note) for n, rule in self._stages.rules.items() if rule.note
         )
@@ -185,7 +185,7 @@ class Plan:
         return values
 
 
-def _table(title: str, rows: list[Any]) -> list[str]:
+def _table(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     body = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return [title + ":" * bool(rows), *body]

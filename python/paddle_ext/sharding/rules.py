@@ -23,6 +23,8 @@ def find(graph: Graph) -> Rules:
 
 def rule_of(node: Node) -> Rule:
     if effects.is_random(node.op) and not takes_our_seed(node):
+        if any(tensor.dtype.startswith("complex") for tensor in node.results):
+            raise NotImplementedError(f"cannot share the complex draw of {node.kind} among ranks")
         return factors.replicated(node, "it is random, so all ranks take one draw", drawn=True)
     try:
         if (schema := schemas.get(node.op.name())) and schema.sharding:

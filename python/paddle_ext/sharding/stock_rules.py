@@ -83,7 +83,8 @@ def _shape(node: Node, *names: str) -> Shape:
 def _constant(node: Node, name: str) -> list[int]:
     """An attribute, or an operand that stands for one."""
     if name not in node.slots:
-        value = node.attrs[name]
+        if (value := node.attrs.get(name)) is None:  # another Paddle may have another name
+            raise UnfitError(f"it has no {name}")
         return list(value) if isinstance(value, list) else [value]
     values = _pir.integers(node.op.operand_source(list(node.slots).index(name)))
     if values is None:
@@ -112,7 +113,8 @@ def _elementwise(node: Node) -> Rule:
     if node.op.has_attr("axis") and node.attrs["axis"] != -1:
         raise UnfitError("it broadcasts from an axis")
     dims = _letters(len(_shape(node, "out", "x")))
-    names = ("x", "y", "out", "inputs", "condition", "mask")
+    names: tuple[str, ...] = ("x", "y", "out", "inputs", "condition", "mask")
+    names += ("value",) * (forward_kind(node) == "masked_fill")
     return _named(node, dict.fromkeys(names, dims), broadcast=True)
 
 
@@ -223,6 +225,15 @@ def _select(node: Node) -> Rule:
     (axis,) = _axes(node, ndim)
     x = _letters(ndim, whole=[axis])
     return _named(node, {"x": x, "index": ("n",), "out": (*x[:axis], "n", *x[axis + 1 :])})
+
+
+@_rule("gather_nd")
+def _gather_nd(node: Node) -> Rule:
+    *leading, depth = _shape(node, "index")
+    if depth < 0:
+        raise UnfitError("its index has an unknown last size")
+    x, index = _letters(len(_shape(node, "x")), range(depth)), _letters(len(leading), prefix="n")
+    return _named(node, {"x": x, "index": (*index, None), "out": (*index, *x[depth:])})
 
 
 @_rule("take_along_axis")

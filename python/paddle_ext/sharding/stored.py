@@ -14,9 +14,12 @@ from paddle_ext._host import Array
 
 from .graph import Tensor
 from .job import Job
-from .mesh import Sharding
+from .mesh import Mesh, Sharding
 
 _NAMING_OPS = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
+
+# How `initialize` cut each tensor, by scope and name. Pieces of two cuts may have the same shape.
+_cuts: dict[tuple[int, str], tuple[Mesh | None, Sharding]] = {}
 
 
 class Stored:
@@ -26,6 +29,7 @@ class Stored:
             tensor.name: tuple(job.mesh.local_shape(tensor.shape, sharding, job.place))
             for tensor, sharding in state.items()
         }
+        self._cuts = {t.name: (job.mesh if any(cut) else None, cut) for t, cut in state.items()}
 
     def initialize(self, executor: Any, startup: _pir.Program) -> None:
         """The startup program runs unchanged: only then does it draw what one process would."""
@@ -40,6 +44,8 @@ class Stored:
                 dense = _variable(tensor.name).get_tensor()
                 dense._clear()  # or the piece would keep the memory of the whole
                 dense.set(piece, executor.place)
+        scope = paddle.static.global_scope().raw_address()
+        _cuts.update(((scope, name), cut) for name, cut in self._cuts.items())
 
     def _create_whole(self, executor: Any, startup: _pir.Program) -> list[str]:
         ops = [op for op in startup.global_block().ops if op.name() in _NAMING_OPS]
@@ -57,12 +63,13 @@ class Stored:
         return [xxhash.xxh3_64_hexdigest(_host.view(t.name).reshape(-1).data) for t in self._state]
 
     def require_pieces(self) -> None:
+        scope = paddle.static.global_scope().raw_address()
         for name, shape in self._shapes.items():
-            if not _has_shape(name, shape):
+            if _cuts.get((scope, name)) != self._cuts[name] or not _has_shape(name, shape):
                 raise RuntimeError(
-                    f"the scope does not hold this rank's piece of '{name}'. Call plan.initialize "
+                    f"the scope does not hold this plan's piece of '{name}'. Call plan.initialize "
                     "in place of running the startup program, and set weights with "
-                    "plan.set_state_dict"
+                    "plan.set_state_dict. Plans that share a parameter must shard it alike"
                 )
 
     def read(self) -> dict[str, Array]:

@@ -62,11 +62,11 @@ def transfer(
 
 
 def _call(value: Value, hop: Hop, reduction: str, group: int, count: int) -> Value:
-    if hop.kind == "all_reduce":
-        return _ext_ops.all_reduced(value, reduction, group, count)
-    if hop.kind == "reduce_scatter":
+    if hop.joined is None:
+        if hop.cut is None:
+            return _ext_ops.all_reduced(value, reduction, group, count)
         return _ext_ops.reduce_scatter(value, hop.cut, reduction, group, count)
-    if hop.kind == "all_gather":
+    if hop.cut is None:
         return _ext_ops.all_gather(value, hop.joined, group, count)
     return _ext_ops.all_to_all(value, hop.cut, hop.joined, group, count)
 
