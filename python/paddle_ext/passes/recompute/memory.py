@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import paddle
+
 from .detect import PRODUCTS
 from .graph import Graph, Tensor, kinds
 from .plan import Plan, Step
@@ -46,19 +48,24 @@ def simulate(graph: Graph, plans: Sequence[Plan]) -> Timeline:
     events = list(_events(graph, plans))
     last = {t.memory: i for i, event in enumerate(events) for t in (*event.results, *event.reads)}
     timeline = Timeline([0] * len(graph.nodes), [0] * len(graph.nodes))
-    live = 0
+    # The CPU executor frees on a thread of its own, so the next op allocates first.
+    frees_late = paddle.get_device() == "cpu"
+    live = leaving = 0
     for index, event in enumerate(events):
         freed = {t.memory for t in event.reads if last[t.memory] == index and _is_freed(t.memory)}
         new = [tensor for tensor in event.results if not tensor.given and not tensor.alias_of]
         timeline.held[event.position] = live
         live += sum(tensor.nbytes for tensor in new)
         reused = event.kind in _REUSING and any(t.nbytes == new[0].nbytes for t in freed if new)
-        highest = live - new[0].nbytes if reused else live
+        reuse = new[0].nbytes if reused else 0
+        highest = live - reuse + leaving
         timeline.highest[event.position] = max(timeline.highest[event.position], highest)
         unread = [tensor for tensor in new if last[tensor] == index and _is_freed(tensor)]
         # A gradient that nothing reads is there to be fetched.
         freed.update(tensor for tensor in unread if tensor.position < len(graph.forward))
-        live -= sum(tensor.nbytes for tensor in freed)
+        released = sum(tensor.nbytes for tensor in freed)
+        live -= released
+        leaving = released - reuse if frees_late else 0
     return timeline
 
 
