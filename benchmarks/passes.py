@@ -1,4 +1,4 @@
-"""Times fuse_norms itself, and training steps with and without it."""
+"""The CPU time of fuse_norms itself, and of training steps with and without it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from common import median_ms, print_table
+from common import print_table
 
 import paddle_ext
 from paddle_ext import passes
@@ -49,25 +49,29 @@ def pass_seconds(ops: int, only_norms: bool) -> tuple[float, int]:
         program = paddle.static.default_main_program()
         x, scale = paddle.static.data("x", [-1, 16, 8]), paddle.static.data("scale", [8])
         layer = functools.partial(rms_norm, scale=scale) if only_norms else Block(rms_norm, 8)
-        while program.num_ops() < ops:
+        before = program.num_ops()
+        x = layer(x)
+        for _ in range(ops // (program.num_ops() - before) - 1):
             x = layer(x)
-        start = time.perf_counter()
+        start = time.process_time()
         report = passes.fuse_norms(program)
-        return time.perf_counter() - start, len(report.fused)
+        return time.process_time() - start, len(report.fused)
 
 
 def time_the_pass() -> None:
     rows = []
     for name, only_norms in (("Transformer", False), ("Nothing but norms", True)):
         for ops in (5_000, 20_000):
-            seconds, norms = zip(*(pass_seconds(ops, only_norms) for _ in range(3)), strict=True)
-            rows.append([name, f"{ops:,}", f"{norms[0]:,}", f"{statistics.median(seconds):.2f}"])
+            seconds, norms = pass_seconds(ops, only_norms)
+            rows.append([name, f"{ops:,}", f"{norms:,}", f"{seconds:.2f}"])
     print_table("fuse_norms", ["Program", "Ops", "Norms", "Seconds"], rows)
 
 
-def step(model: Any, x: Any) -> None:
+def step_ms(model: Any, x: Any) -> float:
+    start = time.process_time()
     model(x).mean().backward()
     model.clear_gradients(set_to_zero=False)
+    return 1e3 * (time.process_time() - start)
 
 
 class Norm(paddle.nn.Layer):  # type: ignore[misc]
@@ -81,11 +85,11 @@ class Norm(paddle.nn.Layer):  # type: ignore[misc]
 
 def time_steps() -> None:
     workloads: list[tuple[str, Callable[[Any], Any], list[int]]] = [
-        ("One norm", lambda norm: Norm(norm, 1024), [4096, 1024]),
+        ("One norm", lambda norm: Norm(norm, 1024), [1024, 1024]),
         (
-            "4 layers",
-            lambda norm: paddle.nn.Sequential(*(Block(norm, 256) for _ in range(4))),
-            [8, 128, 256],
+            "2 layers",
+            lambda norm: paddle.nn.Sequential(*(Block(norm, 256) for _ in range(2))),
+            [4, 128, 256],
         ),
     ]
     rows = []
@@ -93,12 +97,12 @@ def time_steps() -> None:
         x = paddle.randn(shape)
         x.stop_gradient = False
         for norm in (rms_norm, layer_norm, stock_norm):
-            models = {
-                "stock": paddle.jit.to_static(build(norm), full_graph=True),
-                "fused": paddle_ext.to_static(build(norm), recompute=False),
-            }
-            steps = {key: functools.partial(step, model, x) for key, model in models.items()}
-            stock, fused = median_ms(steps, rounds=5, seconds=0.2).values()
+            models = [
+                paddle.jit.to_static(build(norm), full_graph=True),
+                paddle_ext.to_static(build(norm), recompute=False),
+            ]
+            rounds = [[step_ms(model, x) for model in models] for _ in range(6)]
+            stock, fused = map(statistics.median, zip(*rounds[1:], strict=True))
             rows.append(
                 [name, norm.__name__, f"{stock:.1f}", f"{fused:.1f}", f"{stock / fused:.2f}"]
             )

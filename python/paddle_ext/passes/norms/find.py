@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -31,6 +33,19 @@ class Norm:
     obstacle: checks.NotFusable | None
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Every term lives until the search ends, so collecting meanwhile only takes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def find_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> list[Norm]:
     """Hand-written norms and Paddle's own, in program order, with those that cannot be fused."""
     ops = list(_pir.walk(program.global_block()))
