@@ -18,6 +18,11 @@ EDITS = {
 }
 
 
+def _cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         runtime = ensure_built()
@@ -25,10 +30,11 @@ def main() -> None:
         environment = {**os.environ, "PADDLE_EXT_CACHE": folder, "CCACHE_DISABLE": "1"}
 
         def run(label: str, command: str) -> None:
-            start = time.perf_counter()
+            start, start_cpu = time.perf_counter(), _cpu_seconds()
             words = [sys.executable, "-m", "paddle_ext_codegen", command, "my_ops"]
             subprocess.run(words, cwd=folder, env=environment, capture_output=True, check=True)
-            print(f"{label:<36} {time.perf_counter() - start:5.1f} s", flush=True)
+            wall, cpu = time.perf_counter() - start, _cpu_seconds() - start_cpu
+            print(f"{label:<36} {wall:5.1f} s, {cpu:5.1f} s of CPU", flush=True)
 
         run("paddle-ext new", "new")
         run("The first build", "build")

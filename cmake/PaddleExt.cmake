@@ -116,6 +116,8 @@ function(paddle_ext_add_ops prefix)
   # A few ops take less time to compile than Paddle's headers do.
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   set_source_files_properties(${generated} PROPERTIES UNITY_GROUP generated)
+  # With absolute includes, ccache can hand Ninja the dependencies of another build folder.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_RELOCATABLE ON)
   # A kernel that is declared but not defined is then an error here, and not at import.
   target_link_options(${target} PRIVATE -Wl,--no-undefined -Wl,--allow-shlib-undefined)
 endfunction()

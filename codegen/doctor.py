@@ -100,8 +100,9 @@ def _examine() -> Iterator[tuple[str, Finding]]:
         "Registered ops": lambda: _registered_ops(usable),
     }
     installed = {e.value for e in importlib.metadata.entry_points(group="paddle_ext.packages")}
-    packages = [("Package", partial(_package, name, usable)) for name in sorted(installed)]
-    for topic, check in [*checks.items(), *packages]:
+    rows = list(checks.items())
+    rows += [("Package", partial(_package, name, usable)) for name in sorted(installed)]
+    for topic, check in rows:
         try:
             yield topic, check()
         except (BuildError, OSError, ValueError) as failure:

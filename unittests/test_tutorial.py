@@ -9,7 +9,8 @@ from support.installing import User, tutorial_blocks
 from paddle_ext_codegen.builder import find_paddle
 from paddle_ext_codegen.builder.package import find_package, package_key
 
-UNWRITTEN = 'mix(Tensor[] xs, Tensor lambda, int n, str t = "a: b") -> Tensor(out), Tensor(more)'
+UNWRITTEN = """mix(Tensor[] xs, Tensor lambda, int n, str t = "a: b", Scalar by = 1,
+    IntArray axes = {}, DataType dtype = DataType::FLOAT32) -> Tensor(out), Tensor(more)"""
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,7 @@ def compiled(output):
 
 def test_tutorial_works_from_the_wheel(user):
     assert "4 passed" in user.output
+    assert ": warning: " not in user.output
     assert "compiling for Paddle" not in user.output
     assert "`pd_op.my_swiglu_grad`, for `x`" in (user.home / "my_ops" / "OPS.md").read_text()
     (work,) = user.cache.glob("my_ops-work-*/CMakeCache.txt")
@@ -75,6 +77,7 @@ paddle_ext.distributed_fused_lamb_init([x], None, beta1="high")  # arg-type
 paddle_ext.distributed_fused_lamb_init([x], None).moment3  # attr-defined
 my_ops.swiglu(x, 2)  # call-arg
 other_ops.scaled_tanh(x, scale="2")  # arg-type
+other_ops.mix([x], x, n=1, by=0.5, axes=[0], dtype="float32")
 """
 
 
@@ -118,9 +121,11 @@ def test_edit_and_reinstall_recompiles_one_kernel_and_forgets_a_deleted_file(use
 
     (ops / "broken.cc").unlink()
     for kernel in ops.glob("scaled_tanh.c[cu]"):
-        kernel.write_text(kernel.read_text().replace("scale * std::tanh", "scale + std::tanh"))
+        edited = kernel.read_text().replace("scale * std::tanh", "scale + std::tanh")
+        kernel.write_text(f"{edited}static void Unused() {{}}\n")
     assert "Start Python again" in (first := user.python(RELOAD.format(install), 1))
     assert compiled(first) == ["scaled_tanh.cc"]
+    assert re.search(r"site-packages/other_ops/ops/scaled_tanh.cc:[\d:]+ warning: .*Unused", first)
     user.python(
         "import paddle, other_ops; assert other_ops.scaled_tanh(paddle.zeros([]), 3).item() == 3"
     )

@@ -83,7 +83,7 @@ def build_into(target: Path, paddle: Paddle) -> None:
         publish(target, work, lambda: run_cmake(paddle, sources.ROOT, work))
 
 
-def publish(target: Path, work: Path, compile_in_work: Callable[[], None]) -> None:
+def publish(target: Path, work: Path, compile_in_work: Callable[[], object]) -> None:
     """`target` appears only once it is complete, so an interrupted build is never loaded."""
     with _locked(work):
         compile_in_work()

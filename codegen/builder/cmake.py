@@ -30,8 +30,8 @@ def run_cmake(
     defines: Mapping[str, object] | None = None,
     target: str = "all",
     name: str = "paddle_ext",
-) -> None:
-    """Configures and builds `source` in `work`. The products land in `work`/out."""
+) -> list[str]:
+    """Configures and builds `source` in `work`, into `work`/out. Returns the warnings."""
     environment = {**os.environ, "CXX": find_compiler(), "NINJA_STATUS": "[%f/%t] "}
     if paddle.with_gpu:
         environment["CUDACXX"] = find_nvcc()
@@ -53,7 +53,8 @@ def run_cmake(
     options = [f"-D{key}={value}" for key, value in settings.items()]
     _run([cmake, "-G", "Ninja", "-S", str(source), "-B", str(work), *options], environment, name)
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(_affordable_jobs())
-    _run([cmake, "--build", str(work), "--parallel", jobs, "--target", target], environment, name)
+    command = [cmake, "--build", str(work), "--parallel", jobs, "--target", target]
+    return [line.rstrip() for line in _run(command, environment, name) if ": warning: " in line]
 
 
 def _affordable_jobs() -> int:
@@ -61,7 +62,7 @@ def _affordable_jobs() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), memory // _MEMORY_PER_JOB))
 
 
-def _run(command: Sequence[str], environment: Mapping[str, str], name: str) -> None:
+def _run(command: Sequence[str], environment: Mapping[str, str], name: str) -> list[str]:
     messages = []
     with subprocess.Popen(
         command,
@@ -80,3 +81,4 @@ def _run(command: Sequence[str], environment: Mapping[str, str], name: str) -> N
                 messages.append(line)
     if process.returncode != 0:
         raise BuildError(f"compiling {name} failed:\n{''.join(messages)}")
+    return messages

@@ -112,12 +112,20 @@ def _build(
     work = cache.cache_root() / f"{package.name}-work-{identity}"
     source = work / "source"
 
+    def in_users_paths(message: str) -> str:
+        # ccache may have made them relative.
+        copies = rf"{re.escape(str(source))}/|(?<![\w/]){source.name}/"
+        return re.sub(copies, lambda _: f"{package.folder}/", message)
+
     def compile_copy() -> None:
         _mirror(files, source)
+        settings = {"PADDLE_EXT_RUNTIME": runtime}
         try:
-            run_cmake(paddle, source, work, {"PADDLE_EXT_RUNTIME": runtime}, name=package.name)
+            warnings = run_cmake(paddle, source, work, settings, name=package.name)
         except BuildError as failure:
-            raise BuildError(str(failure).replace(str(source), str(package.folder))) from None
+            raise BuildError(in_users_paths(str(failure))) from None
+        for warning in dict.fromkeys(warnings):
+            cache.announce(in_users_paths(warning))
 
     cache.publish(target, work, compile_copy)
 
