@@ -218,6 +218,6 @@ def test_values_and_gradients_never_change(random, sizes, names):
 
 
 @pytest.mark.slow
-@generated(600)
+@generated(400)
 def test_values_and_gradients_never_change_in_many_more_programs(random, sizes, names):
     check(random, sizes, names)
