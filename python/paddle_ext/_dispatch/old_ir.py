@@ -175,7 +175,10 @@ def _get_grad_op_desc(
         grad_op.set_output(
             slot.legacy_name, [n if n in wanted else unique_name.generate(spare) for n in names]
         )
-    return ([grad_op] if grad_to_var else []), grad_to_var
+    if not grad_to_var:
+        return [], {}
+    # As Paddle's own ops do: the old IR's to_static finds its results' gradients by this.
+    return [grad_op], grad_to_var | {name + suffix: name for names in outputs for name in names}
 
 
 core.OpDesc.infer_shape = _infer_shape

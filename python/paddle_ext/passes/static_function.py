@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from .recompute import traced as recomputing
 
 # Paddle hands its keyword arguments on to each copy of a function, and to each trace.
 _OPTIONS = "paddle_ext_options"
+# It differs between versions, and Paddle 3.0 refuses the later one on the CPU.
+_STOCK_BACKEND = inspect.signature(paddle.jit.to_static).parameters["backend"].default
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ def to_static(
     function: Any = None,
     input_spec: Any = None,
     build_strategy: Any = None,
-    backend: Any = "CINN",
+    backend: Any = _STOCK_BACKEND,
     *,
     fuse_norms: bool = True,
     recompute: bool | str | Mapping[str, Any] = True,
