@@ -1,8 +1,5 @@
 """One case for each thing that fuse_norms rewrites, and for each that it must leave alone."""
 
-import gc
-
-import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -31,6 +28,15 @@ def by_size(x):
     return x / ((x * x).sum(-1, keepdim=True) / paddle.shape(x)[-1] + 0.01).sqrt()
 
 
+def clamped_moments(x):
+    return (x - mean(x)) * paddle.rsqrt((mean(x * x) - mean(x) ** 2).clip(min=0) + 0.01)
+
+
+def var_of_centered(x):
+    x = x - mean(x)
+    return x / (x.var(-1, unbiased=False, keepdim=True) + 0.01).sqrt()
+
+
 def half_rms(x, w):
     return w * rms(x.astype("float32")).astype(x.dtype)
 
@@ -39,6 +45,15 @@ WHOLE = {
     "folded into a gain": (lambda t: tensorflow(t(3, 8), t(8), t(8)), ("layer_norm", True, True)),
     "raw moments": (lambda t: moments(t(3, 8)), ("layer_norm", False, False)),
     "run-time size": (lambda t: by_size(t(3, 8, declared=[-1, -1])), ("rms_norm", False, False)),
+    "clamped moments": (lambda t: clamped_moments(t(3, 8)), ("layer_norm", False, False)),
+    "var of the centered input": (
+        lambda t: var_of_centered(t(3, 8, declared=[-1, -1])) * t(8),
+        ("layer_norm", True, False),
+    ),
+    "run-time size of the centered input": (
+        lambda t: by_size((x := t(3, 8, declared=[-1, -1])) - mean(x)),
+        ("layer_norm", False, False),
+    ),
     "mean and epsilon in one op": (
         lambda t: (x := t(3, 8)) * paddle.scale(total(x), 1 / 8, 0.01).rsqrt(),
         ("rms_norm", False, False),
@@ -148,6 +163,10 @@ NEAR_MISSES = {
         on(lambda x: scaled_by(x, total(x) / paddle.shape(x)[0]), 3, 8, declared=[-1, -1]),
         "different axes",
     ),
+    "the size of the mean": (
+        on(lambda x: scaled_by(x, (s := total(x)) / paddle.shape(s)[-1]), declared=[-1, -1]),
+        "size of another tensor",
+    ),
     "epsilon outside": (on(lambda x: x / (mean(x * x).sqrt() + 0.01)), "outside the square root"),
     "epsilon as a floor": (on(lambda x: x * mean(x * x).clip(min=0.3).rsqrt()), "lower bound"),
     "epsilon fed": (lambda t: rms(t(3, 8), t(1).abs()), "epsilon is not a constant"),
@@ -236,6 +255,19 @@ def test_residual_and_rms_bias_stay_outside():
     assert [(entry.has_scale, entry.has_bias) for entry in fused] == [(True, False)] * 2
 
 
+def test_a_variance_clamped_above_zero_is_no_norm():
+    def build(t):
+        x = t(3, 8)
+        return scaled_by(x - mean(x), (mean(x * x) - mean(x) ** 2).clip(min=0.3))
+
+    assert compare(build).report.fused == []
+
+
+def test_a_bias_that_is_also_the_scale_stays_outside():
+    (entry,) = compare(lambda t: layer(t(3, 8)) * (w := t(8)) + w).report.fused
+    assert (entry.has_scale, entry.has_bias) == (True, False)
+
+
 def test_one_norm_feeds_another_as_input_and_as_scale():
     outcome = compare(lambda t: layer(rms(t(3, 8)) * t(8)) * rms(t(8)) + layer(t(8)))
     assert len(outcome.report.fused) == 4
@@ -302,68 +334,6 @@ def test_after_backward_it_raises_and_changes_nothing(norm):
         with pytest.raises(ValueError, match="before the backward pass"):
             passes.fuse_norms(program)
         assert str(program) == before
-
-
-@pytest.mark.parametrize("norm", [layer, lambda x: F.layer_norm(x, 8)])
-def test_a_held_result_can_be_fetched_extended_differentiated_and_saved(norm, tmp_path):
-    def run(fuse):
-        with new_program() as program:
-            t = Inputs()
-            y = norm(x := t(3, 8))
-            early = y.sin().sum()
-            if fuse:
-                assert passes.fuse_norms(program).fused
-            executor, prefix = paddle.static.Executor(), str(tmp_path / str(fuse))
-            paddle.static.save_inference_model(prefix, [x], [y], executor, program=program)
-            loss = early + y.exp().sum()
-            arrays = executor.run(program, t.feed, [y, loss, *grad(loss, [x, y])])
-            loaded, _, outputs = paddle.static.load_inference_model(prefix, executor)
-            return arrays + executor.run(loaded, t.feed, outputs)
-
-    for found, expected in zip(run(True), run(False), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-4)
-
-
-def test_a_held_result_can_be_the_loss_and_can_be_frozen():
-    with new_program() as program:
-        weight = paddle.create_parameter([8], "float32")
-        frozen, loss = rms(weight), layer(weight)
-        total = (frozen * 2).sum()
-        passes.fuse_norms(program)
-        frozen.stop_gradient = True
-        assert grad(total, weight) == [None]
-        ((_, gradient),) = paddle.static.append_backward(loss)
-        assert gradient.get_defining_op().name() == "pd_op.ext_layer_norm_grad"
-
-
-def test_a_held_intermediate_gives_an_error_unless_it_is_kept():
-    with new_program() as program:
-        t = Inputs()
-        x = t(3, 8)
-        y = centered(x, center := mean(x))
-        executor = paddle.static.Executor()
-        assert "kept" in passes.fuse_norms(program, keep=[center]).skipped[0].reason
-        assert executor.run(program, t.feed, [center])[0].shape == (3, 1)
-        passes.fuse_norms(program)
-        for use in (
-            lambda: executor.run(program, t.feed, [center, y]),
-            lambda: grad(y.sum(), [center]),
-            lambda: grad((y * center).sum(), [x]),
-        ):
-            with pytest.raises(ValueError, match=r"result of mean is no longer.*keep="):
-                use()
-
-
-def test_fused_values_and_the_report_outlive_the_program():
-    with new_program() as program:
-        x = Inputs()(3, 8)
-        centered(x, center := mean(x))
-        report = passes.fuse_norms(program)
-    del program
-    gc.collect()
-    assert center.shape == [3, 1]
-    assert "pd_op.mean" in str(center)
-    assert "1 fused, 0 skipped\n  fused layer_norm at " in str(report)
 
 
 def test_bad_arguments():

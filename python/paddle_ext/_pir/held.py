@@ -1,7 +1,7 @@
 """Gives a meaning to erased values that a user still holds.
 
 Left alone, Paddle drops one from `fetch_list` in silence, and finds no gradient through it. So
-running, differentiating and exporting first put each one's replacement in its place, or raise.
+running, differentiating, copying and saving first substitute each one's replacement, or raise.
 """
 
 from __future__ import annotations
@@ -73,6 +73,9 @@ def guard_paddle() -> None:
     _guard_executor()
     _guard_backward()
     _guard_export()
+    for method in ("clone", "_prune", "_prune_with_input"):
+        _guard_copy(paddle.pir.Program, method)
+    _guard_copy(paddle.base.core, "serialize_pir_program")
 
 
 def _guard_executor() -> None:
@@ -128,3 +131,19 @@ def _guard_export() -> None:
 
     paddle.static.pir_io.normalize_pir_program = normalize
     paddle.static.io.normalize_pir_program = normalize
+
+
+def _guard_copy(owner: Any, name: str) -> None:
+    """For a function of a program, and perhaps of lists of its values."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def copy(program: Program, *args: Any, **kw: Any) -> Any:
+        def resolved(argument: Any) -> Any:
+            is_list = isinstance(argument, (list, tuple))
+            return _current_in(program, argument) if is_list else argument
+
+        settle(program)
+        return stock(program, *map(resolved, args), **{k: resolved(v) for k, v in kw.items()})
+
+    setattr(owner, name, copy)

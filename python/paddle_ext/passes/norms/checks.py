@@ -55,6 +55,9 @@ def check(match: Match, writes: Writes, keep: set[int]) -> Fusion:
     axis = candidate.first_axis()
     epsilon = candidate.epsilon()
     scale, bias = candidate.columns("scale", axis), candidate.columns("bias", axis)
+    if scale is not None and bias is not None and scale.is_same(bias):
+        # Backward does not read the bias, and Paddle's executor would free the scale with it.
+        raise NotFusable("its scale is also its bias")
     candidate.check_divisors(axis)
     candidate.check_constants()
     candidate.check_users()
@@ -180,10 +183,16 @@ class _Candidate:
                         f"a sum of {length} elements is divided by {divisor:g}"
                         + ", as in an unbiased variance" * (round(divisor, 2) == length - 1)
                     )
-            elif (name == "counted" and term.origin is not self.x.origin) or (
+            elif (name == "counted" and not self._is_like_input(term.origin)) or (
                 name == "total" and not (term.head == "sum" and term in self.steps)
             ):
                 raise NotFusable("a sum is divided by the size of another tensor")
+
+    def _is_like_input(self, term: Term) -> bool:
+        """Whether it is the input, or one elementwise step from it as `x - mean` is."""
+        if term in self.data and term.head in ("+", "-", "*", "**"):
+            return any(operand.origin is self.x.origin for operand in term.operands)
+        return term is self.x.origin
 
     def check_constants(self) -> None:
         """None may broadcast the result to a larger shape."""

@@ -39,8 +39,17 @@ SPELLINGS: dict[str, list[str | Miss]] = {
         "layer_norm(x, scale, None)",
     ],
     "gain": ["inverse * scale", "scale / root"],
-    "unit": ["top * inverse", "top / root", "layer_norm(x, None, None)"],
+    "unit": [
+        "top * inverse",
+        "top / root",
+        "layer_norm(x, None, None)",
+        "centered * recentered ** -0.5",
+        "centered / recentered ** 0.5",
+    ],
     "top": ["x - average(x)", "x + average(x) * -1", "u"],
+    # `var` of what is centered already. As a `variance`, it would have that for its input.
+    "recentered": ["average(squared(centered - average(centered))) + epsilon"],
+    "centered": ["x - average(x)"],
     "inverse": ["shifted ** -0.5", "1 / root", "root ** -1"],
     "root": [
         "shifted ** 0.5",
@@ -56,6 +65,7 @@ SPELLINGS: dict[str, list[str | Miss]] = {
         "average(squared(top))",
         "average(squared(average(x) - x))",
         "average(squared(x)) - squared(average(x))",
+        "maximum(average(squared(x)) - squared(average(x)), 0)",
         Miss("mean(other)", "it averages something other than a square"),
     ],
     "squared(a)": ["a ** 2", "a * a"],
