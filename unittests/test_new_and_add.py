@@ -75,6 +75,10 @@ def test_interrupted_new_leaves_nothing(tmp_path, monkeypatch):
         (["--no-backward", "shift (Tensor x) ->\n Tensor(a), Tensor(b)"], {"shift"}),
         (["each(Tensor[] xs) -> Tensor[](ys){xs.size()}, Tensor(sum)"], {"each", "each_grad"}),
         (['lambda(Tensor in, str on = "a #b -> c") -> Tensor(out)'], {"lambda", "lambda_grad"}),
+        (
+            ["cut(Tensor x, int n) -> Tensor[](parts){n > 0 ? n : 1}, Tensor(y)"],
+            {"cut", "cut_grad"},
+        ),
         (["bump_(Tensor x, Tensor by) -> Tensor(x)"], {"bump"}),
     ],
 )
@@ -100,7 +104,10 @@ def test_add_changes_no_file_but_the_hints(project, arguments, ops):
         ("../up(Tensor x) -> Tensor", "signature:1: error"),
         ("ones(int size) -> Tensor", "needs a Tensor"),
         ("shift(Tensor x, Tensor x) -> Tensor", "duplicate"),
-        ("split(Tensor x) -> Tensor[](outs)", "error"),
+        ("split(Tensor x) -> Tensor[](outs)", "needs a size"),
+        ("_(Tensor x) -> Tensor(x)", "cannot name an op"),
+        ("bump(Tensor x) -> Tensor(x)", "name it bump_"),
+        ("bump_(Tensor x) -> Tensor(y)", "drop the underscore"),
         ("scaled_tanh(Tensor x) -> Tensor", "scaled_tanh.yaml exists already"),
         ("scaled_tanh_grad(Tensor x) -> Tensor", "duplicate op"),
     ],

@@ -24,6 +24,9 @@ def add(package: Package, text: str, differentiable: bool) -> list[Path]:
     stem = name.removesuffix("_")
     inputs = {tensor.name for tensor in signature.inputs}
     updated = [output.name for output in signature.outputs if output.name in inputs]
+    _check_name(name, updated)
+    rules = _placeholder_rules(signature, updated)
+    is_shaped = len(rules) + len(updated) == len(signature.outputs)
     backward = _backward(signature) if differentiable and not updated else None
     with writing() as writer:
         writer.render(
@@ -32,7 +35,7 @@ def add(package: Package, text: str, differentiable: bool) -> list[Path]:
             name=name,
             stem=stem,
             forward=printer.format_signature(signature),
-            entry=_entry(signature, _placeholder_rules(signature, updated)),
+            entry=_entry(signature, rules, None if is_shaped else f"{cpp_code.camel(stem)}Shapes"),
             updated=updated,
             backward=backward and _entry(backward, _gradient_rules(signature)),
         )
@@ -61,25 +64,45 @@ def _parse(text: str) -> model.Forward:
     return parsed
 
 
+def _check_name(name: str, updated: list[str]) -> None:
+    if not name.strip("_"):
+        raise UsageError(f"'{name}' cannot name an op; start the name with a letter")
+    if updated and not name.endswith("_"):
+        raise UsageError(
+            f"{name} updates {updated[0]} in place; name it {name}_, or rename the output"
+        )
+    if name.endswith("_") and not updated:
+        raise UsageError(
+            f"{name} is named as an in-place op; give an output the name of the input that it "
+            "updates, or drop the underscore"
+        )
+
+
 def _tests(package: Package) -> Path:
     parent = package.folder.parent
     return (parent.parent if parent.name == "src" else parent) / "tests"
 
 
-def _entry(signature: model.Signature, rules: dict[str, str]) -> dict[str, object]:
+def _entry(
+    signature: model.Signature, rules: dict[str, str], function: str | None = None
+) -> dict[str, object]:
     args, _, output = printer.format_signature(signature).rpartition(" -> ")
-    return {"args": args, "output": output, "rules": rules}
+    return {"args": args, "output": output, "rules": rules, "function": function}
 
 
 def _placeholder_rules(signature: model.Signature, updated: list[str]) -> dict[str, str]:
+    """No rule can shape a list, unless it is as long as a list of inputs."""
     single = next((tensor.name for tensor in signature.inputs if not tensor.is_list), None)
-    return {
-        output.name: f"like({(output.size or '').removesuffix('.size()') or single})"
-        if output.is_list or single
-        else "float32[()]"
-        for output in signature.outputs
-        if output.name not in updated
-    }
+    lists = {f"{tensor.name}.size()": tensor.name for tensor in signature.inputs if tensor.is_list}
+    rules = {}
+    for output in signature.outputs:
+        if output.name in updated:
+            continue
+        if not output.is_list:
+            rules[output.name] = f"like({single})" if single else "float32[()]"
+        elif source := lists.get(output.size or ""):
+            rules[output.name] = f"like({source})"
+    return rules
 
 
 def _gradient_rules(forward: model.Signature) -> dict[str, str]:
