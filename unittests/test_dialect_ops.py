@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import shlex
 import subprocess
 import sys
 import typing
@@ -14,6 +15,8 @@ from paddle.base.core import DataType
 from support.modes import Session, assert_close, assert_same
 
 from paddle_ext import _dispatch
+from paddle_ext_codegen.builder.environment import BuildError, find_compiler
+from paddle_ext_codegen.builder.symbols import check_infer_meta
 
 X, Y = np.random.default_rng(0).standard_normal((2, 4, 3)).astype("f")
 
@@ -345,3 +348,17 @@ def test_sharding_rule_is_found_by_the_ops_name_in_pir(plugin):
         _dispatch.schemas[f"pd_op.probe_{name}"].sharding for name in ("cube", "cube_", "bump_")
     ]
     assert rules == ["x(*i) -> out(*i)", "x(*i) -> out(*i)", None]
+
+
+@pytest.mark.parametrize("namespace", ["probe_ops", "elsewhere"])
+def test_own_infer_meta_that_would_never_run_is_refused(plugin, tmp_path, namespace):
+    work = Path(plugin.__file__).parents[1]
+    check_infer_meta(work, "probe")
+
+    (tmp_path / "CMakeFiles").symlink_to(work / "CMakeFiles")
+    (tmp_path / "out").mkdir()
+    source = f"namespace {namespace} {{ void SplitInferMeta(int) {{}} }}"
+    command = [*shlex.split(find_compiler()), "-shared", "-xc++", "-", "-o", "out/libprobe_ops.so"]
+    subprocess.run(command, input=source, text=True, cwd=tmp_path, check=True)
+    with pytest.raises(BuildError, match=rf"defines\n  {namespace}::SplitInferMeta\(int\)"):
+        check_infer_meta(tmp_path, "probe")

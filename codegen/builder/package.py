@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import cache, hints
+from . import cache, hints, symbols
 from .cmake import run_cmake
 from .environment import BuildError, Paddle, find_paddle
 
@@ -126,6 +126,7 @@ def _build(
             raise BuildError(in_users_paths(str(failure))) from None
         for warning in dict.fromkeys(warnings):
             cache.announce(in_users_paths(warning))
+        symbols.check_infer_meta(work, package.prefix)
 
     cache.publish(target, work, compile_copy)
 
