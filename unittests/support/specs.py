@@ -102,7 +102,32 @@ _TOKENS = [
     *["->", " : ", "- ", "  ", "&a ", "*a", "---\n", "1e999", "-1", "9" * 30, '"\\ud800"', "{}"],
     *["like(x)", "len(x)", "{x.size()}", "(x -> out)", "camel_case", "[[[[", "<<", "!!str "],
     *["IntArray", "DataType", "Place", "x.dtype()", "complex(x)", "DataType::INT64", "INFINITY"],
+    *["shape(x)", "[:-1]", "[1:]", "[()]", " // 0", " % ", " == ", " if by else ", "numel(x)"],
+    *["broadcast(x, x)", "dtype(x)", "min(1, 2)", "ndim(x)", "x.dims()[0]", " ? 1 : ", "phi::"],
 ]
+# Whole lines, for the keys and the rules that few seeds have.
+_LINES = """\
+  view : (x -> out)
+  inplace : (x -> out)
+  invoke : shift(x, {}, 1)
+  intermediate : out
+  no_need_buffer : x
+  optional : x, out
+  host : x
+  sharding : x(*i, j) -> out(*i, j)
+  legacy_names : camel_case
+  python : {name : other, positional : [x]}
+  traits : paddle_ext::CollectiveTrait
+  data_transform : {skip_transform : x}
+    func : phi::UnchangedInferMeta
+    param : [x, 1, true]
+    data_type : complex(x) > x
+    backend : x
+    devices : cpu, gpu
+      - 0 < shape(x)[-1] % 2 <= numel(shape(x)[1:]) != inf
+      - dtype(x) == float32
+      out : dtype(x)[shape(x)[:-1], max(ndim(x), 2) // -1, [1] if on else []]
+      out : broadcast(x, [1, len(shape(x))])"""
 
 
 def mutate(random, texts):
@@ -111,7 +136,7 @@ def mutate(random, texts):
     first = random.randrange(len(entries))
     text = "\n\n".join(entries if random.random() < 0.3 else entries[first : first + 2])
     for _ in range(random.choice((1, 1, 2, 3))):
-        text = _edit(random, text, random.choice(texts))
+        text = _edit(random, text, random.choice((*texts, _LINES, _LINES)))
     data = bytearray(text.encode())
     if data and random.random() < 0.02:
         data[random.randrange(len(data))] = random.randrange(256)
