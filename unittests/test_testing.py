@@ -130,3 +130,8 @@ def test_wrong_second_gradient_is_found():
 def test_bad_arguments(plugin, arguments, options, error, message):
     with pytest.raises(error, match=message):
         check_op(plugin.scaled_product, product, *arguments, **options)
+
+
+def test_in_place_form_is_saved(plugin):
+    skip = ["gradients", "unknown_dims"]
+    assert "save" in check_op(plugin.cube_, lambda x: x**3, X.astype("f"), skip=skip)

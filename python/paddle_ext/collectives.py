@@ -17,7 +17,6 @@ from paddle import Tensor
 from paddle.base import core
 
 from paddle_ext import _devices, _ext_ops, _groups, _host, _native
-from paddle_ext._dispatch import in_place as _in_place
 from paddle_ext._to_static import as_op as _as_op
 from paddle_ext._to_static import outside_graph as _outside_graph
 
@@ -65,7 +64,6 @@ def all_reduce(x: Tensor, op: int = ReduceOp.SUM, group: Any = None) -> Tensor:
     arguments = (_reduction(op), *_locate(group))
     if not (isinstance(x, core.eager.Tensor) and paddle.in_dynamic_mode()):
         _ext_ops.all_reduce_(x, *arguments)
-        _in_place.guard_gradients()
         return x
     source = _devices.unpinned(x)
     if source is x and (x.is_contiguous() or not x.is_dense()):

@@ -82,6 +82,13 @@ void BumpKernel(const Context& /*dev_ctx*/, const DenseTensor& x, bool fail, Den
 PADDLE_EXT_INSTANTIATE(BumpKernel);
 
 template <typename T, typename Context>
+void BumpEachKernel(const Context& dev_ctx, const std::vector<const phi::DenseTensor*>& xs,
+                    std::vector<phi::DenseTensor*> xs_out) {
+  for (size_t i = 0; i < xs.size(); ++i) BumpKernel<T>(dev_ctx, *xs[i], false, xs_out[i]);
+}
+PADDLE_EXT_INSTANTIATE(BumpEachKernel);
+
+template <typename T, typename Context>
 void ShapesKernel(const Context& dev_ctx, const DenseTensor& /*x*/, const DenseTensor& /*y*/,
                   const paddle::optional<DenseTensor>& /*z*/, int /*axis*/, int /*step*/,
                   bool /*keep*/, const std::vector<int>& /*more*/, DenseTensor* spread,

@@ -76,6 +76,14 @@
   inplace : (x -> x)
   traits : pir::SideEffectTrait
 
+- op : bump_each_
+  args : (Tensor[] xs)
+  output : Tensor[](xs){xs.size()}
+  kernel :
+    func : bump_each
+    dtypes : float32
+  inplace : (xs -> xs)
+
 - op : shapes
   doc : Zeros, in the shapes that the rules give.
   args : (Tensor x, Tensor y, Tensor z, int axis = 0, int step = 1, bool keep = false, int[] more = {1})

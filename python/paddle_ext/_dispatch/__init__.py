@@ -30,8 +30,7 @@ class Op:
         inputs = static.checked_inputs(schema, inputs)
         if in_pir_mode():
             outputs = schema.native.build_pir(inputs, attributes)
-            if schema.out_of_place:
-                outputs = in_place.with_inputs_as_results(schema, inputs, outputs)
+            outputs = in_place.with_inputs_as_results(schema, inputs, outputs)
         else:
             outputs = old_ir.append_op(schema, inputs, attributes)
         return [outputs[index] for index in self._returned]
@@ -60,6 +59,6 @@ class Library:
         )
         schemas[schema.pir_name] = schema
         old_ir.declare(schema)
-        if out_of_place:
+        if schema.in_place:
             in_place.declare(schema)
         return Op(schema)

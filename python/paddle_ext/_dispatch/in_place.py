@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import paddle
 from paddle.base import core
+from paddle.framework import in_pir_mode
 
 from .schema import Schema
 
@@ -23,31 +24,37 @@ class _Writer(NamedTuple):
     slots: tuple[str, ...]  # the same operands in the old IR
 
 
-# By the op's name in either IR.
-_writers = dict.fromkeys(
-    ("ext_all_reduce", "pd_op.ext_all_reduce_"),
-    _Writer("all_reduce", "all_reduced, or reduce a copy", {0: 0}, ("x",)),
-)
+_writers: dict[str, _Writer] = {}  # by the op's name in either IR
+_LIST = "builtin.combine"
+# These run before the forward pass or after backward, so their users need not pay for a guard.
+_OPTIMIZER = ("ext_distributed_fused_lamb", "ext_broadcast_parameters")
+_INSTEAD = {"ext_all_reduce": "all_reduced, or reduce a copy"}
 
 
 def declare(schema: Schema) -> None:
-    """For the in-place form of an op. A loaded program may have one too."""
-    assert schema.out_of_place is not None
+    """When the op is registered, since a loaded program may have it too."""
     updates = {i: slot.updates for i, slot in enumerate(schema.outputs) if slot.updates is not None}
     slots = tuple(schema.inputs[index].legacy_name for index in updates.values())
-    writer = _Writer(schema.native.name, schema.out_of_place, updates, slots)
+    instead = schema.out_of_place or _INSTEAD.get(schema.type, "a copy")
+    writer = _Writer(schema.native.name, instead, updates, slots)
     _writers[schema.type] = _writers[schema.pir_name] = writer
 
 
 def admit(schema: Schema, inputs: tuple[Any, ...]) -> None:
-    """Lets an op's in-place form into a graph, which keeps no old values to differentiate with."""
-    for slot, value in zip(schema.inputs, inputs, strict=True):
-        if paddle.is_grad_enabled() and not all(item.stop_gradient for item in slot.items(value)):
-            raise RuntimeError(
-                f"{schema.native.name}: {slot.name} needs a gradient, which an in-place op has "
-                f"only in dygraph; use {schema.out_of_place}"
-            )
+    """Lets an in-place op into a graph, which keeps no old values to differentiate with."""
+    if schema.out_of_place and paddle.is_grad_enabled():
+        for slot, value in zip(schema.inputs, inputs, strict=True):
+            if not all(item.stop_gradient for item in slot.items(value)):
+                raise RuntimeError(
+                    f"{schema.native.name}: {slot.name} needs a gradient, which an in-place op has "
+                    f"only in dygraph; use {schema.out_of_place}"
+                )
+    if schema.type.startswith(_OPTIMIZER):
+        return
     guard_gradients()
+    if in_pir_mode() and any(s.is_list and s.updates is not None for s in schema.outputs):
+        # to_static would merge equal expressions, as it does not see a write through a list.
+        paddle.set_flags({"FLAGS_enable_cse_in_dy2st": False})
 
 
 def with_inputs_as_results(
@@ -55,7 +62,10 @@ def with_inputs_as_results(
 ) -> list[Any]:
     """Of two values for the same memory, PIR would overwrite one while the other is needed."""
     pairs = zip(schema.outputs, outputs, strict=True)
-    return [value if slot.updates is None else inputs[slot.updates] for slot, value in pairs]
+    return [
+        value if slot.updates is None or value is None else inputs[slot.updates]
+        for slot, value in pairs
+    ]
 
 
 @functools.cache
@@ -96,7 +106,11 @@ def guard_export() -> None:
         first = next((i for i, op in enumerate(ops) if op.name() in _writers), len(ops))
         for op in reversed(ops[first:]):
             updates = _writers[op.name()].updates if op.name() in _writers else {}
-            results = [op.result(i) for i, j in updates.items() if op.operand_source(j) in needed]
+            results = [
+                op.result(result)
+                for result, operand in updates.items()
+                if any(value in needed for value in _items(op.operand_source(operand)))
+            ]
             kept += results
             if results or module.some_in_set(module.get_real_op_outputs(op), needed):
                 needed.update(module.ValueSet(module.get_real_op_inputs(op)))
@@ -116,12 +130,22 @@ def _later_writer(op: Any, value: Any) -> _Writer | None:
     if value is None or not value.initialized():
         return None
     for user in value.all_used_ops():
+        if user.name() == _LIST and (writer := _later_writer(op, user.result(0))):
+            return writer
         writer = _writers.get(user.name())
         if writer and user.id() > op.id():
             operands = (user.operand_source(index) for index in writer.updates.values())
             if any(value.is_same(operand) for operand in operands):
                 return writer
     return None
+
+
+def _items(operand: Any) -> list[Any]:
+    """The tensors that an operand stands for."""
+    if not operand.initialized():
+        return []
+    source = operand.get_defining_op()
+    return list(source.operands_source()) if source and source.name() == _LIST else [operand]
 
 
 def _readers(value: Any) -> list[Any]:

@@ -70,8 +70,12 @@ class Schema:
     sharding: str | None = None
 
     @property
+    def in_place(self) -> bool:
+        return any(slot.updates is not None for slot in self.outputs)
+
+    @property
     def pir_name(self) -> str:
-        only_in_place = not self.out_of_place and any(s.updates is not None for s in self.outputs)
+        only_in_place = self.in_place and not self.out_of_place
         return f"pd_op.{self.type}{'_' * only_in_place}"
 
     @property

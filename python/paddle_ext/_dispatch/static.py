@@ -25,7 +25,7 @@ def checked_inputs(schema: Schema, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     for output in schema.outputs:
         if output.updates is not None:
             _require_distinct(op, schema.inputs[output.updates], checked[output.updates])
-    if schema.out_of_place:
+    if schema.in_place:
         in_place.admit(schema, checked)
     return checked
 

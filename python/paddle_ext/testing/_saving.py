@@ -57,7 +57,9 @@ def check_saved(case: Case, batched: set[int], tolerance: Tolerance) -> None:
     specs, inputs = [], []
     for index, array in enumerate(case.inputs):
         shape = [-1, *array.shape[1:]] if index in batched else list(array.shape)
-        specs.append(paddle.static.InputSpec(shape, dtype_of(array), f"x{index}"))
+        specs.append(
+            paddle.static.InputSpec(shape, dtype_of(array), f"x{index}", stop_gradient=True)
+        )
         # The same rows, because others might not be valid input.
         inputs.append(np.concatenate([array[::-1], array]) if index in batched else array)
     expected = case.reference(inputs)
