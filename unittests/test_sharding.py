@@ -168,6 +168,40 @@ def test_a_reshape_that_cannot_be_followed_runs_replicated(program, feeds):
     )
 
 
+@pytest.mark.parametrize(
+    ("shape", "declared", "marked", "target"),
+    [
+        ([1, 4, 6], [1, -1, 6], (None, "x", None), [-1, 0, 2]),
+        ([2, 4, 3], [2, -1, 3], ("x", None, None), [1, 0, -1]),
+        ([2, 12], [-1, 12], ("x", "y"), [0, -1, 4]),  # three heads on two ranks
+    ],
+)
+def test_a_reshape_that_copies_one_size_and_infers_another(
+    program, feeds, shape, declared, marked, target
+):
+    reshaped = feeds.add(shape, marked, declared=declared).reshape(target)
+    assert_same_as_unsharded(program, MESH, [reshaped], feeds)
+
+
+def test_an_rnn_is_random_only_with_dropout(program, feeds):
+    x = feeds.add([4, 3, 2], ("x", None, None), "float32")
+    assert calls(partition(program, MESH, [paddle.nn.LSTM(2, 2)(x)[0]])) == [("all_gather", "x")]
+    with pytest.raises(NotImplementedError, match="rnn with dropout"):
+        partition(program, MESH, [paddle.nn.LSTM(2, 2, 2, dropout=0.5)(x)[0]])
+
+
+def test_a_mark_in_a_block_is_checked_and_reported(program, feeds):
+    x = feeds.add([4])
+
+    def plan(axis):
+        chosen = paddle.static.nn.cond(x.sum() > 0, lambda: constrain(x.sin(), [axis]), x.cos)
+        return partition(program, MESH, [chosen])
+
+    assert "is replicated despite its mark: it is inside if" in str(plan("x"))
+    with pytest.raises(ValueError, match=r"result of sin.*unknown axis 'z'"):
+        plan("z")
+
+
 def test_in_place_ops_are_seen_by_later_readers_only(program, feeds):
     x = feeds.add([4, 4], ("x", None)) * 2
     before = constrain(x, ("x", None))
@@ -267,12 +301,15 @@ class TestOnOneRank:
         plan.set_state_dict({"w": np.float32([[1], [2]])})
         assert plan.run(executor(), {"x": np.float32([[3, 4]])}) == [11]
         assert plan.state_dict()["w"].tolist() == [[-2], [-2]]
+        assert plan.run(executor(), {"x": [[3, 4]]}) == [-14]
 
     def test_bad_arguments(self, plan):
         with pytest.raises(ValueError, match="feed lacks 'x'"):
             plan.run(executor(), {})
         with pytest.raises(ValueError, match=r"'x' has shape \[2\]"):
             plan.run(executor(), {"x": np.float32([1, 2])})
+        with pytest.raises(ValueError, match="'x' is float64, but the program takes float32"):
+            plan.run(executor(), {"x": np.float64([[1, 2]])})
         with pytest.raises(RuntimeError, match=r"plan\.initialize"):
             plan.run(executor(), {"x": np.float32([[1, 2]])})
         plan.initialize(executor())
@@ -347,3 +384,6 @@ def test_bad_arguments(program, feeds):
         partition(program, {"x": 2}, [x])
     with pytest.raises(ValueError, match="must be the loss"):
         partition(program, MESH, [x], optimizer=paddle.optimizer.SGD())
+    wrapper = paddle.incubate.LookAhead(paddle.optimizer.SGD())
+    with pytest.raises(TypeError, match="LookAhead has a minimize of its own"):
+        partition(program, MESH, [x.sum()], optimizer=wrapper)

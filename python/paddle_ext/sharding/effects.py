@@ -33,7 +33,7 @@ def is_random(op: _pir.Operation) -> bool:
     kind = _pir.kind(op).rstrip("_")
     if kind.endswith("_grad") or (op.has_attr("is_test") and op.attrs()["is_test"]):
         return False
-    if kind in _RANDOM or op.has_attr("seed"):
+    if kind in _RANDOM or (op.has_attr("seed") and kind != "rnn"):  # whose seed is for dropout
         return True
     return any(op.has_attr(name) and op.attrs()[name] for name in _RANDOM_IF_SET)
 
@@ -54,6 +54,11 @@ def require_single_device(program: _pir.Program) -> None:
             raise ValueError(
                 f"the program has the collective {_pir.kind(op)}, but partition takes a program "
                 "for a single device, and only once"
+            )
+        if _pir.kind(op).rstrip("_") == "rnn" and is_random(op):
+            raise NotImplementedError(
+                "cannot partition an rnn with dropout, as the ranks cannot share its masks. "
+                "Stack single layers, with a Dropout between them"
             )
         if op.num_regions():
             _require_pure_blocks(op)

@@ -161,6 +161,8 @@ class _Reader:
                 self._overwrite(old, new, kind)
         if op.has_attr(marks.ATTRIBUTE):
             self._mark(node)
+        if op.num_regions():
+            self._note_inner_marks(node)
         return node
 
     def _overwrite(self, old: Tensor, new: Tensor, kind: str) -> None:
@@ -211,6 +213,14 @@ class _Reader:
             node.is_mark = True
             if (marked := node.operands[0].root).mark is None:
                 marked.mark = result.mark
+
+    def _note_inner_marks(self, node: Node) -> None:
+        for op in (inner for block in node.op.blocks() for inner in _pir.walk(block)):
+            if op.has_attr(marks.ATTRIBUTE):
+                sharding, _ = marks.resolve(op, tuple(op.result(0).shape), self._mesh)
+                if any(sharding):
+                    name = marks.describe(op.result(0))
+                    self.notes.append(f"{name} is replicated despite its mark: it is inside {node}")
 
 
 def _items(value: _pir.Value) -> list[Any]:

@@ -10,11 +10,11 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext._host import Array
+from paddle_ext._host import Array, numpy_dtype
 from paddle_ext._optimizer.ranks import dygraph
 
 from . import emit, lower, propagate, rules, training
-from .graph import Graph
+from .graph import Graph, Tensor
 from .job import Job, is_running_on
 from .mesh import NOMINAL_SIZE, Mesh, Sharding, show
 from .steps import Steps
@@ -81,7 +81,7 @@ class Plan:
         """Takes whole arrays by name, and returns the whole of each tensor in `fetch_list`."""
         job, local, stored, _ = self._require_ranks()
         pieces = {
-            tensor.name: job.piece_of(self._fed(feed or {}, tensor.name, tensor.shape, cut), cut)
+            tensor.name: job.piece_of(self._fed(feed or {}, tensor, cut), cut)
             for tensor, cut in self._feeds.items()
         }
         if not self._initialized:
@@ -163,17 +163,24 @@ class Plan:
             )
         return self._running
 
-    def _fed(
-        self, feed: Mapping[str, Any], name: str, shape: tuple[int, ...], sharding: Sharding
-    ) -> Array:
+    def _fed(self, feed: Mapping[str, Any], tensor: Tensor, sharding: Sharding) -> Array:
+        name, shape, dtype = tensor.name, tensor.shape, numpy_dtype(tensor.dtype)
         if name not in feed:
             raise ValueError(f"feed lacks '{name}'")
         values = np.asarray(feed[name])
+        if isinstance(feed[name], (int, float, list, tuple)) and tensor.dtype != "bfloat16":
+            values = (
+                values.astype(dtype) if np.can_cast(values.dtype, dtype, "same_kind") else values
+            )
         sizes = zip(shape, values.shape, strict=False)
         if values.ndim != len(shape) or any(size not in (-1, given) for size, given in sizes):
             raise ValueError(
                 f"feed '{name}' has shape {list(values.shape)}, but the program takes "
                 f"{list(shape)}. Give every rank the whole array"
+            )
+        if values.dtype != dtype:
+            raise ValueError(
+                f"feed '{name}' is {values.dtype}, but the program takes {tensor.dtype}"
             )
         for dim, (size, given, axes) in enumerate(zip(shape, values.shape, sharding, strict=True)):
             if size < 0 and axes and (given % self._mesh.count(axes) or not given):

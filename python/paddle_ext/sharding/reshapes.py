@@ -39,10 +39,15 @@ def match(before: Shape, after: Shape, same: Collection[int]) -> tuple[Dims, Dim
     divisors = {}
     while old_left:
         first_old, first_new = old_left.pop(), new_left.pop()
-        factor = old_dims[first_old] = new_dims[first_new] = f"d{first_old}"
         old_size, new_size = old[first_old], new[first_new]
-        if old_size != new_size or before[first_old] != after[first_new]:
-            divisors[factor] = math.gcd(max(before[first_old], 0), max(after[first_new], 0))
+        # A size that each rank copies from its piece must be cut on both sides or on neither.
+        if first_old == first_new or not any(
+            dim in same and before[dim] < 0 for dim in (first_old, first_new)
+        ):
+            factor = old_dims[first_old] = new_dims[first_new] = f"d{first_old}"
+            if old_size != new_size or before[first_old] != after[first_new]:
+                real = [size for size in (old_size, new_size) if size < _GENERIC]
+                divisors[factor] = math.gcd(*real)
         while old_size != new_size:
             if old_size < new_size:
                 old_size *= old[old_left.pop()]

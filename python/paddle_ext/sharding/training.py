@@ -51,6 +51,11 @@ def require_usable(optimizer: Any, program: Program, loss: Value) -> None:
         )
     if isinstance(optimizer, DistributedFusedLamb):
         optimizer._require_partitionable()
+    elif type(optimizer).minimize is not paddle.optimizer.Optimizer.minimize:
+        raise TypeError(
+            f"{type(optimizer).__name__} has a minimize of its own, which partition would skip. "
+            "Call that first, and leave out optimizer="
+        )
 
 
 def parameters(optimizer: Any, program: Program, startup: Program) -> list[Value]:
