@@ -279,7 +279,6 @@
     dtypes : float32, float64, float16, bfloat16
     devices : cpu, gpu
   optional : scale, bias, x_grad, scale_grad, bias_grad
-  no_need_buffer : bias
   sharding : x(*rows:begin_norm_axis, *_), out_grad(*rows, *_)
     -> x_grad(*rows, *_), scale_grad(*_), bias_grad(*_); sum(rows)
 

@@ -41,7 +41,7 @@ def test_to_static_and_a_saved_program_keep_the_write(bump, tmp_path):
         bump(changed)
         return before + changed * 3 + kept
 
-    spec = paddle.static.InputSpec([-1, 3])
+    spec = paddle.static.InputSpec([-1, 3], stop_gradient=True)
     static = paddle.jit.to_static(function, input_spec=[spec], full_graph=True)
     paddle.jit.save(static, str(tmp_path / "model"))
     for model in (static, paddle.jit.load(str(tmp_path / "model"))):
@@ -57,3 +57,12 @@ def test_graph_refuses_a_gradient_that_needs_the_old_values(plugin, bump, mode):
         bump(y)
         with pytest.raises(RuntimeError, match=r"that bump\w* then changes in place"):
             paddle.static.gradients([loss], [x])
+
+
+def test_computed_tensor_that_needs_a_gradient_is_refused(bump, native_mode):
+    session = Session(native_mode)
+    with session.build():
+        computed = relu(bump(session.parameter(X * 0)))
+        with pytest.raises(RuntimeError, match="would keep the gradient of its old values"):
+            bump(computed)
+    assert_close(session.fetch([computed]), [X * 0 + 1])

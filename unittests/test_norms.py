@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import paddle
 import pytest
-from support.modes import Session, assert_close
+from support.modes import PADDLE2, Session, assert_close
 from support.norms import DTYPES, KINDS, Case
 
 import paddle_ext
@@ -75,6 +75,8 @@ def test_several_axes_with_flat_or_shaped_columns(mode, kind, axis, scale, bias)
 @each_kind
 @pytest.mark.parametrize(("rows", "width"), [(0, 5), (3, 0), (4, 1), (1, 1)])
 def test_empty_and_single_rows_and_columns(mode, kind, rows, width):
+    if PADDLE2 and mode == "dygraph" and rows * width == 0:
+        pytest.skip("its autograd gives an empty tensor no gradient, whatever the op")
     case = Case.random(kind, rows, width)
     case.check(run(mode, case))
 
@@ -170,3 +172,13 @@ def test_bad_input_is_named(native_mode, changes, error, message):
         }
         with pytest.raises(error, match=f"layer_norm: .*{message}"):
             paddle_ext.layer_norm(**arguments)
+
+
+def test_one_tensor_as_scale_and_bias(mode):
+    x, weight = np.array([[1.0, 3.0]]), np.array([2.0, 5.0])
+    session = Session(mode)
+    with session.build():
+        both = session.input("weight", weight, stop_gradient=False)
+        loss = paddle_ext.layer_norm(session.input("x", x), both, both, epsilon=0).mean()
+        grads = (paddle.grad if session.eager else paddle.static.gradients)([loss], [both])
+    assert_close(session.fetch(grads, {"x": x, "weight": weight}), [np.array([0.0, 1.0])])

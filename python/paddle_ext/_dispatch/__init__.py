@@ -21,10 +21,13 @@ class Op:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self._run_eager = schema.native.run_eager
+        self._needs_leaves = in_place.hides_from_autograd(schema)
         self._returned = [i for i, slot in enumerate(schema.outputs) if not slot.intermediate]
 
     def __call__(self, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Any]:
         if in_dynamic_mode():
+            if self._needs_leaves:
+                in_place.require_leaves(self.schema, inputs)
             return self._run_eager(inputs, attributes)
         schema = self.schema
         inputs = static.checked_inputs(schema, inputs)

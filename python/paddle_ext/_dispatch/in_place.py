@@ -51,10 +51,41 @@ def admit(schema: Schema, inputs: tuple[Any, ...]) -> None:
                 )
     if schema.type.startswith(_OPTIMIZER):
         return
+    if hides_from_autograd(schema):
+        require_leaves(schema, inputs)
     guard_gradients()
     if in_pir_mode() and any(s.is_list and s.updates is not None for s in schema.outputs):
         # to_static would merge equal expressions, as it does not see a write through a list.
         paddle.set_flags({"FLAGS_enable_cse_in_dy2st": False})
+
+
+def hides_from_autograd(schema: Schema) -> bool:
+    """A collective does so by design, as Paddle's do."""
+    exempt = schema.out_of_place or schema.native.collective or schema.type.startswith(_OPTIMIZER)
+    return schema.in_place and not exempt
+
+
+def require_leaves(schema: Schema, inputs: tuple[Any, ...]) -> None:
+    """A parameter may be updated, but a computed tensor would keep its old values' gradient."""
+    if not paddle.is_grad_enabled():
+        return
+    for index in (slot.updates for slot in schema.outputs if slot.updates is not None):
+        slot = schema.inputs[index]
+        for position, tensor in enumerate(slot.items(inputs[index])):
+            if not getattr(tensor, "stop_gradient", True) and _is_computed(tensor):
+                raise RuntimeError(
+                    f"{schema.native.name}: {slot.label(position)} would keep the gradient of its "
+                    "old values, as the op has none; detach it, or call the op under no_grad"
+                )
+
+
+def _is_computed(tensor: Any) -> bool:
+    if isinstance(tensor, core.eager.Tensor):
+        return not tensor.is_leaf
+    if not in_pir_mode():
+        return not (tensor.persistable or tensor.is_data)
+    source = tensor.get_defining_op()
+    return source is not None and source.name() not in ("builtin.parameter", "pd_op.data")
 
 
 def with_inputs_as_results(
