@@ -48,6 +48,28 @@ def test_two_forward_passes_before_one_backward():
     assert results[0] == results[1]
 
 
+class Masked(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", paddle.zeros([5]))
+        self.layer = nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, dropout=0)
+
+    def forward(self, x, mask):
+        paddle.assign(self.calls + paddle.arange(5.0), self.calls)
+        return self.layer(self.layer(x, mask), self.calls).sin().mean()
+
+
+def test_an_input_and_a_buffer_may_change_before_the_backward_pass():
+    results = []
+    for recompute in (False, True):
+        model, x = converted(recompute, Masked), paddle.to_tensor(batch())
+        first = model(x, mask := paddle.zeros([5, 5]))
+        mask[:, 2:] = -1e9
+        (first + model(x, mask)).backward()
+        results.append([each.grad.numpy().tobytes() for each in model.layer.parameters()])
+    assert results[0] == results[1]
+
+
 def test_inference_is_left_alone():
     model = converted(True, Mlp)
     with paddle.no_grad():

@@ -62,7 +62,35 @@ def recompute_traced(
     spans = None if settings.boundaries is None else boundaries.take_marked(graph)
     advice = "to_static(model, recompute={'boundaries': model.layers}), or pass recompute=False"
     report = run(graph, spans, settings, advice)
-    if not report.layers:
+    if not any(layer.recomputed for layer in report.layers):
         return report, forward_end
     last = graph.forward[-1].op.id()
-    return report, 1 + [op.id() for op in program.global_block().ops].index(last)
+    ops = program.global_block().ops
+    forward_end = 1 + [op.id() for op in ops].index(last)
+    return report, forward_end + _keep_copies(graph, ops[forward_end:])
+
+
+def _keep_copies(graph: Graph, backward: Sequence[_pir.Operation]) -> int:
+    """Ends the forward pass with copies of what may change before the backward one. Counts them.
+
+    The caller may refill a mask, and another call may update a buffer. That is harmless without
+    recompute, as long as no gradient op reads them.
+    """
+    changeable = {
+        _pir.key(tensor.value)
+        for node in graph.forward
+        for tensor in node.results
+        if tensor.given
+        and tensor.itemsize
+        and all(reader.position < len(graph.forward) for reader in tensor.readers)
+        and (node.kind in ("data", "feed") or graph.is_overwritten(tensor, node))
+    }
+    old = {node.op.id() for node in graph.backward}
+    copies: dict[int, _pir.Value] = {}
+    with _pir.inserting_before(backward[0]):
+        for operand in (each for op in backward if op.id() not in old for each in op.operands()):
+            if (key := _pir.key(value := operand.source())) in changeable:
+                if key not in copies:
+                    copies[key] = paddle._C_ops.assign(value)
+                operand.set_source(copies[key])
+    return len(copies)
