@@ -43,7 +43,12 @@ class Gradients:
         leaves = [paddle.to_tensor(a, stop_gradient=not is_float(a)) for a in case.inputs]
         copies = [paddle.assign(leaf) for leaf in leaves]
         histories = [_history(copy) for copy in copies]
-        named = case.op(copies)
+        try:
+            named = case.op(copies)
+        except RuntimeError as failure:
+            if "would keep the gradient of its old values" not in str(failure):
+                raise
+            named = {}  # an op that is only in place has no gradient
         self._labels, outputs = list(named), list(named.values())
         # An in-place op without a backward returns its input, whose history is still the copy's.
         passed = {id(c) for c, h in zip(copies, histories, strict=True) if _history(c) == h}
