@@ -55,7 +55,7 @@ def test_install_and_train(sources, tmp_path, installer, version, paddle):
     run(find_python(version), "-m", "venv", tmp_path / "venv")
     tools = ["setuptools", "tqdm", "pytest", "hypothesis", "safetensors"]
     manage("install", f"paddlepaddle=={paddle}", *tools)
-    for folder in ("examples", "unittests"):
+    for folder in ("examples", "unittests", "cmake", "runtime", "kernels"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for source in sources:
         manage("uninstall", "paddle-ext")
