@@ -43,8 +43,8 @@ class ShapeBuilder {
 
 // Counted from the last axis, and 1 beyond the first.
 int64_t Trailing(const Shape& shape, int axis) {
-  const int rank = shape.dims ? shape.dims->size() : 0;
-  return axis <= rank ? (*shape.dims)[rank - axis] : 1;
+  if (!shape.dims || axis > shape.dims->size()) return 1;
+  return (*shape.dims)[shape.dims->size() - axis];
 }
 
 Size BroadcastAxis(std::initializer_list<Shape> shapes, int axis) {
@@ -146,7 +146,7 @@ Shape Join(const char* source, std::initializer_list<Part> parts) {
       shape.Add(part.size);
       continue;
     }
-    const auto& dims = part.shape->dims;
+    const std::optional<phi::DDim> dims = part.shape->dims;
     if (!dims) return {source, std::nullopt};
     for (int i = 0; i < dims->size(); ++i) shape.Add(FromDim((*dims)[i]));
   }

@@ -18,6 +18,7 @@ namespace paddle_ext::rules {
 class Size {
  public:
   Size() = default;
+  // NOLINTNEXTLINE(misc-explicit-constructor): rules mix sizes with plain integers
   Size(int64_t value) : value_(value), known_(true) {}
 
   explicit operator bool() const { return known_; }
@@ -50,9 +51,11 @@ struct Shape {
 
 // An item of a list of dimensions: one size, or a shape that is spliced in.
 struct Part {
+  // NOLINTBEGIN(misc-explicit-constructor): so that a list reads as the rule does
   Part(Size one) : size(one) {}
   Part(int64_t one) : size(one) {}
   Part(const Shape& many) : shape(&many) {}
+  // NOLINTEND(misc-explicit-constructor)
 
   Size size;
   const Shape* shape = nullptr;

@@ -33,6 +33,8 @@ _INSTEAD = {"ext_all_reduce": "all_reduced, or reduce a copy"}
 
 def declare(schema: Schema) -> None:
     """When the op is registered, since a loaded program may have it too."""
+    if schema.type.startswith(_OPTIMIZER):
+        return
     updates = {i: slot.updates for i, slot in enumerate(schema.outputs) if slot.updates is not None}
     slots = tuple(schema.inputs[index].legacy_name for index in updates.values())
     instead = schema.out_of_place or _INSTEAD.get(schema.type, "a copy")
