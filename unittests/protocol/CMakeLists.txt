@@ -6,8 +6,9 @@ set(CMAKE_CXX_STANDARD 17)
 cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../..)
 set(comm ${root}/kernels/comm)
 include_directories(${root})
-add_compile_options(-fsanitize=thread -O1 -g1)
-add_link_options(-fsanitize=thread)
+# Unused functions are dropped, and with them the need for the loops of other kernels.
+add_compile_options(-fsanitize=thread -O1 -g1 -ffunction-sections)
+add_link_options(-fsanitize=thread LINKER:--gc-sections)
 
 add_library(common OBJECT threads.cc ${comm}/collective.cc ${comm}/host/algorithms.cc
   ${comm}/host/exchange.cc ${comm}/host/process.cc ${comm}/host/segment.cc
