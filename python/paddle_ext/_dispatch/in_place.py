@@ -22,6 +22,7 @@ class _Writer(NamedTuple):
     instead: str
     updates: dict[int, int]  # the operand that each result overwrites
     slots: tuple[str, ...]  # the same operands in the old IR
+    guarded: bool  # whether backward refuses to read what it overwrites
 
 
 _writers: dict[str, _Writer] = {}  # by the op's name in either IR
@@ -33,12 +34,11 @@ _INSTEAD = {"ext_all_reduce": "all_reduced, or reduce a copy"}
 
 def declare(schema: Schema) -> None:
     """When the op is registered, since a loaded program may have it too."""
-    if schema.type.startswith(_OPTIMIZER):
-        return
     updates = {i: slot.updates for i, slot in enumerate(schema.outputs) if slot.updates is not None}
     slots = tuple(schema.inputs[index].legacy_name for index in updates.values())
     instead = schema.out_of_place or _INSTEAD.get(schema.type, "a copy")
-    writer = _Writer(schema.native.name, instead, updates, slots)
+    guarded = not schema.type.startswith(_OPTIMIZER)
+    writer = _Writer(schema.native.name, instead, updates, slots, guarded)
     _writers[schema.type] = _writers[schema.pir_name] = writer
 
 
@@ -166,7 +166,7 @@ def _later_writer(op: Any, value: Any) -> _Writer | None:
         if user.name() == _LIST and (writer := _later_writer(op, user.result(0))):
             return writer
         writer = _writers.get(user.name())
-        if writer and user.id() > op.id():
+        if writer and writer.guarded and user.id() > op.id():
             operands = (user.operand_source(index) for index in writer.updates.values())
             if any(value.is_same(operand) for operand in operands):
                 return writer
@@ -191,7 +191,7 @@ def _written_after(op: Any) -> dict[str, _Writer]:
     for index in reversed(range(block.op_size() if block else 0)):
         if (later := block.op(index)).original_id() == op.original_id():
             break
-        if writer := _writers.get(later.type()):
+        if (writer := _writers.get(later.type())) and writer.guarded:
             inputs = later.inputs()
             names |= {name: writer for slot in writer.slots for name in inputs.get(slot, ())}
     return names
