@@ -30,8 +30,9 @@ test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda
 	"$(BIN)/python" -m pytest unittests/cuda/without_gpu $(ARGS)
 
 # The passes on PaddleNLP's models, which stay out of .venv.
+# They bring an older huggingface-hub, which lacks the pytest plugin that the newer one announces.
 test-models: build $(VENV)/.has-test build/models/.installed
-	PYTHONPATH=build/models "$(BIN)/python" -m pytest unittests/models $(ARGS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/models "$(BIN)/python" -m pytest unittests/models $(ARGS)
 
 lint: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-finetune
 	"$(BIN)/python" tools/lint.py
