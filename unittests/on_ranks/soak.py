@@ -19,6 +19,7 @@ STEPS, PARTS = 20_000, 5
 
 
 def usage():
+    time.sleep(0.2)  # the executor frees on another thread
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     held = {name: len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")}
     return resident, {**held, "tensors": core.host_memory_stat_current_value("Allocated", 0)}
