@@ -3,7 +3,6 @@
 import importlib.metadata
 import subprocess
 import zipfile
-from pathlib import Path
 
 import pytest
 from support import ROOT
@@ -106,12 +105,6 @@ def test_paddle_is_only_an_extra():
     paddles = [line for line in importlib.metadata.requires("paddle-ext") if "paddlepaddle" in line]
     assert len(paddles) == 2
     assert all("extra ==" in line for line in paddles)
-
-
-def test_readme_example_runs(tmp_path):
-    example = Path(ROOT, "README.md").read_text().split("```python\n")[1].split("```")[0]
-    finish(python(example, tmp_path))
-    assert (tmp_path / "checkpoint" / "manifest.json").exists()
 
 
 def test_tensors_that_differ_from_their_headers_are_an_import_error(tmp_path):

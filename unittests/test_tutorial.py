@@ -4,7 +4,8 @@ import re
 import shutil
 
 import pytest
-from support.installing import User, tutorial_blocks
+from support.installing import User
+from support.manual import TUTORIAL, blocks
 
 from paddle_ext_codegen.builder import find_paddle
 from paddle_ext_codegen.builder.package import find_package, package_key
@@ -17,15 +18,15 @@ UNWRITTEN = """mix(Tensor[] xs, Tensor lambda, int n, str t = "a: b", Scalar by 
 def user(tmp_path_factory, wheel):
     user = User(tmp_path_factory.mktemp("user"), wheel)
     user.output = ""
-    for language, text, path in tutorial_blocks():
-        if path:
-            (user.home / path).write_text(text)
-        elif language == "python":
-            user.output += user.python(text)
+    for block in blocks(TUTORIAL):
+        if block.path:
+            (user.home / block.path).write_text(block.text)
+        elif block.language == "python":
+            user.output += user.python(block.text)
         else:
             # One more op in the second package spares the tests below a build.
             more = f"new other_ops; paddle-ext add --package other_ops '{UNWRITTEN}'"
-            user.output += user.shell(text.replace("new other_ops", more))
+            user.output += user.shell(block.text.replace("new other_ops", more))
     return user
 
 
@@ -43,7 +44,7 @@ def test_tutorial_works_from_the_wheel(user):
 
 
 def test_spec_has_at_most_15_lines():
-    (spec,) = (text for language, text, _ in tutorial_blocks() if language == "yaml")
+    (spec,) = (block.text for block in blocks(TUTORIAL) if block.language == "yaml")
     assert len(spec.splitlines()) <= 15
 
 

@@ -1,7 +1,6 @@
 """Our wheel, and a user who has installed it and has no checkout."""
 
 import os
-import re
 import subprocess
 import sys
 import tarfile
@@ -10,8 +9,7 @@ from pathlib import Path
 
 from paddle_ext_codegen.builder import ensure_built
 from support import ROOT
-
-TUTORIAL = ROOT / "docs" / "writing-an-op.md"
+from support.manual import TUTORIAL, blocks
 
 
 def python(script, cwd, path=(), **environment):
@@ -90,14 +88,7 @@ class User:
         return finish(process, status)
 
 
-def tutorial_blocks():
-    """Each code block's language and text, and its file if the sentence before it names one."""
-    pattern = r"(?:`([\w/.]+)`:\n\n)?```(\w+)\n(.*?)```"
-    blocks = re.findall(pattern, TUTORIAL.read_text("utf-8"), re.DOTALL)
-    return [(language, text, path) for path, language, text in blocks]
-
-
 def write_tutorial_files(folder):
-    for _, text, path in tutorial_blocks():
-        if path:
-            (folder / path).write_text(text)
+    for block in blocks(TUTORIAL):
+        if block.path:
+            (folder / block.path).write_text(block.text)

@@ -1,0 +1,54 @@
+"""The pages of the manual and their code blocks. docs/development.md has the conventions."""
+
+import re
+from dataclasses import dataclass
+
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# It needs a build, so test_tutorial.py follows it as a user of our wheel.
+TUTORIAL = ROOT / "docs" / "writing-an-op.md"
+
+FENCE = re.compile(
+    r"(?:`(?P<path>[\w/.]+)`:\n\n)?^(?P<indent> *)```(?P<language>[^\n]*)\n(?P<text>.*?)^ *```$",
+    re.DOTALL | re.MULTILINE,
+)
+NOT_RUN = re.compile(r"# Not run by the tests: \w")
+
+
+@dataclass(frozen=True)
+class Block:
+    language: str
+    text: str
+    path: str | None  # the file that it goes in, if the sentence before it ends with one
+    line: int
+
+
+def blocks(page):
+    text = page.read_text("utf-8")
+    return [
+        Block(
+            fence["language"],
+            re.sub(f"(?m)^{fence['indent']}", "", fence["text"]),
+            fence["path"],
+            text.count("\n", 0, fence.start("text")) + 1,
+        )
+        for fence in FENCE.finditer(text)
+    ]
+
+
+def examples(page):
+    """Each Python block that can run, with the output that the page shows for it, or None."""
+    found = blocks(page)
+    return [
+        (block, after.text if after and after.language == "output" else None)
+        for block, after in zip(found, [*found[1:], None], strict=False)
+        if block.language == "python" and not NOT_RUN.match(block.text)
+    ]
+
+
+def pages_with_examples(*, on_ranks):
+    def needs_ranks(page):
+        return any("init_parallel_env()" in block.text for block, _ in examples(page))
+
+    return [p for p in PAGES if p != TUTORIAL and examples(p) and needs_ranks(p) == on_ranks]

@@ -1,0 +1,149 @@
+"""What the manual links to or names exists: pages, anchors, files, commands, flags, functions."""
+
+import functools
+import re
+import shlex
+from pathlib import Path
+
+import paddle
+import pytest
+from support import ROOT
+from support.manual import FENCE, PAGES, blocks
+from support.modes import needs_paddle3
+
+import paddle_ext
+from paddle_ext_codegen.cli import main
+
+PACKAGE = ROOT / "python" / "paddle_ext"
+FOLDERS = "benchmarks cmake codegen examples infermeta kernels ops python runtime tools unittests"
+SUFFIXES = {".py", ".pyi", ".cc", ".h", ".cu", ".cuh", ".j2", ".yaml", ".cmake", ".txt", ".toml"}
+LAUNCHER = Path(paddle.__file__).parent / "distributed" / "launch" / "context" / "args_envs.py"
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def read(path):
+    return path.read_text("utf-8", errors="replace")
+
+
+@functools.cache
+def sources():
+    files = [*ROOT.iterdir(), *(f for name in FOLDERS.split() for f in (ROOT / name).rglob("*"))]
+    return {f: read(f) for f in files if f.suffix in SUFFIXES or f.name == "Makefile"}
+
+
+def prose(page):
+    return FENCE.sub(lambda fence: f"`{fence['path']}`" if fence["path"] else "", read(page))
+
+
+def spans(page):
+    return re.findall(r"`([^`]+)`", prose(page))
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(link, origin):
+    path, _, anchor = link.partition("#")
+    target = origin.parent / path if path else origin
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@each_page
+def test_links_resolve(page):
+    links = re.findall(r"\]\((?!https?:)([^)\s]+)", re.sub(r"`[^`]+`", "", prose(page)))
+    assert [link for link in links if not resolves(link, page)] == []
+
+
+def test_pages_that_the_sources_cite_exist():
+    pattern = r"\bdocs/[\w-]+\.md(?:#[\w-]+)?"
+    cited = [(f, link) for f, text in sources().items() for link in re.findall(pattern, text)]
+    assert cited
+    assert [(f, link) for f, link in cited if not resolves(link, ROOT / "README.md")] == []
+
+
+def test_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/([\w.-]+)\) \|", read(PAGES[0]), re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in PAGES[1:])
+
+
+@each_page
+def test_named_files_exist(page):
+    """A path starts at the root, at the Python package or at the tests."""
+    bases = [ROOT, PACKAGE, ROOT / "unittests"]
+    paths = [span for span in spans(page) if re.fullmatch(r"\w+/[\w/.]*|test_\w+\.py", span)]
+    ours = [p for p in paths if p.endswith(".py") or p.split("/")[0] in FOLDERS.split()]
+    ours = [path for path in ours if not path.startswith("my_ops/")]
+    assert [path for path in ours if not any((base / path).exists() for base in bases)] == []
+
+
+@needs_paddle3("the passes and Paddle 3's flags are among them")
+@each_page
+def test_named_functions_and_variables_exist(page):
+    text = " ".join(spans(page))
+    for name in re.findall(r'(?<![\w/."])(?:paddle_ext|collectives|passes|sharding)\.[\w.]+', text):
+        functools.reduce(getattr, name.removeprefix("paddle_ext.").split("."), paddle_ext)
+    for name in re.findall(r"\boptimizer\.([a-z_]+)", text):
+        assert hasattr(paddle_ext.DistributedFusedLamb, name)
+    paddle.get_flags(re.findall(r"\bFLAGS_\w+", text))
+    for name in re.findall(r"\bPADDLE_EXT_\w+", text):
+        assert any(name in source for source in sources().values()), name
+
+
+def commands(page):
+    """The words of each shell line and code span, after any environment variables."""
+    scripts = [block.text for block in blocks(page) if block.language in ("sh", "bash")]
+    lines = [*"".join(scripts).replace("\\\n", " ").splitlines(), *spans(page)]
+    lines = [re.sub(r"^(\w+=\S+ )+", "", line) for line in lines]
+    tools = ("make ", "paddle-ext ", "pip ", "pytest ", "python ")
+    return [shlex.split(line, comments=True) for line in lines if line.startswith(tools)]
+
+
+def flags(words):
+    return [flag for word in words for flag in re.findall(r"^\[?(--?[a-z][\w-]*)", word)]
+
+
+def assert_script_takes(script, words):
+    if script != "train.py":  # the reader's own
+        source = read(ROOT / script)
+        assert [flag for flag in flags(words) if f'"{flag}"' not in source] == [], script
+
+
+@each_page
+def test_commands_and_their_flags_exist(page, capsys):
+    for words in commands(page):
+        match words:
+            case ["make", target, *settings]:
+                assert f"\n{target}:" in read(ROOT / "Makefile")
+                for setting in settings:
+                    assert f"$({setting.partition('=')[0]})" in read(ROOT / "Makefile")
+            case ["paddle-ext", command, *rest]:
+                with pytest.raises(SystemExit, match=r"^0$"):
+                    main([command, "--help"])
+                assert set(flags(rest)) <= set(re.findall(r"-[\w-]+", capsys.readouterr().out))
+            case ["pip", "install", *rest]:
+                for extras in re.findall(r"\.\[(.*?)\]", " ".join(rest)):
+                    for extra in extras.split(","):
+                        assert f"\n{extra} = [" in read(ROOT / "pyproject.toml")
+            case ["pytest", *rest]:
+                assert all((ROOT / word).exists() for word in rest if word.endswith(".py"))
+            case ["python", "-m", "paddle.distributed.launch", *rest]:
+                at = next(index for index, word in enumerate(rest) if word.endswith(".py"))
+                assert_script_takes(LAUNCHER, rest[:at])
+                assert_script_takes(rest[at], rest[at:])
+            case ["python", script, *rest]:
+                assert_script_takes(script, rest)
+            case _:
+                pytest.fail(f"no check knows the command {shlex.join(words)}")
+
+
+@each_page
+def test_flags_that_are_named_alone_exist(page):
+    alone = [span.removeprefix('ARGS="') for span in spans(page)]
+    named = flags(word for span in alone if span.startswith("--") for word in span.split())
+    scripts = [text for file, text in sources().items() if "unittests" not in file.parts]
+    everything = "".join([*scripts, read(LAUNCHER)])
+    assert [flag for flag in named if f'"{flag}"' not in everything] == []
