@@ -1,6 +1,7 @@
 """The examples of the README and docs/, run as they are printed."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from support.modes import cpu_only, needs_paddle3
 from paddle_ext_codegen.cli import main
 
 README, QUICK_START = ROOT / "README.md", ROOT / "docs" / "quick-start.md"
-OP_SPECS = ROOT / "docs" / "op-spec.md"
+OP_SPECS, TRAINING = ROOT / "docs" / "op-spec.md", ROOT / "docs" / "training.md"
 # The quick start says that it prints the same on one rank and on two.
 IN_ONE_PROCESS = [*pages_with_examples(on_ranks=False), QUICK_START]
 AS_SHOWN = [needs_paddle3("they use PIR"), cpu_only("the pages show what the CPU prints")]
@@ -57,6 +58,17 @@ def test_specs_are_valid_and_a_mistake_is_reported_as_shown(tmp_path, monkeypatc
     Path("ops.yaml").write_text(spec.replace("float by", "flaot by"))
     assert main(["check", "ops.yaml"]) == 1
     assert capsys.readouterr().err.startswith(shown)
+
+
+def test_predicted_bytes_follow_from_the_formula():
+    rows = re.findall(
+        r"^\| (?:Ranks|MB a host.*?) \|(.*)\|$", TRAINING.read_text("utf-8"), re.MULTILINE
+    )
+    ranks, over_all, within_hosts = ([int(n.replace(",", "")) for n in r.split("|")] for r in rows)
+    distilgpt2 = 81_912_576 * 4 / 1e6
+    crossing = [distilgpt2 * (count - 8) / count for count in ranks]
+    assert over_all == [round((2 + 8) * size) for size in crossing]
+    assert within_hosts == [round(2 * size) for size in crossing]
 
 
 @pytest.mark.parametrize(

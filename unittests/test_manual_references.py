@@ -1,6 +1,8 @@
 """What the manual links to or names exists: pages, anchors, files, commands, flags, functions."""
 
+import ast
 import functools
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -147,3 +149,21 @@ def test_flags_that_are_named_alone_exist(page):
     scripts = [text for file, text in sources().items() if "unittests" not in file.parts]
     everything = "".join([*scripts, read(LAUNCHER)])
     assert [flag for flag in named if f'"{flag}"' not in everything] == []
+
+
+@needs_paddle3("the passes are among them")
+def test_arguments_have_the_names_order_and_defaults_that_are_shown():
+    modules = (paddle_ext, paddle_ext.collectives, paddle_ext.passes, paddle_ext.sharding)
+    functions = {name: getattr(module, name) for module in modules for name in module.__all__}
+    checked = set()
+    for span in {span for page in PAGES for span in spans(page)}:
+        call = re.fullmatch(r"(?:paddle_ext\.|passes\.)?(\w+)\((\w+, [\w, =.()-]*)\)", span)
+        if not call or call[1] not in functions:
+            continue
+        real = inspect.signature(functions[call[1]]).parameters
+        shown = [argument.partition("=") for argument in call[2].split(", ")]
+        assert [name for name, _, _ in shown] == list(real)[: len(shown)], span
+        for name, _, default in shown:
+            assert default in ("", "...") or ast.literal_eval(default) == real[name].default, span
+        checked.add(call[1])
+    assert {"all_to_all", "fuse_norms", "layer_norm", "partition"} <= checked
