@@ -58,8 +58,17 @@ WHOLE = {
         lambda t: (x := t(3, 8)) * paddle.scale(total(x), 1 / 8, 0.01).rsqrt(),
         ("rms_norm", False, False),
     ),
+    "root of a quotient": (
+        lambda t: (x := t(3, 8)) * (1 / (mean(x * x) + 0.01)).sqrt() * t(8),
+        ("rms_norm", True, False),
+    ),
+    "root of a reciprocal": (
+        lambda t: (x := t(3, 8)) * (mean(x * x) + 0.01).reciprocal().sqrt(),
+        ("rms_norm", False, False),
+    ),
     "no epsilon": (lambda t: rms(t(3, 8), 0.0), ("rms_norm", False, False)),
     "one axis in all": (lambda t: layer(t(8)) * t(8) + t(8), ("layer_norm", True, True)),
+    "scale as bias": (lambda t: layer(t(3, 8)) * (w := t(8)) + w, ("layer_norm", True, True)),
     "bias alone": (lambda t: layer(t(3, 8)) + t(8), ("layer_norm", False, True)),
     "leading ones": (lambda t: t(1, 1, 8) * rms(t(2, 3, 8)), ("rms_norm", True, False)),
     "scale of unknown size": (
@@ -169,6 +178,20 @@ NEAR_MISSES = {
     ),
     "epsilon outside": (on(lambda x: x / (mean(x * x).sqrt() + 0.01)), "outside the square root"),
     "epsilon as a floor": (on(lambda x: x * mean(x * x).clip(min=0.3).rsqrt()), "lower bound"),
+    "two epsilons": (on(lambda x: scaled_by(x, mean(x * x) + 0.02)), "two epsilons"),
+    "epsilon inside and outside": (
+        on(lambda x: x / ((mean(x * x) + 0.01).sqrt() + 0.01)),
+        "outside the square root",
+    ),
+    "std squared": (
+        on(lambda x: scaled_by(x - mean(x), x.std(-1, unbiased=False, keepdim=True) ** 2)),
+        "squares a standard deviation",
+    ),
+    "normalize": (on(lambda x: F.normalize(x, axis=-1) * 8**0.5), "a vector's length"),
+    "linalg.norm": (
+        on(lambda x: x / (paddle.linalg.norm(x, axis=-1, keepdim=True) * 8**-0.5 + 0.01)),
+        "a vector's length",
+    ),
     "epsilon fed": (lambda t: rms(t(3, 8), t(1).abs()), "epsilon is not a constant"),
     "epsilon overwritten": (changed_epsilon, "epsilon is not a constant"),
     "epsilon negative": (on(lambda x: rms(x, -0.01)), "epsilon is -0.01"),
@@ -261,11 +284,6 @@ def test_a_variance_clamped_above_zero_is_no_norm():
         return scaled_by(x - mean(x), (mean(x * x) - mean(x) ** 2).clip(min=0.3))
 
     assert compare(build).report.fused == []
-
-
-def test_a_bias_that_is_also_the_scale_stays_outside():
-    (entry,) = compare(lambda t: layer(t(3, 8)) * (w := t(8)) + w).report.fused
-    assert (entry.has_scale, entry.has_bias) == (True, False)
 
 
 def test_one_norm_feeds_another_as_input_and_as_scale():

@@ -160,6 +160,35 @@ def test_unknown_sizes(program, feeds):
     assert calls(plan) == [("all_reduce", "x", "y")]
 
 
+@pytest.mark.parametrize(
+    ("axis", "as_declared", "otherwise"), [(None, [4, 2, 6], [4, 1, 6]), (1, [4, 1, 6], [4, 2, 6])]
+)
+def test_a_squeeze_of_unknown_sizes_must_give_the_declared_rank_to_be_sharded(
+    axis, as_declared, otherwise
+):
+    def check(shape, sharded):
+        with new_program() as (program, _):
+            feeds = Feeds()
+            x = feeds.add(shape, ("x", None, None), declared=[-1, -1, -1]).squeeze(axis)
+            if sharded:
+                x = constrain(x.tanh(), [None, "y", None][: x.ndim]).sum(-1)
+            assert_same_as_unsharded(program, MESH, [x], feeds)
+
+    check(as_declared, sharded=True)
+    check(otherwise, sharded=False)
+    with pytest.raises(ValueError, match=r"^the squeeze at .*test_sharding.py:\d+ did not give"):
+        check(otherwise, sharded=True)
+
+
+def test_unstack_beside_unknown_sizes(program, feeds):
+    """Along one, Paddle itself aborts the process while the model is built."""
+    x = feeds.add([4, 2, 6], ("x", None, "y"), declared=[-1, 2, -1])
+    first, second = paddle.unstack(x, 1)
+    fetches = [first, *paddle.static.gradients([(first * second).sum()], [x])]
+    plan = assert_same_as_unsharded(program, MESH, fetches, feeds)
+    assert calls(plan) == [("all_reduce", "x", "y")]  # of the sum
+
+
 def test_a_reshape_that_cannot_be_followed_runs_replicated(program, feeds):
     x = feeds.add([4, 6], ("x", None), declared=[-1, -1])
     swapped = x.reshape([paddle.shape(x)[1], paddle.shape(x)[0]])
@@ -278,6 +307,19 @@ def test_marks_survive_fuse_norms(program, feeds):
     plan = assert_same_as_unsharded(program, MESH, [normed], feeds, tolerance=1e-6)
     assert calls(plan) == [("all_to_all", "x")]
     assert "(x,-) = ext_rms_norm" in plan.stage("lowering")
+
+
+def test_fuse_norms_keeps_a_mark_inside_a_norm(program, feeds):
+    x = feeds.add([4, 8])
+    x * paddle.rsqrt(constrain(x.square(), ("x", None)).mean(-1, keepdim=True))
+    assert "sharding mark" in passes.fuse_norms(program).skipped[0].reason
+
+
+def test_a_program_with_marks_can_be_saved(program, tmp_path):
+    gpt_loss(layers=1)
+    paddle.save(program, path := str(tmp_path / "model.json"))
+    loaded = paddle.load(path)
+    assert loaded.num_ops() == program.num_ops()
 
 
 def test_marks_change_nothing_in_dygraph_and_to_static():

@@ -8,7 +8,7 @@ import paddle
 from paddle.distributed import ProcessMesh
 
 from paddle_ext import _pir, sharding
-from paddle_ext.sharding import emit
+from paddle_ext.sharding import emit, squeezes
 from support import ROOT
 
 gpt = runpy.run_path(str(ROOT / "examples" / "gpt.py"))
@@ -120,7 +120,8 @@ def simulate(plan, feed):
                 result = _collective(op, [inputs[i] for i in members], members.index(index))
                 values[_pir.key(op.result(0))] = result
     fetches = [values[_pir.key(value)] for rank in ranks for value in rank.fetches]
-    results = executor().run(merged, feed=fed, fetch_list=fetches)
+    with squeezes.explaining(ranks[0].checks):
+        results = executor().run(merged, feed=fed, fetch_list=fetches)
     count = len(stages.lowered.fetches)
     return [
         _joined(results[i::count], piece.sharding, mesh, places)
@@ -157,4 +158,4 @@ def _joined(pieces, cuts, mesh, places):
             return found[position]
         return [nested((*position, i)) for i in range(mesh.count(cuts[len(position)]))]
 
-    return np.block(nested(()))
+    return np.block(nested(())) if any(cuts) else pieces[0]

@@ -23,6 +23,8 @@ from .graph import (
     walk,
 )
 from .held import current, settle
+from .partitioned import own_value, warn_if_partitioned
+from .user_code import warn, where
 
 __all__ = [
     "Block",
@@ -42,6 +44,7 @@ __all__ = [
     "key",
     "kind",
     "outputs",
+    "own_value",
     "producer",
     "replace",
     "require_paddle_3",
@@ -49,4 +52,7 @@ __all__ = [
     "scalar",
     "settle",
     "walk",
+    "warn",
+    "warn_if_partitioned",
+    "where",
 ]

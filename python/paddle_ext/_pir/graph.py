@@ -31,6 +31,8 @@ def require_program(program: object, caller: str) -> None:
             "Convert it with paddle.pir.translate_to_pir(program.desc)"
         )
     hint = ". For a Layer or a function, use paddle_ext.to_static" if callable(program) else ""
+    if type(program).__name__ == "Plan":
+        hint = ". fuse_norms comes before partition, and recompute_layers takes plan.program"
     raise TypeError(f"{caller} needs a paddle.static.Program, got a {type(program).__name__}{hint}")
 
 

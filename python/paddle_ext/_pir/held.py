@@ -35,6 +35,10 @@ def note_replaced(old: Value, new: Value) -> None:
     new.block.program.__dict__.setdefault(_REPLACEMENTS, {})[key(old)] = new
 
 
+def was_replaced(program: Program, value: Value) -> bool:
+    return key(value) in getattr(program, _REPLACEMENTS, {})
+
+
 def current(program: Program, value: Value) -> Value:
     """A user's value, or what a pass put in its place. Raises if it is gone."""
     while is_erased(value):

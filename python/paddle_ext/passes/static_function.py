@@ -34,6 +34,10 @@ class Reports:
     fuse_norms: norms.FusionReport | None = None
     recompute: recomputing.RecomputeReport | None = None
 
+    def __str__(self) -> str:
+        done = [report for report in (self.fuse_norms, self.recompute) if report is not None]
+        return "\n".join(map(str, done)) or "No pass has run."
+
 
 def to_static(
     function: Any = None,

@@ -11,8 +11,9 @@ from paddle.base.libpaddle import pir
 
 from paddle_ext import _pir
 from paddle_ext._pir import Value
+from paddle_ext._pir.partitioned import MARK
 
-from . import marks, reshapes
+from . import reshapes, squeezes
 from .graph import Graph, Slot
 from .lower import Move
 from .mesh import Axes, Mesh, axes_of
@@ -36,14 +37,16 @@ class RankProgram:
         self, graph: Graph, steps: Steps, mesh: Mesh, rank: int, group_id: Callable[[Axes], int]
     ) -> None:
         self._mesh, self._place = mesh, mesh.place(rank)
-        self._values: dict[Piece, Value] = {}
+        self.values: dict[Piece, Value] = {}
         self._seeds = 0  # how many have been handed out
         self.seed: Value | None = None
         self.sources: dict[str, Value] = {}
+        self.checks: list[str] = []  # what to say if one of them fails a run
         self.program = paddle.pir.Program()
+        uncertain = squeezes.uncertain(steps)
         with building(graph, self.program):
             for step in steps.steps:
-                operands = [self._values[piece] for piece in step.operands]
+                operands = [self.values[piece] for piece in step.operands]
                 if isinstance(step, Compute):
                     results = self._compute(step, operands)
                 elif isinstance(step, Move):
@@ -51,9 +54,12 @@ class RankProgram:
                     results = [transfer(operands[0], *route, mesh, self._place, group_id)]
                 else:
                     results = [paddle._C_ops.assign_out_(*operands)]
-                self._values.update(zip(step.results, results, strict=True))
-        self.fetches = [self._values[piece] for piece in steps.fetches]
-        self.gradients = {p.name: self._values[piece] for p, piece in steps.gradients.items()}
+                if step in uncertain:
+                    results[0], message = squeezes.checked(results[0], step.node)
+                    self.checks.append(message)
+                self.values.update(zip(step.results, results, strict=True))
+        self.fetches = [self.values[piece] for piece in steps.fetches]
+        self.gradients = {p.name: self.values[piece] for p, piece in steps.gradients.items()}
 
     def _shape(self, piece: Piece) -> list[int]:
         return self._mesh.local_shape(piece.tensor.shape, piece.sharding, self._place)
@@ -100,8 +106,8 @@ class RankProgram:
         for operand, value in zip(copy.operands(), inputs, strict=False):
             if value is not None:
                 operand.set_source(value)
-        if copy.has_attr(marks.ATTRIBUTE):
-            copy.erase_attr(marks.ATTRIBUTE)
+        if copy.has_attr(MARK):
+            copy.erase_attr(MARK)
 
         results, pieces = [], iter(step.results)
         for slot, value in zip(node.outputs, copy.results(), strict=True):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import paddle
 
 from paddle_ext import _host, _pir
+from paddle_ext._pir.partitioned import MARK
 
 from . import effects, marks
 from .mesh import Mesh, Shape, Sharding
@@ -91,6 +92,11 @@ class Graph:
     fetches: list[Tensor]
     gradients: dict[Tensor, Tensor]  # by parameter; what our optimizer is to be given
     notes: list[str]
+    slots: Mapping[int, Slot]  # by the `key` of the program's values
+
+    def tensor_of(self, value: _pir.Value) -> Tensor | None:
+        slot = self.slots.get(_pir.key(value))
+        return slot.tensors[0] if slot and not slot.is_list else None
 
     @property
     def sources(self) -> list[Tensor]:
@@ -122,13 +128,13 @@ def read(
                 "cannot partition a program that detaches a tensor and changes it in place; "
                 "clone it first"
             )
-    return Graph(program, nodes, results, pairs, reader.notes)
+    return Graph(program, nodes, results, pairs, reader.notes, reader.slots)
 
 
 class _Reader:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._slots: dict[int, Slot] = {}
+        self.slots: dict[int, Slot] = {}
         self._versions: dict[Tensor, Tensor] = {}  # the newest, by storage
         self._count = 0
         self.notes: list[str] = []
@@ -137,16 +143,18 @@ class _Reader:
         return self._read(value).tensors[0]
 
     def node(self, op: _pir.Operation) -> Node | None:
+        if marks.is_for_a_parameter(op):
+            return None
         kind = _pir.kind(op)
         inputs = [self._read(value) for value in op.operands_source()]
         if kind == "builtin.combine":
             items = [tensor for slot in inputs for tensor in slot.tensors]
-            self._slots[_pir.key(op.result(0))] = Slot(items, is_list=True)
+            self.slots[_pir.key(op.result(0))] = Slot(items, is_list=True)
             return None
         if kind in ("builtin.split", "builtin.slice"):
             first = op.attrs()["index"] if kind == "builtin.slice" else 0
             for value, tensor in zip(op.results(), inputs[0].tensors[first:], strict=False):
-                self._slots[_pir.key(value)] = Slot([tensor])
+                self.slots[_pir.key(value)] = Slot([tensor])
             return None
 
         captured = paddle.base.libpaddle.pir.get_used_external_value(op) if op.num_regions() else []
@@ -159,8 +167,8 @@ class _Reader:
         for output, source in effects.writes(op).items():
             for new, old in zip(node.outputs[output].tensors, inputs[source].tensors, strict=False):
                 self._overwrite(old, new, kind)
-        if op.has_attr(marks.ATTRIBUTE):
-            self._mark(node)
+        if (holder := marks.holder(op)) is not None:
+            self._mark(node, holder)
         if op.num_regions():
             self._note_inner_marks(node)
         return node
@@ -177,7 +185,7 @@ class _Reader:
     def _read(self, value: _pir.Value) -> Slot:
         if not value.initialized():
             return Slot(())
-        if (slot := self._slots.get(_pir.key(value))) is None:
+        if (slot := self.slots.get(_pir.key(value))) is None:
             raise ValueError(
                 f"{marks.describe(value)} is used in the program, but is not a part of it. "
                 "Build the whole model under one program_guard, and before any pass runs"
@@ -194,16 +202,16 @@ class _Reader:
             slot = Slot(tensors, is_list=True)
         else:
             slot = Slot([self._tensor(value.type(), (), "")])
-        self._slots[_pir.key(value)] = slot
+        self.slots[_pir.key(value)] = slot
         return slot
 
     def _tensor(self, pir_type: Any, shape: Shape, dtype: str) -> Tensor:
         self._count += 1
         return Tensor(f"%{self._count}", shape, dtype, pir_type)
 
-    def _mark(self, node: Node) -> None:
+    def _mark(self, node: Node, holder: _pir.Operation) -> None:
         (result,) = node.results
-        result.mark, note = marks.resolve(node.op, result.shape, self._mesh)
+        result.mark, note = marks.resolve(holder, result.shape, self._mesh)
         self.notes += [note] * bool(note)
         if result.dtype.startswith("complex") and any(result.mark):
             raise TypeError(
@@ -216,7 +224,7 @@ class _Reader:
 
     def _note_inner_marks(self, node: Node) -> None:
         for op in (inner for block in node.op.blocks() for inner in _pir.walk(block)):
-            if op.has_attr(marks.ATTRIBUTE):
+            if op.has_attr(MARK):
                 sharding, _ = marks.resolve(op, tuple(op.result(0).shape), self._mesh)
                 if any(sharding):
                     name = marks.describe(op.result(0))

@@ -11,11 +11,11 @@ import paddle.distributed as dist
 from paddle.base import core
 
 from paddle_ext import _pir
+from paddle_ext._pir.partitioned import MARK
 from paddle_ext._to_static import as_op
 
 from .mesh import Axes, Mesh, Shape, Sharding, axes_of
 
-ATTRIBUTE = "paddle_ext_sharding"
 SOURCES = ("data", "feed", "builtin.parameter")
 
 
@@ -35,12 +35,30 @@ def constrain(x: paddle.Tensor, spec: Sequence[Any]) -> paddle.Tensor:
         return x
     if not isinstance(x, paddle.pir.Value) or not x.is_dense_tensor_type():
         raise TypeError(f"x must be a dense tensor of dygraph or PIR, got a {type(x).__name__}")
+    x = _pir.current(paddle.pir.core.default_main_program(), x)
     text = _encode(spec, describe(x), len(x.shape))
-    op, result = _pir.producer(x), x
-    if op is None or _pir.kind(op) not in SOURCES or op.has_attr(ATTRIBUTE):
-        result = paddle.assign(x)
-    result.get_defining_op().set_str_attr(ATTRIBUTE, text)
-    return result
+    _pir.warn_if_partitioned(x.block.program, "constrain", "Mark tensors before partition")
+    op = _pir.producer(x)
+    if op is None or _pir.kind(op) not in SOURCES or holder(op) is not None:
+        x = paddle.assign(x)
+        op = x.get_defining_op()
+    elif op.name() == "builtin.parameter":
+        # Paddle could not save one with another attribute, so a cheap op beside it holds the mark.
+        with _pir.inserting_after(op):
+            op = paddle._C_ops.numel(x).get_defining_op()
+    op.set_str_attr(MARK, text)
+    return x
+
+
+def holder(op: _pir.Operation) -> _pir.Operation | None:
+    """The op that has the mark on this one's result, if there is a mark."""
+    if op.name() == "builtin.parameter":
+        return next(filter(is_for_a_parameter, op.result(0).all_used_ops()), None)
+    return op if op.has_attr(MARK) else None
+
+
+def is_for_a_parameter(op: _pir.Operation) -> bool:
+    return _pir.kind(op) == "numel" and bool(op.has_attr(MARK))
 
 
 def describe(value: _pir.Value) -> str:
@@ -49,14 +67,14 @@ def describe(value: _pir.Value) -> str:
         return f"the block argument of shape {list(value.shape)}"
     if _pir.kind(op) in SOURCES:
         return f"'{value.name}'"
-    if op.has_attr(ATTRIBUTE):
+    if op.has_attr(MARK):
         return describe(op.operand_source(0))
     return f"the result of {_pir.kind(op)}, of shape {list(value.shape)},"
 
 
 def resolve(op: _pir.Operation, shape: Shape, mesh: Mesh) -> tuple[Sharding, str]:
-    """The mark on the result of `op`, and a note if the mesh is too large to honour all of it."""
-    mark = json.loads(op.str_attr(ATTRIBUTE))
+    """The mark that `op` holds, and a note if the mesh is too large to honour all of it."""
+    mark = json.loads(op.str_attr(MARK))
     dimensions = mark.get("dimensions")
     if dimensions is None:
         if len(mark["placements"]) != len(mesh.sizes):

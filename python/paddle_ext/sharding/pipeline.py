@@ -13,8 +13,9 @@ from paddle_ext._optimizer.lamb import DistributedFusedLamb
 from . import effects, graph, lower, rules, sums, training
 from .explicit import make_explicit
 from .mesh import Mesh
-from .plan import SCHEDULER_ATTRIBUTES, Plan, Stages
+from .plan import Plan, Stages
 from .propagate import propagate
+from .source import Source
 
 
 def partition(
@@ -46,12 +47,8 @@ def partition(
     if optimizer is not None:
         training.require_usable(optimizer, program, fetches[0])
 
-    mapping = paddle.pir.IrMapping()
-    copy = program.clone(mapping)
-    for name in SCHEDULER_ATTRIBUTES:
-        if hasattr(program, name):
-            setattr(copy, name, getattr(program, name))
-    fetches = [mapping.look_up(value) for value in fetches]
+    source = Source(program)
+    copy, fetches = source.copy, list(map(source.in_copy, fetches))
     lamb, gradients = None, []
     if optimizer is not None:
         with _pir.inserting_after(copy.global_block().back()):
@@ -61,7 +58,7 @@ def partition(
             else:  # it adds its state
                 startup_program = _copy_of_startup(startup_program)
             with paddle.pir.core.program_guard(copy, startup_program):
-                copies = [mapping.look_up(param) for param in params]
+                copies = list(map(source.in_copy, params))
                 gradients = training.add_backward(
                     optimizer, fetches[0], params, copies, startup_program
                 )
@@ -75,7 +72,9 @@ def partition(
         state = {tensor: shardings[tensor] for tensor in read.sources if tensor.persistent}
         merged = sums.leave_to_optimizer(merged, training.replica_axes(state, grid))
     stages = Stages(read, found, shardings, explicit, lower.lower(merged))
-    return Plan(grid, stages, startup_program, lamb)
+    plan = Plan(grid, source, stages, startup_program, lamb)
+    source.note_planned()
+    return plan
 
 
 def _fetches(program: _pir.Program, fetch_list: Any) -> list[_pir.Value]:

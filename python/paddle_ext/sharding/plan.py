@@ -13,14 +13,13 @@ import paddle.distributed as dist
 from paddle_ext._host import Array, numpy_dtype
 from paddle_ext._optimizer.ranks import dygraph
 
-from . import emit, lower, propagate, rules, training
+from . import emit, lower, propagate, rules, squeezes, training
 from .graph import Graph, Tensor
 from .job import Job, is_running_on
 from .mesh import NOMINAL_SIZE, Mesh, Sharding, show
+from .source import Source
 from .steps import Steps
 from .stored import Stored
-
-SCHEDULER_ATTRIBUTES = ("lr_scheduler", "lr_var", "lr_name")  # which the executor looks for
 
 
 class Stages(NamedTuple):
@@ -46,9 +45,9 @@ class Plan:
     """
 
     def __init__(
-        self, mesh: Mesh, stages: Stages, startup: Any, lamb: training.Lamb | None
+        self, mesh: Mesh, source: Source, stages: Stages, startup: Any, lamb: training.Lamb | None
     ) -> None:
-        self._mesh, self._stages, self._startup = mesh, stages, startup
+        self._mesh, self._source, self._stages, self._startup = mesh, source, stages, startup
         sources = {tensor: stages.shardings[tensor] for tensor in stages.graph.sources}
         self._state = {t: sharding for t, sharding in sources.items() if t.persistent}
         self._feeds = {t: sharding for t, sharding in sources.items() if not t.persistent}
@@ -64,12 +63,13 @@ class Plan:
 
     @property
     def program(self) -> paddle.static.Program:
-        """This rank's program. A pass may change it before the first run."""
+        """This rank's program, for `passes.recompute_layers`."""
         return self._require_ranks().local.program
 
     def initialize(self, executor: paddle.static.Executor) -> None:
         """Runs the startup program, and keeps this rank's piece of the first rank's values."""
         running = self._require_ranks()
+        self._source.require_no_late_optimizer(running.local.program)
         running.stored.initialize(executor, self._startup)
         if running.optimizer_startup is not None:
             executor.run(running.optimizer_startup)
@@ -80,6 +80,7 @@ class Plan:
     ) -> list[Array]:
         """Takes whole arrays by name, and returns the whole of each tensor in `fetch_list`."""
         job, local, stored, _ = self._require_ranks()
+        self._source.require_no_late_optimizer(local.program)
         pieces = {
             tensor.name: job.piece_of(self._fed(feed or {}, tensor, cut), cut)
             for tensor, cut in self._feeds.items()
@@ -91,7 +92,8 @@ class Plan:
             with dygraph():
                 drawn = paddle.randint(1, emit.MAX_SEED, [1], "int32").numpy()
             pieces[emit.SEED] = job.everyone.from_first(drawn)
-        results = executor.run(local.program, feed=pieces, fetch_list=local.fetches)
+        with squeezes.explaining(local.checks):
+            results = executor.run(local.program, feed=pieces, fetch_list=local.fetches)
         return [
             job.joined(np.asarray(result), piece.tensor.shape, piece.sharding)
             for result, piece in zip(results, self._stages.lowered.fetches, strict=True)
@@ -144,9 +146,7 @@ class Plan:
     def _start(self, lamb: training.Lamb | None) -> _Running:
         graph, steps, job = self._stages.graph, self._stages.lowered, Job(self._mesh)
         local = emit.RankProgram(graph, steps, job.mesh, job.rank, job.group_id)
-        for name in SCHEDULER_ATTRIBUTES:
-            if hasattr(graph.program, name):
-                setattr(local.program, name, getattr(graph.program, name))
+        self._source.link(local, graph, self._stages.shardings)
         startup = lamb and training.add_lamb(lamb, graph, steps, self._state, local, job)
         return _Running(job, local, Stored(self._state, job), startup)
 

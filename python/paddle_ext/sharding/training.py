@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import paddle
 
@@ -51,6 +51,8 @@ def require_usable(optimizer: Any, program: Program, loss: Value) -> None:
         )
     if isinstance(optimizer, DistributedFusedLamb):
         optimizer._require_partitionable()
+    elif any(optimizer._accumulators.values()):
+        _refuse_second_use()
     elif type(optimizer).minimize is not paddle.optimizer.Optimizer.minimize:
         raise TypeError(
             f"{type(optimizer).__name__} has a minimize of its own, which partition would skip. "
@@ -87,8 +89,19 @@ def add_backward(
     for param, copy in trained:
         for name in _PARAMETER_SETTINGS:
             setattr(copy, name, getattr(param, name))
+    if optimizer._dtype is None:  # as its own `backward` would see to
+        optimizer._dtype = loss.dtype
     optimizer._apply_optimize(loss, startup, pairs)
+    if any(optimizer._accumulators.values()):  # which are values of our copy, and of no other
+        optimizer.minimize = _refuse_second_use
     return []
+
+
+def _refuse_second_use(*args: Any, **options: Any) -> NoReturn:
+    raise RuntimeError(
+        "this optimizer has its state in a program already. Create one for each call of minimize "
+        "or partition; partition with optimizer= takes the place of minimize"
+    )
 
 
 def replica_axes(state: Mapping[Tensor, Sharding], mesh: Mesh) -> Axes:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from paddle_ext import _pir
+from paddle_ext._pir.partitioned import MARK
 from paddle_ext._pir.writes import Writes
 
 from .grammar import Match
@@ -55,9 +56,6 @@ def check(match: Match, writes: Writes, keep: set[int]) -> Fusion:
     axis = candidate.first_axis()
     epsilon = candidate.epsilon()
     scale, bias = candidate.columns("scale", axis), candidate.columns("bias", axis)
-    if scale is not None and bias is not None and scale.is_same(bias):
-        # Backward does not read the bias, and Paddle's executor would free the scale with it.
-        raise NotFusable("its scale is also its bias")
     candidate.check_divisors(axis)
     candidate.check_constants()
     candidate.check_users()
@@ -226,6 +224,8 @@ class _Candidate:
         for step in self.data:
             if step.op.get_parent_block() != block:
                 raise NotFusable("its parts are in different blocks")
+            if step.head == "copy" and step.op.has_attr(MARK):
+                raise NotFusable("a value inside it has a sharding mark")
             # Paddle's layer_norm has its statistics as further results.
             results = _pir.outputs(step.op) if step is self.stock else [step.value]
             for value in results[step is self.output :]:

@@ -14,7 +14,9 @@ from . import checks, grammar
 from .spellings import LAYER_NORM_INPUT, RMS_NORM_INPUT
 from .terms import POWERS, Term, Terms
 
-_ROOT_KINDS = frozenset({*POWERS, "pow", "elementwise_pow", "layer_norm"}) - {"square"}
+_ROOT_KINDS = frozenset(
+    {*POWERS, "pow", "elementwise_pow", "layer_norm", "p_norm", "frobenius_norm"} - {"square"}
+)
 _ONWARD = ("+", "-", "*", "/", "**", "maximum", "copy")
 # The most steps, casts aside, from a root to the first whole norm: `top * (1 / root * scale)`.
 _REACH = 4
@@ -52,17 +54,29 @@ def find_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> list[N
     writes = Writes(ops)
     terms, kept = Terms(writes), set(map(_pir.key, keep))
     norms: list[Norm] = []
-    claimed: set[int] = set()
+    claimed: set[int] = set()  # ops
+    missed: set[int] = set()  # results
     for op in ops:
         if _pir.kind(op) not in _ROOT_KINDS or op.id() in claimed:
             continue
-        root = terms.of(op.result(0))
-        if root.head != "layer_norm" and not grammar.match("shifted", root.operands[0]):
+        if not _may_be_root(root := terms.of(op.result(0))):
             continue
         if matches := list(_matches_from(root, terms)):
-            norms.append(norm := _choose(root, matches, writes, kept, claimed))
-            claimed.update(norm.fusion.steps if norm.fusion else ())
+            norm = _choose(root, matches, writes, kept, claimed)
+            # A near miss with two powers is found from each.
+            if norm.fusion or _pir.key(norm.output) not in missed:
+                norms.append(norm)
+            if norm.fusion:
+                claimed.update(norm.fusion.steps)
+            else:
+                missed.add(_pir.key(norm.output))
     return norms
+
+
+def _may_be_root(term: Term) -> bool:
+    if term.head != "**":
+        return term.head in ("layer_norm", "euclidean")
+    return any(grammar.match(row, term.operands[0]) for row in ("shifted", "precision"))
 
 
 def _matches_from(root: Term, terms: Terms) -> Iterator[grammar.Match]:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 import paddle
 
 import paddle_ext
 from paddle_ext import _pir
+from paddle_ext._pir.partitioned import fetched_by_plan
 
 from .checks import CONSTANT_KINDS, AfterBackward, Fusion
 from .find import Norm, find_norms
 from .report import Fused, FusionReport, Skipped
 from .terms import dtype_of
-
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
-_LIBRARIES = (f"{paddle.__path__[0]}/", f"{paddle_ext.__path__[0]}/")
 
 
 def fuse_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> FusionReport:
@@ -27,13 +24,15 @@ def fuse_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> Fusion
     """
     _pir.require_program(program, "fuse_norms")
     _pir.settle(program)
-    keep = _checked(program, keep)
+    keep = _checked(program, keep) + fetched_by_plan(program)
     norms = find_norms(program, keep)
     if any(norm.fusion is None and isinstance(norm.obstacle, AfterBackward) for norm in norms):
         raise ValueError(
             "fuse_norms must run before the backward pass is added, since that reads the values "
-            "inside each norm. Call it before minimize, append_backward or gradients"
+            "inside each norm. Call it before minimize, append_backward, gradients or partition"
         )
+    if any(norm.fusion for norm in norms):
+        _pir.warn_if_partitioned(program, "fuse_norms", "Call it before partition")
     return rewrite(program, norms, keep)
 
 
@@ -45,7 +44,7 @@ def rewrite(program: _pir.Program, norms: list[Norm], keep: list[_pir.Value]) ->
     with _pir.inserting_before(norms[0].root):
         for norm in norms:
             if norm.fusion is None:
-                report.skipped.append(Skipped(norm.kind, _where(norm.root), str(norm.obstacle)))
+                report.skipped.append(Skipped(norm.kind, _pir.where(norm.root), str(norm.obstacle)))
             else:
                 report.fused.append(_describe(norm, norm.fusion))
                 _replace(program, norm, norm.fusion, kept)
@@ -57,7 +56,7 @@ def _checked(program: _pir.Program, keep: Iterable[_pir.Value]) -> list[_pir.Val
     for value in values:
         if not isinstance(value, paddle.pir.Value):
             raise TypeError(f"fuse_norms: keep takes Values, got a {type(value).__name__}")
-    values = [_pir.current(program, value) for value in values if value.initialized()]
+    values = [_pir.own_value(program, value) for value in values if value.initialized()]
     if any(value.block.program is not program for value in values):
         raise ValueError("fuse_norms: keep has a value of another program")
     return values
@@ -101,7 +100,7 @@ def _cast(value: _pir.Value, dtype: str) -> _pir.Value:
 def _describe(norm: Norm, fusion: Fusion) -> Fused:
     return Fused(
         norm.kind,
-        _where(norm.root),
+        _pir.where(norm.root),
         tuple(fusion.x.shape),
         fusion.begin_norm_axis,
         fusion.epsilon,
@@ -109,11 +108,3 @@ def _describe(norm: Norm, fusion: Fusion) -> Fused:
         has_bias=fusion.bias is not None,
         note=f"the product after it stays: {norm.obstacle}" if norm.obstacle else "",
     )
-
-
-def _where(op: _pir.Operation) -> str:
-    """The user's line that built the op. A loaded or translated program has none."""
-    for line in reversed(op.callstack if op.has_attr("op_callstack") else []):
-        if (frame := _FRAME.search(line)) and not frame[1].startswith(_LIBRARIES):
-            return f"{frame[1]}:{frame[2]}"
-    return f"op {op.id()}"

@@ -22,6 +22,9 @@ CONSTANTS = ("length", "fraction")
 # These match any value, and `checks` has the last word.
 TENSORS = ("scale", "bias", "epsilon", "counted", "total", "other")
 
+_FLOOR = "epsilon is a lower bound, and is not added"
+_MAGNITUDE = "it divides by a vector's length; write x * rsqrt(mean(x * x) + epsilon)"
+
 SPELLINGS: dict[str, list[str | Miss]] = {
     "norm": [
         "scaled + bias",
@@ -50,22 +53,31 @@ SPELLINGS: dict[str, list[str | Miss]] = {
     # `var` of what is centered already. As a `variance`, it would have that for its input.
     "recentered": ["average(squared(centered - average(centered))) + epsilon"],
     "centered": ["x - average(x)"],
-    "inverse": ["shifted ** -0.5", "1 / root", "root ** -1"],
+    "inverse": ["shifted ** -0.5", "1 / root", "root ** -1", "precision ** 0.5"],
+    "precision": ["1 / shifted", "shifted ** -1"],
     "root": [
         "shifted ** 0.5",
-        Miss("variance ** 0.5 + epsilon", "epsilon is added outside the square root"),
-        Miss("maximum(variance ** 0.5, other)", "epsilon is a lower bound, and is not added"),
+        Miss("shifted ** 0.5 + epsilon", "epsilon is added outside the square root"),
+        Miss("maximum(shifted ** 0.5, other)", _FLOOR),
+        Miss("magnitude", _MAGNITUDE),
+        Miss("magnitude + epsilon", _MAGNITUDE),
+        Miss("maximum(magnitude, other)", _MAGNITUDE),
     ],
+    "magnitude": ["euclidean(top)", "euclidean(top) * fraction", "euclidean(top) / length"],
     "shifted": [
         "variance + epsilon",
         "variance",
-        Miss("maximum(variance, other)", "epsilon is a lower bound, and is not added"),
+        Miss("maximum(variance, other)", _FLOOR),
+        Miss("variance + epsilon + other", "it adds two epsilons; add their sum"),
     ],
     "variance": [
         "average(squared(top))",
         "average(squared(average(x) - x))",
         "average(squared(x)) - squared(average(x))",
         "maximum(average(squared(x)) - squared(average(x)), 0)",
+        # Whose gradient is NaN for a constant row, unlike that of the op.
+        Miss("squared(average(squared(top)) ** 0.5)", "it squares a standard deviation; use var"),
+        Miss("squared(euclidean(top)) * fraction", _MAGNITUDE),
         Miss("mean(other)", "it averages something other than a square"),
     ],
     "squared(a)": ["a ** 2", "a * a"],

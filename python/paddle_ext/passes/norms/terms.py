@@ -122,6 +122,8 @@ class Terms:
             return Term(self, kind, op.operands_source(), op.attrs())
         if kind in ("numel", "unsqueeze"):
             return Term(self, kind, [op.operand_source(0)])
+        if kind == "frobenius_norm" or (kind == "p_norm" and op.attrs()["porder"] == 2):
+            return Term(self, "euclidean", [op.operand_source(0)])
         if kind == "slice":
             return self._size(op)
         if kind == "clip" and (self._scalar(op.operand_source(2)) or 0) > 3e38:
