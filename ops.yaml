@@ -570,3 +570,21 @@
     dtypes : float32, float64, float16, bfloat16
     devices : cpu, gpu
   traits : paddle::dialect::ForwardOnlyTrait
+
+- op : release
+  doc : |
+    As `release_`, free the memory of `x` on the CPU at once. `out` has none.
+
+    The CPU's executor frees on a thread of its own, which may be several ops late. It turns
+    `release`, which does nothing, into `release_` if nothing reads or fetches `x` afterwards.
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta :
+    outputs :
+      out : like(x)
+  kernel :
+    func : release
+    dtypes : float32, float64, float16, bfloat16, uint8
+    devices : cpu, gpu
+  inplace : (x -> out)
+  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait

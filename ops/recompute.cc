@@ -36,9 +36,18 @@ void ReplayDropoutKernel(const Context& dev_ctx, const DenseTensor& x, const Den
   DeviceOf(dev_ctx)->ReplayDropout(SpanOf(out), SpanOf(&x), bits.data<uint8_t>(), keep);
 }
 
+template <typename T, typename Context>
+void ReleaseKernel(const Context& dev_ctx, const DenseTensor& x, DenseTensor* out) {
+  // A GPU's executor frees promptly, and knows which streams must finish first.
+  if (dev_ctx.GetPlace() != phi::CPUPlace() || out->Holder() != x.Holder()) return;
+  paddle_ext::Mutable(&x)->clear();
+  out->clear();
+}
+
 PADDLE_EXT_INSTANTIATE_BOTH(CopyAfterKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(PackMaskKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(UnpackMaskKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(ReplayDropoutKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(ReleaseKernel);
 
 }  // namespace ext_ops

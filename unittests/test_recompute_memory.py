@@ -1,11 +1,14 @@
 """What recompute saves, by Paddle's allocator, and how it meets a budget."""
 
+import dataclasses
+import functools
 import itertools
 import re
 
 import paddle
 import pytest
 from paddle import nn
+from paddle.distributed.fleet.utils import recompute as fleet_recompute
 from support.transformers import (
     HEADS,
     WIDTH,
@@ -20,7 +23,7 @@ from support.transformers import (
 import paddle_ext
 from paddle_ext import _pir
 from paddle_ext.passes import recompute_layers
-from paddle_ext.passes.recompute import detect, memory, plan
+from paddle_ext.passes.recompute import detect, memory, plan, schedule
 from paddle_ext.passes.recompute.graph import Graph
 
 SHAPE = (4, 64, WIDTH)
@@ -91,6 +94,47 @@ def test_the_peak_with_dynamic_sizes_and_our_optimizer(policy, share):
     assert peak < share * original
     assert report.peak_bytes_before == pytest.approx(original, rel=0.15)
     assert report.peak_bytes == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.slow
+def test_the_peak_is_that_of_recompute_by_hand_and_as_predicted():
+    x = paddle.to_tensor(batch(8, 256))
+    eager, traced = Stack(12, dropout=0.1), paddle_ext.to_static(Stack(12, dropout=0.1))
+    for block in eager.blocks:
+        block.forward = functools.partial(fleet_recompute, block.forward)
+    peak = peak_bytes(lambda: traced(x).backward(), runs=1)
+    assert peak < 1.1 * peak_bytes(lambda: eager(x).backward(), runs=1)
+    assert traced.forward.reports[-1].recompute.peak_bytes == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.usefixtures("pir_mode")
+@pytest.mark.parametrize("form", ["routed", slow("pre"), slow("post"), slow("parallel, one norm")])
+def test_releases_spare_every_value_that_is_fetched(form, monkeypatch):
+    monkeypatch.setattr(schedule, "_LARGE_BYTES", 1)
+    training = Training.of(
+        lambda x: Stack(2, form=form, dropout=0.2 * ("parallel" not in form))(x), (-1, 5, WIDTH)
+    )
+    ops = [op for op in training.main.global_block().ops if op.name().endswith("_grad")]
+    fetches = [training.fetches, [value for op in ops for value in _pir.outputs(op)]]
+
+    def results():
+        return [dataclasses.replace(training, fetches=f).start().step(batch()) for f in fetches]
+
+    expected = results()
+    recompute_layers(training.main)
+    assert training.count("ext_release") > 20
+    assert results() == expected
+
+
+def test_releases_keep_the_gradients_of_a_traced_model(monkeypatch):
+    monkeypatch.setattr(schedule, "_LARGE_BYTES", 1)
+    results = []
+    for recompute in (False, True):
+        paddle.seed(0)
+        model = paddle_ext.to_static(Stack(2, dropout=0.2, qk_norm=True), recompute=recompute)
+        model(x := paddle.to_tensor(batch(), stop_gradient=False)).backward()
+        results.append([each.grad.numpy().tobytes() for each in (x, *model.parameters())])
+    assert results[0] == results[1]
 
 
 @pytest.mark.usefixtures("pir_mode")

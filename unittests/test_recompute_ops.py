@@ -40,6 +40,16 @@ def test_a_copy_has_memory_of_its_own(dtype):
     assert copy.data_ptr() != x.data_ptr()
 
 
+def test_only_the_in_place_release_frees():
+    x = paddle.to_tensor(np.ones(6, "float32"))
+    view = x.reshape([2, 3])
+    _ext_ops.release(x)
+    assert x.sum().item() == 6
+    _ext_ops.release_(x)
+    assert not x._is_initialized()
+    assert view.sum().item() == 6
+
+
 def test_a_mask_of_another_size_is_refused():
     x, bits = paddle.to_tensor(np.zeros(9, "float32")), paddle.to_tensor(masked((8,))[1])
     with pytest.raises(ValueError, match=r"numel\(bits\)"):

@@ -23,7 +23,7 @@ def between_values(program: _pir.Program, graph: Graph, boundaries: Sequence[Any
     def locate(value: Any, index: int) -> Tensor:
         if not isinstance(value, paddle.pir.Value):
             raise TypeError(f"boundaries[{index}] must be a Value, got a {type(value).__name__}")
-        tensor = graph.find(_pir.current(program, value))
+        tensor = graph.find(_pir.own_value(program, value))
         if tensor is None or tensor.position >= len(graph.forward):
             raise ValueError(
                 f"boundaries[{index}] is not computed by this program's forward pass, "

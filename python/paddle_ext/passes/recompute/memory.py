@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import paddle
-
+from . import schedule
 from .detect import PRODUCTS
-from .graph import Graph, Tensor, kinds
-from .plan import Plan, Step
+from .graph import Graph
+from .plan import Plan
 
-# Paddle's executor lets these overwrite an operand of their result's size that nothing else needs.
-_REUSING = kinds(
-    """add subtract multiply divide scale reshape flatten squeeze unsqueeze softmax relu tanh
-    sigmoid exp sqrt rsqrt pow reshape_grad flatten_grad squeeze_grad unsqueeze_grad relu_grad
-    tanh_grad silu_grad sigmoid_grad"""
-)
 _FLOPS_PER_BYTE = 10
 _MOST_CHOICES = 512
 
@@ -36,58 +28,22 @@ class Timeline:
         return max(self.highest, default=0)
 
 
-class _Event(NamedTuple):
-    position: int
-    kind: str
-    reads: list[Tensor]
-    results: list[Tensor]
-
-
 def simulate(graph: Graph, plans: Sequence[Plan]) -> Timeline:
     """Runs the ops in program order, and frees each tensor after its last reader."""
-    events = list(_events(graph, plans))
-    last = {t.memory: i for i, event in enumerate(events) for t in (*event.results, *event.reads)}
     timeline = Timeline([0] * len(graph.nodes), [0] * len(graph.nodes))
-    # The CPU executor frees on a thread of its own, so the next op allocates first.
-    frees_late = paddle.get_device() == "cpu"
+    frees_late = schedule.frees_late()
     live = leaving = 0
-    for index, event in enumerate(events):
-        freed = {t.memory for t in event.reads if last[t.memory] == index and _is_freed(t.memory)}
-        new = [tensor for tensor in event.results if not tensor.given and not tensor.alias_of]
+    for event in schedule.events_of(graph, plans):
         timeline.held[event.position] = live
-        live += sum(tensor.nbytes for tensor in new)
-        reused = event.kind in _REUSING and any(t.nbytes == new[0].nbytes for t in freed if new)
-        reuse = new[0].nbytes if reused else 0
+        live += sum(tensor.nbytes for tensor in event.new)
+        reuse = event.reused.nbytes if event.reused else 0
         highest = live - reuse + leaving
         timeline.highest[event.position] = max(timeline.highest[event.position], highest)
-        unread = [tensor for tensor in new if last[tensor] == index and _is_freed(tensor)]
-        # A gradient that nothing reads is there to be fetched.
-        freed.update(tensor for tensor in unread if tensor.position < len(graph.forward))
-        released = sum(tensor.nbytes for tensor in freed)
-        live -= released
-        leaving = released - reuse if frees_late else 0
+        freed = sum(tensor.nbytes for tensor in event.freed)
+        live -= freed
+        if frees_late:
+            leaving = freed - reuse - sum(tensor.nbytes for tensor in event.released)
     return timeline
-
-
-def _is_freed(tensor: Tensor) -> bool:
-    return not (tensor.given or tensor.exported)
-
-
-def _events(graph: Graph, plans: Sequence[Plan]) -> Iterator[_Event]:
-    steps: dict[int, list[Step]] = defaultdict(list)
-    swaps: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)
-    for plan in plans:
-        for step in plan.steps:
-            steps[step.before].append(step)
-        for reader, pairs in plan.swaps.items():
-            swaps[reader.position].update(pairs)
-    for node in graph.nodes:
-        for step in steps.get(node.position, ()):
-            kind = step.node.kind if step.node else step.action
-            yield _Event(node.position, kind, step.reads, step.results)
-        pairs = swaps.get(node.position, {})
-        reads = [pairs.get(tensor, tensor) for tensor in node.reads] if pairs else node.reads
-        yield _Event(node.position, node.kind, reads, node.results)
 
 
 def savings(plans: Sequence[Plan], before: Timeline, after: Timeline) -> list[int]:

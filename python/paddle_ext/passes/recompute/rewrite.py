@@ -10,7 +10,7 @@ import paddle
 
 from paddle_ext import _ext_ops, _pir
 
-from . import replay
+from . import replay, schedule
 from .graph import Graph, Node, Tensor
 from .plan import Plan, Step
 
@@ -31,6 +31,35 @@ def apply(graph: Graph, plans: Iterable[Plan]) -> None:
         for plan in plans:
             for reader, swaps in plan.swaps.items():
                 _redirect(reader, _mapping(swaps.items()))
+        _add_releases(schedule.events_of(graph, plans))
+
+
+def _add_releases(events: Iterable[schedule.Event]) -> None:
+    """Frees dead tensors before the next large one is allocated, and not some ops later."""
+    pending = False
+    for event in events:
+        if (
+            pending
+            and not event.kind.startswith("builtin.")
+            and any(map(schedule.is_large, event.new))
+        ):
+            _keep_in_order(_op_of(event))
+            pending = False
+        for tensor in event.released:
+            paddle.pir.set_insertion_point_after(_op_of(event))
+            _keep_in_order(_ext_ops.release(tensor.value).get_defining_op())
+            pending = True
+
+
+def _op_of(event: schedule.Event) -> _pir.Operation:
+    source = event.source
+    return source.op if isinstance(source, Node) else source.results[0].value.get_defining_op()
+
+
+def _keep_in_order(op: _pir.Operation) -> None:
+    """The executor keeps program order among ops with this attribute, whose value names no ring."""
+    if not op.has_attr("ring_id"):
+        op.set_int_attr("ring_id", -1)
 
 
 def _build(step: Step) -> list[_pir.Value]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -66,7 +65,8 @@ def recompute_layers(
     if not _pir.has_backward(program):
         raise ValueError(
             "recompute_layers needs the backward pass: call it after optimizer.minimize, "
-            "append_backward or gradients"
+            "append_backward or gradients. With the partitioner, pass optimizer= to partition, "
+            "and then call it on plan.program"
         )
     _pir.settle(program)
     graph = Graph(program)
@@ -75,6 +75,7 @@ def recompute_layers(
             "recompute_layers has already rewritten this program. "
             "To try other settings, build it again, or clone it before the first call"
         )
+    _pir.warn_if_partitioned(program, "recompute_layers", "Call it on plan.program")
     spans = None if boundaries is None else by_hand.between_values(program, graph, boundaries)
     advice = "boundaries=[x0, x1, ..., xn], each layer's input and then the last one's output"
     return run(graph, spans, settings, advice)
@@ -86,10 +87,9 @@ def run(
     unknown = sizes.resolve(graph, settings.feed_shapes or {})
     layers = detect.find_layers(graph) if spans is None else detect.layers_at(graph, spans)
     if not layers:
-        warnings.warn(
+        _pir.warn(
             "recompute found no transformer layer outside if and while, and changed nothing. "
-            f"Give the layers by hand: {advice}",
-            stacklevel=3,
+            f"Give the layers by hand: {advice}"
         )
         return RecomputeReport()
     plans = make_plans(graph, layers, selective=settings.policy == "selective")
