@@ -53,7 +53,7 @@
     skip_transform : param, grad
   optional : grad, fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad
   inplace : (param -> param_out), (grad -> grad_out)
-  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
+  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::OptimizerTrait
   python :
     name : distributed_fused_lamb_init
   legacy_names : camel_case
@@ -177,7 +177,8 @@
     (skipped_steps -> skipped_steps)
   intermediate : fp32_fused_param_out, fp16_fused_param_out, moment1_out, moment2_out,
     beta1_pow_out, beta2_pow_out, param_out, grad_out, acc_has_grad, grad_norm, skipped_steps
-  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait
+  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait,
+    paddle_ext::OptimizerTrait
   python :
     name : distributed_fused_lamb
     positional : param, grad
@@ -206,7 +207,8 @@
     skip_transform : param
   inplace : (param -> param_out)
   intermediate : param_out
-  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait
+  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait,
+    paddle_ext::OptimizerTrait
 
 - op : buffer_tail
   doc : |

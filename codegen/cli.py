@@ -38,7 +38,7 @@ def _generate(args: argparse.Namespace) -> int:
     from .library import load_library
 
     library = load_library(args.specs)
-    for warning in library.warnings:
+    for warning in (*library.warnings, *generate.prefix_warnings(library, args.prefix)):
         print(warning, file=sys.stderr)
     generate.write(generate.render(library, args.prefix), args.output)
     return 0

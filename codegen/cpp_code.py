@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from .kernel_choice import Choice
-from .names import COLLECTIVE
+from .names import OUR_TRAITS
 from .paddle_functions import INFER_META
 from .passed import DtypeOf, Literal, Passed
 from .resolve import Op, Slot
@@ -68,7 +68,7 @@ def flags(slot: Slot) -> str:
 
 
 def pir_traits(op: Op, has_backward: bool) -> list[str]:
-    traits = [trait for trait in op.traits if trait != COLLECTIVE]
+    traits = [trait for trait in op.traits if trait not in OUR_TRAITS]
     if op.in_place:
         traits.append("paddle::dialect::InplaceTrait")
     if has_backward and not op.out_of_place:  # which a graph refuses where it needs a gradient

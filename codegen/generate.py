@@ -11,7 +11,9 @@ from pathlib import Path
 import jinja2
 
 from . import cpp_code, python_code, rule_code
+from .errors import Problem
 from .library import Library
+from .names import MISROUTED, is_misrouted
 
 _TEMPLATES = Path(__file__).with_name("templates")
 # CMake lists the same names as the generator's outputs.
@@ -27,9 +29,9 @@ _FILES = (
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def templates_in(folder: Path) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        loader=jinja2.FileSystemLoader(folder),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -47,7 +49,18 @@ def render(library: Library, prefix: str) -> dict[str, str]:
         "in_place_forms": library.in_place_forms,
         "backwards": library.backwards,
     }
-    return {name: _environment().get_template(f"{name}.j2").render(context) for name in _FILES}
+    templates = templates_in(_TEMPLATES)
+    return {name: templates.get_template(f"{name}.j2").render(context) for name in _FILES}
+
+
+def prefix_warnings(library: Library, prefix: str) -> list[Problem]:
+    """A spec is checked without its prefix, but `happy` and `optimize` make `happy_optimize`."""
+    fix = "to use it in a graph, rename it or change the prefix"
+    return [
+        Problem(op.spec.where, f"{MISROUTED}, as '{name}' has; {fix}", "warning")
+        for op in library.ops
+        if is_misrouted(name := f"{prefix}_{op.name}")
+    ]
 
 
 def write(files: dict[str, str], folder: Path) -> None:

@@ -13,12 +13,19 @@ from .unhonoured import HINT_TRAITS, unsupported
 SIDE_EFFECT = "pir::SideEffectTrait"
 FORWARD_ONLY = "paddle::dialect::ForwardOnlyTrait"
 COLLECTIVE = "paddle_ext::CollectiveTrait"
+OPTIMIZER = "paddle_ext::OptimizerTrait"
+OUR_TRAITS = (COLLECTIVE, OPTIMIZER)  # which PIR does not know
+MISROUTED = "Paddle misroutes an op with 'custom_op' or 'py_op' in its name"
 
 
 def legacy_name(spec: model.Op, name: str) -> str:
     slot = next((pair.value for pair in spec.legacy_names if pair.key == name), name)
     # translate_to_pir looks the slots of any op named like a gradient op up in this form.
     return slot.replace("_grad", "@GRAD") if "_grad" in spec.name else slot
+
+
+def is_misrouted(name: str) -> bool:
+    return "custom_op" in name or "py_op" in name
 
 
 def has(texts: Iterable[model.Text], name: str) -> bool:
@@ -55,7 +62,7 @@ def check_names(spec: model.Op, problems: Problems) -> None:
     require(spec.intermediate, "output", outputs, problems)
     require(spec.no_need_buffer + spec.skip_transform, "input", inputs, problems)
     require(_keys(spec.arg_docs), "argument", arguments, problems)
-    require(spec.traits, "trait", (SIDE_EFFECT, FORWARD_ONLY, COLLECTIVE, *HINT_TRAITS), problems)
+    require(spec.traits, "trait", (SIDE_EFFECT, FORWARD_ONLY, *OUR_TRAITS, *HINT_TRAITS), problems)
 
     # An output may share its name with the input that it updates, and with nothing else.
     own_names = [
@@ -88,10 +95,8 @@ def check_names(spec: model.Op, problems: Problems) -> None:
                 text.where,
                 f"{quote(text.value)} is out of place; list the first arguments, in order",
             )
-    if "custom_op" in spec.name or "py_op" in spec.name:
-        problems.add(
-            spec.where, "Paddle misroutes an op with 'custom_op' or 'py_op' in its name; rename it"
-        )
+    if is_misrouted(spec.name):
+        problems.add(spec.where, f"{MISROUTED}; rename it")
     if spec.name.startswith("_"):
         problems.add(spec.where, f"'{spec.name}' is reserved; start an op's name with a letter")
 
@@ -102,6 +107,9 @@ def check_aliases(spec: model.Op, problems: Problems) -> None:
         problems.add(
             spec.where, f"'{spec.name}' ends in an underscore; rename it, or add 'inplace'"
         )
+    for trait in spec.traits:
+        if trait.value == OPTIMIZER and not spec.name.endswith("_"):
+            problems.add(trait.where, f"{OPTIMIZER} is for an op that is only in place; remove it")
     require_distinct(((p.where, p.key) for p in spec.inplace), "in-place input", problems)
     require_distinct(((p.where, p.value) for p in spec.inplace), "in-place output", problems)
     require_distinct(((p.where, p.value) for p in spec.view), "view", problems)

@@ -8,7 +8,16 @@ from dataclasses import dataclass, replace
 from . import kernel_choice, model, passed, sharding_rule
 from .errors import Problems, error, unknown
 from .kernel_choice import Choice
-from .names import COLLECTIVE, SIDE_EFFECT, check_aliases, check_names, has, legacy_name, require
+from .names import (
+    COLLECTIVE,
+    OPTIMIZER,
+    SIDE_EFFECT,
+    check_aliases,
+    check_names,
+    has,
+    legacy_name,
+    require,
+)
 from .passed import Passed
 from .rule_checks import check_rules
 from .sizes import size_code
@@ -80,6 +89,10 @@ class Op:
     @property
     def in_place(self) -> bool:
         return any(slot.updates is not None for slot in self.outputs)
+
+    @property
+    def optimizer(self) -> bool:
+        return OPTIMIZER in self.traits
 
     @property
     def effects(self) -> tuple[str, ...]:

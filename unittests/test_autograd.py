@@ -1,6 +1,7 @@
 """Generated ops in autograd: second derivatives, and what dygraph does with a node."""
 
 import gc
+import re
 import weakref
 
 import numpy as np
@@ -144,3 +145,29 @@ def test_autograd_node_is_freed_without_backward(plugin):
     result = weakref.ref(plugin.exp_each([x]).outs[0])
     assert allocated() == before
     assert result() is None
+
+
+@pytest.mark.parametrize("shape", [[10_000_000], [1], [3, 2]])
+def test_gradient_of_another_shape_never_reaches_the_kernel(plugin, shape):
+    x, gradient = paddle.to_tensor(np.ones((2, 3), "f"), stop_gradient=False), paddle.empty(shape)
+    message = re.escape(f"the gradient of out has shape {shape}, but must be [2, 3]")
+    with pytest.raises(ValueError, match=message):
+        paddle.grad(plugin.scaled_product(x), x, gradient)
+    out = plugin.scaled_product(x)
+    out.register_hook(lambda _: gradient)
+    with pytest.raises(ValueError, match=message):
+        out.sum().backward()
+
+
+def test_gradient_of_another_dtype_is_cast_by_paddle_or_refused(plugin):
+    x = paddle.to_tensor([1.0, 2.0], stop_gradient=False)
+    try:
+        outcome = paddle.grad(plugin.scaled_product(x), x, paddle.ones([2], "float16"))[0].tolist()
+    except TypeError as error:
+        outcome = str(error)
+    assert outcome == [2, 2] or "has dtype float16, but must be float32" in outcome
+
+
+def test_gradient_of_a_scalar_may_have_an_axis(plugin):
+    x = paddle.to_tensor(3.0, stop_gradient=False)
+    assert paddle.grad(plugin.scaled_product(x), x, paddle.ones([1]))[0].item() == 2

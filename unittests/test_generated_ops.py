@@ -2,8 +2,6 @@
 
 import inspect
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -75,20 +73,6 @@ def test_to_static_with_a_parameter(plugin, full_graph):
     x = paddle.to_tensor(X, stop_gradient=False)
     layer(x).backward()
     assert_close([x.grad.numpy(), layer.y.grad.numpy()], [2 * Y, 2 * (X + 1)])
-
-
-def test_saved_program_loads_in_a_new_process(plugin, tmp_path):
-    def double(x):
-        return plugin.scaled_product(x)
-
-    spec = [paddle.static.InputSpec([-1, 3])]
-    paddle.jit.save(paddle.jit.to_static(double, spec, full_graph=True), str(tmp_path / "f"))
-    script = (
-        f"import sys; sys.path.append({str(Path(plugin.__file__).parent)!r});"
-        "import _probe_ops, paddle;"
-        f"print(paddle.jit.load({str(tmp_path / 'f')!r})(paddle.ones([7, 3])).sum().item())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split()[-1] == "42.0"
 
 
 def test_every_attribute_type_by_default_and_given(plugin, mode):

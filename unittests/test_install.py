@@ -8,7 +8,7 @@ import pytest
 from support import ROOT
 from support.installing import build_wheel, finish, python
 
-from paddle_ext_codegen.builder import build_key, ensure_built, find_paddle
+from paddle_ext_codegen.builder import build_key, cache, ensure_built, find_paddle, sources
 from paddle_ext_codegen.builder.environment import find_compiler
 
 TRAIN = """
@@ -66,6 +66,20 @@ def test_binary_for_another_paddle_is_never_loaded(tmp_path):
     other = fake_paddle(tmp_path, find_paddle().version)
     output = finish(python("import paddle_ext", tmp_path, [other], CXX="no-such-compiler"), 1)
     assert "needs a C++ compiler" in output  # it set out to build another
+
+
+def test_build_during_which_a_source_changes_is_not_kept(tmp_path, monkeypatch):
+    def compile_and_edit(paddle, source, work):
+        (work / "out").mkdir(parents=True)
+        monkeypatch.setattr(sources, "source_digest", lambda: "edited")
+
+    monkeypatch.setenv("PADDLE_EXT_CACHE", str(tmp_path))
+    monkeypatch.setattr(sources, "IN_CHECKOUT", False)  # so that it works in a new folder
+    monkeypatch.setattr(cache, "run_cmake", compile_and_edit)
+    target = tmp_path / build_key(find_paddle())
+    with pytest.raises(ImportError, match="sources changed while they were compiled"):
+        ensure_built()
+    assert not target.exists()
 
 
 def test_key_tells_two_builds_of_one_version_apart(tmp_path):

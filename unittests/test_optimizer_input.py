@@ -91,8 +91,10 @@ def test_misuse_of_a_static_optimizer():
         with pytest.raises(ValueError, match="startup program does not initialise 'linear_"):
             paddle_ext.DistributedFusedLamb().minimize(loss, paddle.static.Program())
         optimizer.minimize(loss)
+        before = str(session.main)
         with pytest.raises(RuntimeError, match="in use already"):
             optimizer.minimize(loss)
+        assert str(session.main) == before
         with pytest.raises(RuntimeError, match="step is for dygraph"):
             optimizer.step()
     with session.running(), pytest.raises(RuntimeError, match="Run the startup program first"):
@@ -128,3 +130,12 @@ def test_set_gradient_clip_is_not_ignored():
         paddle.nn.clip.set_gradient_clip(paddle.nn.ClipGradByGlobalNorm(1.0))
         with pytest.raises(ValueError, match="clipped by set_gradient_clip"):
             paddle_ext.DistributedFusedLamb().minimize(loss)
+
+
+def test_two_gradients_for_one_parameter(native_mode):
+    session = Session(native_mode)
+    with session.build():
+        param, grad = session.parameter(np.ones(2)), session.input("grad", np.ones(2, "f"))
+        optimizer = paddle_ext.DistributedFusedLamb(parameters=[param])
+        with pytest.raises(ValueError, match=f"params_grads repeats '{param.name}'"):
+            optimizer.apply_gradients([(param, grad), (param, grad)])

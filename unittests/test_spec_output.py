@@ -100,3 +100,11 @@ def test_failure_midway_leaves_the_folder_as_it_was(
     fail_once(monkeypatch, method, 4, failure)
     assert generate(SPEC.replace("shift", "slide")) == status
     assert snapshot(out) == before
+
+
+def test_prefix_that_completes_a_misrouted_name_gets_a_warning(tmp_path, out, capsys):
+    (tmp_path / "ops.yaml").write_text(SPEC.replace("shift", "optimize"))
+    assert main(["generate", str(tmp_path / "ops.yaml"), "-o", str(out), "--prefix=happy"]) == 0
+    warning = capsys.readouterr().err
+    assert "ops.yaml:1: warning: Paddle misroutes" in warning
+    assert "'happy_optimize'" in warning

@@ -99,6 +99,10 @@ def test_stock_lamb_with_masters_and_a_name():
             lambda state, key: state.update({"other.w_0_moment1_0": 0}),
             "belongs to none of the parameters",
         ),
+        (
+            lambda state, key: state.update({key.replace("_moment1", "_1_moment1"): state[key]}),
+            "or is a second moment1 of one",
+        ),
         (lambda state, key: state.update({key: np.zeros(7, "f")}), r"has shape \[200\], not \[7\]"),
         (lambda state, key: state["distributed_fused_lamb"].update(format=2), "upgrade paddle_ext"),
     ],

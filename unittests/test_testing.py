@@ -135,3 +135,17 @@ def test_bad_arguments(plugin, arguments, options, error, message):
 def test_in_place_form_is_saved(plugin):
     skip = ["gradients", "unknown_dims"]
     assert "save" in check_op(plugin.cube_, lambda x: x**3, X.astype("f"), skip=skip)
+
+
+def test_in_place_form_without_a_backward_has_no_gradient_to_check(plugin):
+    arrays, skip = (X.astype("f"), Y.astype("f")), [*FAST, "unknown_dims"]
+    assert "gradients" not in check_op(plugin.plus_, np.add, *arrays, skip=skip)
+
+
+def test_complex_results_have_a_tolerance_and_both_parts_count(plugin):
+    x, skip = X.astype("f"), [name for name in CHECKS if name != "dygraph"]
+    check_op(plugin.imaginary, lambda a: a * 1j * (1 + 1e-9), x, skip=skip)
+    with pytest.raises(AssertionError, match="differs in 12 of 12"):
+        check_op(plugin.imaginary, lambda a: a * 1.001j, x, skip=skip)
+    with pytest.raises(AssertionError, match="differs in 12 of 12"):
+        check_op(paddle.assign, lambda a: a + 1j, x, skip=skip)

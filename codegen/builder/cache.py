@@ -71,6 +71,7 @@ def build_once(target: Path, build: Callable[[], None]) -> None:
 
 
 def build_into(target: Path, paddle: Paddle) -> None:
+    """`target` is named by `build_key`."""
     announce(
         f"compiling for Paddle {paddle.version}. This happens once, and takes a minute or two."
     )
@@ -80,7 +81,15 @@ def build_into(target: Path, paddle: Paddle) -> None:
         # installed sources are always built afresh.
         kept = sources.ROOT / "build" / f"cmake-{tree_identity(paddle)}"
         work = kept if sources.IN_CHECKOUT else Path(scratch, "work")
-        publish(target, work, lambda: run_cmake(paddle, sources.ROOT, work))
+
+        def compile_unchanged() -> None:
+            run_cmake(paddle, sources.ROOT, work)
+            if build_key(paddle) != target.name:  # it would be loaded once the edit is undone
+                raise BuildError(
+                    "paddle_ext's sources changed while they were compiled. Try again."
+                )
+
+        publish(target, work, compile_unchanged)
 
 
 def publish(target: Path, work: Path, compile_in_work: Callable[[], object]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from .. import cpp_code, grammar, model, printer, python_code
+from .. import cpp_code, grammar, model, printer
 from ..builder import hints
 from ..builder.package import Package
 from ..errors import Location, Problems
@@ -45,8 +45,6 @@ def add(package: Package, text: str, differentiable: bool) -> list[Path]:
             "stem": stem,
             "op": ops[name],
             "kernels": [ops[name], *([ops[f"{name}_grad"]] if backward else [])],
-            "cpp": cpp_code,
-            "py": python_code,
         }
         for suffix in ("cc", "cu"):
             path = package.ops / f"{stem}.{suffix}"

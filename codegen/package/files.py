@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import jinja2
-
+from ..generate import templates_in
 from ..python_code import identifier
 from . import UsageError
 
@@ -17,13 +16,7 @@ class Writer:
     def __init__(self, undo: ExitStack) -> None:
         self.written: list[Path] = []
         self._undo = undo
-        self._templates = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=True,
-        )
+        self._templates = templates_in(Path(__file__).with_name("templates"))
         self._templates.filters.update(python=identifier, yaml=_yaml_scalar)
 
     def render(self, path: Path, template: str, **context: object) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from ..builder import hints
 from ..builder.package import Package, package_in
 from ..errors import quote
+from ..names import MISROUTED, is_misrouted
 from . import UsageError
 from .files import writing
 
@@ -56,8 +57,8 @@ def _fault(name: str, prefix: str) -> str | None:
         return "Python has a module of that name"
     if prefix == "ext":
         return "its ops would have the prefix 'ext', which is paddle_ext's"
-    if "custom_op" in prefix or "py_op" in prefix:
-        return "Paddle misroutes an op with 'custom_op' or 'py_op' in its name"
+    if is_misrouted(prefix):
+        return MISROUTED
     return None
 
 

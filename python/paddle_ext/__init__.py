@@ -10,7 +10,7 @@ from paddle_ext_codegen.builder import ensure_built as _ensure_built
 __path__.append(str(_ensure_built()))
 
 from paddle_ext import collectives
-from paddle_ext._dispatch import in_place as _in_place
+from paddle_ext._dispatch import guards as _guards
 from paddle_ext._ext_ops import (
     distributed_fused_lamb,
     distributed_fused_lamb_init,
@@ -24,7 +24,7 @@ from paddle_ext._optimizer.lamb import DistributedFusedLamb
 from paddle_ext._packages import load_ops
 
 # Each mends something in Paddle that could only raise, or that concerns only our ops.
-_in_place.guard_export()
+_guards.install()
 _static_amp.patch()
 _stock.patch()
 _translation.patch()

@@ -1,12 +1,16 @@
-"""What Paddle's versions spell differently in Python. For C++, see runtime/."""
+"""What Paddle's versions and modes spell differently in Python. For C++, see runtime/."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import paddle
 from paddle.base import core, framework
 from paddle.jit.sot.utils import paddle_api_config as sot
 
+PADDLE2 = paddle.__version__.startswith("2.")
+
+TENSORS = (core.eager.Tensor, paddle.pir.Value, paddle.static.Variable)
 DenseTensor: Any = getattr(core, "DenseTensor", None) or core.LoDTensor
 DENSE_TYPES = ("DENSE_TENSOR", "LOD_TENSOR")
 
@@ -20,6 +24,11 @@ sot_breaks: set[Any] = (
 default_place: Any = getattr(
     framework, "_current_expected_place_", framework._current_expected_place
 )
+
+
+def identity(tensor: Any) -> object:
+    """Equal for two handles to the same tensor of a graph."""
+    return hash(tensor) if isinstance(tensor, paddle.pir.Value) else tensor.name
 
 
 def alias(dense: Any) -> Any:

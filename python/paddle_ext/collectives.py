@@ -16,7 +16,8 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from paddle_ext import _devices, _ext_ops, _groups, _host, _native
+from paddle_ext import _devices, _ext_ops, _groups, _host, _native, _paddle
+from paddle_ext._dispatch import guards as _guards
 from paddle_ext._to_static import as_op as _as_op
 from paddle_ext._to_static import outside_graph as _outside_graph
 
@@ -52,7 +53,8 @@ class Route(NamedTuple):
 
 _REDUCTIONS: dict[Any, str] = {0: "sum", 1: "max", 2: "min", 4: "mean"}
 _COLLECTIVES = ("all_reduce", "all_reduced", "reduce_scatter", "all_gather", "all_to_all")
-_DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
+
+_guards.declare(_ext_ops._all_reduce_op.schema, instead="all_reduced, or reduce a copy")
 
 
 @_as_op
@@ -128,14 +130,15 @@ def route(
 
     If this is the group's first use, it waits for the other ranks to use the group too.
     """
-    if not isinstance(x, (core.eager.Tensor, paddle.pir.Value, paddle.static.Variable)):
+    if not isinstance(x, _paddle.TENSORS):
         raise TypeError(f"x must be a Tensor, got a {type(x).__name__}")
     if min(x.shape, default=0) < 0:
         raise ValueError(f"a route depends on the size, but x has shape {list(x.shape)}")
     if collective not in _COLLECTIVES:
         raise ValueError(f"collective must be one of {_COLLECTIVES}, got {collective!r}")
-    if (dtype := _host.dtype_name(x.dtype)) not in _DTYPES:
-        raise TypeError(f"x has dtype {dtype}, which is not supported; use {', '.join(_DTYPES)}")
+    dtypes = getattr(_ext_ops, f"_{collective}_op").schema.native.dtypes
+    if (dtype := _host.dtype_name(x.dtype)) not in dtypes:
+        raise TypeError(f"x has dtype {dtype}, which is not supported; use {', '.join(dtypes)}")
     reduction, (group_id, nranks) = _reduction(op), _locate(group)
     if nranks == 1:
         return Route("none", "the group has one rank")

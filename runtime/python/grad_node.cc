@@ -7,6 +7,7 @@
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "runtime/guard.h"
+#include "runtime/meta.h"
 #include "runtime/paddle_symbols.h"
 #include "runtime/python/modes.h"
 #include "runtime/python/paddle_autograd.h"
@@ -106,6 +107,7 @@ class GradNode final : public egr::GradNodeBase {
 
   egr::TensorSlots Run(const egr::TensorSlots& gradients, bool record);
   py::object Operand(size_t position, const egr::TensorSlots& gradients);
+  void RequireFit(const paddle::Tensor& gradient, const Output& output) const;
   std::vector<phi::Attribute> BackwardAttributes() const;
 
   const OpDef& op_;
@@ -177,6 +179,7 @@ py::object GradNode::Operand(size_t position, const egr::TensorSlots& gradients)
     if (output.index != source.index) continue;
     if (!gradients[slot].empty() && gradients[slot][0].impl() &&
         (gradients[slot][0].initialized() || !gradients[slot][0].is_dense_tensor())) {
+      RequireFit(gradients[slot][0], output);
       tensors.push_back(gradients[slot][0]);
     } else if (def.Is(kList) || !def.Is(kOptional)) {
       tensors.push_back(paddle::experimental::full(common::vectorize(output.dims), 0, output.dtype,
@@ -184,6 +187,22 @@ py::object GradNode::Operand(size_t position, const egr::TensorSlots& gradients)
     }
   }
   return WriteOutput(def, tensors.size(), [&](size_t i) { return ObjectOf(tensors[i]); });
+}
+
+// Paddle checks neither what paddle.grad is given nor what a hook returns, and kernels trust it.
+void GradNode::RequireFit(const paddle::Tensor& gradient, const Output& output) const {
+  if (!gradient.is_dense_tensor()) return;  // which the call refuses
+  const char* name = op_.outputs[output.index].name;
+  // Paddle's ops are lax about the axes of a single element, and of none.
+  const bool is_trivial = gradient.numel() <= 1 && gradient.numel() == common::product(output.dims);
+  if (gradient.dims() != output.dims && !is_trivial) {
+    Fail("the gradient of ", name, " has shape ", meta::Show(gradient.dims()), ", but must be ",
+         meta::Show(output.dims));
+  }
+  if (gradient.dtype() != output.dtype) {
+    Fail<TypeError>("the gradient of ", name, " has dtype ", meta::Show(gradient.dtype()),
+                    ", but must be ", meta::Show(output.dtype));
+  }
 }
 
 std::vector<phi::Attribute> GradNode::BackwardAttributes() const {
@@ -226,15 +245,6 @@ Recording::Recording(const OpDef& op, const Slots<py::handle>& inputs,
                      const std::vector<phi::Attribute>& attributes) {
   const std::vector<int>& differentiable = op.backward.gradient_of;
   const auto needs_gradient = [&](int input) { return NeedsGradient(inputs[input]); };
-  for (int input = 0; op.out_of_place != nullptr && input < static_cast<int>(inputs.size());
-       ++input) {
-    const bool is_lost = std::count(differentiable.begin(), differentiable.end(), input) == 0;
-    if (is_lost && op.Updates(input) && needs_gradient(input) && IsGradEnabled()) {
-      Fail(op.inputs[input].name,
-           " would keep the gradient of its old values, as the op has none; ", "detach it, or use ",
-           op.out_of_place->name);
-    }
-  }
   if (std::none_of(differentiable.begin(), differentiable.end(), needs_gradient)) return;
   if (!IsGradEnabled()) return;
 

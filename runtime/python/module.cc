@@ -8,6 +8,7 @@
 #include "runtime/abi_check.h"
 #include "runtime/guard.h"
 #include "runtime/library.h"
+#include "runtime/meta.h"
 #include "runtime/paddle_symbols.h"
 #include "runtime/python/devices.h"
 #include "runtime/python/interrupt.h"
@@ -33,6 +34,12 @@ auto Guard(py::list (*mode)(const OpDef&, const py::tuple&, const py::tuple&)) {
       RethrowForPaddle(op);
     }
   };
+}
+
+py::list DtypeNames(const OpDef& op) {
+  py::list names;
+  for (const KernelDef& kernel : op.kernels) names.append(meta::Show(kernel.dtype));
+  return names;
 }
 
 py::dict LoadOps(const std::string& path) {
@@ -77,6 +84,7 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("name", [](const OpDef& op) { return op.name; })
       .def_readonly("collective", &OpDef::collective)
       .def_property_readonly("on_gpu", [](const OpDef& op) { return !op.gpu_kernels.empty(); })
+      .def_property_readonly("dtypes", DtypeNames)
       .def("run_eager", Guard(RunEager))
       .def("build_pir", Guard(BuildPir))
       .def("infer_old_ir", Guard(InferOldIr));

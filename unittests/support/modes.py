@@ -9,7 +9,7 @@ from paddle_ext import _devices, _paddle
 from paddle_ext.testing import _session
 from support import reference
 
-PADDLE2 = _session.PADDLE2
+PADDLE2 = _paddle.PADDLE2
 PLACE = _paddle.default_place()  # the GPU, where Paddle has one
 ON_GPU = _devices.current_gpu() is not None
 SHAPES = [(13, 7), (5,), (), (90, 101), (3, 4, 2), (200,)]

@@ -10,7 +10,7 @@ from paddle.framework import in_dynamic_mode, in_pir_mode
 
 from paddle_ext import _native
 
-from . import in_place, old_ir, static
+from . import guards, in_place, old_ir, static
 from .schema import Attribute, Backward, Schema, Slot
 
 # Every loaded op, by its name in PIR.
@@ -21,13 +21,13 @@ class Op:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self._run_eager = schema.native.run_eager
-        self._needs_leaves = in_place.hides_from_autograd(schema)
+        self._check_eager = in_place.eager_check(schema)
         self._returned = [i for i, slot in enumerate(schema.outputs) if not slot.intermediate]
 
     def __call__(self, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Any]:
         if in_dynamic_mode():
-            if self._needs_leaves:
-                in_place.require_leaves(self.schema, inputs)
+            if self._check_eager is not None:
+                self._check_eager(inputs)
             return self._run_eager(inputs, attributes)
         schema = self.schema
         inputs = static.checked_inputs(schema, inputs)
@@ -55,13 +55,22 @@ class Library:
         backward: Backward | None = None,
         out_of_place: str | None = None,
         sharding: str | None = None,
+        optimizer: bool = False,
     ) -> Op:
         native = self._native_ops[op_type]
         schema = Schema(
-            op_type, native, inputs, attributes, outputs, backward, out_of_place, sharding
+            op_type,
+            native,
+            inputs,
+            attributes,
+            outputs,
+            backward,
+            out_of_place,
+            sharding,
+            optimizer,
         )
         schemas[schema.pir_name] = schema
         old_ir.declare(schema)
         if schema.in_place:
-            in_place.declare(schema)
+            guards.declare(schema)
         return Op(schema)

@@ -68,10 +68,16 @@ class Schema:
     backward: Backward | None
     out_of_place: str | None = None  # the function whose in-place form this is
     sharding: str | None = None
+    optimizer: bool = False  # it runs outside what is differentiated, and checks its own lists
+
+    @property
+    def updated(self) -> list[int]:
+        """The inputs that it changes in place."""
+        return [slot.updates for slot in self.outputs if slot.updates is not None]
 
     @property
     def in_place(self) -> bool:
-        return any(slot.updates is not None for slot in self.outputs)
+        return bool(self.updated)
 
     @property
     def pir_name(self) -> str:

@@ -22,17 +22,9 @@ def checked_inputs(schema: Schema, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         # An executor would run the kernel on copies, and lose what it changes in place.
         raise RuntimeError(f"{op} has no kernel for Paddle's device, '{device}'")
     checked = tuple(_checked(op, *pair) for pair in zip(schema.inputs, inputs, strict=True))
-    for output in schema.outputs:
-        if output.updates is not None:
-            _require_distinct(op, schema.inputs[output.updates], checked[output.updates])
     if schema.in_place:
         in_place.admit(schema, checked)
     return checked
-
-
-def identity(tensor: Any) -> object:
-    """Equal for two handles to the same tensor of a graph."""
-    return hash(tensor) if isinstance(tensor, paddle.pir.Value) else tensor.name
 
 
 def _checked(op: str, slot: Slot, value: Any) -> Any:
@@ -65,13 +57,3 @@ def _captured(item: Any) -> Any:
     holder = {"item": item}
     with param_guard(holder):
         return holder["item"]
-
-
-def _require_distinct(op: str, slot: Slot, value: Any) -> None:
-    first: dict[object, int] = {}
-    for index, item in enumerate(slot.items(value)):
-        if (earlier := first.setdefault(identity(item), index)) != index:
-            raise ValueError(
-                f"{op}: {slot.label(index)} repeats {slot.label(earlier)}, "
-                "but each is updated in place"
-            )

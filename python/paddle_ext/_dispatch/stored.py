@@ -14,6 +14,8 @@ import paddle
 from paddle.base import core
 from paddle.base.data_feeder import convert_dtype
 
+from paddle_ext._paddle import TENSORS
+
 Scalar: TypeAlias = bool | int | float | complex | paddle.Tensor
 IntArray: TypeAlias = Sequence[int | paddle.Tensor] | paddle.Tensor
 DataType: TypeAlias = str | paddle.dtype | np.dtype[Any] | type[np.generic]
@@ -21,13 +23,12 @@ DataLayout: TypeAlias = str
 Place: TypeAlias = str | core.Place | paddle.CPUPlace | paddle.CUDAPlace
 
 _Item = TypeVar("_Item")
-_TENSORS = (core.eager.Tensor, paddle.pir.Value, paddle.static.Variable)
 _BOOLS = (bool, np.bool_)
 
 
 def number(value: Any, label: str) -> Any:
     """For a Scalar with an element type, which the runtime checks."""
-    if not isinstance(value, _TENSORS):
+    if not isinstance(value, TENSORS):
         return value
     values = _values(value, label)
     if len(values) != 1:
@@ -55,7 +56,7 @@ def scalars(value: Any, label: str) -> list[str]:
 
 
 def int_array(value: Any, label: str) -> list[Any]:
-    if isinstance(value, _TENSORS):
+    if isinstance(value, TENSORS):
         if len(value.shape) > 1:
             raise ValueError(f"{label} must have one axis, got a Tensor of shape {[*value.shape]}")
         return _values(value, label)
@@ -124,7 +125,7 @@ def _values(tensor: Any, label: str) -> list[Any]:
 
 
 def _each(convert: Callable[[Any, str], _Item], value: Any, label: str) -> list[_Item]:
-    if isinstance(value, _TENSORS):
+    if isinstance(value, TENSORS):
         value = _values(value, label)
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise _mistyped(label, "a list", value)

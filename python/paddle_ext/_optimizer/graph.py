@@ -13,10 +13,10 @@ from paddle.base import core, unique_name
 from paddle.framework import in_pir_mode
 
 from paddle_ext import _ext_ops, _host, _pir
-from paddle_ext._dispatch.static import identity
+from paddle_ext._paddle import identity
 
 from . import coalesced, state
-from .members import Groups, rate_reader
+from .members import Groups, by_parameter, rate_reader
 from .part import Part
 from .ranks import Ranks
 from .settings import Settings
@@ -109,19 +109,14 @@ def _set_in_pir_startup() -> list[str]:
 
 
 def _grads_by_name(params_grads: Sequence[tuple[Any, Any]]) -> dict[str, Any]:
-    grads = {}
-    for param, grad in params_grads:
-        if param.name in grads:
-            raise ValueError(f"params_grads repeats '{param.name}'. List a tied parameter once")
-        if grad is None:
-            continue
+    grads = {name: grad for name, grad in by_parameter(params_grads).items() if grad is not None}
+    for name, grad in grads.items():
         sparse = grad.is_selected_row_type() if in_pir_mode() else grad.type.name == "SELECTED_ROWS"
         if sparse:
             raise TypeError(
-                f"the gradient of '{param.name}' is sparse, which is not supported; "
+                f"the gradient of '{name}' is sparse, which is not supported; "
                 "build its layer with sparse=False"
             )
-        grads[param.name] = grad
     return grads
 
 

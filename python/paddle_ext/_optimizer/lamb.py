@@ -22,7 +22,7 @@ from paddle_ext._to_static import outside_graph
 
 from . import graph, lamb_dict, ranks, settings
 from .dygraph import DygraphTrainer
-from .members import Groups
+from .members import Groups, by_parameter
 from .part import Part
 from .shard import Shard
 
@@ -142,10 +142,22 @@ class DistributedFusedLamb(paddle.optimizer.Optimizer):  # type: ignore[misc]
         """Zeroes the gradients or, if `set_to_zero` is false, drops them."""
         self._dygraph("clear_grad").clear_grad(set_to_zero)
 
+    def minimize(
+        self,
+        loss: Any,
+        startup_program: Any = None,
+        parameters: Any = None,
+        no_grad_set: Any = None,
+    ) -> Any:
+        """As for Paddle's optimizers. In a static graph, it can be called once."""
+        if not in_dynamic_mode():
+            self._require_unused()  # before the program gets a second backward pass
+        return super().minimize(loss, startup_program, parameters, no_grad_set)
+
     def apply_gradients(self, params_grads: Sequence[tuple[Any, Any]]) -> list[Any]:
         """Updates with these gradients, or in a static graph adds the ops that do."""
         if in_dynamic_mode():
-            self._step(dict(params_grads))
+            self._step(by_parameter(params_grads))
             return []
         self._require_unused()
         self._settings = replace(self._settings, clip_norm=settings.clip_norm(self._grad_clip))

@@ -120,10 +120,12 @@ def _accumulators(state: Mapping[str, Any], names: set[str]) -> dict[str, dict[s
         name = match[1]
         while name not in names and "_" in name:  # past a master's or an optimizer's name
             name = name.rpartition("_")[0]
-        if name not in names:
+        # Two keys for one accumulator come from parameters such as 'w' and 'w_1'.
+        if name not in names or match[2] in found.get(name, ()):
             raise ValueError(
-                f"'{key}' belongs to none of the parameters. Paddle's automatic names depend on "
-                "what was built before; save and load with model= do not"
+                f"'{key}' belongs to none of the parameters, or is a second {match[2]} of one. "
+                "Paddle's automatic names depend on what was built before; save and load with "
+                "model= do not"
             )
         found.setdefault(name, {})[match[2]] = value
     if not found and state.keys() - {_SCHEDULER}:  # which is all that a new Lamb has

@@ -8,16 +8,13 @@ from operator import attrgetter, itemgetter
 from types import SimpleNamespace
 from typing import Any
 
-import paddle
-from paddle.base import core
-
 from paddle_ext import _host
+from paddle_ext._paddle import TENSORS
 
 from .settings import Settings, number
 
 Exclusion = Callable[[Any], bool] | None
 
-_TENSORS = (core.eager.Tensor, paddle.pir.Value, paddle.static.Variable)
 _DECAY_KEYS = ("lamb_weight_decay", "weight_decay")
 _GROUP_KEYS = ("params", "learning_rate", *_DECAY_KEYS, "exclude_from_weight_decay_fn")
 _SHARED_KEYS = ("beta1", "beta2", "epsilon")
@@ -64,7 +61,7 @@ class Groups:
         for index, entry in enumerate(entries):
             group = self._read_group(index, entry)
             params = entry["params"]
-            for param in _as_list("params", [params] if isinstance(params, _TENSORS) else params):
+            for param in _as_list("params", [params] if isinstance(params, TENSORS) else params):
                 self._add(param, group, self.parameters)
         if not self.parameters:
             raise ValueError("parameters is empty")
@@ -85,7 +82,7 @@ class Groups:
         )
 
     def _add(self, param: Any, group: Group, parameters: list[Any]) -> None:
-        if not isinstance(param, _TENSORS):
+        if not isinstance(param, TENSORS):
             raise TypeError(f"parameters[{len(parameters)}] must be a parameter, got {param!r}")
         if _host.handle_of(param) in self._by_key:
             raise ValueError(
@@ -130,6 +127,16 @@ class Groups:
         raise ValueError(f"parameter '{param.name}' {problem}")
 
 
+def by_parameter(params_grads: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """The gradients, by the handles of their parameters."""
+    grads = {}
+    for param, grad in params_grads:
+        if (handle := _host.handle_of(param)) in grads:
+            raise ValueError(f"params_grads repeats '{param.name}'. List a tied parameter once")
+        grads[handle] = grad
+    return grads
+
+
 def rate_reader(members: Sequence[Member], params: Sequence[Any]) -> Callable[[], list[float]]:
     """Returns what multiplies the learning rate of each parameter, at the time of each call."""
     sources = [_rate_source(m.group, param) for m, param in zip(members, params, strict=True)]
@@ -153,6 +160,6 @@ def _exclusion(function: Any) -> Exclusion:
 
 def _as_list(name: str, items: Any) -> list[Any]:
     # A set's order differs between ranks.
-    if isinstance(items, (*_TENSORS, Mapping, set, str)) or not isinstance(items, Iterable):
+    if isinstance(items, (*TENSORS, Mapping, set, str)) or not isinstance(items, Iterable):
         raise TypeError(f"{name} must be a list, got a {type(items).__name__}")
     return list(items)

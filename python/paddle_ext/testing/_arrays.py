@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from paddle_ext._host import Array as Array
 
 _DEFAULT_RTOL = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+_PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
 class MismatchError(AssertionError):
@@ -27,7 +26,9 @@ def is_float(array: Array) -> bool:
 
 
 def widened(array: Array) -> Array:
-    """A copy, in float64 if it holds floats."""
+    """A copy, in double precision if it holds real or complex floats."""
+    if dtype_of(array) in _PARTS:
+        return np.array(array, np.complex128)
     if array.dtype == np.uint16:
         array = np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return np.array(array, np.float64 if is_float(array) else None)
@@ -57,10 +58,10 @@ class Tolerance:
                 f"{label} has shape {list(actual.shape)}, expected {list(expected.shape)}"
             )
         values, limits = widened(actual), ""
-        if is_float(actual):
-            rtol = _DEFAULT_RTOL[dtype_of(actual)] if self.rtol is None else self.rtol
-            rtol = max(rtol, self.least_rtol)
-            expected = np.asarray(expected, np.float64)
+        if usual := _DEFAULT_RTOL.get(_PARTS.get(dtype_of(actual), dtype_of(actual))):
+            rtol = max(usual if self.rtol is None else self.rtol, self.least_rtol)
+            # A real result must not pass for a complex one whose imaginary part was dropped.
+            expected = np.asarray(expected, np.result_type(expected, np.float64))
             atol = rtol * largest(expected) if self.atol is None else self.atol
             atol = max(atol, self.least_atol)
             wrong = ~np.isclose(values, expected, rtol, atol, equal_nan=True)

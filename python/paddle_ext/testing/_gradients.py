@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddle_ext._dispatch.in_place import LostGradientError
 from paddle_ext._host import dtype_name
 from paddle_ext.testing._arrays import (
     Array,
@@ -45,10 +46,8 @@ class Gradients:
         histories = [_history(copy) for copy in copies]
         try:
             named = case.op(copies)
-        except RuntimeError as failure:
-            if "would keep the gradient of its old values" not in str(failure):
-                raise
-            named = {}  # an op that is only in place has no gradient
+        except LostGradientError:
+            named = {}  # an in-place op without a backward has no gradient to check
         self._labels, outputs = list(named), list(named.values())
         # An in-place op without a backward returns its input, whose history is still the copy's.
         passed = {id(c) for c, h in zip(copies, histories, strict=True) if _history(c) == h}

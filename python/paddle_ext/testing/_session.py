@@ -12,7 +12,6 @@ from paddle import static
 from paddle_ext import _paddle
 from paddle_ext.testing._arrays import Array, dtype_of
 
-PADDLE2 = paddle.__version__.startswith("2.")
 NEED_PADDLE3 = ("pir", "translated")
 
 
@@ -34,7 +33,7 @@ class Session:
             if not self.eager:
                 paddle.enable_static()
                 stack.callback(paddle.disable_static)
-                if not pir and not PADDLE2:
+                if not pir and not _paddle.PADDLE2:
                     stack.enter_context(paddle.pir_utils.OldIrGuard())
             yield
 
