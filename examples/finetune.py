@@ -50,29 +50,60 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--steps, --batch, --context, --save-every and --ranks must be at least 1")
     if args.batch % (ranks := dist.get_world_size() if launch.is_worker() else args.ranks):
         parser.error(f"--batch {args.batch} cannot be divided among {ranks} ranks")
+    if not (args.rate >= 0 and 0 <= args.dropout <= 1 and args.timeout > 0):
+        parser.error("--rate must be at least 0, --dropout from 0 to 1, and --timeout positive")
     try:
+        text = read_text(args.text)  # before a download
         args.model = find_model(args.model)
-        if args.context > (longest := gpt2.read_config(args.model).n_positions):
-            parser.error(f"--context is at most {longest} for this model")
-        tokenizer = Tokenizer.from_file(str(args.model / "tokenizer.json")).compile()
-        args.tokens = np.array(tokenizer.encode(args.text.read_text("utf-8-sig")).ids, np.int64)
-    except UnicodeDecodeError as error:
-        parser.error(f"{args.text} is not UTF-8 text: {error}")
+        if args.context > (config := gpt2.read_config(args.model)).n_positions:
+            parser.error(f"--context is at most {config.n_positions} for this model")
+        gpt2.check_weights(args.model)
+        args.tokens = tokenize(text, args.model / "tokenizer.json", config.vocab_size)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if len(args.tokens) <= args.context:
-        parser.error(f"{args.text} is too short: it needs more than {args.context} tokens")
+        parser.error(
+            f"{args.text} has {len(args.tokens)} tokens, but a sequence takes {args.context + 1}. "
+            "Give a longer text or a smaller --context"
+        )
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot make the --output folder {args.output}: {error.strerror}")
     return args
+
+
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"cannot read {file} as UTF-8 text: {error}") from None
 
 
 def find_model(name: str) -> Path:
     if not (folder := Path(name)).is_dir():
         from huggingface_hub import snapshot_download
 
-        folder = Path(snapshot_download(name, allow_patterns=MODEL_FILES))
+        try:
+            folder = Path(snapshot_download(name, allow_patterns=MODEL_FILES))
+        except Exception as error:  # the hub's, its HTTP client's or the disk's
+            raise ValueError(
+                f"--model {name} is no folder, and Hugging Face did not supply it: {error}"
+            ) from None
     if missing := [file for file in MODEL_FILES if not (folder / file).is_file()]:
-        raise FileNotFoundError(f"{name} has no {missing[0]}")
+        raise ValueError(f"{name} has no {missing[0]}. A model needs {', '.join(MODEL_FILES)}")
     return folder
+
+
+def tokenize(text: str, file: Path, vocabulary: int) -> NDArray[np.int64]:
+    try:
+        tokenizer = Tokenizer.from_file(str(file)).compile()
+    except ValueError as error:
+        raise ValueError(f"{file} is not a tokenizer: {error}") from None
+    tokens = np.array(tokenizer.encode(text).ids, np.int64)
+    if tokens.max(initial=0) >= vocabulary:
+        raise ValueError(f"{file} gives the token {tokens.max()}, but the model has {vocabulary}")
+    return tokens
 
 
 def batch_for(step: int, args: argparse.Namespace) -> NDArray[np.int64]:
@@ -127,7 +158,6 @@ def train(args: argparse.Namespace) -> None:
     done = schedule.last_epoch
     logs = [args.output / "paddle_ext.csv", args.output / "stock.csv"]
     if is_first:
-        args.output.mkdir(parents=True, exist_ok=True)
         history.restart(logs[args.stock], done)
         print(f"Resuming after step {done}." if done else "Starting.", flush=True)
 

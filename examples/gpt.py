@@ -1,4 +1,4 @@
-"""A small pre-norm GPT."""
+"""A small GPT for the partitioner: unlike in gpt2.py, query, key and value can each be cut."""
 
 from __future__ import annotations
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 
 @dataclass(frozen=True)
@@ -77,16 +78,40 @@ class GPT2(nn.Layer):  # type: ignore[misc]
 
 
 def read_config(folder: Path) -> Config:
-    stated = json.loads((folder / "config.json").read_text("utf-8"))
-    if (stated.get("model_type"), stated.get("activation_function")) != ("gpt2", "gelu_new"):
-        raise ValueError(f"{folder} is not a GPT-2 model with the activation gelu_new")
-    return Config(**{f.name: stated[f.name] for f in fields(Config) if f.name in stated})
+    file = folder / "config.json"
+    try:
+        stated = dict(json.loads(file.read_text("utf-8")))
+        if (stated.get("model_type"), stated.get("activation_function")) != ("gpt2", "gelu_new"):
+            raise ValueError("it must have the model_type gpt2 and the activation gelu_new")
+        return Config(**{f.name: stated[f.name] for f in fields(Config) if f.name in stated})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{file} does not describe a GPT-2 model: {error}") from None
+
+
+def check_weights(folder: Path) -> None:
+    """Reads only the file's header."""
+    path = folder / "model.safetensors"
+    with paddle.LazyGuard():
+        model = GPT2(read_config(folder))
+    try:
+        with safe_open(path, "numpy") as file:
+            shapes = {name: file.get_slice(key).get_shape() for name, key in _keys(file).items()}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged or only partly downloaded: {error}") from None
+    for name, parameter in model.named_parameters():
+        if shapes.get(name) != (wanted := list(parameter.shape)):
+            raise ValueError(f"{path} has no {name} of shape {wanted}, which config.json implies")
 
 
 def load(folder: Path, dropout: float = 0.0) -> GPT2:
     model = GPT2(read_config(folder), dropout)
     with safe_open(folder / "model.safetensors", "numpy") as file:
-        stored = {key.removeprefix("transformer."): key for key in file.keys()}  # noqa: SIM118
+        keys = _keys(file)
         for name, parameter in model.named_parameters():
-            parameter.set_value(file.get_tensor(stored[name]).astype("float32"))
+            parameter.set_value(file.get_tensor(keys[name]).astype("float32"))
     return model
+
+
+def _keys(file: Any) -> dict[str, str]:
+    """The file's, by our names."""
+    return {key.removeprefix("transformer."): key for key in file.keys()}  # noqa: SIM118

@@ -1,4 +1,4 @@
-"""Trains a character-level GPT as a static PIR graph on several ranks, then writes some text."""
+"""Trains a character-level GPT on several ranks with all passes on, then writes some text."""
 
 from __future__ import annotations
 
@@ -7,19 +7,21 @@ import re
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import launch
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from gpt import GPT
+from gpt import GPT, mark_for_tensor_parallelism
 from paddle import static
 from progress import progress_bar
 
 import paddle_ext
+from paddle_ext import passes, sharding
 
 CONTEXT = 32
-BATCH = 16  # sequences on each rank
+BATCH = 16  # sequences on each rank along dp
 
 
 def help_topics() -> str:
@@ -48,46 +50,74 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def train(args: argparse.Namespace) -> None:
-    dist.init_parallel_env()
-    paddle.enable_static()
-    alphabet, data = np.unique(list(args.corpus), return_inverse=True)
+def make_mesh() -> dist.ProcessMesh:
+    """Ranks along dp share out the batch and the optimizer's state, those along mp the weights."""
+    ranks = np.arange(dist.get_world_size())
+    split = 2 if ranks.size >= 4 and ranks.size % 2 == 0 else 1
+    return dist.ProcessMesh(ranks.reshape(-1, split), dim_names=["dp", "mp"])
 
-    model = GPT(len(alphabet), CONTEXT, width=96, heads=4, layers=2)
-    logits = model(static.data("tokens", [-1, CONTEXT], "int64"))
-    names = paddle.pir.IrMapping()
-    predict = static.default_main_program().clone(names)
-    loss = paddle.nn.functional.cross_entropy(logits, static.data("next", [-1, CONTEXT], "int64"))
-    schedule = paddle.optimizer.lr.CosineAnnealingDecay(0.015, T_max=args.steps)
+
+def plan_training(model: GPT, mesh: dist.ProcessMesh, schedule: Any) -> sharding.Plan:
+    """Writes the step for one device. Then, in this order: fuse, partition, recompute."""
+    shape = [BATCH * mesh.get_dim_size("dp"), CONTEXT]
+    tokens, following = (
+        sharding.constrain(static.data(name, shape, "int64"), ("dp", None))
+        for name in ("tokens", "next")
+    )
+    mark_for_tensor_parallelism(model)
+    loss = paddle.nn.functional.cross_entropy(model(tokens), following)
     optimizer = paddle_ext.DistributedFusedLamb(
         schedule,
         grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0),
         exclude_from_weight_decay_fn=lambda param: len(param.shape) == 1,
     )
-    optimizer.minimize(loss)
 
-    executor = static.Executor()
-    executor.run(static.default_startup_program())
-    random = np.random.default_rng(dist.get_rank())
+    norms = passes.fuse_norms(static.default_main_program())
+    plan = sharding.partition(static.default_main_program(), mesh, [loss], optimizer=optimizer)
+    memory = passes.recompute_layers(plan.program)
+
+    sent = sum(call.bytes for call in plan.collectives) / 2**20
+    peak = str(memory).splitlines()[-1]
+    say(f"{len(norms.fused)} norms are fused and {len(memory.layers)} layers recomputed. {peak}")
+    say(f"{str(plan).splitlines()[0]}: {len(plan.collectives)} collectives, {sent:.1f} MiB a step.")
+    return plan
+
+
+def train(args: argparse.Namespace) -> None:
+    dist.init_parallel_env()
+    paddle.enable_static()
+    alphabet, data = np.unique(list(args.corpus), return_inverse=True)
+    model, mesh = GPT(len(alphabet), CONTEXT, width=96, heads=4, layers=2), make_mesh()
+    schedule = paddle.optimizer.lr.CosineAnnealingDecay(0.015, T_max=args.steps)
+    plan = plan_training(model, mesh, schedule)
+
+    plan.initialize(executor := static.Executor())
+    random = np.random.default_rng(0)  # every rank passes the whole batch, and the plan cuts it
     losses = []
     with progress_bar(args.steps, args.terminal) as bar:
         for _ in range(args.steps):
-            starts = random.integers(len(data) - CONTEXT, size=(BATCH, 1))
+            starts = random.integers(len(data) - CONTEXT, size=(BATCH * mesh.shape[0], 1))
             batch = data[starts + np.arange(CONTEXT + 1)]
-            feed = {"tokens": batch[:, :-1], "next": batch[:, 1:]}
-            losses.append(executor.run(feed=feed, fetch_list=[loss])[0].item())
+            (loss,) = plan.run(executor, {"tokens": batch[:, :-1], "next": batch[:, 1:]})
+            losses.append(loss.item())
             schedule.step()
             bar.set_postfix_str(f"loss {np.mean(losses[-20:]):.3f}", refresh=False)
             bar.update()
+    say(f"\nThe loss fell from {losses[0]:.2f} to {np.mean(losses[-20:]):.2f}. A sample:\n")
 
+    # A second plan has only the ops that its result needs, and shares the first one's weights.
+    logits = model(static.data("prompt", [1, CONTEXT], "int64"))[0, -1]
+    predict = sharding.partition(static.default_main_program(), mesh, [logits])
+    tokens = list(data[:CONTEXT])
+    for _ in range(400):
+        (scores,) = predict.run(executor, {"prompt": [tokens[-CONTEXT:]]})
+        tokens.append(np.argmax(scores / 0.7 + random.gumbel(size=scores.shape)))
+    say("".join(alphabet[tokens]))
+
+
+def say(text: str) -> None:
     if dist.get_rank() == 0:
-        print(f"\nThe loss fell from {losses[0]:.2f} to {np.mean(losses[-20:]):.2f}. A sample:\n")
-        tokens = list(data[:CONTEXT])
-        for _ in range(400):
-            feed = {"tokens": np.array([tokens[-CONTEXT:]])}
-            scores = executor.run(predict, feed, [names.look_up(logits)])[0][0, -1]
-            tokens.append(np.argmax(scores / 0.7 + random.gumbel(size=scores.shape)))
-        print("".join(alphabet[tokens]), flush=True)
+        print(text, flush=True)
 
 
 if __name__ == "__main__":

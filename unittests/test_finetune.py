@@ -53,9 +53,33 @@ def test_distilgpt2_knows_english_and_follows_stock_paddle(tmp_path):
         (["--batch", 3], "cannot be divided among 2 ranks"),
         (["--context", 17], "at most 16"),
         (["--model", "."], "has no config.json"),
+        (["--model", "/no/such/folder"], "is no folder"),
+        (["--output", SCRIPT], "cannot make the --output folder"),
+        (["--dropout", 2], "--dropout from 0"),
     ],
 )
 def test_mistakes_are_named(tmp_path, options, message):
     status, output = run_job(command(*tiny_job(tmp_path)[0], *options))
+    assert status == 2
+    assert message in output
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("text", lambda _: b"the fox", "text has 2 tokens, but a sequence takes 17"),
+        ("text", lambda _: b"\xff", "text as UTF-8 text"),
+        ("config.json", lambda old: old[:9], "config.json does not describe a GPT-2"),
+        ("config.json", lambda old: old.replace(b"n_head", b"heads"), "n_head"),
+        ("config.json", lambda old: old.replace(b'r": 2', b'r": 3'), "has no h.2.ln_1.weight"),
+        ("model.safetensors", lambda old: old[:-9], "model.safetensors is damaged"),
+        ("tokenizer.json", lambda _: b"{}", "tokenizer.json is not a tokenizer"),
+        ("tokenizer.json", lambda old: old.replace(b'"dog": 8', b'"dog": 9'), "gives the token 9"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, file, damage, message):
+    job = tiny_job(tmp_path)[0]
+    (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
+    status, output = run_job(command(*job, "--output", tmp_path))
     assert status == 2
     assert message in output
