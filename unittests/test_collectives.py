@@ -61,6 +61,14 @@ def test_two_hosts(tmp_path):
     assert_passed(0, logs)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["size=64m", "size=900k"], ids=["ample", "room_for_two_ranks"])
+@ON_HOST
+def test_uneven_hosts(tmp_path, options):
+    logs = run_on_hosts([[0, 3, 4], [1], [2, 5]], tmp_path, "uneven_hosts.py", shm_options=options)
+    assert_passed(0, logs[:5])
+
+
 def test_one_rank_needs_no_process_group(mode):
     session, value = Session(mode), np.arange(6.0).reshape(2, 3)
     with session.build():

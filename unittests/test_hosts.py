@@ -3,15 +3,20 @@
 import os
 import re
 import signal
+import time
 
 import numpy as np
 import pytest
 from support.finetune import command, losses, tiny_job, wait_for_step
 from support.hosts import Hosts, workers_of
-from support.jobs import run_job
+from support.jobs import MAIN, assert_passed, run_job
 
 pytestmark = pytest.mark.slow
 STEPS, DEADLINE = 120, 10
+
+
+def logs_in(folder):
+    return [folder / f"{rank // 2}/workerlog.{rank % 2}" for rank in range(4)]
 
 
 @pytest.fixture
@@ -37,19 +42,26 @@ def test_survivors_say_why_they_end_and_fewer_ranks_resume(hosts, job, tmp_path,
     wait_for_step(tmp_path, 12, *launchers)
     if fault == "cut link":
         hosts.cut_link()
+        survivors, cause = 4, rf"timed out after {DEADLINE} s waiting for rank \d"
     else:
         os.kill(workers_of(launchers[1])[1], signal.SIGKILL)
+        survivors, cause = 3, "rank 3 has died"
+    latest = time.time() + 1.8 * DEADLINE  # room for a step, but not for a second wait
     assert all(launcher.wait(DEADLINE + 60) != 0 for launcher in launchers)
 
-    logs = [(tmp_path / f"{rank // 2}/workerlog.{rank % 2}").read_text() for rank in range(4)]
-    for log in logs if fault == "cut link" else logs[:3]:
-        cause = r"waiting for ranks? \d" if fault == "cut link" else "rank 3"
-        assert re.search(rf"RuntimeError: .*{cause}", log), log
+    for log in logs_in(tmp_path)[:survivors]:
+        assert re.search(rf"RuntimeError: .*{cause}", log.read_text()), log.read_text()
+        assert log.stat().st_mtime < latest
 
     status, output = run_job(command(*arguments, "--ranks", 2))
     assert status == 0, output
     assert 10 <= int(re.search(r"Resuming after step (\d+)", output)[1]) < STEPS
     np.testing.assert_allclose(losses(tmp_path), expected, rtol=1e-4)
+
+
+def test_each_term_of_the_formula(hosts, tmp_path):
+    status = max(abs(job.wait(300)) for job in hosts.launch(2, tmp_path, MAIN, "link_traffic.py"))
+    assert_passed(status, [log.read_text() for log in logs_in(tmp_path)])
 
 
 def test_a_host_sends_what_the_formula_says(hosts, tmp_path):
@@ -61,8 +73,8 @@ def test_a_host_sends_what_the_formula_says(hosts, tmp_path):
         assert [launcher.wait(300) for launcher in launchers] == [0, 0]
         return hosts.bytes_sent(1) - before
 
-    host_count, ranks_per_host = 2, 2
-    formula = (2 + ranks_per_host) * 4 * parameters * (host_count - 1) / host_count
+    host_count = 2
+    formula = 3 * 4 * parameters * (host_count - 1) / host_count
     measured = (sent(21) - sent(1)) / 20
     print(f"{measured / formula:.4f} of the formula's {formula:.0f} bytes")
     assert measured == pytest.approx(formula, rel=0.02)

@@ -5,10 +5,15 @@
 namespace paddle_ext::comm {
 namespace {
 
-// An integer mean is exact, which partial sums of the same type could not be.
-bool CanReduceInStages(const Collective& call) {
-  if (call.reduction == Reduction::kMean && IsInteger(call.element)) return false;
+bool Reduces(const Collective& call) {
   return call.kind == Kind::kAllReduce || call.kind == Kind::kReduceScatter;
+}
+
+// An integer mean is exact, which partial sums of the same type could not be. And each byte of an
+// all-to-all has one receiver, so stages would save nothing.
+bool SuitsStages(const Collective& call) {
+  if (Reduces(call)) return call.reduction != Reduction::kMean || !IsInteger(call.element);
+  return call.kind != Kind::kAllToAll;
 }
 
 void RequirePossible(Route route, const Topology& topology) {
@@ -38,11 +43,11 @@ Route Router::Choose(const Collective& call, std::optional<Route> forced,
   if (forced) RequirePossible(*forced, topology);
   if (forced == Route::kPaddle) return because(*forced, "it was forced");
   if (topology.islands > 1) {
-    if (topology.islands == topology.ranks || !CanReduceInStages(call)) {
+    if (topology.islands == topology.ranks || !SuitsStages(call)) {
       return because(Route::kPaddle, topology.obstacle);
     }
-    return because(Route::kHierarchical, topology.obstacle,
-                   ", so those that share memory reduce first");
+    return because(Route::kHierarchical, topology.obstacle, ", so those that share memory ",
+                   Reduces(call) ? "reduce first" : "receive one copy between them");
   }
   if (call.kind != Kind::kAllReduce) {
     return because(Route::kOneShot, "the ranks share memory, and ", Name(call.kind),

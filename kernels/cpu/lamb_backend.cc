@@ -109,7 +109,8 @@ class CpuBackend final : public lamb::Backend {
     }
   }
 
-  int64_t PieceBytes() const override { return 4 << 20; }
+  // Each call costs a message to every rank, so many ranks take fewer and larger pieces.
+  int64_t PieceBytes() const override { return std::max<int64_t>(problem_.nranks, 8) << 19; }
 
   void NoteReduced(const GroupBuffers& group, Range part) override {
     reduced_squares_ = reduced_squares_.value_or(0) + SumSquares([&](const Param& param) {

@@ -2,18 +2,17 @@
 
 from pathlib import Path
 
-import numpy as np
 import paddle
 import pytest
 from support import reference
-from support.collectives import DTYPES, FLOATS, assert_identical, inputs
+from support.collectives import DTYPES, assert_identical, inputs, inputs_in_eighths
 from support.modes import Run, randoms
 from support.ranks import (
     RANK,
     SIZE,
     assert_weights,
+    check_long_messages,
     every_collective,
-    forced,
     fresh_group,
     grads_of,
     mean,
@@ -26,8 +25,9 @@ from paddle_ext import collectives
 
 def test_routes():
     x = paddle.ones([4])
-    assert collectives.route(x).name == "hierarchical"
-    assert collectives.route(x, collective="all_gather").name == "paddle"
+    for collective in ("all_reduce", "reduce_scatter", "all_gather"):
+        assert collectives.route(x, collective=collective).name == "hierarchical"
+    assert collectives.route(x, collective="all_to_all").name == "paddle"
     for members, route in (([0, 2], "one_shot"), ([0, 1], "paddle")):
         if group := fresh_group(members):
             assert collectives.route(x, group=group).name == route
@@ -36,12 +36,9 @@ def test_routes():
 @pytest.mark.parametrize("members", [[0, 1, 2, 3], [1, 2, 3]])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_collective(members, dtype):
-    """In eighths, so that float32 sums are exact in any order and half sums are not."""
     if (group := fresh_group(members)) is None:
         return
-    arrays = inputs(0, len(members), (12, 12, 12), dtype)
-    if dtype in FLOATS:
-        arrays = [reference.stored(np.rint(reference.loaded(a) * 999) / 8, dtype) for a in arrays]
+    arrays = inputs_in_eighths(0, len(members), (12, 12, 12), dtype)
     x = paddle.to_tensor(arrays[group.rank])
     for result, array in every_collective(x, arrays, group.rank, group):
         assert_identical(result.numpy(), array)
@@ -53,25 +50,33 @@ def test_all_ranks_get_the_same_bits_of_a_long_message():
     assert_identical(result, (arrays[0] + arrays[2]) + (arrays[1] + arrays[3]))
 
 
-def test_a_host_sends_what_one_rank_would():
+def test_long_messages_between_hosts_of_unequal_size():
+    if group := fresh_group([1, 2, 3]):
+        check_long_messages(group, "float32")
+
+
+@pytest.mark.parametrize(
+    ("collective", "copies"), [("all_reduce", 2), ("reduce_scatter", 1), ("all_gather", SIZE)]
+)
+def test_a_host_sends_what_one_rank_would(collective, copies):
     def received():
         lines = Path("/proc/net/dev").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.split()[0] == "lo:")
 
-    def traffic(route):
+    def traffic():
         meet()
         before = received()
-        with forced(route):
-            collectives.all_reduce(paddle.ones([1 << 22]))
+        getattr(collectives, collective)(x)
         meet()
         return received() - before
 
-    # Two copies of the message against six. Other programs may use loopback too.
-    assert min(traffic(None) for _ in range(3)) < 0.5 * traffic("paddle")
+    x = paddle.ones([(1 << 23) // copies])
+    # Rank by rank it is three times as much. Other programs may use loopback too.
+    assert any(traffic() < 1.5 * copies * x.size * 4 for _ in range(5))
 
 
 def test_lamb():
-    run, expected = Run("dygraph", randoms(0), clip=1.0), reference.Lamb(randoms(0), clip=1.0)
+    run, expected = Run("dygraph", randoms(RANK), clip=1.0), reference.Lamb(randoms(0), clip=1.0)
     for step in range(3):
         run.step(grads_of(RANK, step))
         expected.step(mean([grads_of(rank, step) for rank in range(SIZE)]))

@@ -25,6 +25,14 @@ def inputs(seed, ranks, shape, dtype):
     return [np.asarray(array) for array in arrays]
 
 
+def inputs_in_eighths(seed, ranks, shape, dtype):
+    """Their float32 sums are exact in any order, and their half sums are not."""
+    arrays = inputs(seed, ranks, shape, dtype)
+    if dtype not in FLOATS:
+        return arrays
+    return [reference.stored(np.rint(reference.loaded(a) * 999) / 8, dtype) for a in arrays]
+
+
 def all_reduce(arrays, reduction):
     """In rank order. Half types add in float32 and are rounded once."""
     dtype = arrays[0].dtype.name.replace("uint16", "bfloat16")

@@ -120,6 +120,19 @@ def every_collective(x, arrays, rank=RANK, group=None):
             )
 
 
+def check_long_messages(group, dtype):
+    """Each part takes two chunks on the hierarchical route, which end within a row."""
+    rank, size = (RANK, SIZE) if group is None else (group.rank, group.nranks)
+    part = (1 << 20) // size // 4 + 1
+    arrays = expected.inputs_in_eighths(0, size, (5, size * part), dtype)
+    wanted = np.split(expected.all_reduce(arrays, "mean"), size, 1)
+    result = collectives.reduce_scatter(paddle.to_tensor(arrays[rank]), 1, OPS["mean"], group)
+    expected.assert_identical(result.numpy(), wanted[rank])
+    for axis in (0, 1):
+        whole = collectives.all_gather(result, axis, group)
+        expected.assert_identical(whole.numpy(), expected.all_gather(wanted, axis))
+
+
 def meet(group=None):
     """A barrier that checks its sum."""
     total = collectives.all_reduce(paddle.ones([1]), group=group).item()

@@ -1,37 +1,34 @@
 #include "kernels/comm/host/algorithms.h"
 
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
+#include "kernels/comm/host/parts.h"
 #include "kernels/comm/protocol.h"
-#include "kernels/cpu/machine.h"
 
 namespace paddle_ext::comm {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
-constexpr int64_t kMostCached = 32 << 20;
-constexpr int64_t kShortestStream = 16 << 10;
-
-char* At(const void* data, int64_t offset) {
-  return const_cast<char*>(static_cast<const char*>(data)) + offset;
-}
-
-void Copy(void* to, const void* from, int64_t bytes) {
-  if (bytes > 0 && to != from) std::memcpy(to, from, bytes);
-}
-
-const cpu::Loops& Loops() {
-  static const cpu::Loops& loops = cpu::Machine().loops();
-  return loops;
-}
 
 template <typename Body>
 void ForEachChunk(int64_t size, int64_t chunk, const Body& body) {
   for (int64_t begin = 0; begin == 0 || begin < size; begin += chunk) {
     body(begin, std::min(chunk, size - begin));
   }
+}
+
+// The body gets a function from a rank to that chunk of its piece, which is empty past its end.
+template <typename Body>
+void ForEachChunkOf(const std::vector<Span>& pieces, int64_t chunk_bytes, const Body& body) {
+  int64_t longest = 0;
+  for (const Span& piece : pieces) longest = std::max(longest, piece.size);
+  ForEachChunk(longest, chunk_bytes / SizeOf(pieces[0].element), [&](int64_t begin, int64_t size) {
+    body([&](int rank) {
+      const int64_t start = std::min(begin, pieces[rank].size);
+      return pieces[rank].Part(start, std::min(size, pieces[rank].size - start));
+    });
+  });
 }
 
 // Skips this rank, and starts each rank on another peer.
@@ -51,49 +48,6 @@ void Combine(const Exchange& exchange, const void* own, Span output, void* copy,
   Loops().combine({sources.data(), exchange.size(), output, copy, reduction, ranks});
 }
 
-// A tensor cut into a part for each rank. Cut along a later axis, a part is several runs of bytes.
-class Parts {
- public:
-  Parts(const void* data, int ranks, int64_t part_bytes, int64_t runs)
-      : data_(data), ranks_(ranks), run_(part_bytes / std::max<int64_t>(runs, 1)), runs_(runs) {}
-
-  // Null unless the part is one run.
-  char* Contiguous(int part) const { return runs_ == 1 ? At(data_, part * run_) : nullptr; }
-
-  void Read(int part, int64_t begin, int64_t bytes, void* to) const {
-    ForEachRun(part, begin, bytes,
-               [&](char* run, int64_t done, int64_t size) { Copy(At(to, done), run, size); });
-  }
-  void Write(int part, int64_t begin, int64_t bytes, const void* from) const {
-    // What cannot stay in the caches anyway is written past them, which saves reading it first.
-    const bool stream = run_ >= kShortestStream && run_ * runs_ * ranks_ > kMostCached;
-    ForEachRun(part, begin, bytes, [&](char* run, int64_t done, int64_t size) {
-      if (run != At(from, done)) (stream ? Loops().stream : Copy)(run, At(from, done), size);
-    });
-  }
-
- private:
-  template <typename Body>
-  void ForEachRun(int part, int64_t begin, int64_t bytes, const Body& body) const {
-    if (bytes == 0) return;
-    int64_t row = begin / run_;
-    for (int64_t done = 0, skip = begin % run_; done < bytes; skip = 0, ++row) {
-      const int64_t size = std::min(run_ - skip, bytes - done);
-      body(At(data_, (row * ranks_ + part) * run_ + skip), done, size);
-      done += size;
-    }
-  }
-
-  const void* data_;
-  int ranks_;
-  int64_t run_;
-  int64_t runs_;
-};
-
-Parts SplitInput(const Collective& call, int ranks, const void* input) {
-  return {input, ranks, call.bytes() / ranks, call.Product(0, call.split_axis)};
-}
-
 // Sends each peer a chunk of its part, and returns that chunk of this rank's own.
 const char* Scatter(Exchange* exchange, const Collective& call, const Parts& parts, int64_t begin,
                     int64_t bytes) {
@@ -106,7 +60,7 @@ const char* Scatter(Exchange* exchange, const Collective& call, const Parts& par
     own = exchange->Outbox(rank);
   }
   ForEachPeer(*exchange, [&](int peer) { parts.Read(peer, begin, bytes, exchange->Outbox(peer)); });
-  exchange->Deliver(call, bytes);
+  exchange->Deliver(call, [bytes](int /*peer*/) { return bytes; });
   return own;
 }
 
@@ -136,7 +90,7 @@ void TwoShot(Exchange* exchange, const Collective& call, const Reduce& reduce) {
       const Span from = slice(reduce.input, peer);
       Copy(exchange->Outbox(peer), from.data, from.bytes());
     });
-    exchange->Deliver(call, slice(reduce.input, 0).bytes());
+    exchange->Deliver(call, [&](int peer) { return slice(reduce.input, peer).bytes(); });
 
     const Span own = slice(reduce.output.data, rank);
     Combine(*exchange, slice(reduce.input, rank).data, own, exchange->CommonOutbox(),
@@ -167,7 +121,7 @@ void Broadcast(Exchange* exchange, const Collective& call, Span buffer) {
 
 void ReduceScatter(Exchange* exchange, const Collective& call, const void* input, void* output) {
   const int ranks = exchange->size();
-  const Parts parts = SplitInput(call, ranks, input);
+  const Parts parts = Parts::Split(call, ranks, input);
   ForEachChunk(call.bytes() / ranks, exchange->capacity(), [&](int64_t begin, int64_t bytes) {
     const char* own = Scatter(exchange, call, parts, begin, bytes);
     const Span result{At(output, begin), bytes / SizeOf(call.element), call.element};
@@ -178,7 +132,7 @@ void ReduceScatter(Exchange* exchange, const Collective& call, const void* input
 // NOLINTBEGIN(misc-const-correctness): Parts writes the output
 void AllGather(Exchange* exchange, const Collective& call, const void* input, void* output) {
   const int rank = exchange->rank();
-  const Parts parts(output, exchange->size(), call.bytes(), call.Product(0, call.concat_axis));
+  const Parts parts = Parts::Joined(call, exchange->size(), output);
   ForEachChunk(call.bytes(), exchange->capacity(), [&](int64_t begin, int64_t bytes) {
     Copy(exchange->CommonOutbox(), At(input, begin), bytes);
     exchange->Share(call, bytes);
@@ -192,8 +146,8 @@ void AllToAll(Exchange* exchange, const Collective& call, const void* input, voi
   const int ranks = exchange->size();
   Collective piece = call;
   piece.dims[call.split_axis] /= ranks;
-  const Parts from = SplitInput(call, ranks, input);
-  const Parts to(output, ranks, piece.bytes(), piece.Product(0, call.concat_axis));
+  const Parts from = Parts::Split(call, ranks, input);
+  const Parts to = Parts::Joined(piece, ranks, output);
   ForEachChunk(piece.bytes(), exchange->capacity(), [&](int64_t begin, int64_t bytes) {
     to.Write(exchange->rank(), begin, bytes, Scatter(exchange, call, from, begin, bytes));
     ForEachPeer(*exchange, [&](int peer) { to.Write(peer, begin, bytes, exchange->Inbox(peer)); });
@@ -202,8 +156,27 @@ void AllToAll(Exchange* exchange, const Collective& call, const void* input, voi
 
 // NOLINTEND(misc-const-correctness)
 
-void CopyOwnPart(const Collective& call, int rank, int ranks, const void* whole, void* part) {
-  SplitInput(call, ranks, whole).Read(rank, 0, call.bytes() / ranks, part);
+void ReduceScatterUneven(Exchange* exchange, const Collective& call,
+                         const std::vector<Span>& pieces, Reduction reduction, int ranks) {
+  ForEachChunkOf(pieces, exchange->capacity(), [&](const auto& chunk_of) {
+    ForEachPeer(*exchange, [&](int peer) {
+      Copy(exchange->Outbox(peer), chunk_of(peer).data, chunk_of(peer).bytes());
+    });
+    exchange->Deliver(call, [&](int peer) { return chunk_of(peer).bytes(); });
+    const Span own = chunk_of(exchange->rank());
+    Combine(*exchange, own.data, own, nullptr, reduction, ranks);
+  });
+}
+
+void AllGatherUneven(Exchange* exchange, const Collective& call, const std::vector<Span>& pieces) {
+  ForEachChunkOf(pieces, exchange->capacity(), [&](const auto& chunk_of) {
+    const Span own = chunk_of(exchange->rank());
+    Copy(exchange->CommonOutbox(), own.data, own.bytes());
+    exchange->Share(call, own.bytes());
+    ForEachPeer(*exchange, [&](int peer) {
+      Copy(chunk_of(peer).data, exchange->Inbox(peer), chunk_of(peer).bytes());
+    });
+  });
 }
 
 }  // namespace paddle_ext::comm

@@ -2,6 +2,8 @@
 // one still takes a round, in which the ranks compare their calls.
 #pragma once
 
+#include <vector>
+
 #include "kernels/comm/collective.h"
 #include "kernels/comm/host/exchange.h"
 
@@ -25,7 +27,10 @@ void ReduceScatter(Exchange* exchange, const Collective& call, const void* input
 void AllGather(Exchange* exchange, const Collective& call, const void* input, void* output);
 void AllToAll(Exchange* exchange, const Collective& call, const void* input, void* output);
 
-// What reduce_scatter keeps on `rank` of a tensor that is reduced already.
-void CopyOwnPart(const Collective& call, int rank, int ranks, const void* whole, void* part);
+// Stages again, in place. Rank r ends with the reduction of pieces[r], or supplies it. The pieces
+// have one element type, and any sizes.
+void ReduceScatterUneven(Exchange* exchange, const Collective& call,
+                         const std::vector<Span>& pieces, Reduction reduction, int ranks);
+void AllGatherUneven(Exchange* exchange, const Collective& call, const std::vector<Span>& pieces);
 
 }  // namespace paddle_ext::comm

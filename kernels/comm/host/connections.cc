@@ -131,6 +131,11 @@ void Connections::Open(Network* network, const std::vector<int>& names, Settings
     return leader_of[other] == other || dissolved[leader_of[other]];
   };
   const std::vector<int> first_ranks = ranks_where(leads);
+  for (const int first : first_ranks) {
+    islands.push_back(dissolved[leader_of[first]]
+                          ? std::vector{first}
+                          : ranks_where([&](int other) { return leader_of[other] == first; }));
+  }
   if (segment && !dissolved[leader_of[rank]]) {
     const auto place = std::find(neighbours.begin(), neighbours.end(), rank) - neighbours.begin();
     island = MakeSharedExchange(static_cast<int>(place), Pick(names, neighbours),

@@ -11,9 +11,10 @@
 namespace paddle_ext::comm {
 
 struct Connections {
-  std::unique_ptr<Exchange> everyone;  // over the network
-  std::unique_ptr<Exchange> island;    // through shared memory; null for a rank alone
-  std::unique_ptr<Exchange> leaders;   // on each island's first rank, when the route needs them
+  std::unique_ptr<Exchange> everyone;     // over the network
+  std::unique_ptr<Exchange> island;       // through shared memory; null for a rank alone
+  std::unique_ptr<Exchange> leaders;      // on each island's first rank, when the route needs them
+  std::vector<std::vector<int>> islands;  // the ranks of each, in the order of `leaders`
   Topology topology;
 
   // Collective. If it throws, what has been opened stays, so that peers can be told.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -21,6 +22,9 @@ class PeerFailure : public std::runtime_error {
 
 class Exchange {
  public:
+  // How much of the outbox to a rank is filled.
+  using BytesFor = std::function<int64_t(int rank)>;
+
   // `names` are the members' ranks in the job, for messages.
   Exchange(int rank, std::vector<int> names, int64_t capacity, const Settings& settings)
       : rank_(rank), names_(std::move(names)), capacity_(capacity), settings_(settings) {}
@@ -39,10 +43,14 @@ class Exchange {
   // that peer next, so read each byte before writing that.
   virtual const char* Inbox(int rank) const = 0;
 
-  // One round, with at most `bytes` in each outbox. It throws unless all ranks make the same call.
-  void Deliver(const Collective& call, int64_t bytes) { RunRound(call, bytes, /*shared=*/false); }
+  // One round. It throws unless all ranks make the same call.
+  void Deliver(const Collective& call, const BytesFor& bytes) {
+    RunRound(call, bytes, /*shared=*/false);
+  }
   // Likewise, but every peer gets the common outbox.
-  void Share(const Collective& call, int64_t bytes) { RunRound(call, bytes, /*shared=*/true); }
+  void Share(const Collective& call, int64_t bytes) {
+    RunRound(call, [bytes](int /*rank*/) { return bytes; }, /*shared=*/true);
+  }
 
   // Makes the peers' rounds throw this message. It never waits.
   virtual void Abort(const std::string& message) = 0;
@@ -50,7 +58,7 @@ class Exchange {
  protected:
   static constexpr size_t kLongestMessage = 1000;
 
-  virtual void RunRound(const Collective& call, int64_t bytes, bool shared) = 0;
+  virtual void RunRound(const Collective& call, const BytesFor& bytes, bool shared) = 0;
   virtual const Collective& CallOf(int peer) const = 0;
 
   void RequireSameCall(const Collective& call) const;

@@ -63,7 +63,7 @@ void HostGroup::Dispatch(const Collective& call, const void* input, void* output
       (router_.topology.islands == 1 ? connections_.island : connections_.everyone).get();
   if (call.route == Route::kHierarchical) {
     meeting->Share(call, 0);
-    ReduceInStages(connections_, call, input, output);
+    RunInStages(connections_, call, input, output);
     return;
   }
   Exchange* exchange = call.route == Route::kPaddle ? connections_.everyone.get() : meeting;

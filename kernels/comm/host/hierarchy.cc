@@ -4,61 +4,202 @@
 #include <vector>
 
 #include "kernels/comm/host/algorithms.h"
-#include "kernels/cpu/machine.h"
+#include "kernels/comm/host/parts.h"
 
 namespace paddle_ext::comm {
 namespace {
 
-void AllReduceWide(const Connections& connections, const Collective& call, const void* input,
-                   Span output) {
-  Exchange* island = connections.island.get();
-  if (island != nullptr) {
-    const Reduction partial = call.reduction == Reduction::kMean ? Reduction::kSum : call.reduction;
-    TwoShot(island, call, {input, output, partial, 1});
-    input = output.data;
-  }
-  if (connections.leaders) {
-    AllReduceOverNetwork(connections.leaders.get(), call,
-                         {input, output, call.reduction, connections.topology.ranks});
-  }
-  if (island != nullptr) Broadcast(island, call, output);
-}
+// This many elements pass through all stages at a time, so that no rank waits for long without a
+// sign of life, and the stages need little room.
+constexpr int64_t kChunk = int64_t{1} << 20;
 
-// In chunks, so that no rank waits for long without a sign of life, and half types need little
-// room for their float32 partial sums.
-void AllReduce(const Connections& connections, const Collective& call, Span input, Span output) {
-  constexpr int64_t kChunk = int64_t{1} << 20;
-  const bool is_half = SizeOf(call.element) == 2;
-  const cpu::Loops& loops = cpu::Machine().loops();
-  std::vector<float> staging(is_half ? std::min(kChunk, input.size) : 0);
-  for (int64_t begin = 0; begin < input.size; begin += kChunk) {
-    const int64_t size = std::min(kChunk, input.size - begin);
-    if (!is_half) {
-      AllReduceWide(connections, call, input.Part(begin, size).data, output.Part(begin, size));
-      continue;
+// Room for a chunk of some element type.
+class Staging {
+ public:
+  Staging(int64_t size, Element element) : memory_(size * SizeOf(element)), element_(element) {}
+
+  Span First(int64_t size) { return {memory_.data(), size, element_}; }
+
+ private:
+  std::vector<char> memory_;
+  Element element_;
+};
+
+// A staged chunk holds an equal piece of every rank's part, island by island. So what an island
+// sends or receives is contiguous, however its ranks are numbered.
+class Seating {
+ public:
+  explicit Seating(const Connections& connections)
+      : islands_(connections.islands), seats_(connections.topology.ranks) {
+    int next = 0;
+    for (const std::vector<int>& island : islands_) {
+      for (const int rank : island) {
+        seats_[rank] = next++;
+        if (rank == connections.everyone->rank()) home_ = &island;
+      }
     }
-    const Span wide{staging.data(), size, Element::kFloat32};
-    loops.scale(wide, input.Part(begin, size), 1);
-    AllReduceWide(connections, call, wide.data, wide);
-    loops.scale(output.Part(begin, size), wide, 1);
   }
-}
+
+  Span OfRank(Span chunk, int rank) const { return Seats(chunk, seats_[rank], 1); }
+  Span OfHome(Span chunk) const { return OfIsland(chunk, *home_); }
+  Span BeforeHome(Span chunk) const { return Seats(chunk, 0, seats_[home_->front()]); }
+  Span AfterHome(Span chunk) const {
+    const int first = seats_[home_->back()] + 1;
+    return Seats(chunk, first, seats_.size() - first);
+  }
+
+  std::vector<Span> OfNeighbours(Span chunk) const {
+    std::vector<Span> pieces(home_->size());
+    std::transform(home_->begin(), home_->end(), pieces.begin(),
+                   [&](int rank) { return OfRank(chunk, rank); });
+    return pieces;
+  }
+  std::vector<Span> OfIslands(Span chunk) const {
+    std::vector<Span> pieces(islands_.size());
+    std::transform(islands_.begin(), islands_.end(), pieces.begin(),
+                   [&](const std::vector<int>& island) { return OfIsland(chunk, island); });
+    return pieces;
+  }
+
+ private:
+  Span OfIsland(Span chunk, const std::vector<int>& island) const {
+    return Seats(chunk, seats_[island.front()], island.size());
+  }
+  Span Seats(Span chunk, int first, size_t count) const {
+    const int64_t piece = chunk.size / static_cast<int64_t>(seats_.size());
+    return chunk.Part(first * piece, static_cast<int64_t>(count) * piece);
+  }
+
+  const std::vector<std::vector<int>>& islands_;
+  std::vector<int> seats_;
+  const std::vector<int>* home_ = nullptr;
+};
+
+class Stages {
+ public:
+  Stages(const Connections& connections, const Collective& call)
+      : connections_(connections),
+        island_(connections.island.get()),
+        leaders_(connections.leaders.get()),
+        rank_(connections.everyone->rank()),
+        ranks_(connections.topology.ranks),
+        call_(call) {}
+
+  void AllReduce(Span input, Span output) const {
+    Staging wide(IsHalf() ? std::min(kChunk, input.size) : 0, Element::kFloat32);
+    for (int64_t begin = 0; begin < input.size; begin += kChunk) {
+      const int64_t size = std::min(kChunk, input.size - begin);
+      const Span sums = IsHalf() ? wide.First(size) : output.Part(begin, size);
+      const void* partial = ReduceAtHome(input.Part(begin, size), sums);
+      if (leaders_ != nullptr) {
+        AllReduceOverNetwork(leaders_, call_, {partial, sums, call_.reduction, ranks_});
+      }
+      TellHome(sums);
+      Store(output.Part(begin, size), sums);
+    }
+  }
+
+  void ReduceScatter(const Parts& input, Span output) const {
+    const Seating seating(connections_);
+    const int64_t width = SizeOf(call_.element);
+    const int64_t most = LongestPiece(output.size);
+    Staging own(most * ranks_, call_.element);
+    Staging wide(IsHalf() ? most * ranks_ : 0, Element::kFloat32);
+    for (int64_t begin = 0; begin < output.size; begin += most) {
+      const int64_t size = std::min(most, output.size - begin);
+      const Span chunk = own.First(size * ranks_);
+      for (int rank = 0; rank < ranks_; ++rank) {
+        input.Read(rank, begin * width, size * width, seating.OfRank(chunk, rank).data);
+      }
+      const Span sums = IsHalf() ? wide.First(chunk.size) : chunk;
+      ReduceAtHome(chunk, sums);
+      if (leaders_ != nullptr) {
+        ReduceScatterUneven(leaders_, call_, seating.OfIslands(sums), call_.reduction, ranks_);
+      }
+      TellHome(seating.OfHome(sums));
+      Store(output.Part(begin, size), seating.OfRank(sums, rank_));
+    }
+  }
+
+  void AllGather(Span input, const Parts& output) const {
+    const Seating seating(connections_);
+    const int64_t most = LongestPiece(input.size);
+    Staging all(most * ranks_, call_.element);
+    for (int64_t begin = 0; begin < input.size; begin += most) {
+      const Span own = input.Part(begin, std::min(most, input.size - begin));
+      const Span chunk = all.First(own.size * ranks_);
+      Copy(seating.OfRank(chunk, rank_).data, own.data, own.bytes());
+      if (island_ != nullptr) AllGatherUneven(island_, call_, seating.OfNeighbours(chunk));
+      if (leaders_ != nullptr) AllGatherUneven(leaders_, call_, seating.OfIslands(chunk));
+      TellHome(seating.BeforeHome(chunk));
+      TellHome(seating.AfterHome(chunk));
+      for (int rank = 0; rank < ranks_; ++rank) {
+        output.Write(rank, begin * SizeOf(own.element), own.bytes(),
+                     seating.OfRank(chunk, rank).data);
+      }
+    }
+  }
+
+  // The group's first rank is also the first of the leaders.
+  void Broadcast(Span buffer) const {
+    for (int64_t begin = 0; begin < buffer.size; begin += kChunk) {
+      const Span chunk = buffer.Part(begin, std::min(kChunk, buffer.size - begin));
+      if (leaders_ != nullptr) comm::Broadcast(leaders_, call_, chunk);
+      TellHome(chunk);
+    }
+  }
+
+ private:
+  // Their partial sums are float32.
+  bool IsHalf() const { return SizeOf(call_.element) == 2; }
+
+  int64_t LongestPiece(int64_t part) const {
+    return std::min(std::max<int64_t>(kChunk / ranks_, 1), part);
+  }
+
+  // Returns where the island's result is: in `sums`, unless it is just `own`.
+  const void* ReduceAtHome(Span own, Span sums) const {
+    if (IsHalf()) Loops().scale(sums, own, 1);
+    const void* input = IsHalf() ? sums.data : own.data;
+    if (island_ == nullptr) return input;
+    const bool is_mean = call_.reduction == Reduction::kMean;
+    TwoShot(island_, call_, {input, sums, is_mean ? Reduction::kSum : call_.reduction, 1});
+    return sums.data;
+  }
+
+  void TellHome(Span leaders_copy) const {
+    if (island_ != nullptr && leaders_copy.size > 0) comm::Broadcast(island_, call_, leaders_copy);
+  }
+
+  void Store(Span output, Span sums) const {
+    IsHalf() ? Loops().scale(output, sums, 1) : Copy(output.data, sums.data, sums.bytes());
+  }
+
+  const Connections& connections_;
+  Exchange* island_;
+  Exchange* leaders_;
+  int rank_;
+  int ranks_;
+  const Collective& call_;
+};
 
 }  // namespace
 
-void ReduceInStages(const Connections& connections, const Collective& call, const void* input,
-                    void* output) {
-  const auto whole = [&](const void* data) {
-    return Span{const_cast<void*>(data), call.size(), call.element};
-  };
+void RunInStages(const Connections& connections, const Collective& call, const void* input,
+                 void* output) {
+  const Stages stages(connections, call);
+  const int ranks = connections.topology.ranks;
+  const Span from{const_cast<void*>(input), call.size(), call.element};
+  const Span to{output, call.size(), call.element};
   if (call.kind == Kind::kAllReduce) {
-    AllReduce(connections, call, whole(input), whole(output));
-    return;
+    stages.AllReduce(from, to);
+  } else if (call.kind == Kind::kReduceScatter) {
+    stages.ReduceScatter(Parts::Split(call, ranks, input), to.Part(0, call.size() / ranks));
+  } else if (call.kind == Kind::kAllGather) {
+    stages.AllGather(from, Parts::Joined(call, ranks, output));
+  } else {
+    stages.Broadcast(to);
   }
-  std::vector<char> reduced(call.bytes());
-  AllReduce(connections, call, whole(input), whole(reduced.data()));
-  CopyOwnPart(call, connections.everyone->rank(), connections.topology.ranks, reduced.data(),
-              output);
 }
 
 }  // namespace paddle_ext::comm

@@ -52,10 +52,10 @@ class NetworkExchange final : public Exchange {
   }
 
  protected:
-  void RunRound(const Collective& call, int64_t bytes, bool shared) override {
+  void RunRound(const Collective& call, const BytesFor& bytes, bool shared) override {
     for (const int peer : peers_) channels_[peer]->Receive();
     for (int to = 0; to < size(); ++to) new (Outgoing(to)) Header{call};
-    for (const int peer : peers_) Send(peer, shared ? rank() : peer, bytes);
+    for (const int peer : peers_) Send(peer, shared ? rank() : peer, bytes(peer));
 
     const Clock::time_point since = Clock::now();
     for (const int peer : peers_) {

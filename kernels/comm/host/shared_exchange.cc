@@ -87,7 +87,7 @@ class SharedExchange final : public Exchange {
   }
 
  protected:
-  void RunRound(const Collective& call, int64_t /*bytes*/, bool shared) override {
+  void RunRound(const Collective& call, const BytesFor& /*bytes*/, bool shared) override {
     ++round_;
     shared_ = shared && size() != 2;
     if (!shared_) swapped_ = !swapped_;
