@@ -8,7 +8,15 @@ import numpy as np
 import paddle
 import pytest
 from support.collectives import DTYPES, assert_identical, inputs_in_eighths
-from support.ranks import RANK, SIZE, check_long_messages, every_collective, fresh_group, meet, timeout
+from support.ranks import (
+    RANK,
+    SIZE,
+    check_long_messages,
+    every_collective,
+    fresh_group,
+    meet,
+    timeout,
+)
 
 import paddle_ext
 from paddle_ext import collectives
@@ -58,5 +66,5 @@ def test_a_stall_in_the_middle_of_a_gather_ends_it_on_every_host():
 
 
 def test_a_death_in_the_middle_of_a_gather_is_named_on_every_host():
-    with pytest.raises(RuntimeError, match="rank 5 ha(s|ve) died"):
+    with pytest.raises(RuntimeError, match=r"rank 5 ha(s|ve) died"):
         gather_until_rank_5_gets(signal.SIGKILL, None)

@@ -5,6 +5,7 @@
 
 #include "kernels/comm/host/algorithms.h"
 #include "kernels/comm/host/parts.h"
+#include "kernels/errors.h"
 
 namespace paddle_ext::comm {
 namespace {
@@ -168,7 +169,17 @@ class Stages {
   }
 
   void TellHome(Span leaders_copy) const {
-    if (island_ != nullptr && leaders_copy.size > 0) comm::Broadcast(island_, call_, leaders_copy);
+    if (island_ == nullptr || leaders_copy.size == 0) return;
+    try {
+      comm::Broadcast(island_, call_, leaders_copy);
+    } catch (const PeerFailure&) {
+      throw;
+    } catch (const std::runtime_error& error) {
+      if (leaders_ != nullptr) throw;
+      // This deadline may pass just before the leader's, which would have named the real cause.
+      Fail<std::runtime_error>(error.what(),
+                               ". This host's first rank may itself be waiting for another host");
+    }
   }
 
   void Store(Span output, Span sums) const {
