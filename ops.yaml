@@ -452,6 +452,8 @@
   args : (Tensor x, Tensor mark, Tensor out_grad, int axis, int group_id, int nranks)
   output : Tensor(x_grad)
   infer_meta :
+    func : CheckAllGatherGrad
+    param : [x, out_grad, axis, nranks]
     outputs :
       x_grad : like(x)
   kernel :

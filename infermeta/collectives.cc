@@ -1,6 +1,5 @@
-#include "infermeta/collectives.h"
-
 #include "generated/infer_meta.h"
+#include "infermeta/axis.h"
 #include "kernels/comm/collective.h"
 
 namespace ext_ops {
@@ -29,18 +28,16 @@ DDim Join(DDim dims, const char* name, int axis, int nranks) {
   return dims;
 }
 
+// 0-d tensors gather into a vector.
+DDim Gathered(const DDim& dims, int axis, int nranks) {
+  return Join(dims.size() == 0 ? common::make_ddim({1}) : dims, "axis", axis, nranks);
+}
+
 void Set(MetaTensor* out, const MetaTensor& x, const DDim& dims) {
   meta::Set(out, x.dtype(), common::vectorize(dims));
 }
 
 }  // namespace
-
-int ResolveAxis(const char* name, int axis, const DDim& dims) {
-  if (axis < -dims.size() || axis >= dims.size()) {
-    Fail(name, " ", axis, " is out of range for shape ", meta::Show(dims));
-  }
-  return axis < 0 ? axis + dims.size() : axis;
-}
 
 void CheckReduction(const std::string& reduction) { ParseReduction(reduction); }
 
@@ -65,9 +62,16 @@ void ReduceScatterGradInferMeta(const MetaTensor& out_grad, int axis, const std:
 }
 
 void AllGatherInferMeta(const MetaTensor& x, int axis, int nranks, MetaTensor* out) {
-  // 0-d tensors gather into a vector.
-  const DDim dims = x.dims().size() == 0 ? common::make_ddim({1}) : x.dims();
-  Set(out, x, Join(dims, "axis", axis, nranks));
+  Set(out, x, Gathered(x.dims(), axis, nranks));
+}
+
+// The kernel sizes its work by `out_grad`, and its result by `x`.
+void CheckAllGatherGrad(const MetaTensor& x, const MetaTensor& out_grad, int axis, int nranks) {
+  const DDim gathered = Gathered(x.dims(), axis, nranks);
+  if (!meta::MayEqual(out_grad.dims(), gathered)) {
+    Fail("out_grad has shape ", meta::Show(out_grad.dims()), ", but the result had ",
+         meta::Show(gathered));
+  }
 }
 
 void AllToAllInferMeta(const MetaTensor& x, int split_axis, int concat_axis, int nranks,

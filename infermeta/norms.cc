@@ -1,5 +1,5 @@
 #include "generated/infer_meta.h"
-#include "infermeta/collectives.h"
+#include "infermeta/axis.h"
 
 namespace ext_ops {
 namespace {

@@ -1,6 +1,5 @@
-#include "infermeta/collectives.h"
-
 #include "generated/ops.h"
+#include "infermeta/axis.h"
 #include "runtime/device.h"
 #include "runtime/gloo_network.h"
 #include "runtime/tensors.h"

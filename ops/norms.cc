@@ -1,5 +1,5 @@
 #include "generated/ops.h"
-#include "infermeta/collectives.h"
+#include "infermeta/axis.h"
 #include "runtime/device.h"
 #include "runtime/tensors.h"
 

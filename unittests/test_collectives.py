@@ -110,6 +110,13 @@ def test_bad_input(native_mode, call, error, message):
         call(session.input("x", np.ones((2, 3), "f")))
 
 
+@pytest.mark.parametrize("shape", [[2], [1 << 20], [2, 2]])
+def test_a_gradient_of_another_shape_is_refused(shape):
+    x = paddle.to_tensor(np.ones(4, "f"), stop_gradient=False)
+    with pytest.raises(ValueError, match=r"has shape \[.*\[4\]"):
+        paddle.grad(collectives.all_gather(x), x, paddle.ones(shape))
+
+
 def test_a_job_without_a_process_group_is_told_so(monkeypatch):
     monkeypatch.setattr(paddle.distributed, "get_world_size", lambda: 2)
     with pytest.raises(RuntimeError, match="init_parallel_env"):
