@@ -3,6 +3,15 @@
 #include "kernels/errors.h"
 
 namespace paddle_ext {
+namespace {
+
+// PADDLE_THROW would end each message with a path on the machine that built this file.
+template <typename Summary>
+[[noreturn]] void Throw(const Summary& summary) {
+  throw PaddleError(summary, "paddle_ext/runtime/guard.cc", __LINE__);
+}
+
+}  // namespace
 
 void RethrowForPaddle(const OpDef& op) {
   try {
@@ -11,14 +20,14 @@ void RethrowForPaddle(const OpDef& op) {
     throw;
 #ifndef PADDLE_EXT_PADDLE2  // which has no error that becomes a TypeError
   } catch (const TypeError& error) {
-    PADDLE_THROW(common::errors::InvalidType("%s: %s", op.name, error.what()));
+    Throw(common::errors::InvalidType("%s: %s", op.name, error.what()));
 #endif
   } catch (const std::invalid_argument& error) {
-    PADDLE_THROW(common::errors::InvalidArgument("%s: %s", op.name, error.what()));
+    Throw(common::errors::InvalidArgument("%s: %s", op.name, error.what()));
   } catch (const std::bad_alloc& error) {
-    PADDLE_THROW(common::errors::ResourceExhausted("%s: %s", op.name, error.what()));
+    Throw(common::errors::ResourceExhausted("%s: %s", op.name, error.what()));
   } catch (const std::exception& error) {
-    PADDLE_THROW(common::errors::Unavailable("%s: %s", op.name, error.what()));
+    Throw(common::errors::Unavailable("%s: %s", op.name, error.what()));
   }
 }
 
