@@ -12,6 +12,7 @@ add_library(paddle_ext_runtime SHARED
   runtime/call.cc
   runtime/cpu_device.cc
   runtime/guard.cc
+  runtime/kernel_registry.cc
   runtime/library.cc
   runtime/meta.cc
   runtime/old_ir.cc

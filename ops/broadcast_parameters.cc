@@ -91,8 +91,7 @@ void BroadcastParametersKernel(const Context& dev_ctx, const std::vector<const D
     if (param[i]->numel() == 0) continue;
     if (!param[i]->initialized()) paddle_ext::Fail("param[", i, "] has no data");
     DenseTensor values = paddle_ext::Contiguous(*param[i]);
-    const auto bytes = static_cast<int64_t>(values.numel() * phi::SizeOf(values.dtype()));
-    group->Broadcast({values.data(), bytes, Element::kByte});
+    group->Broadcast({values.data(), paddle_ext::BytesOf(values), Element::kByte});
     paddle_ext::Mutable(param[i])->ShareDataWith(values);
     param_out[i]->ShareDataWith(values);
   }

@@ -8,19 +8,17 @@
 namespace ext_ops {
 namespace {
 
+using paddle_ext::BytesOf;
 using phi::DenseTensor;
 
 uintptr_t Address(const DenseTensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.Holder()->ptr()) + tensor.offset();
 }
 
-size_t Bytes(const DenseTensor& tensor) { return tensor.numel() * phi::SizeOf(tensor.dtype()); }
-
 DenseTensor Copy(paddle_ext::Device* device, const DenseTensor& tensor) {
   DenseTensor copy;
   copy.Resize(tensor.dims());
-  device->Copy(device->context().Alloc(&copy, tensor.dtype()), tensor.data(),
-               static_cast<int64_t>(Bytes(tensor)));
+  device->Copy(device->context().Alloc(&copy, tensor.dtype()), tensor.data(), BytesOf(tensor));
   return copy;
 }
 
@@ -33,8 +31,8 @@ bool IsViewAt(const DenseTensor& tensor, const DenseTensor& flat, int64_t begin)
 }
 
 bool Overlaps(const DenseTensor& tensor, const DenseTensor& flat) {
-  return Address(tensor) < Address(flat) + Bytes(flat) &&
-         Address(flat) < Address(tensor) + Bytes(tensor);
+  return Address(tensor) < Address(flat) + BytesOf(flat) &&
+         Address(flat) < Address(tensor) + BytesOf(tensor);
 }
 
 void Adopt(paddle_ext::Device* device, const std::vector<Member>& members) {

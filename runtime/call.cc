@@ -1,18 +1,14 @@
 #include "runtime/call.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "kernels/errors.h"
-#include "paddle/phi/core/compat/convert_utils.h"
 #include "paddle/phi/core/infermeta_utils.h"
 #include "paddle/phi/core/kernel_context.h"
-#include "paddle/phi/core/kernel_factory.h"
 #include "paddle/phi/core/tensor_utils.h"
 #include "runtime/attributes.h"
 #include "runtime/gpu/host_inputs.h"
-#include "runtime/guard.h"
 #include "runtime/meta.h"
 #include "runtime/places.h"
 #include "runtime/sizes.h"
@@ -56,127 +52,12 @@ void RequireInputs(const OpDef& op, const phi::InferMetaContext& context) {
   }
 }
 
-// The old IR's executor reads each attribute as the type that the kernel claims to take.
-phi::AttributeType StoredType(AttrType type) {
-  using Type = phi::AttributeType;
-  constexpr std::array kInOrder{Type::BOOL,     Type::INT32,  Type::INT64,  Type::FLOAT32,
-                                Type::FLOAT64,  Type::STRING, Type::INT32S, Type::INT64S,
-                                Type::FLOAT32S, Type::STRINGS};
-  return kInOrder.at(static_cast<size_t>(type));
-}
-
-void RunKernel([[maybe_unused]] const OpDef& op, const KernelDef& kernel,
-               phi::KernelContext* context) {
-#ifdef PADDLE_EXT_WITH_GPU
-  if (context->GetDeviceContext<phi::DeviceContext>().GetPlace() != phi::CPUPlace()) {
-    RunWithHostInputs(op, kernel, context);
-    return;
-  }
-#endif
-  kernel.run(context);
-}
-
 // phi marks an absent slot with one null item.
 template <typename List>
 List Pack(const std::vector<phi::DenseTensor*>& tensors) {
   List list(tensors.begin(), tensors.end());
   if (list.empty()) list.emplace_back(static_cast<phi::DenseTensor*>(nullptr));
   return list;
-}
-
-std::vector<const phi::TensorBase*> InputsOf(phi::KernelContext* context, size_t slot) {
-  const auto [begin, end] = context->InputRangeAt(slot);
-  return context->InputsBetween<phi::TensorBase>(begin, end);
-}
-
-std::vector<phi::TensorBase*> OutputsOf(phi::KernelContext* context, size_t slot) {
-  const auto [begin, end] = context->OutputRangeAt(slot);
-  return context->MutableOutputBetween<phi::TensorBase>(begin, end);
-}
-
-// The executors hand over whatever a variable holds, and phi casts it to a dense tensor unchecked.
-// Nor do they move every input to the kernel's device.
-void RequireUsableInputs(const OpDef& op, phi::KernelContext* context) {
-  const phi::Place& place = context->GetDeviceContext<phi::DeviceContext>().GetPlace();
-  for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
-    const auto tensors = InputsOf(context, slot);
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      if (tensors[i] == nullptr) continue;
-      if (!phi::DenseTensor::classof(tensors[i])) {
-        Fail<TypeError>(op.inputs[slot].Label(i), " is a ", tensors[i]->type_info().name(),
-                        ", but only dense tensors are supported");
-      }
-      RequirePlace(op.inputs[slot], i, *static_cast<const phi::DenseTensor*>(tensors[i]), place);
-    }
-  }
-}
-
-// The inverse of Pack.
-template <typename Tensor>
-std::vector<phi::DenseTensor*> Unpack(const std::vector<Tensor*>& list) {
-  std::vector<phi::DenseTensor*> tensors;
-  for (const Tensor* tensor : list) {
-    if (tensor != nullptr) tensors.push_back(Mutable(static_cast<const phi::DenseTensor*>(tensor)));
-  }
-  if (!tensors.empty() && tensors.size() != list.size()) Fail("a list of tensors has a gap");
-  return tensors;
-}
-
-// The old IR runs no InferMeta for an op of ours and asks for a kernel of any dtype.
-void InferAndDispatch(const OpDef& op, phi::KernelContext* context) {
-  Call call(op);
-  call.copies_views = true;
-  for (size_t slot = 0; slot < op.inputs.size(); ++slot) {
-    call.inputs.push_back(Unpack(InputsOf(context, slot)));
-  }
-  for (size_t i = 0; i < op.attributes.size(); ++i) call.attributes.push_back(context->AttrAt(i));
-  for (size_t slot = 0; slot < op.outputs.size(); ++slot) {
-    call.outputs.push_back(Unpack(OutputsOf(context, slot)));
-  }
-  call.Run(const_cast<phi::DeviceContext*>(&context->GetDeviceContext<phi::DeviceContext>()));
-}
-
-template <typename Run>
-void Register(const OpDef& op, phi::Backend backend, phi::DataType dtype, const KernelDef& like,
-              Run run) {
-  const phi::KernelKey key(backend, phi::DataLayout::ALL_LAYOUT, dtype);
-  const auto guarded = [&op, run](phi::KernelContext* context) {
-    Guarded(op, [&] {
-      RequireUsableInputs(op, context);
-      run(context);
-    });
-  };
-  // The second argument only has to be non-null: it marks a kernel that takes a KernelContext.
-  phi::Kernel kernel(guarded, reinterpret_cast<void*>(like.run));
-  like.describe_arguments(key, kernel.mutable_args_def());
-  for (size_t i = 0; i < op.attributes.size(); ++i) {
-    kernel.mutable_args_def()->attribute_defs()[i].type_index = StoredType(op.attributes[i].type);
-  }
-  for (size_t i = 0; i < op.inputs.size(); ++i) {
-    if (op.inputs[i].Is(kOnHost)) kernel.InputAt(i).SetBackend(phi::Backend::ALL_BACKEND);
-  }
-  for (size_t i = 0; i < op.outputs.size(); ++i) {
-    if (op.outputs[i].Is(kOnHost) && !op.outputs[i].Is(kInPlace)) {
-      kernel.OutputAt(i).SetBackend(phi::Backend::CPU);
-    }
-  }
-  phi::KernelFactory::Instance().kernels()[op.type][key] = std::move(kernel);
-}
-
-void RegisterAll(const OpDef& op, phi::Backend backend, const std::vector<KernelDef>& kernels) {
-  if (kernels.empty()) return;
-  const auto dispatch = [&op](phi::KernelContext* context) { InferAndDispatch(op, context); };
-  if (!IsDirect(op)) {
-    for (int dtype = 0; dtype < static_cast<int>(phi::DataType::NUM_DATA_TYPES); ++dtype) {
-      Register(op, backend, static_cast<phi::DataType>(dtype), kernels.front(), dispatch);
-    }
-    return;
-  }
-  for (const KernelDef& kernel : kernels) {
-    Register(op, backend, kernel.dtype, kernel,
-             [&op, &kernel](phi::KernelContext* context) { RunKernel(op, kernel, context); });
-  }
-  Register(op, backend, phi::DataType::ALL_DTYPE, kernels.front(), dispatch);
 }
 
 }  // namespace
@@ -271,7 +152,7 @@ void Call::FillView(size_t slot, const phi::DeviceContext& device) {
   phi::DenseTensor* view = outputs[slot][0];
   if (!source.IsInitialized()) return;
   phi::DenseTensorMeta shaped(view->dtype(), view->dims());
-  if (view->numel() * phi::SizeOf(view->dtype()) != source.numel() * phi::SizeOf(source.dtype())) {
+  if (BytesOf(*view) != BytesOf(source)) {
     Fail(def.name, " is ", meta::Show(view->dtype()), meta::Show(view->dims()),
          ", so it cannot be a view of ", op.inputs[def.source].name, ", which is ",
          meta::Show(source.dtype()), meta::Show(source.dims()));
@@ -354,6 +235,17 @@ void Call::Run(phi::DeviceContext* device) {
   RunKernel(op, kernel, &context);
 }
 
+void RunKernel([[maybe_unused]] const OpDef& op, const KernelDef& kernel,
+               phi::KernelContext* context) {
+#ifdef PADDLE_EXT_WITH_GPU
+  if (context->GetDeviceContext<phi::DeviceContext>().GetPlace() != phi::CPUPlace()) {
+    RunWithHostInputs(op, kernel, context);
+    return;
+  }
+#endif
+  kernel.run(context);
+}
+
 void RunInferMeta(const OpDef& called, phi::InferMetaContext* context) {
   // PIR may rename an op to its in-place form to save memory, and then keeps the op's own kernel.
   const OpDef& op = called.out_of_place != nullptr ? *called.out_of_place : called;
@@ -373,13 +265,6 @@ void RequirePlace(const SlotDef& slot, size_t index, const phi::DenseTensor& ten
     return;
   if (!tensor.initialized()) Fail(slot.Label(index), " has no data; initialise it first");
   Fail(slot.Label(index), " is on ", found, ", but the kernel needs it on ", place);
-}
-
-void RegisterKernels(const OpDef& op) {
-  RegisterAll(op, phi::Backend::CPU, op.kernels);
-#ifdef PADDLE_EXT_WITH_GPU
-  RegisterAll(op, phi::TransToPhiBackend(GpuPlace(0)), op.gpu_kernels);
-#endif
 }
 
 }  // namespace paddle_ext

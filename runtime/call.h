@@ -47,11 +47,11 @@ struct Call {
 // What PIR's executor calls before the kernel.
 void RunInferMeta(const OpDef& called, phi::InferMetaContext* context);
 
+// Only the kernel, on a context that is complete.
+void RunKernel(const OpDef& op, const KernelDef& kernel, phi::KernelContext* context);
+
 // Throws unless an input with data is where the op's kernel for `place` reads it.
 void RequirePlace(const SlotDef& slot, size_t index, const phi::DenseTensor& tensor,
                   const phi::Place& place);
-
-// Puts the op's kernels in phi's registry, where both executors find them.
-void RegisterKernels(const OpDef& op);
 
 }  // namespace paddle_ext

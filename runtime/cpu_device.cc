@@ -35,8 +35,7 @@ class CpuDevice final : public Device {
   }
 
   void Zero(Span to) override {
-    // Large zeroed buffers are state that every step sweeps. It is only advice, and may fail.
-    if (to.bytes() >= int64_t{2} << 20) madvise(to.data, to.bytes(), MADV_HUGEPAGE);
+    PreferHugePages(to.data, to.bytes());  // large zeroed buffers are state that every step sweeps
     if (to.size > 0) std::memset(to.data, 0, to.bytes());
   }
 

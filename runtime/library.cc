@@ -6,7 +6,7 @@
 
 #include "kernels/errors.h"
 #include "paddle/phi/core/kernel_factory.h"
-#include "runtime/call.h"
+#include "runtime/kernel_registry.h"
 #include "runtime/old_ir.h"
 
 namespace paddle_ext {

@@ -15,6 +15,10 @@ void PointInto(const phi::DenseTensor& flat, int64_t begin, const phi::DDim& dim
 // `tensor` itself unless it is strided. Reading a strided tensor flat is silently wrong.
 phi::DenseTensor Contiguous(const phi::DenseTensor& tensor);
 
+inline int64_t BytesOf(const phi::DenseTensor& tensor) {
+  return tensor.numel() * static_cast<int64_t>(phi::SizeOf(tensor.dtype()));
+}
+
 Element ElementOf(phi::DataType dtype);
 
 // The elements of a contiguous tensor. Empty for null.

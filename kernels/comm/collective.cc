@@ -29,12 +29,8 @@ std::string Describe(const Collective& call, bool with_route) {
   for (int axis = 0; axis < call.ndim; ++axis)
     text += Concat(axis > 0 ? ", " : "", call.dims[axis]);
   text += ']';
-  if (call.kind == Kind::kAllReduce || call.kind == Kind::kReduceScatter) {
-    text += Concat(", ", Name(call.reduction));
-  }
-  if (call.kind == Kind::kReduceScatter || call.kind == Kind::kAllToAll) {
-    text += Concat(", split along ", +call.split_axis);
-  }
+  if (call.reduces()) text += Concat(", ", Name(call.reduction));
+  if (call.splits()) text += Concat(", split along ", +call.split_axis);
   if (call.kind == Kind::kAllGather || call.kind == Kind::kAllToAll) {
     text += Concat(", joined along ", +call.concat_axis);
   }

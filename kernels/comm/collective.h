@@ -36,6 +36,9 @@ struct Collective {
     return call;
   }
 
+  bool reduces() const { return kind == Kind::kAllReduce || kind == Kind::kReduceScatter; }
+  bool splits() const { return kind == Kind::kReduceScatter || kind == Kind::kAllToAll; }
+
   int64_t Product(int first_axis, int end_axis) const {
     int64_t product = 1;
     for (int axis = first_axis; axis < end_axis; ++axis) product *= dims[axis];

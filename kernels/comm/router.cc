@@ -5,14 +5,10 @@
 namespace paddle_ext::comm {
 namespace {
 
-bool Reduces(const Collective& call) {
-  return call.kind == Kind::kAllReduce || call.kind == Kind::kReduceScatter;
-}
-
 // An integer mean is exact, which partial sums of the same type could not be. And each byte of an
 // all-to-all has one receiver, so stages would save nothing.
 bool SuitsStages(const Collective& call) {
-  if (Reduces(call)) return call.reduction != Reduction::kMean || !IsInteger(call.element);
+  if (call.reduces()) return call.reduction != Reduction::kMean || !IsInteger(call.element);
   return call.kind != Kind::kAllToAll;
 }
 
@@ -47,7 +43,7 @@ Route Router::Choose(const Collective& call, std::optional<Route> forced,
       return because(Route::kPaddle, topology.obstacle);
     }
     return because(Route::kHierarchical, topology.obstacle, ", so those that share memory ",
-                   Reduces(call) ? "reduce first" : "receive one copy between them");
+                   call.reduces() ? "reduce first" : "receive one copy between them");
   }
   if (call.kind != Kind::kAllReduce) {
     return because(Route::kOneShot, "the ranks share memory, and ", Name(call.kind),

@@ -11,14 +11,10 @@ namespace {
 
 using phi::DenseTensor;
 
-int64_t Bytes(const DenseTensor& tensor) {
-  return tensor.numel() * static_cast<int64_t>(phi::SizeOf(tensor.dtype()));
-}
-
 DenseTensor Download(const phi::GPUContext& gpu, const DenseTensor& tensor) {
   DenseTensor copy;
   copy.Resize(tensor.dims());
-  DeviceOf(gpu)->Download(gpu.HostAlloc(&copy, tensor.dtype()), tensor.data(), Bytes(tensor));
+  DeviceOf(gpu)->Download(gpu.HostAlloc(&copy, tensor.dtype()), tensor.data(), BytesOf(tensor));
   return copy;
 }
 
@@ -53,7 +49,7 @@ void RunWithHostInputs(const OpDef& op, const KernelDef& kernel, phi::KernelCont
     for (Visit& visit : visits) {
       const DenseTensor on_host = *visit.input;
       visit.Point(visit.on_device);
-      DeviceOf(gpu)->Upload(visit.on_device.data(), on_host.data(), Bytes(on_host));
+      DeviceOf(gpu)->Upload(visit.on_device.data(), on_host.data(), BytesOf(on_host));
     }
   };
   try {

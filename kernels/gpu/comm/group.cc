@@ -41,10 +41,8 @@ comm::Slice SuppliedInPlace(const Collective& call, int rank, const void* input,
 }
 
 void RequireValid(const Collective& call, int ranks) {
-  const bool reduces = call.kind == Kind::kAllReduce || call.kind == Kind::kReduceScatter;
-  const bool splits = call.kind == Kind::kReduceScatter || call.kind == Kind::kAllToAll;
-  if (reduces && call.element == Element::kByte) Fail<TypeError>("bytes cannot be reduced");
-  if (splits && (call.split_axis >= call.ndim || call.dims[call.split_axis] % ranks != 0)) {
+  if (call.reduces() && call.element == Element::kByte) Fail<TypeError>("bytes cannot be reduced");
+  if (call.splits() && (call.split_axis >= call.ndim || call.dims[call.split_axis] % ranks != 0)) {
     Fail(Name(call.kind), " cannot split axis ", +call.split_axis, " among ", ranks, " ranks");
   }
 }
@@ -127,11 +125,6 @@ void GpuGroup::SetStream(Stream stream) {
   const comm::ExclusiveUse use(&busy_);
   RequireOwnDevice();
   stream_ = stream;
-}
-
-void GpuGroup::ThrowIfFailed() {
-  const comm::ExclusiveUse use(&busy_);
-  Guard([] {});
 }
 
 void GpuGroup::Synchronize() {

@@ -26,8 +26,8 @@ struct GroupCapacity {
 };
 
 // Run only queues work. A peer that is late or makes another call is found by a kernel, which fills
-// this and all later outputs with one bits (NaN). The next Run, ThrowIfFailed or Synchronize then
-// throws, naming the peer, and the group refuses all further calls.
+// this and all later outputs with one bits (NaN). The next Run or Synchronize then throws,
+// naming the peer, and the group refuses all further calls.
 class GpuGroup final : public Communicator {
  public:
   // `names` are the members' ranks in the job. The group belongs to the current device, and
@@ -47,8 +47,6 @@ class GpuGroup final : public Communicator {
   // For later calls of Run and Explain, and needed only during them. Calls keep their order across
   // streams, and the host does not wait.
   void SetStream(Stream stream);
-  // About the calls that have run so far. Does not wait.
-  void ThrowIfFailed();
   // Whether it has thrown for a failure, or is closed.
   bool HasGivenUp() const { return closed_ || !failure_.empty(); }
   // Waits for the group's calls. Unlike CUDA's own wait, it can be interrupted.

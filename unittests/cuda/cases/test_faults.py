@@ -21,7 +21,7 @@ def assert_spoiled(group, outputs, message):
     for output in outputs:
         assert np.isnan(output.read()).all()
     with pytest.raises(RuntimeError, match=message):
-        group.throw_if_failed()
+        group.synchronize()
     with pytest.raises(RuntimeError, match=f"cannot be used after an earlier error: {message}"):
         group.run(call_of("all_reduce", ONES[:0]), 0, 0)
 

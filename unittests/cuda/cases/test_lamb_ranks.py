@@ -217,7 +217,7 @@ def abandoned_before_the_norms(rank):
     np.testing.assert_equal(run.lamb.owned("masters"), before)
     assert (run.lamb["found_inf"], run.lamb["step"]) == (1, 2)
     with pytest.raises(RuntimeError, match="rank 1 has failed or exited"):
-        shards.throw_if_failed()
+        shards.synchronize()
 
 
 @pytest.mark.peers

@@ -144,7 +144,6 @@ void BindCollectives(py::module_& module) {
              return std::pair(route, reason);
            })
       .def("set_stream", [](GpuGroup& self, Address stream) { self.SetStream(StreamAt(stream)); })
-      .def("throw_if_failed", &GpuGroup::ThrowIfFailed)
       .def("synchronize", &GpuGroup::Synchronize)
       .def("synchronize_unless", SynchronizeUnless)
       .def("close", &GpuGroup::Close);
