@@ -68,6 +68,9 @@ void AllGatherInferMeta(const MetaTensor& x, int axis, int nranks, MetaTensor* o
 // The kernel sizes its work by `out_grad`, and its result by `x`.
 void CheckAllGatherGrad(const MetaTensor& x, const MetaTensor& out_grad, int axis, int nranks) {
   const DDim gathered = Gathered(x.dims(), axis, nranks);
+  // Paddle's ops are lax about the axes of a single element, and of none.
+  const int64_t size = meta::Numel(out_grad);
+  if ((size == 0 || size == 1) && size == common::product(gathered)) return;
   if (!meta::MayEqual(out_grad.dims(), gathered)) {
     Fail("out_grad has shape ", meta::Show(out_grad.dims()), ", but the result had ",
          meta::Show(gathered));

@@ -117,6 +117,17 @@ def test_a_gradient_of_another_shape_is_refused(shape):
         paddle.grad(collectives.all_gather(x), x, paddle.ones(shape))
 
 
+@pytest.mark.parametrize("length", [2, 1 << 20])
+def test_a_gradient_of_another_length_is_refused_when_a_graph_runs(length):
+    with Session("pir").build():
+        x, incoming = (paddle.static.data(name, [-1]) for name in ("x", "incoming"))
+        x.stop_gradient = False
+        gradients = paddle.static.gradients(collectives.all_gather(x), x, incoming)
+        feed = {"x": np.ones(4, "f"), "incoming": np.ones(length, "f")}
+        with pytest.raises(ValueError, match=r"but the result had \[4\]"):
+            paddle.static.Executor().run(feed=feed, fetch_list=gradients)
+
+
 def test_a_job_without_a_process_group_is_told_so(monkeypatch):
     monkeypatch.setattr(paddle.distributed, "get_world_size", lambda: 2)
     with pytest.raises(RuntimeError, match="init_parallel_env"):
