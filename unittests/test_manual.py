@@ -67,7 +67,7 @@ def test_predicted_bytes_follow_from_the_formula():
     ranks, over_all, within_hosts = ([int(n.replace(",", "")) for n in r.split("|")] for r in rows)
     distilgpt2 = 81_912_576 * 4 / 1e6
     crossing = [distilgpt2 * (count - 8) / count for count in ranks]
-    assert over_all == [round((2 + 8) * size) for size in crossing]
+    assert over_all == [round(3 * size) for size in crossing]
     assert within_hosts == [round(2 * size) for size in crossing]
 
 
