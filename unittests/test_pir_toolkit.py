@@ -41,7 +41,7 @@ def test_clone_reads_the_mapped_operands_in_sub_blocks_too(program):
     ops, mapping = program.global_block().ops[start:], {_pir.key(x): doubled}
     with _pir.inserting_after(ops[-1]):
         _pir.clone(ops, mapping)
-    assert len(_pir.blocks(program)) == 5
+    assert kinds(program).count("sin") == 2
     np.testing.assert_allclose(run(program, y, mapping[_pir.key(y)]), np.sin([X, 2 * X]), 1e-6)
 
 
@@ -50,8 +50,8 @@ def test_erased_values_give_their_replacement_or_an_error(program):
     inner = x.exp()
     outer = inner.log()
     y = outer.sin()
-    with pytest.raises(RuntimeError, match="still uses"):
-        _pir.erase([inner.get_defining_op()])
+    _pir.erase_unused([inner], lambda op: True)
+    assert "exp" in kinds(program)  # as it is still used
     _pir.replace(outer, x)
     _pir.erase_unused([outer], lambda op: True)
     assert kinds(program) == ["data", "sin"]

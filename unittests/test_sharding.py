@@ -21,7 +21,7 @@ from support.partitioned import (
 )
 
 import paddle_ext
-from paddle_ext import collectives, passes
+from paddle_ext import _pir, collectives, passes
 from paddle_ext._dispatch import schemas
 from paddle_ext.sharding import constrain, partition
 
@@ -229,6 +229,13 @@ def test_a_mark_in_a_block_is_checked_and_reported(program, feeds):
     assert "is replicated despite its mark: it is inside if" in str(plan("x"))
     with pytest.raises(ValueError, match=r"result of sin.*unknown axis 'z'"):
         plan("z")
+
+
+def test_a_parameter_marked_in_a_block_is_stored_so(program, feeds):
+    x, weight = feeds.add([4]), paddle.create_parameter([4], "float64", "w")
+    chosen = paddle.static.nn.cond(x.sum() > 0, lambda: constrain(weight, ["x"]) * x, x.cos)
+    assert f"{weight.name}  [4]  (x)" in str(partition(program, MESH, [chosen]))
+    assert "multiply" not in [_pir.kind(op) for op in program.global_block().ops]
 
 
 def test_in_place_ops_are_seen_by_later_readers_only(program, feeds):

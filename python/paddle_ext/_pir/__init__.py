@@ -5,17 +5,17 @@ Paddle's PIR is touched only when a function is called, so this imports on Paddl
 
 from .constants import integers, scalar
 from .edit import clone, inserting_after, inserting_before, replace
-from .erase import erase, erase_unused
+from .erase import erase_unused
 from .graph import (
     Block,
     Operation,
     Program,
     Value,
-    blocks,
     has_backward,
     inputs,
     key,
     kind,
+    nested,
     outputs,
     producer,
     require_paddle_3,
@@ -31,10 +31,8 @@ __all__ = [
     "Operation",
     "Program",
     "Value",
-    "blocks",
     "clone",
     "current",
-    "erase",
     "erase_unused",
     "has_backward",
     "inputs",
@@ -43,6 +41,7 @@ __all__ = [
     "integers",
     "key",
     "kind",
+    "nested",
     "outputs",
     "own_value",
     "producer",

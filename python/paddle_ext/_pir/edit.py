@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 import paddle
 from paddle.base import core, framework
 
-from .graph import Operation, Value, inputs, key, walk
+from .graph import Operation, Value, inputs, key, nested
 from .held import note_replaced
 
 
@@ -45,8 +45,7 @@ def clone(ops: Iterable[Operation], mapping: dict[int, Value]) -> list[Operation
     copies = []
     for op in ops:
         operands = paddle.pir.IrMapping()
-        nested = [each for block in op.blocks() for each in walk(block)] if op.num_regions() else []
-        for value in (value for reader in (op, *nested) for value in inputs(reader)):
+        for value in (value for reader in (op, *nested(op)) for value in inputs(reader)):
             operands.add(value, mapping.get(key(value), value))
         copy = op.clone(operands, options)
         mapping.update(zip(map(key, op.results()), copy.results(), strict=True))

@@ -13,42 +13,27 @@ from collections.abc import Callable, Iterable
 import paddle
 
 from . import held
-from .graph import Operation, Value, inputs, producer, walk
-
-
-def erase(ops: Iterable[Operation]) -> None:
-    """Removes ops, in any order. Only they may use each other's results."""
-    ops = list(ops)
-    leaving = {each.id() for op in ops for each in _with_nested(op)}
-    for op in ops:
-        for user in (user for value in op.results() for user in value.all_used_ops()):
-            if user.id() not in leaving:
-                raise RuntimeError(f"cannot erase {op.name()}, which {user.name()} still uses")
-    for op in ops:
-        _move_out(op)
+from .graph import Operation, Program, Value, inputs, nested
 
 
 def erase_unused(values: Iterable[Value], may_erase: Callable[[Operation], bool]) -> None:
     """Erases the producers of those values that nothing uses, then of their operands, and so on."""
-    pending = list(values)
+    pending = [value for value in values if value.initialized() and not held.is_erased(value)]
+    program = pending[0].block.program if pending else None
+    gone: set[int] = set()
     while pending:
         value = pending.pop()
-        if not value.use_empty() or held.is_erased(value) or (op := producer(value)) is None:
+        if not value.use_empty() or (op := value.get_defining_op()) is None or op.id() in gone:
             continue
         if may_erase(op) and (op.num_results() == 1 or all(r.use_empty() for r in op.results())):
+            gone.add(op.id())
             pending += inputs(op)
-            _move_out(op)
+            _move_out(op, program)
 
 
-def _with_nested(op: Operation) -> list[Operation]:
-    if not op.num_regions():
-        return [op]
-    return [op, *(each for block in op.blocks() for each in walk(block))]
-
-
-def _move_out(op: Operation) -> None:
-    stand_in, program = _stand_in(), op.get_parent_block().program
-    for each in _with_nested(op):
+def _move_out(op: Operation, program: Program) -> None:
+    stand_in = _stand_in()
+    for each in (op, *nested(op)):
         for operand in each.operands():
             operand.set_source(stand_in)
         held.note_erased(program, each.results())

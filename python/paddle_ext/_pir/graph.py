@@ -72,10 +72,9 @@ def walk(block: Block) -> Iterator[Operation]:
                 yield from walk(inner)
 
 
-def blocks(program: Program) -> list[Block]:
-    """The global block, and then every sub-block."""
-    top = program.global_block()
-    return [top, *(inner for op in walk(top) if op.num_regions() for inner in op.blocks())]
+def nested(op: Operation) -> list[Operation]:
+    """The ops in its blocks, at any depth."""
+    return [each for block in op.blocks() for each in walk(block)] if op.num_regions() else []
 
 
 def has_backward(program: Program) -> bool:

@@ -26,9 +26,10 @@ def is_erased(value: Value) -> bool:
 
 
 def note_erased(program: Program, values: list[Value]) -> None:
-    _erased.update(map(key, values))
-    flags = [(value, value.stop_gradient) for value in values]
-    program.__dict__.setdefault(_ERASED, []).extend(flags)
+    flags = program.__dict__.setdefault(_ERASED, [])
+    for value in values:
+        _erased.add(key(value))
+        flags.append((value, value.stop_gradient))
 
 
 def note_replaced(old: Value, new: Value) -> None:

@@ -67,7 +67,7 @@ def require_single_device(program: _pir.Program) -> None:
 def _require_pure_blocks(op: _pir.Operation) -> None:
     """Blocks run as they are on every rank, so they must do the same on each."""
     outer = {_pir.key(value) for value in paddle.base.libpaddle.pir.get_used_external_value(op)}
-    for inner in (each for block in op.blocks() for each in _pir.walk(block)):
+    for inner in _pir.nested(op):
         targets = [inner.operand_source(index) for index in writes(inner).values()]
         if is_random(inner):
             problem = "is random, so the ranks would disagree"

@@ -223,7 +223,7 @@ class _Reader:
                 marked.mark = result.mark
 
     def _note_inner_marks(self, node: Node) -> None:
-        for op in (inner for block in node.op.blocks() for inner in _pir.walk(block)):
+        for op in _pir.nested(node.op):
             if op.has_attr(MARK):
                 sharding, _ = marks.resolve(op, tuple(op.result(0).shape), self._mesh)
                 if any(sharding):

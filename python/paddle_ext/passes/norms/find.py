@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -35,19 +33,6 @@ class Norm:
     obstacle: checks.NotFusable | None
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Every term lives until the search ends, so collecting meanwhile only takes time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def find_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> list[Norm]:
     """Hand-written norms and Paddle's own, in program order, with those that cannot be fused."""
     ops = list(_pir.walk(program.global_block()))
@@ -59,6 +44,7 @@ def find_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> list[N
     for op in ops:
         if _pir.kind(op) not in _ROOT_KINDS or op.id() in claimed:
             continue
+        terms.trim()
         if not _may_be_root(root := terms.of(op.result(0))):
             continue
         if matches := list(_matches_from(root, terms)):

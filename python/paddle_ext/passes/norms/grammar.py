@@ -46,6 +46,7 @@ class Match(NamedTuple):
 
 
 _Pattern = Callable[[Term], Sequence[Match]]
+_Part = tuple[_Pattern, set[str]]  # with its `_heads`
 _NOTHING_TO_NOTE = (Match(),)
 
 
@@ -105,16 +106,19 @@ def _heads(node: ast.expr) -> set[str]:
 
 def _compile(node: ast.expr, argument: str | None) -> _Pattern:
     """`argument` is the text that `a` stands for."""
+
+    def part(operand: ast.expr) -> _Part:
+        return _compile(operand, argument), _heads(operand)
+
     match node:
         case ast.BinOp(left, ast.Pow(), right):
-            return _step("**", _compile(left, argument), _exponent(ast.literal_eval(right)))
+            return _step("**", part(left), (_exponent(ast.literal_eval(right)), {_ANY}))
         case ast.BinOp(left, operator, right):
-            operands = (_compile(left, argument), _compile(right, argument))
-            return _step(_OPERATORS[type(operator)], *operands)
+            return _step(_OPERATORS[type(operator)], part(left), part(right))
         case ast.Call(ast.Name(name), [inner]) if f"{name}(a)" in spellings.SPELLINGS:
             return _row(name, ast.unparse(inner))
         case ast.Call(ast.Name(name), arguments):
-            return _step(name, *(_compile(each, argument) for each in arguments))
+            return _step(name, *map(part, arguments))
         case ast.Name("a") if argument is not None:
             return _compile(_parse(argument), None)
         case ast.Name(name):
@@ -150,8 +154,10 @@ def _exponent(wanted: float) -> _Pattern:
     return pattern
 
 
-def _step(head: str, first: _Pattern, *others: _Pattern) -> _Pattern:
+def _step(head: str, *parts: _Part) -> _Pattern:
     commutes = head in _COMMUTATIVE
+    first, *others = (pattern for pattern, _ in parts)
+    demands = [(index, heads) for index, (_, heads) in enumerate(parts) if _ANY not in heads]
 
     def pattern(term: Term) -> Sequence[Match]:
         steps: tuple[Term, ...] = (term,)
@@ -161,12 +167,19 @@ def _step(head: str, first: _Pattern, *others: _Pattern) -> _Pattern:
         if term.head != head:
             return ()
         found = []
-        for operands in (term.operands, term.operands[::-1]) if commutes else (term.operands,):
-            partial = first(operands[0])
-            for other, operand in zip(others, operands[1:], strict=True):
-                if partial:
-                    partial = [left.join(right) for right in other(operand) for left in partial]
-            found += [Match(each[0] + steps, *each[1:]) for each in partial]
+        given = term.operands
+        for operands in (given, given[::-1]) if commutes else (given,):
+            # Much cheaper than matching the first operand, only to fail at the second.
+            for index, heads in demands:
+                if operands[index].head_behind_copies() not in heads:
+                    break
+            else:
+                partial = first(operands[0])
+                for index, other in enumerate(others, 1):
+                    if partial:
+                        rights = other(operands[index])
+                        partial = [left.join(right) for right in rights for left in partial]
+                found += [Match(each[0] + steps, *each[1:]) for each in partial]
         return found
 
     return pattern

@@ -26,12 +26,14 @@ SHAPES = ("shape", "shape64")
 
 _FLOAT_BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 _COUNT_TYPES = ("int32", "int64", "float32", "float64")
+_CAPACITY = 256
 
 
 def is_float(dtype: str) -> bool:
     return dtype in _FLOAT_BITS
 
 
+@functools.cache
 def holds(wide: str, narrow: str) -> bool:
     """Whether one float type has every value of another."""
     if not (is_float(wide) and is_float(narrow)):
@@ -103,6 +105,13 @@ class Terms:
             term.op, term.value = op, value
             self._known[identity] = term
         return term
+
+    def trim(self) -> None:
+        """Between two norms. Old terms are seldom met again, and slow down all that follows."""
+        if len(self._known) > _CAPACITY:
+            for term in self._known.values():
+                term.matches.clear()  # which refer to it
+            self._known.clear()
 
     def _read(self, op: _pir.Operation, value: _pir.Value) -> Term | None:
         kind = _pir.kind(op)
