@@ -44,6 +44,11 @@ def test_recompute_on_partitioned_programs(tmp_path):
     assert_passed(*run_on_ranks(2, tmp_path, "recomputed_plans.py"))
 
 
+@pytest.mark.slow
+def test_the_passes_and_the_partitioner_in_any_order(tmp_path):
+    assert_passed(*run_on_ranks(2, tmp_path, "orders.py"))
+
+
 @cpu_only("on a GPU, a killed peer looks like a late one")
 def test_killed_rank_fails_its_peer_and_the_last_checkpoint_resumes_on_one(tmp_path):
     status, logs = run_on_ranks(2, tmp_path, "killed.py")
@@ -66,10 +71,12 @@ def test_demo_learns_a_text_with_fewer_gpus_than_ranks(tmp_path):
         "--text",
         str(tmp_path / "text"),
         "--steps",
-        "120",
+        "80",
     ]
     status, output = run_job(demo, CUDA_VISIBLE_DEVICES="0")
     assert status == 0, output
     first, last = map(float, re.search(r"fell from ([\d.]+) to (\d+\.\d+)", output).groups())
     assert last < first / 10
+    assert "5 norms are fused and 2 layers recomputed" in output
+    assert "dp=2, mp=1: 3 collectives" in output
     assert "lazy dog. the quick brown" in output

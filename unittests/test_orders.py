@@ -1,0 +1,93 @@
+"""The passes, the partitioner and the optimizer in any order: the plain numbers, or an error."""
+
+import numpy as np
+import paddle
+import pytest
+from support.orders import ADAM, LAMB, MESH, WORKING, Script, assert_plain_losses
+from support.partitioned import executor, gpt, gpt_batch, new_program
+
+import paddle_ext
+from paddle_ext import passes, sharding
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "order", "warning"),
+    [*WORKING[:3], *(pytest.param(*row, marks=pytest.mark.slow) for row in WORKING[3:])],
+)
+def test_the_plain_programs_losses(optimizer, order, warning):
+    assert_plain_losses(optimizer, order, warning)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "order", "advice"),
+    [
+        (LAMB, "minimize fuse", "before minimize"),
+        (LAMB, "partition_to_train fuse_plan", "before .* partition"),
+        (LAMB, "recompute", r"after optimizer\.minimize"),
+        (LAMB, "partition_to_train recompute", r"plan\.program"),
+        (LAMB, "partition recompute_plan", "optimizer="),
+        (LAMB, "partition_to_train recompute_the_plan_itself", r"takes plan\.program"),
+        (LAMB, "partition_to_train recompute_plan recompute_plan", "already rewritten"),
+        (LAMB, "backward recompute partition", "must come after partition"),
+        (LAMB, "minimize partition", "Do not call minimize"),
+        (ADAM, "backward partition_to_train", "Do not call minimize or append_backward"),
+        (LAMB, "partition minimize run", "pass optimizer= to partition"),
+        (ADAM, "partition run minimize run", "pass optimizer= to partition"),
+        (LAMB, "minimize minimize", "one for each call"),
+        (LAMB, "partition_to_train minimize", "one for each call"),
+        (ADAM, "partition_to_train minimize", "one for each call"),
+        (LAMB, "partition_to_train partition_to_train", "one for each call"),
+        (ADAM, "partition_to_train partition_to_train", "one for each call"),
+    ],
+)
+def test_the_last_line_is_refused_and_changes_nothing(optimizer, order, advice):
+    *lines, last = order.split()
+    with new_program() as programs:
+        script = Script(programs, optimizer)._play(lines)
+        before = script._texts()
+        with pytest.raises((ValueError, RuntimeError, TypeError), match=advice):
+            script._play([last])
+        assert script._texts() == before
+
+
+def test_a_fetched_value_inside_a_norm_outlives_fuse_norms_on_the_plan():
+    with new_program() as (main, _):
+        x = paddle.static.data("x", [1, 2])
+        square = x.square().mean(-1, keepdim=True)
+        plan = sharding.partition(main, MESH, [x * square.rsqrt(), square])
+        assert not passes.fuse_norms(plan.program).fused
+        assert plan.run(executor(), {"x": [[3, 1]]})[1] == 5
+
+
+class Marked(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.model = gpt["GPT"](11, 6, 8, 2, 1)
+        self.model.blocks[0].mlp.register_forward_post_hook(
+            lambda _, inputs, output: sharding.constrain(output, ("dp", None, None))
+        )
+
+    def forward(self, tokens):
+        gpt["mark_for_tensor_parallelism"](self.model)
+        return self.model(sharding.constrain(tokens, ("dp", None))).square().mean()
+
+
+@pytest.mark.slow
+def test_to_static_runs_both_passes_on_a_model_with_marks(tmp_path):
+    model, tokens = Marked(), paddle.to_tensor(gpt_batch(0)["tokens"])
+
+    def loss_and_gradients():
+        model.clear_gradients()
+        (loss := model(tokens)).backward()
+        return np.concatenate(
+            [[loss.item()], *(p.grad.numpy().ravel() for p in model.parameters())]
+        )
+
+    expected = loss_and_gradients()
+    paddle_ext.to_static(model)
+    np.testing.assert_allclose(loss_and_gradients(), expected, atol=1e-5)
+    reports = model.forward.reports[-1]
+    assert str(reports).startswith("fuse_norms: 3 fused, 0 skipped")
+    assert reports.recompute.layers[0].recomputed
+    paddle.jit.save(model, str(tmp_path / "model"))
+    assert paddle.jit.load(str(tmp_path / "model"))(tokens).item() == pytest.approx(expected[0])
