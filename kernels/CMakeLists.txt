@@ -11,6 +11,7 @@ add_library(paddle_ext_kernels STATIC
   comm/host/segment.cc
   comm/host/shared_exchange.cc
   comm/router.cc
+  cpu/arena.cc
   cpu/convert.cc
   cpu/lamb_backend.cc
   cpu/machine.cc

@@ -2,6 +2,7 @@
 // checks their parameters; their return types are as in Paddle's source.
 #pragma once
 
+#include <cstdint>
 #include <exception>
 #include <string>
 #include <vector>
@@ -27,6 +28,10 @@ phi::DenseTensor Trans2Contiguous(const phi::DenseTensor& tensor);
 
 namespace framework {
 void RegisterOperatorWithMetaInfo(const std::vector<OpMetaInfo>& infos, void* library);
+}
+
+namespace memory {
+void HostMemoryStatUpdate(const std::string& statistic, int device, int64_t increment);
 }
 
 // These cross into Python without pybind11's type registry, so they need no matching ABI tag.

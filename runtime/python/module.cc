@@ -7,6 +7,7 @@
 
 #include "runtime/abi_check.h"
 #include "runtime/guard.h"
+#include "runtime/host_allocator.h"
 #include "runtime/library.h"
 #include "runtime/meta.h"
 #include "runtime/paddle_symbols.h"
@@ -91,6 +92,9 @@ PYBIND11_MODULE(_native, module) {
   py::class_<GradientsOf>(module, "GradientsOf", py::module_local()).def(py::init<py::object>());
   BindDevices(&module);
   module.def("load_library", LoadOps);
+#ifndef PADDLE_EXT_PADDLE2
+  module.def("use_host_arena", UseHostArena);
+#endif
 }
 
 }  // namespace paddle_ext::python

@@ -12,7 +12,7 @@ from paddle.jit.dy2static import program_translator as stock
 
 from paddle_ext import _pir
 
-from . import norms
+from . import _host_memory, norms
 from .recompute import traced as recomputing
 
 # Paddle hands its keyword arguments on to each copy of a function, and to each trace.
@@ -106,6 +106,7 @@ class _ProgramCache(stock.ProgramCache):  # type: ignore[misc]
     def _build_once(self, cache_key: Any) -> tuple[Any, Any]:
         if not paddle.base.framework.use_pir_api():
             raise RuntimeError("paddle_ext.to_static needs PIR, but FLAGS_enable_pir_api is off")
+        _host_memory.keep_compact()
         options, reports = cache_key.kwargs[_OPTIONS], Reports()
         with recomputing.watching(options.recompute, cache_key.class_instance) as mark_boundaries:
             traced, runner = super()._build_once(cache_key)

@@ -10,6 +10,7 @@ import paddle
 
 from paddle_ext import _ext_ops, _pir
 
+from .. import _host_memory
 from . import replay, schedule
 from .graph import Graph, Node, Tensor
 from .plan import Plan, Step
@@ -22,6 +23,7 @@ def apply(graph: Graph, plans: Iterable[Plan]) -> None:
     steps = sorted((step for plan in plans for step in plan.steps), key=lambda step: step.before)
     if not steps:
         return
+    _host_memory.keep_compact()
     with _pir.inserting_before(graph.nodes[steps[0].before].op):
         for position, group in itertools.groupby(steps, key=lambda step: step.before):
             paddle.pir.set_insertion_point(graph.nodes[position].op)
