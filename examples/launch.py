@@ -32,14 +32,21 @@ def command(ranks: int, logs: Path, script: Sequence[str], *, on_gpus: bool = Fa
     ]
 
 
+def worker_environment() -> dict[str, str]:
+    defaults = {"GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore::UserWarning"}
+    if {"AuthenticAMD", "avx2", "fma"} <= set(Path("/proc/cpuinfo").read_text().split()):
+        # Otherwise Paddle's MKL multiplies matrices there with SSE2, at a third of the speed.
+        defaults["MKL_DEBUG_CPU_TYPE"] = "5"
+    return {**defaults, **os.environ, **ENVIRONMENT}
+
+
 def start_workers(ranks: int, *options: str) -> int:
     """Runs this script again on each rank, with `options` after its own."""
     # The launcher relays a worker's output line by line, so a live bar goes around it.
     terminal = ["--terminal", os.ttyname(sys.stderr.fileno())] if sys.stderr.isatty() else []
     with tempfile.TemporaryDirectory() as logs:
         launcher = command(ranks, Path(logs), [*sys.argv, *options, *terminal])
-        quiet = {"GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore::UserWarning"}
-        with subprocess.Popen(launcher, env={**quiet, **os.environ, **ENVIRONMENT}) as job:
+        with subprocess.Popen(launcher, env=worker_environment()) as job:
             try:
                 return job.wait()
             except KeyboardInterrupt:

@@ -54,8 +54,9 @@ def _add_releases(events: Iterable[schedule.Event]) -> None:
 
 
 def _op_of(event: schedule.Event) -> _pir.Operation:
-    source = event.source
-    return source.op if isinstance(source, Node) else source.results[0].value.get_defining_op()
+    if isinstance(event.source, Node):
+        return event.source.op
+    return cast(_pir.Value, event.source.results[0].value).get_defining_op()
 
 
 def _keep_in_order(op: _pir.Operation) -> None:
