@@ -40,7 +40,10 @@ lint: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-finetune
 format: $(VENV)/.has-lint
 	"$(BIN)/python" tools/lint.py --fix
 
-bench: build
+# PyTorch and Open MPI join in if they are installed.
+bench: build $(VENV)/.has-finetune
+	rm -rf build/bench
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/training_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/lamb_step.py
 	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/lamb_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/norms.py
@@ -54,6 +57,7 @@ bench: build
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/recompute.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/partition.py
 	"$(BIN)/python" benchmarks/package_build.py
+	"$(BIN)/python" benchmarks/headline.py
 
 clean:
 	rm -rf build $(VENV)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import paddle
-from common import median_ms, print_table
+from common import ROOT, median_ms, print_table
 
 from paddle_ext_codegen.builder import ensure_built, find_paddle
 from paddle_ext_codegen.builder.cmake import run_cmake
 
-ROOT = Path(__file__).resolve().parents[1]
 CALLS = 1000  # so that milliseconds for all are microseconds for one
 
 

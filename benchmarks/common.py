@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import shlex
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,7 +19,14 @@ import paddle
 
 from paddle_ext_codegen.builder.environment import find_compiler
 
+ROOT = Path(__file__).resolve().parents[1]
 Shape = tuple[int, ...]
+
+
+def example(name: str) -> Any:
+    """A module of `examples`."""
+    sys.path.append(str(ROOT / "examples"))
+    return importlib.import_module(name)
 
 
 def bert_base() -> list[Shape]:

@@ -10,11 +10,14 @@ from typing import Any
 
 import paddle
 from common import Shape, bert_base, compile_library, many_small, median_ms, parameters, print_table
+from results import Result
 
 import paddle_ext
 
 THREADS = int(os.environ["OMP_NUM_THREADS"])  # importing Paddle sets it to 1 if it is unset
 OURS = "paddle_ext, clip and non-finite check on"
+STOCK, PEER = "paddle.optimizer.Lamb, clip on", "torch.optim.AdamW(fused=True)"
+FLOOR = "one pass: read 4 arrays, write 3"
 Step = Callable[[], object]
 
 
@@ -58,19 +61,29 @@ def compare(title: str, shapes: Sequence[Shape]) -> None:
     optimizer = ours(shapes)
     contenders = {
         OURS: optimizer.step,
-        "one pass: read 4 arrays, write 3": floor(optimizer),
+        FLOOR: floor(optimizer),
         "paddle_ext, float16": ours(shapes, "float16").step,
         "paddle_ext, bfloat16": ours(shapes, "bfloat16").step,
         "paddle.optimizer.Lamb": stock(shapes),
-        "paddle.optimizer.Lamb, clip on": stock(shapes, paddle.nn.ClipGradByGlobalNorm(1.0)),
+        STOCK: stock(shapes, paddle.nn.ClipGradByGlobalNorm(1.0)),
     }
     if importlib.util.find_spec("torch"):
-        contenders["torch.optim.AdamW(fused=True)"] = fused_adamw(shapes)
+        contenders[PEER] = fused_adamw(shapes)
     times = median_ms(contenders)
     rows = ([name, f"{ms:.2f}", f"{ms / times[OURS]:.2f}x"] for name, ms in times.items())
     print_table(f"{title}, {THREADS} thread(s)", ["step", "ms", "time / ours"], rows)
+    if THREADS == 1:
+        Result(
+            f"Optimizer step of {title}",
+            "ms",
+            times[OURS],
+            times[STOCK],
+            times[FLOOR],
+            times.get(PEER),
+            "PyTorch AdamW",
+        ).record()
 
 
 if __name__ == "__main__":
-    compare("BERT-base shapes (110 M parameters, 199 tensors)", bert_base())
-    compare("1,000 tensors (64x64 and 64)", many_small(1000))
+    compare("BERT-base", bert_base())
+    compare("1,000 tensors", many_small(1000))

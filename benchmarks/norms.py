@@ -8,20 +8,21 @@ import importlib.util
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
-from common import compile_library, median_ms, print_table
+from common import ROOT, compile_library, median_ms, print_table
+from results import Result
 
 import paddle_ext
 from paddle_ext_codegen.builder import ensure_built
 
-ROOT = Path(__file__).resolve().parents[1]
 THREADS = int(os.environ["OMP_NUM_THREADS"])  # which importing Paddle sets
 WIDTHS = (64, 1024, 8192)
 SIZE = 4096 * 1024
+OURS, STOCK, PEER = "paddle_ext.layer_norm", "Paddle's layer_norm", "PyTorch's layer_norm"
+FLOOR = "Memory floor"
 Contenders = dict[str, Callable[[], object]]
 
 
@@ -46,10 +47,10 @@ def through_paddle(width: int) -> Contenders:
         return paddle.nn.functional.layer_norm(x, width, scale, bias)
 
     return {
-        "paddle_ext.layer_norm": train(paddle_ext.layer_norm, x, scale, bias),
+        OURS: train(paddle_ext.layer_norm, x, scale, bias),
         "paddle_ext.rms_norm": train(paddle_ext.rms_norm, x, scale),
         "relu": train(paddle.nn.functional.relu, x),
-        "Paddle's layer_norm": train(stock, x, scale, bias),
+        STOCK: train(stock, x, scale, bias),
         "RMSNorm spelled out": train(spelled_out, x, scale),
     }
 
@@ -65,7 +66,7 @@ def torch_kernels(width: int) -> Contenders:
         arguments = (out_grad, x, [width], *statistics, scale, bias, [True] * 3)
         return out, torch.ops.aten.native_layer_norm_backward(*arguments)
 
-    return {"PyTorch's layer_norm": layer_norm}
+    return {PEER: layer_norm}
 
 
 def on_existing_buffers(loops: Any, width: int) -> Contenders:
@@ -78,9 +79,9 @@ def on_existing_buffers(loops: Any, width: int) -> Contenders:
         )
 
     return {
-        "paddle_ext.layer_norm": partial(call, loops.ours, 5, SIZE, width, True),
+        OURS: partial(call, loops.ours, 5, SIZE, width, True),
         "paddle_ext.rms_norm": partial(call, loops.ours, 5, SIZE, width, False),
-        "Memory floor": partial(call, loops.traffic, 4, SIZE, THREADS),
+        FLOOR: partial(call, loops.traffic, 4, SIZE, THREADS),
         **(torch_kernels(width) if importlib.util.find_spec("torch") else {}),
     }
 
@@ -93,11 +94,15 @@ def keep_freed_memory() -> None:
     libc.mallopt(trim_threshold, 1 << 30)
 
 
-def compare(title: str, contenders_at: Callable[[int], Contenders], rounds: int) -> None:
+def compare(
+    title: str, contenders_at: Callable[[int], Contenders], rounds: int
+) -> dict[str, float]:
+    """Returns the middle column."""
     times = [median_ms(contenders_at(width), rounds, seconds=0.1) for width in WIDTHS]
     rows = ([name, *(f"{column[name]:.2f}" for column in times)] for name in times[0])
     header = ["ms", *(f"{SIZE // width} x {width}" for width in WIDTHS)]
     print_table(f"{title}, {THREADS} thread(s)", header, rows)
+    return times[1]
 
 
 def main() -> None:
@@ -106,13 +111,19 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="only on existing buffers")
     arguments = parser.parse_args()
     if not arguments.kernels:
-        compare("Through Paddle", through_paddle, arguments.rounds)
+        ms = compare("Through Paddle", through_paddle, arguments.rounds)
+        if THREADS == 1:
+            Result("Layer norm through Paddle", "ms", ms[OURS], ms[STOCK], ms["relu"]).record()
     if importlib.util.find_spec("torch"):
         importlib.import_module("torch")  # or it would bind to Paddle's symbols, made global below
     runtime = str(ensure_built() / "libpaddle_ext_runtime.so")
     loops = compile_library("norm_loops.cc", "-fopenmp", f"-I{ROOT}", runtime)
     keep_freed_memory()
-    compare("On existing buffers", partial(on_existing_buffers, loops), arguments.rounds)
+    ms = compare("On existing buffers", partial(on_existing_buffers, loops), arguments.rounds)
+    if THREADS == 1:
+        Result(
+            "Layer norm's kernels", "ms", ms[OURS], None, ms[FLOOR], ms.get(PEER), "PyTorch"
+        ).record()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import runpy
 import shutil
 import statistics
 import subprocess
@@ -11,44 +10,44 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import paddle
 import paddle.distributed as dist
+from common import example
 
 from paddle_ext import collectives
 
-ROOT = Path(__file__).resolve().parents[1]
 Repeat = Callable[[int], object]  # runs something that many times
 
-_launch = runpy.run_path(str(ROOT / "examples" / "launch.py"))
+_launch = example("launch")
 _LONGEST_RUN_S = 900
 
 
 def join(ranks: int, *, under_mpi: bool = False) -> None:
     """Returns in each rank. The process that started them exits."""
-    if _launch["is_worker"]():
-        dist.init_parallel_env()
-        return
+    if not _launch.is_worker():
+        sys.exit(launch(ranks, sys.argv, under_mpi=under_mpi))
+    dist.init_parallel_env()
+
+
+def launch(ranks: int, script: list[str], *, under_mpi: bool = False) -> int:
     with tempfile.TemporaryDirectory() as logs:
-        launcher = _launch["command"](ranks, logs, sys.argv)
-        command = _mpirun(ranks) if under_mpi and has_mpi() else launcher
-        environment = {**os.environ, **_launch["ENVIRONMENT"], "GLOG_minloglevel": "2"}
-        job = subprocess.run(command, env=environment, timeout=_LONGEST_RUN_S, check=False)
-    sys.exit(job.returncode)
+        use_mpi = under_mpi and has_mpi()
+        command = _mpirun(ranks, script) if use_mpi else _launch.command(ranks, logs, script)
+        return subprocess.call(command, env=_launch.worker_environment(), timeout=_LONGEST_RUN_S)
 
 
 def has_mpi() -> bool:
     return bool(shutil.which("ompi_info") and shutil.which("mpicxx"))
 
 
-def _mpirun(ranks: int) -> list[str]:
+def _mpirun(ranks: int, script: list[str]) -> list[str]:
     command = ["mpirun", "--oversubscribe", "--bind-to", "none"]
     command += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
     command += ["--allow-run-as-root"] * (os.geteuid() == 0)
-    for environment in _launch["rank_environments"](ranks):
+    for environment in _launch.rank_environments(ranks):
         settings = [f"{name}={value}" for name, value in environment.items()]
-        command += ["-n", "1", "env", *settings, sys.executable, *sys.argv, ":"]
+        command += ["-n", "1", "env", *settings, sys.executable, *script, ":"]
     return command[:-1]
 
 
@@ -66,16 +65,16 @@ def median_seconds(contenders: Mapping[str, Repeat], rounds: int = 15) -> dict[s
     for name, repeat in contenders.items():
         repeat(1)
         counts[name] = 1
-        while counts[name] * _time(repeat, counts[name]) < 0.02:
+        while counts[name] * seconds_each(repeat, counts[name]) < 0.02:
             counts[name] *= 2
     times = [
-        {name: _time(repeat, counts[name]) for name, repeat in contenders.items()}
+        {name: seconds_each(repeat, counts[name]) for name, repeat in contenders.items()}
         for _ in range(rounds)
     ]
     return {name: statistics.median(sample[name] for sample in times) for name in contenders}
 
 
-def _time(repeat: Repeat, count: int) -> float:
+def seconds_each(repeat: Repeat, count: int) -> float:
     _slowest(0)
     start = time.perf_counter()
     repeat(count)

@@ -15,6 +15,7 @@ from common import print_table
 from paddle import nn
 from paddle.base import core
 from paddle.distributed.fleet.utils import recompute as fleet_recompute
+from results import Result
 
 import paddle_ext
 from paddle_ext import passes
@@ -135,6 +136,17 @@ def compare(dropout: float, rounds: int) -> None:
         predicted = f"{size / MIB:.1f}" if (size := contenders[name].predicted) else ""
         rows.append([name, f"{peak:.1f}", predicted, f"{wall:.0f}", f"{cpu:.0f}"])
     print_table(f"Dropout {dropout}", ["Step", "Peak MiB", "Predicted", "ms", "CPU ms"], rows)
+    if dropout:
+        mib = {name: float(each[0]) for name, each in medians.items()}
+        Result(
+            "Activations of 12 layers",
+            "MiB",
+            mib["program, every layer"],
+            mib["program"],
+            mib["program, forward only"],
+            mib["eager, fleet.recompute"],
+            "fleet.recompute",
+        ).record()
     print()
     for ours, stock in (
         ("program, every layer", "program"),
