@@ -43,11 +43,11 @@ def test_the_plain_programs_losses(optimizer, order, warning):
 def test_the_last_line_is_refused_and_changes_nothing(optimizer, order, advice):
     *lines, last = order.split()
     with new_program() as programs:
-        script = Script(programs, optimizer)._play(lines)
-        before = script._texts()
+        script = Script(programs, optimizer).play(lines)
+        before = script.texts()
         with pytest.raises((ValueError, RuntimeError, TypeError), match=advice):
-            script._play([last])
-        assert script._texts() == before
+            script.play([last])
+        assert script.texts() == before
 
 
 def test_a_fetched_value_inside_a_norm_outlives_fuse_norms_on_the_plan():

@@ -15,7 +15,7 @@ MESH = mesh_of(mp=paddle.distributed.get_world_size())
 
 
 class Script:
-    """Each public method is a line that a user might write."""
+    """Each method up to `run` is a line that a user might write."""
 
     def __init__(self, programs, optimizer):
         self.main, self.startup = programs
@@ -77,15 +77,15 @@ class Script:
             self.losses += self.executor.run(self.main, feed, [self.loss])
         self.optimizer._learning_rate.step()
 
-    def _play(self, lines):
+    def play(self, lines):
         for line in lines:
             getattr(self, line)()
         return self
 
-    def _three_losses(self):
-        return self._play(["run"] * (3 - len(self.losses))).losses
+    def three_losses(self):
+        return self.play(["run"] * (3 - len(self.losses))).losses
 
-    def _texts(self):
+    def texts(self):
         return str(self.main), str(self.startup), self.plan and str(self.plan.program)
 
 
@@ -95,7 +95,7 @@ LAMB, ADAM = paddle_ext.DistributedFusedLamb, paddle.optimizer.Adam
 @functools.cache
 def plain(optimizer, trains):
     with new_program() as programs:
-        return Script(programs, optimizer)._play(["minimize"] * trains)._three_losses()
+        return Script(programs, optimizer).play(["minimize"] * trains).three_losses()
 
 
 # With the warning that the last line gives.
@@ -124,9 +124,9 @@ def assert_plain_losses(optimizer, order, warning):
     lines = order.split()
     with new_program() as programs, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*does not change the plan")
-        script = Script(programs, optimizer)._play(lines[:-1])
+        script = Script(programs, optimizer).play(lines[:-1])
         with pytest.warns(match=warning) if warning else warnings.catch_warnings():
-            script._play(lines[-1:])
-        losses = script._three_losses()
+            script.play(lines[-1:])
+        losses = script.three_losses()
     trains = not {"minimize", "apply", "partition_to_train"}.isdisjoint(lines)
     np.testing.assert_allclose(losses, plain(optimizer, trains), rtol=1e-5)

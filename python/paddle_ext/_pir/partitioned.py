@@ -29,6 +29,10 @@ def note_origin(rank_program: Program, origin: Origin) -> None:
     setattr(rank_program, _ORIGIN, origin)
 
 
+def is_of_a_rank(program: Program) -> bool:
+    return hasattr(program, _ORIGIN)
+
+
 def warn_if_partitioned(program: Program, caller: str, advice: str) -> None:
     """No error, as the program may yet be run by itself or partitioned again."""
     if hasattr(program, _COPIED):

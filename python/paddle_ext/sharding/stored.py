@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ import xxhash
 
 from paddle_ext import _host, _pir
 from paddle_ext._host import Array
+from paddle_ext._pir.partitioned import is_of_a_rank
 
 from .graph import Tensor
 from .job import Job
@@ -46,10 +48,11 @@ class Stored:
                 dense.set(piece, executor.place)
         scope = paddle.static.global_scope().raw_address()
         _cuts.update(((scope, name), cut) for name, cut in self._cuts.items())
+        if any(map(any, self._state.values())):
+            _guard_executor()
 
     def _create_whole(self, executor: Any, startup: _pir.Program) -> list[str]:
-        ops = [op for op in startup.global_block().ops if op.name() in _NAMING_OPS]
-        created = {op.str_attr(_NAMING_OPS[op.name()]) for op in ops}
+        created = _created_by(startup)
         if names := created.intersection(tensor.name for tensor in self._state):
             for variable in filter(None, map(_variable, names)):
                 variable.get_tensor()._clear()  # it may be a view of an optimizer's flat buffer
@@ -96,6 +99,44 @@ class Stored:
         with _host.editing():
             for name, piece in pieces.items():
                 _host.view(name)[...] = piece
+
+
+def _created_by(program: _pir.Program) -> set[str]:
+    ops = [op for op in program.global_block().ops if op.name() in _NAMING_OPS]
+    return {op.str_attr(_NAMING_OPS[op.name()]) for op in ops}
+
+
+@functools.cache
+def _guard_executor() -> None:
+    """Paddle would run the user's own program on this rank's pieces, and often not notice."""
+    stock = paddle.base.executor.Executor._run_pir_impl
+
+    @functools.wraps(stock)
+    def run(self: Any, program: Any, *args: Any, **options: Any) -> Any:
+        target = paddle.pir.core.default_main_program() if program is None else program
+        if isinstance(target, paddle.pir.Program) and not is_of_a_rank(target):
+            _require_whole(target, options.get("scope") or paddle.static.global_scope())
+        return stock(self, program, *args, **options)
+
+    paddle.base.executor.Executor._run_pir_impl = run
+
+
+def _require_whole(program: _pir.Program, scope: Any) -> None:
+    address, created = scope.raw_address(), _created_by(program)
+    for op in program.global_block().ops:
+        if op.name() != "builtin.parameter":
+            continue
+        name = op.str_attr("parameter_name")
+        mesh, _ = _cuts.get((address, name), (None, ()))
+        if mesh is None or name in created or (variable := scope.find_var(name)) is None:
+            continue
+        held, wanted = list(variable.get_tensor().shape()), list(op.result(0).shape)
+        if held != wanted:
+            raise RuntimeError(
+                f"this program needs all of '{name}', {wanted}, but since plan.initialize the "
+                f"scope holds only this rank's piece, {held}. Use plan.run, with a second plan "
+                "for other results, or run the startup program to start afresh"
+            )
 
 
 def _variable(name: str) -> Any:
