@@ -12,7 +12,7 @@ from paddle_ext import passes, sharding
 
 @pytest.mark.parametrize(
     ("optimizer", "order", "warning"),
-    [*WORKING[:3], *(pytest.param(*row, marks=pytest.mark.slow) for row in WORKING[3:])],
+    [*WORKING[:2], *(pytest.param(*row, marks=pytest.mark.slow) for row in WORKING[2:])],
 )
 def test_the_plain_programs_losses(optimizer, order, warning):
     assert_plain_losses(optimizer, order, warning)
