@@ -70,7 +70,7 @@ def test_a_host_sends_what_one_rank_would(collective, copies):
         meet()
         return received() - before
 
-    x = paddle.ones([(1 << 23) // copies])
+    x = paddle.ones([(1 << 22) // copies])
     # Rank by rank it is three times as much. Other programs may use loopback too.
     assert any(traffic() < 1.5 * copies * x.size * 4 for _ in range(5))
 

@@ -45,26 +45,32 @@ def test_the_first_ranks_weights_reach_all():
     assert_identical(weight.numpy(), values)
 
 
-def gather_until_rank_5_gets(number, group):
+def gather_until(victim, number, group=None):
     x = paddle.ones([1 << 21])
-    if RANK == 5:
+    if victim == RANK:
         threading.Timer(0.5, os.kill, (os.getpid(), number)).start()
     while True:
         collectives.all_gather(x, group=group)
 
 
 def test_a_stall_in_the_middle_of_a_gather_ends_it_on_every_host():
-    group = fresh_group()
-    last = collectives.all_gather(paddle.to_tensor([os.getpid()]), group=group)[5].item()
-    with timeout(3), pytest.raises(RuntimeError, match="timed out after 3 s") as caught:
-        gather_until_rank_5_gets(signal.SIGSTOP, group)
-    if RANK == 0:
-        os.kill(last, signal.SIGCONT)
-    meet()
-    if "waiting for rank 0" in str(caught.value):  # which is healthy
-        assert "may itself be waiting for another host" in str(caught.value)
+    if collectives.route(paddle.ones([1]), group=fresh_group()).name != "hierarchical":
+        pytest.skip("there is no shared memory left for another group")
+    stalled = collectives.all_gather(paddle.to_tensor([os.getpid()]))[1].item()
+
+    def rank_5_blames_another_host():
+        meet(group := fresh_group())
+        with timeout(2 if RANK == 5 else 3), pytest.raises(RuntimeError, match="timed out") as end:
+            gather_until(1, signal.SIGSTOP, group)
+        if RANK == 0:
+            os.kill(stalled, signal.SIGCONT)
+        blames = "may itself be waiting for another host" in str(end.value)
+        return collectives.all_gather(paddle.to_tensor([int(blames)]))[5].item()
+
+    # The signal may also land between two calls, where rank 5 waits for rank 1 itself.
+    assert any(rank_5_blames_another_host() for _ in range(8))
 
 
 def test_a_death_in_the_middle_of_a_gather_is_named_on_every_host():
     with pytest.raises(RuntimeError, match=r"rank 5 ha(s|ve) died"):
-        gather_until_rank_5_gets(signal.SIGKILL, None)
+        gather_until(5, signal.SIGKILL)
