@@ -103,11 +103,19 @@ void Register(const OpDef& op, phi::Backend backend, phi::DataType dtype, const 
   phi::KernelFactory::Instance().kernels()[op.type][key] = std::move(kernel);
 }
 
+// To find what AMP may cast, Paddle converts the dtype of every registered kernel, and Paddle 2
+// raises on these. No spec can ask for a kernel for them.
+bool IsKnownToOldIr(phi::DataType dtype) {
+  using Type = phi::DataType;
+  return dtype != Type::UINT16 && dtype != Type::UINT32 && dtype != Type::UINT64;
+}
+
 void RegisterAll(const OpDef& op, phi::Backend backend, const std::vector<KernelDef>& kernels) {
   if (kernels.empty()) return;
   const auto dispatch = [&op](phi::KernelContext* context) { InferAndDispatch(op, context); };
   if (!IsDirect(op)) {
     for (int dtype = 0; dtype < static_cast<int>(phi::DataType::NUM_DATA_TYPES); ++dtype) {
+      if (!IsKnownToOldIr(static_cast<phi::DataType>(dtype))) continue;
       Register(op, backend, static_cast<phi::DataType>(dtype), kernels.front(), dispatch);
     }
     return;
