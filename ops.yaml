@@ -581,6 +581,7 @@
 
     The CPU's executor frees on a thread of its own, which may be several ops late. It turns
     `release`, which does nothing, into `release_` if nothing reads or fetches `x` afterwards.
+    Under `FLAGS_check_nan_inf`, which reads both tensors, nothing is freed and `out` is `x`.
   args : (Tensor x)
   output : Tensor(out)
   infer_meta :

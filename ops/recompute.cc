@@ -1,5 +1,6 @@
 #include "generated/ops.h"
 #include "runtime/device.h"
+#include "runtime/paddle_symbols.h"
 #include "runtime/tensors.h"
 
 namespace ext_ops {
@@ -38,6 +39,11 @@ void ReplayDropoutKernel(const Context& dev_ctx, const DenseTensor& x, const Den
 
 template <typename T, typename Context>
 void ReleaseKernel(const Context& dev_ctx, const DenseTensor& x, DenseTensor* out) {
+  // This check reads `x` and `out` after the kernel, and raises if one has no memory.
+  if (paddle_flags::FLAGS_check_nan_inf) {
+    out->ShareDataWith(x);
+    return;
+  }
   // A GPU's executor frees promptly, and knows which streams must finish first.
   if (dev_ctx.GetPlace() != phi::CPUPlace() || out->Holder() != x.Holder()) return;
   paddle_ext::Mutable(&x)->clear();

@@ -47,5 +47,6 @@ void ThrowExceptionToPython(std::exception_ptr error);
 }  // namespace paddle
 
 namespace paddle_flags {
+extern bool FLAGS_check_nan_inf;
 extern bool FLAGS_new_executor_sequential_run;
-}
+}  // namespace paddle_flags

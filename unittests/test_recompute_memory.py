@@ -126,6 +126,21 @@ def test_releases_spare_every_value_that_is_fetched(form, monkeypatch):
     assert results() == expected
 
 
+@pytest.mark.usefixtures("pir_mode")
+def test_releases_pass_paddles_check_for_nan_and_inf(monkeypatch, request):
+    monkeypatch.setattr(schedule, "_LARGE_BYTES", 1)
+    training = Training.of(lambda x: Stack(1)(x), (2, 5, WIDTH))
+    # A release of what is fetched does not run in place.
+    ops = [op for op in training.main.global_block().ops if op.name() == "pd_op.gelu_grad"]
+    training.fetches += [op.result(0) for op in ops]
+    expected = training.start().step(batch())
+    recompute_layers(training.main)
+    training.start()
+    request.addfinalizer(lambda: paddle.set_flags({"FLAGS_check_nan_inf": False}))
+    paddle.set_flags({"FLAGS_check_nan_inf": True})
+    assert training.step(batch()) == expected
+
+
 def test_releases_keep_the_gradients_of_a_traced_model(monkeypatch):
     monkeypatch.setattr(schedule, "_LARGE_BYTES", 1)
     results = []
