@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import runpy
 import time
-from pathlib import Path
 
 import numpy as np
 import paddle
-from common import print_table
+from common import example, print_table
 
 import paddle_ext
 from paddle_ext import sharding
 
-GPT = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "gpt.py"))
+gpt = example("gpt")
 MESH = paddle.distributed.ProcessMesh(np.arange(1024).reshape(128, 8), dim_names=["dp", "mp"])
 
 
@@ -24,8 +22,8 @@ def plan(layers: int) -> list[str]:
             sharding.constrain(paddle.static.data(name, [1024, 256], "int64"), ("dp", None))
             for name in ("tokens", "labels")
         )
-        model = GPT["GPT"](vocabulary=50257, context=256, width=12288, heads=96, layers=layers)
-        GPT["mark_for_tensor_parallelism"](model)
+        model = gpt.GPT(vocabulary=50257, context=256, width=12288, heads=96, layers=layers)
+        gpt.mark_for_tensor_parallelism(model)
         loss = paddle.nn.functional.cross_entropy(model(tokens), labels)
     start = time.perf_counter()
     made = sharding.partition(program, MESH, [loss], startup, paddle_ext.DistributedFusedLamb())

@@ -89,7 +89,7 @@ class Graph:
             forward_end, end = (gradients[0], gradients[-1] + 1) if gradients else (end, end)
         self.forward, self.backward = self.nodes[:forward_end], self.nodes[forward_end:end]
         step = (*self.forward, *self.backward)
-        self._writes = Writes([op for node in step for op in (node.op, *_nested(node.op))])
+        self._writes = Writes([op for node in step for op in (node.op, *_pir.nested(node.op))])
         # A loop's body may overwrite the values that it starts from.
         self._looped = {t for node in self.forward if node.kind == "while" for t in node.inputs}
 
@@ -118,7 +118,7 @@ class Graph:
             node.inputs += (tensors := self.opened(value))
             if node.kind != "builtin.combine" and not op.is_no_need_buffer(value):
                 node.reads += tensors
-        for value in (value for each in _nested(op) for value in _pir.inputs(each)):
+        for value in (value for each in _pir.nested(op) for value in _pir.inputs(each)):
             if self.find(value):
                 node.inputs += self.opened(value)
                 node.reads += self.opened(value)
@@ -154,7 +154,3 @@ def _is_releasable(shape: tuple[int, ...], dtype: str) -> bool:
     """Paddle runs an op in place only if no size is dynamic, or just the first of several."""
     fixed = -1 not in shape[1:] and shape != (-1,)
     return fixed and dtype in ("FLOAT16", "BFLOAT16", "FLOAT32", "FLOAT64", "UINT8")
-
-
-def _nested(op: _pir.Operation) -> list[_pir.Operation]:
-    return [each for block in op.blocks() for each in _pir.walk(block)] if op.num_regions() else []
