@@ -14,6 +14,7 @@ import gpt2
 import history
 import launch
 import numpy as np
+import origin
 import paddle
 import paddle.distributed as dist
 from numpy.typing import NDArray
@@ -24,8 +25,6 @@ from tokenizers import Tokenizer
 import paddle_ext
 from paddle_ext import collectives
 
-MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json"]
-
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
@@ -34,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("text", type=Path, help="a UTF-8 file")
     add("--model", default="distilbert/distilgpt2", help="a folder, or a name on Hugging Face")
-    add("--output", type=Path, default=Path("finetuned"), help="for the checkpoint and the plot")
+    add("--output", type=Path, default=Path("finetuned"), help="for the model, checkpoint and plot")
     add("--steps", type=int, default=200, help="in all, with those of earlier runs")
     add("--batch", type=int, default=4, help="sequences in a step, over all ranks")
     add("--context", type=int, default=128, help="tokens in a sequence")
@@ -59,6 +58,12 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"--context is at most {config.n_positions} for this model")
         gpt2.check_weights(args.model)
         args.tokens = tokenize(text, args.model / "tokenizer.json", config.vocab_size)
+        args.origin = origin.of(args.model, args.tokens)
+        if args.model.resolve() == (args.output / "model").resolve():
+            parser.error(f"the result would overwrite {args.model}. Give another --output")
+        args.resumes = not args.stock and (args.output / "checkpoint/manifest.json").exists()
+        if args.resumes:
+            origin.require_same(args.output, args.origin)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if len(args.tokens) <= args.context:
@@ -85,22 +90,23 @@ def find_model(name: str) -> Path:
         from huggingface_hub import snapshot_download
 
         try:
-            folder = Path(snapshot_download(name, allow_patterns=MODEL_FILES))
+            folder = Path(snapshot_download(name, allow_patterns=gpt2.FILES))
         except Exception as error:  # the hub's, its HTTP client's or the disk's
             raise ValueError(
                 f"--model {name} is no folder, and Hugging Face did not supply it: {error}"
             ) from None
-    if missing := [file for file in MODEL_FILES if not (folder / file).is_file()]:
-        raise ValueError(f"{name} has no {missing[0]}. A model needs {', '.join(MODEL_FILES)}")
+    if missing := [file for file in gpt2.FILES if not (folder / file).is_file()]:
+        raise ValueError(f"{name} has no {missing[0]}. A model needs {', '.join(gpt2.FILES)}")
     return folder
 
 
 def tokenize(text: str, file: Path, vocabulary: int) -> NDArray[np.int64]:
     try:
-        tokenizer = Tokenizer.from_file(str(file)).compile()
+        tokenizer = Tokenizer.from_file(str(file))
     except ValueError as error:
         raise ValueError(f"{file} is not a tokenizer: {error}") from None
-    tokens = np.array(tokenizer.encode(text).ids, np.int64)
+    tokenizer.truncation = tokenizer.padding = None  # which a trainer may have saved with it
+    tokens = np.array(tokenizer.compile().encode(text).ids, np.int64)
     if tokens.max(initial=0) >= vocabulary:
         raise ValueError(f"{file} gives the token {tokens.max()}, but the model has {vocabulary}")
     return tokens
@@ -152,14 +158,18 @@ def train(args: argparse.Namespace) -> None:
     run, optimizer = prepare(model, schedule, args.stock)
 
     checkpoint = args.output / "checkpoint"
-    if not args.stock and (checkpoint / "manifest.json").exists():
+    if args.resumes:
         optimizer.load(checkpoint, model)
-        schedule.T_max = args.steps
-    done = schedule.last_epoch
+    # Without a step's number, the schedule goes on from its last rate, and that ends at 0.
+    schedule.base_lr, schedule.T_max = args.rate, args.steps
+    schedule.step(done := schedule.last_epoch)
     logs = [args.output / "paddle_ext.csv", args.output / "stock.csv"]
     if is_first:
         history.restart(logs[args.stock], done)
-        print(f"Resuming after step {done}." if done else "Starting.", flush=True)
+        if not args.stock:
+            origin.record(args.output, args.origin)
+        finished = " That is all of --steps; raise it to train on." if done >= args.steps else ""
+        print(f"Resuming after step {done}.{finished}" if done else "Starting.", flush=True)
 
     was_signalled, stop = listen_for_stop(), False
     with progress_bar(args.steps, args.terminal, done) as bar:
@@ -169,8 +179,7 @@ def train(args: argparse.Namespace) -> None:
             loss.backward()
             optimizer.step()
             optimizer.clear_grad()
-            schedule.step()
-            done += 1
+            schedule.step(done := done + 1)
             # The ranks get a signal at different moments, but must stop after the same step.
             shared = paddle.to_tensor([loss.item(), float(was_signalled())])
             mean_loss, stop = collectives.all_reduce(shared, collectives.ReduceOp.AVG).tolist()
@@ -183,9 +192,11 @@ def train(args: argparse.Namespace) -> None:
             bar.update()
 
     if is_first:
+        if not args.stock:
+            gpt2.save(model, args.model, args.output / "model")
         history.plot([log for log in logs if log.exists()], args.output / "training.png")
-        again = " Run the same command to go on." if stop and not args.stock else ""
-        print(f"\nStep {done} of {args.steps}. See {args.output}/training.png.{again}", flush=True)
+        trained = "" if args.stock else f", and the model in {args.output}/model"
+        print(f"\nStep {done}. See {args.output}/training.png{trained}.", flush=True)
 
 
 if __name__ == "__main__":
@@ -193,4 +204,7 @@ if __name__ == "__main__":
     if launch.is_worker():
         train(arguments)
     else:
-        sys.exit(launch.start_workers(arguments.ranks, "--model", str(arguments.model)))
+        status = launch.start_workers(arguments.ranks, "--model", str(arguments.model))
+        if status == launch.INTERRUPTED and not arguments.stock:
+            print(f"\nStopped. See {arguments.output}, and run the same command to go on.")
+        sys.exit(status)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,15 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+# Other values describe models that have the same weights, but compute something else.
+_ASSUMED = {
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,9 @@ def read_config(folder: Path) -> Config:
         stated = dict(json.loads(file.read_text("utf-8")))
         if (stated.get("model_type"), stated.get("activation_function")) != ("gpt2", "gelu_new"):
             raise ValueError("it must have the model_type gpt2 and the activation gelu_new")
+        for key, value in _ASSUMED.items():
+            if stated.get(key, value) != value:
+                raise ValueError(f"{key} must be {json.dumps(value)}")
         return Config(**{f.name: stated[f.name] for f in fields(Config) if f.name in stated})
     except (TypeError, ValueError) as error:
         raise ValueError(f"{file} does not describe a GPT-2 model: {error}") from None
@@ -95,12 +108,16 @@ def check_weights(folder: Path) -> None:
         model = GPT2(read_config(folder))
     try:
         with safe_open(path, "numpy") as file:
-            shapes = {name: file.get_slice(key).get_shape() for name, key in _keys(file).items()}
+            parts = {name: file.get_slice(key) for name, key in _keys(file).items()}
+            shapes = {name: part.get_shape() for name, part in parts.items()}
+            dtypes = {name: part.get_dtype() for name, part in parts.items()}
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or only partly downloaded: {error}") from None
     for name, parameter in model.named_parameters():
         if shapes.get(name) != (wanted := list(parameter.shape)):
             raise ValueError(f"{path} has no {name} of shape {wanted}, which config.json implies")
+        if dtypes[name] not in ("F16", "F32", "F64"):
+            raise ValueError(f"{path} has {name} as {dtypes[name]}; convert it to F32 or F16")
 
 
 def load(folder: Path, dropout: float = 0.0) -> GPT2:
@@ -110,6 +127,16 @@ def load(folder: Path, dropout: float = 0.0) -> GPT2:
         for name, parameter in model.named_parameters():
             parameter.set_value(file.get_tensor(keys[name]).astype("float32"))
     return model
+
+
+def save(model: GPT2, source: Path, folder: Path) -> None:
+    """As a folder like `source`, which the model was loaded from."""
+    folder.mkdir(exist_ok=True)
+    for name in ("config.json", "tokenizer.json"):
+        shutil.copyfile(source / name, folder / name)
+    weights = {name: parameter.numpy() for name, parameter in model.named_parameters()}
+    save_file(weights, partial := folder / "model.partial", {"format": "pt"})
+    partial.replace(folder / "model.safetensors")
 
 
 def _keys(file: Any) -> dict[str, str]:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
+INTERRUPTED = 130  # the status after Ctrl-C, from when on the launcher relays no output
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "PADDLE_DISTRI_BACKEND": "gloo"}
 
 
@@ -51,7 +52,7 @@ def start_workers(ranks: int, *options: str) -> int:
                 return job.wait()
             except KeyboardInterrupt:
                 job.wait()  # it got the signal too, and stops the workers
-                return 130
+                return INTERRUPTED
 
 
 def rank_environments(ranks: int) -> list[dict[str, str]]:

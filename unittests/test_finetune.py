@@ -1,5 +1,6 @@
 """examples/finetune.py, run as a user would."""
 
+import json
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from support.finetune import SCRIPT, command, losses, tiny_job, wait_for_step
+from support.finetune import SCRIPT, WORDS, command, losses, tiny_job, wait_for_step
 from support.jobs import run_job
 
 pytestmark = pytest.mark.slow
@@ -22,12 +23,14 @@ def finetune(*arguments):
 
 def test_ctrl_c_saves_and_the_resumed_run_follows_stock_paddle(tmp_path):
     job = [*tiny_job(tmp_path)[0], "--output", tmp_path, "--steps", 300, "--rate", 0.002]
-    with subprocess.Popen(command(*job, "--save-every", 1000), start_new_session=True) as first:
+    settings = {"start_new_session": True, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command(*job, "--save-every", 1000), **settings) as first:
         try:
             wait_for_step(tmp_path, 5, first)
         finally:
             os.killpg(first.pid, signal.SIGINT)  # as a terminal does
-        assert first.wait(60) == 130
+        assert "run the same command to go on" in first.communicate(timeout=60)[0]
+        assert first.returncode == 130
     stopped = len(losses(tmp_path))
     assert stopped < 300
     assert f"Resuming after step {stopped}." in finetune(*job, "--ranks", 1)
@@ -36,6 +39,29 @@ def test_ctrl_c_saves_and_the_resumed_run_follows_stock_paddle(tmp_path):
     assert ours[-1] < 0.9 * ours[0]
     np.testing.assert_allclose(ours, stock, rtol=1e-3)
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_finished_run_trains_on_and_leaves_a_model(tmp_path):
+    job = [*tiny_job(tmp_path)[0], "--ranks", 1, "--output", tmp_path]
+    (tmp_path / "text").write_text(" ".join((WORDS * 2)[:17]))  # one sequence, for every batch
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    cut = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({**tokenizer, "truncation": cut}))
+    finetune(*job, "--steps", 2)
+    finetune(*job, "--steps", 1, "--model", tmp_path / "model", "--output", tmp_path / "next")
+    finetune(*job, "--steps", 5)
+    assert losses(tmp_path / "next") == [losses(tmp_path)[2]]
+    assert (np.diff(losses(tmp_path)) < 0).all()
+
+    def refusal(*options):
+        status, output = run_job(command(*job, *options))
+        assert status == 2
+        return output
+
+    assert "with another model" in refusal("--model", tmp_path / "next" / "model")
+    assert "would overwrite" in refusal("--model", tmp_path / "model")
+    (tmp_path / "text").write_text(" ".join(WORDS * 3))
+    assert "with another text" in refusal()
 
 
 def test_distilgpt2_knows_english_and_follows_stock_paddle(tmp_path):
@@ -72,6 +98,8 @@ def test_mistakes_are_named(tmp_path, options, message):
         ("config.json", lambda old: old[:9], "config.json does not describe a GPT-2"),
         ("config.json", lambda old: old.replace(b"n_head", b"heads"), "n_head"),
         ("config.json", lambda old: old.replace(b'r": 2', b'r": 3'), "has no h.2.ln_1.weight"),
+        ("config.json", lambda old: old[:-1] + b', "tie_word_embeddings": false}', "must be true"),
+        ("model.safetensors", lambda old: old.replace(b'"F32"', b'"I32"'), "convert it to F32"),
         ("model.safetensors", lambda old: old[:-9], "model.safetensors is damaged"),
         ("tokenizer.json", lambda _: b"{}", "tokenizer.json is not a tokenizer"),
         ("tokenizer.json", lambda old: old.replace(b'"dog": 8', b'"dog": 9'), "gives the token 9"),
