@@ -152,5 +152,6 @@ def test_damaged_build(machine, examine):
 def test_real_build_registers_every_op_of_the_spec(examine):
     ensure_built()
     level, text = examine()["Registered ops"]
-    declared = sorted(f"ext_{op.name}" for op in load_library([ROOT / "ops.yaml"]).ops)
+    library = load_library([ROOT / "ops.yaml"])
+    declared = sorted(f"ext_{op.name}" for op in (*library.ops, *library.in_place_forms))
     assert (level, text.rpartition(": ")[2].split(", ")) == ("ok", declared)
