@@ -138,4 +138,12 @@ def test_two_gradients_for_one_parameter(native_mode):
         param, grad = session.parameter(np.ones(2)), session.input("grad", np.ones(2, "f"))
         optimizer = paddle_ext.DistributedFusedLamb(parameters=[param])
         with pytest.raises(ValueError, match=f"params_grads repeats '{param.name}'"):
-            optimizer.apply_gradients([(param, grad), (param, grad)])
+            optimizer.apply_gradients([(param, grad), (param, grad * 2)])
+
+
+def test_a_tied_parameter_may_be_listed_twice_with_its_gradient():
+    layer = paddle.nn.Linear(2, 2)
+    optimizer = paddle_ext.DistributedFusedLamb(0.5, parameters=layer.parameters())
+    layer(paddle.ones([2])).sum().backward()
+    optimizer.apply_gradients([(p, p.grad / 2) for p in (layer.bias, layer.weight, layer.bias)])
+    assert layer.bias.tolist() == pytest.approx([-0.5, -0.5], abs=1e-4)

@@ -31,8 +31,6 @@ def test_the_plain_programs_losses(optimizer, order, warning):
         (LAMB, "backward recompute partition", "must come after partition"),
         (LAMB, "minimize partition", "Do not call minimize"),
         (ADAM, "backward partition_to_train", "Do not call minimize or append_backward"),
-        (LAMB, "partition minimize run", "pass optimizer= to partition"),
-        (ADAM, "partition run minimize run", "pass optimizer= to partition"),
         (LAMB, "minimize minimize", "one for each call"),
         (LAMB, "partition_to_train minimize", "one for each call"),
         (ADAM, "partition_to_train minimize", "one for each call"),
@@ -48,6 +46,32 @@ def test_the_last_line_is_refused_and_changes_nothing(optimizer, order, advice):
         with pytest.raises((ValueError, RuntimeError, TypeError), match=advice):
             script.play([last])
         assert script.texts() == before
+
+
+def test_a_plan_made_before_minimize_warns_and_evaluates_what_the_program_trains():
+    with new_program() as programs:
+        script = Script(programs, LAMB).play(["partition", "minimize"])
+        with pytest.warns(match="does not train.*pass optimizer= to partition"):
+            script.play(["run"])
+        for _ in range(2):
+            evaluated = script.plan.run(script.executor, gpt_batch(0))
+            trained = script.executor.run(script.main, gpt_batch(0), [script.loss])
+            np.testing.assert_allclose(evaluated, trained, rtol=1e-5)
+        assert evaluated[0] < script.losses[0]
+
+
+def test_one_of_paddles_optimizers_may_serve_several_models():
+    with new_program() as (main, startup):
+        x, feed, runner = paddle.static.data("x", [1, 2]), {"x": np.ones([1, 2], "f")}, executor()
+        optimizer, losses = ADAM(0.1), [paddle.nn.Linear(2, 1)(x).sum() for _ in range(3)]
+        for loss in losses[:2]:
+            plan = sharding.partition(main, MESH, [loss], startup, optimizer)
+            plan.initialize(runner)
+            first, second = (plan.run(runner, feed)[0] for _ in range(2))
+            assert first - second == pytest.approx(3 * 0.1, rel=1e-4)
+        optimizer.minimize(losses[2])
+        with pytest.raises(RuntimeError, match="one for each call"):
+            optimizer.minimize(losses[0] * 2)
 
 
 def test_a_fetched_value_inside_a_norm_outlives_fuse_norms_on_the_plan():

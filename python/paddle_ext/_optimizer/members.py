@@ -8,6 +8,9 @@ from operator import attrgetter, itemgetter
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+from paddle.base import core
+
 from paddle_ext import _host
 from paddle_ext._paddle import TENSORS
 
@@ -129,12 +132,24 @@ class Groups:
 
 def by_parameter(params_grads: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     """The gradients, by the handles of their parameters."""
-    grads = {}
+    grads: dict[Any, Any] = {}
     for param, grad in params_grads:
-        if (handle := _host.handle_of(param)) in grads:
-            raise ValueError(f"params_grads repeats '{param.name}'. List a tied parameter once")
+        if (handle := _host.handle_of(param)) in grads and not _is_same(grads[handle], grad):
+            raise ValueError(
+                f"params_grads repeats '{param.name}' with another gradient. List a tied "
+                "parameter once"
+            )
         grads[handle] = grad
     return grads
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """A tied parameter may be listed twice, and each `p.grad * scale` is a new tensor."""
+    if one is other:
+        return True
+    if not all(isinstance(grad, core.eager.Tensor) for grad in (one, other)):
+        return False
+    return np.array_equal(one.numpy(), other.numpy(), equal_nan=True)
 
 
 def rate_reader(members: Sequence[Member], params: Sequence[Any]) -> Callable[[], list[float]]:

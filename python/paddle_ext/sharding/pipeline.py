@@ -48,7 +48,7 @@ def partition(
         training.require_usable(optimizer, program, fetches[0])
 
     source = Source(program)
-    copy, fetches = source.copy, list(map(source.in_copy, fetches))
+    loss, copy, fetches = fetches[0], source.copy, list(map(source.in_copy, fetches))
     lamb, gradients = None, []
     if optimizer is not None:
         with _pir.inserting_after(copy.global_block().back()):
@@ -58,10 +58,11 @@ def partition(
             else:  # it adds its state
                 startup_program = _copy_of_startup(startup_program)
             with paddle.pir.core.program_guard(copy, startup_program):
-                copies = list(map(source.in_copy, params))
+                copies, before = list(map(source.in_copy, params)), training.with_state(optimizer)
                 gradients = training.add_backward(
                     optimizer, fetches[0], params, copies, startup_program
                 )
+                training.guard_state(optimizer, loss, before)
 
     read = graph.read(copy, grid, fetches, gradients)
     found = rules.find(read)

@@ -69,7 +69,7 @@ class Plan:
     def initialize(self, executor: paddle.static.Executor) -> None:
         """Runs the startup program, and keeps this rank's piece of the first rank's values."""
         running = self._require_ranks()
-        self._source.require_no_late_optimizer(running.local.program)
+        self._source.warn_of_late_optimizer(running.local.program)
         running.stored.initialize(executor, self._startup)
         if running.optimizer_startup is not None:
             executor.run(running.optimizer_startup)
@@ -80,7 +80,7 @@ class Plan:
     ) -> list[Array]:
         """Takes whole arrays by name, and returns the whole of each tensor in `fetch_list`."""
         job, local, stored, _ = self._require_ranks()
-        self._source.require_no_late_optimizer(local.program)
+        self._source.warn_of_late_optimizer(local.program)
         pieces = {
             tensor.name: job.piece_of(self._fed(feed or {}, tensor, cut), cut)
             for tensor, cut in self._feeds.items()

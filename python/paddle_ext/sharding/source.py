@@ -49,14 +49,14 @@ class Source:
             local.program, partitioned.Origin(self._program, pieces, local.fetches)
         )
 
-    def require_no_late_optimizer(self, plan_program: _pir.Program) -> None:
-        """Or the user's loop would run without ever training."""
+    def warn_of_late_optimizer(self, plan_program: _pir.Program) -> None:
+        """No error, as the plan may be meant to evaluate what the program itself trains."""
         if (size := self._program.num_ops()) == self._size:
             return
         is_late = _count_updates(self._program) > getattr(self._program, _UPDATES)
         if is_late and not _count_updates(plan_program):
-            raise RuntimeError(
-                "minimize was called after partition, so this plan would not train. Do not call "
+            _pir.warn(
+                "minimize was called after partition, so this plan does not train. Do not call "
                 "minimize: pass optimizer= to partition, with the loss first in fetch_list. For a "
                 "plan that only evaluates, partition a clone of the program"
             )

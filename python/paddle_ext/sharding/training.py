@@ -51,8 +51,6 @@ def require_usable(optimizer: Any, program: Program, loss: Value) -> None:
         )
     if isinstance(optimizer, DistributedFusedLamb):
         optimizer._require_partitionable()
-    elif any(optimizer._accumulators.values()):
-        _refuse_second_use()
     elif type(optimizer).minimize is not paddle.optimizer.Optimizer.minimize:
         raise TypeError(
             f"{type(optimizer).__name__} has a minimize of its own, which partition would skip. "
@@ -89,18 +87,43 @@ def add_backward(
     for param, copy in trained:
         for name in _PARAMETER_SETTINGS:
             setattr(copy, name, getattr(param, name))
+    if not with_state(optimizer).isdisjoint(copy.name for copy, _ in pairs):
+        _refuse_second_use()
     if optimizer._dtype is None:  # as its own `backward` would see to
         optimizer._dtype = loss.dtype
     optimizer._apply_optimize(loss, startup, pairs)
-    if any(optimizer._accumulators.values()):  # which are values of our copy, and of no other
-        optimizer.minimize = _refuse_second_use
     return []
 
 
-def _refuse_second_use(*args: Any, **options: Any) -> NoReturn:
+def guard_state(optimizer: Any, planned_loss: Value, before: set[str]) -> None:
+    """Its new state is in our copy of the program. It may still serve other parameters."""
+    if not (taken := with_state(optimizer) - before):
+        return
+    stock_minimize, stock_pass = optimizer.minimize, optimizer._pir_create_optimization_pass
+
+    def minimize(loss: Any, *args: Any, **options: Any) -> Any:
+        if loss is planned_loss:  # before the program gets a backward pass
+            _refuse_second_use()
+        return stock_minimize(loss, *args, **options)
+
+    def add_updates(pairs: Any, *args: Any, **options: Any) -> Any:
+        listed = pairs["params"] if isinstance(pairs, dict) else pairs
+        if not taken.isdisjoint(param.name for param, _ in listed):
+            _refuse_second_use()
+        return stock_pass(pairs, *args, **options)
+
+    optimizer.minimize, optimizer._pir_create_optimization_pass = minimize, add_updates
+
+
+def with_state(optimizer: Any) -> set[str]:
+    """The names of the parameters that one of Paddle's optimizers has state for."""
+    return set(optimizer._master_weights).union(*optimizer._accumulators.values())
+
+
+def _refuse_second_use() -> NoReturn:
     raise RuntimeError(
-        "this optimizer has its state in a program already. Create one for each call of minimize "
-        "or partition; partition with optimizer= takes the place of minimize"
+        "this optimizer has its state for these parameters in a program already. Create one for "
+        "each call of minimize or partition; partition with optimizer= replaces minimize"
     )
 
 
