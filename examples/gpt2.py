@@ -136,6 +136,7 @@ def save(model: GPT2, source: Path, folder: Path) -> None:
         shutil.copyfile(source / name, folder / name)
     weights = {name: parameter.numpy() for name, parameter in model.named_parameters()}
     save_file(weights, partial := folder / "model.partial", {"format": "pt"})
+    shutil.copymode(folder / "config.json", partial)  # save_file lets only its owner read it
     partial.replace(folder / "model.safetensors")
 
 
