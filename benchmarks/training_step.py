@@ -20,7 +20,7 @@ import paddle.distributed as dist
 from common import example, print_table
 from paddle.distributed.fleet.utils import recompute
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
-from ranks import launch, repeated, seconds_each
+from ranks import launch, seconds_each
 from results import Result
 
 import paddle_ext
@@ -46,7 +46,8 @@ CONTENDERS = (OURS, OURS_WITHOUT_RECOMPUTE, OURS_EAGER, STOCK, STOCK_TRACED, STO
 FLOOR = "floor"
 
 
-def training_step(contender: str, workload: Workload) -> Callable[[], None]:
+def training_step(contender: str, workload: Workload) -> Callable[[], float]:
+    paddle.seed(0)
     model = gpt2.GPT2(workload.config)
     params = model.parameters()
     settings = {"parameters": params, "grad_clip": paddle.nn.ClipGradByGlobalNorm(1.0)}
@@ -65,15 +66,17 @@ def training_step(contender: str, workload: Workload) -> Callable[[], None]:
             block.forward = functools.partial(recompute, block.forward)
     random = np.random.default_rng(dist.get_rank())
 
-    def step() -> None:
+    def step() -> float:
         batch = random.integers(
             workload.config.vocab_size, size=(workload.batch, workload.length + 1)
         )
-        model(paddle.to_tensor(batch[:, :-1]), paddle.to_tensor(batch[:, 1:])).backward()
+        loss = model(paddle.to_tensor(batch[:, :-1]), paddle.to_tensor(batch[:, 1:]))
+        loss.backward()
         if contender == STOCK_RECOMPUTED:  # which DataParallel does not support
             fused_allreduce_gradients(params, None)
         optimizer.step()
         optimizer.clear_grad()
+        return float(loss)
 
     return step
 
@@ -108,9 +111,9 @@ def work(name: str, contender: str, steps: int, report: Path) -> None:
     dist.init_parallel_env()
     workload, idle = WORKLOADS[name], peak_rss_mib()
     step = products_alone(workload) if contender == FLOOR else training_step(contender, workload)
-    step()
-    seconds = [seconds_each(repeated(step), 1) for _ in range(steps)]
-    mine = {"seconds": seconds, "peak": peak_rss_mib(), "idle": idle}
+    losses = [step()]
+    seconds = [seconds_each(lambda _: losses.append(step()), 1) for _ in range(steps)]
+    mine = {"losses": losses, "seconds": seconds, "peak": peak_rss_mib(), "idle": idle}
     (report / f"{dist.get_rank()}.json").write_text(json.dumps(mine))
 
 
@@ -120,7 +123,7 @@ def measure(name: str, contender: str, steps: int) -> list[dict[str, Any]]:
         options = ["--workloads", name, "--steps", str(steps), "--job", contender, folder]
         if launch(RANKS, [__file__, *options]) != 0:
             sys.exit(f"{contender} failed on {name}")
-        return [json.loads(file.read_text()) for file in Path(folder).iterdir()]
+        return [json.loads(file.read_text()) for file in sorted(Path(folder).iterdir())]
 
 
 def compare(name: str, rounds: int, steps: int) -> None:
@@ -128,6 +131,9 @@ def compare(name: str, rounds: int, steps: int) -> None:
     for _ in range(rounds):  # in turn, so that all see the same neighbours
         for contender, found in reports.items():
             found += measure(name, contender, steps)
+    for contender in CONTENDERS:
+        if not np.allclose(reports[contender][0]["losses"], reports[STOCK][0]["losses"], rtol=1e-4):
+            sys.exit(f"{contender} does not train as {STOCK} does on {name}")
     ms = {
         contender: 1e3 * statistics.median(s for each in found for s in each["seconds"])
         for contender, found in reports.items()
@@ -151,7 +157,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=2, help="timed in a round, after a first one")
+    parser.add_argument("--steps", type=int, default=3, help="timed in a round, after a first one")
     parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     for each in args.workloads:

@@ -24,7 +24,9 @@ def finetune(*arguments):
 def test_ctrl_c_saves_and_the_resumed_run_follows_stock_paddle(tmp_path):
     job = [*tiny_job(tmp_path)[0], "--output", tmp_path, "--steps", 300, "--rate", 0.002]
     settings = {"start_new_session": True, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command(*job, "--save-every", 1000), **settings) as first:
+    # A shell's background job, which these tests may be, ignores the signal and passes that on.
+    in_foreground = ["env", "--default-signal=INT", *command(*job, "--save-every", 1000)]
+    with subprocess.Popen(in_foreground, **settings) as first:
         try:
             wait_for_step(tmp_path, 5, first)
         finally:
