@@ -130,7 +130,8 @@ class Plan:
             (call.kind, "*".join(call.axes), f"{call.bytes:,} bytes", call.cause)
             for call in self.collectives
         ]
-        lines += _table(f"{len(calls)} collectives of {total:,} bytes in all", calls)
+        noun = "collective" if len(calls) == 1 else "collectives"
+        lines += _table(f"{len(calls)} {noun} of {total:,} bytes in all", calls)
         reasons = Counter(
             (n.kind, rule.note) for n, rule in self._stages.rules.items() if rule.note
         )
