@@ -1,6 +1,7 @@
 """The package as a user gets it: built from an sdist, and run outside the checkout."""
 
 import importlib.metadata
+import shutil
 import subprocess
 import zipfile
 
@@ -9,6 +10,7 @@ from support import ROOT
 from support.installing import build_wheel, finish, python
 
 from paddle_ext_codegen.builder import build_key, cache, ensure_built, find_paddle, sources
+from paddle_ext_codegen.builder.cmake import run_cmake
 from paddle_ext_codegen.builder.environment import find_compiler
 
 TRAIN = """
@@ -135,3 +137,18 @@ def test_tensors_that_differ_from_their_headers_are_an_import_error(tmp_path):
     )
     output = finish(python(script, tmp_path), 1)
     assert "ImportError: paddle_ext does not fit this build of Paddle: its tensors take" in output
+
+
+def test_a_kept_build_folder_outlives_its_compiler(tmp_path, monkeypatch):
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.25)\nproject(one CXX)\nadd_library(one one.cc)\n"
+    )
+    (tmp_path / "one.cc").write_text("int one = 1;\n")
+    (compiler := tmp_path / "g++").symlink_to(shutil.which(find_compiler().split()[-1]))
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", str(compiler))
+        run_cmake(find_paddle(), tmp_path, tmp_path / "work")
+    compiler.unlink()
+    (tmp_path / "work" / "libone.a").unlink()
+    run_cmake(find_paddle(), tmp_path, tmp_path / "work")
+    assert (tmp_path / "work" / "libone.a").exists()

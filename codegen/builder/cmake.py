@@ -51,10 +51,19 @@ def run_cmake(
         **(defines or {}),
     }
     options = [f"-D{key}={value}" for key, value in settings.items()]
+    options += ["--fresh"] * _has_lost_a_compiler(work)
     _run([cmake, "-G", "Ninja", "-S", str(source), "-B", str(work), *options], environment, name)
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(_affordable_jobs())
     command = [cmake, "--build", str(work), "--parallel", jobs, "--target", target]
     return [line.rstrip() for line in _run(command, environment, name) if ": warning: " in line]
+
+
+def _has_lost_a_compiler(work: Path) -> bool:
+    """CMake insists on the compilers that it first found, even once they are uninstalled."""
+    cache = work / "CMakeCache.txt"
+    text = cache.read_text(errors="replace") if cache.exists() else ""
+    compilers = re.findall(r"^CMAKE_(?:CXX|CUDA)_COMPILER:\w+=(.*)$", text, re.MULTILINE)
+    return not all(map(shutil.which, compilers))
 
 
 def _affordable_jobs() -> int:
