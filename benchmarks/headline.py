@@ -11,7 +11,7 @@ from common import print_table
 from matplotlib.figure import Figure
 from results import FOLDER, Result, recorded
 
-COLUMNS = 3
+COLUMNS = 2
 
 
 def show(value: float | None) -> str:
@@ -28,7 +28,7 @@ def row(result: Result) -> list[str]:
 
 def draw(results: Sequence[Result], picture: Path) -> None:
     rows = -(-len(results) // COLUMNS)
-    figure = Figure((4 * COLUMNS, 1.5 * rows), layout="constrained")
+    figure = Figure((4.5 * COLUMNS, 1.25 * rows), layout="constrained")
     for index, result in enumerate(results, 1):
         bars = [
             ("paddle_ext", result.ours, "#0072b2"),
@@ -40,7 +40,7 @@ def draw(results: Sequence[Result], picture: Path) -> None:
         axes = figure.add_subplot(rows, COLUMNS, index)
         drawn = axes.barh(names, values, color=colours)
         axes.bar_label(drawn, [show(value) for value in values], padding=3)
-        axes.set_title(f"{result.part}, {result.unit}", fontsize=9, loc="right")
+        axes.set_title(f"{result.part}, {result.unit}", fontsize=10, loc="left")
         axes.set(xticks=[], xlim=(0, 1.25 * max(values)), ylim=(3.6, -0.6))
         axes.tick_params(length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -110,17 +110,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--kernels", action="store_true", help="only on existing buffers")
     arguments = parser.parse_args()
-    if not arguments.kernels:
-        ms = compare("Through Paddle", through_paddle, arguments.rounds)
-        if THREADS == 1:
-            Result("Layer norm through Paddle", "ms", ms[OURS], ms[STOCK], ms["relu"]).record()
+    whole = {} if arguments.kernels else compare("Through Paddle", through_paddle, arguments.rounds)
     if importlib.util.find_spec("torch"):
         importlib.import_module("torch")  # or it would bind to Paddle's symbols, made global below
     runtime = str(ensure_built() / "libpaddle_ext_runtime.so")
     loops = compile_library("norm_loops.cc", "-fopenmp", f"-I{ROOT}", runtime)
     keep_freed_memory()
     ms = compare("On existing buffers", partial(on_existing_buffers, loops), arguments.rounds)
-    if THREADS == 1:
+    if THREADS == 1 and whole:
+        Result("Layer norm through Paddle", "ms", whole[OURS], whole[STOCK], ms[FLOOR]).record()
         Result(
             "Layer norm's kernels", "ms", ms[OURS], None, ms[FLOOR], ms.get(PEER), "PyTorch"
         ).record()

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+from paddle_ext_codegen.builder import ensure_built, find_paddle, sources
+from paddle_ext_codegen.builder.cmake import run_cmake
 
 EDITS = {
     "After an edit to a kernel": ("scaled_tanh.cc", "scale * std::tanh", "scale + std::tanh"),
@@ -21,25 +27,34 @@ def _cpu_seconds() -> float:
     return times.children_user + times.children_system
 
 
+@contextlib.contextmanager
+def _timed(label: str) -> Iterator[None]:
+    start, start_cpu = time.perf_counter(), _cpu_seconds()
+    yield
+    wall, cpu = time.perf_counter() - start, _cpu_seconds() - start_cpu
+    print(f"{label:<36} {wall:5.1f} s, {cpu:5.1f} s of CPU", flush=True)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        environment = {**os.environ, "PADDLE_EXT_CACHE": folder, "CCACHE_DISABLE": "1"}
+        runtime = ensure_built()
+        Path(folder, runtime.name).symlink_to(runtime)
+        os.environ.update(PADDLE_EXT_CACHE=folder, CCACHE_DISABLE="1")
+        with _timed("paddle_ext itself, from nothing"), contextlib.redirect_stderr(io.StringIO()):
+            run_cmake(find_paddle(), sources.ROOT, Path(folder, "clean"))
 
-        def run(label: str, *command: str) -> None:
-            start, start_cpu = time.perf_counter(), _cpu_seconds()
-            words = [sys.executable, "-m", "paddle_ext_codegen", *command]
-            subprocess.run(words, cwd=folder, env=environment, capture_output=True, check=True)
-            wall, cpu = time.perf_counter() - start, _cpu_seconds() - start_cpu
-            print(f"{label:<36} {wall:5.1f} s, {cpu:5.1f} s of CPU", flush=True)
+        def run(label: str, command: str) -> None:
+            words = [sys.executable, "-m", "paddle_ext_codegen", command, "my_ops"]
+            with _timed(label):
+                subprocess.run(words, cwd=folder, capture_output=True, check=True)
 
-        run("paddle_ext itself, from nothing", "build")
-        run("paddle-ext new", "new", "my_ops")
-        run("The first build", "build", "my_ops")
+        run("paddle-ext new", "new")
+        run("The first build", "build")
         for label, (name, old, new) in EDITS.items():
             file = Path(folder, "my_ops", "src", "my_ops", "ops", name)
             file.write_text(file.read_text().replace(old, new))
-            run(label, "build", "my_ops")
-        run("With nothing changed", "build", "my_ops")
+            run(label, "build")
+        run("With nothing changed", "build")
 
 
 if __name__ == "__main__":
