@@ -15,6 +15,7 @@ add_library(paddle_ext_kernels STATIC
   cpu/convert.cc
   cpu/lamb_backend.cc
   cpu/machine.cc
+  cpu/mappings.cc
   cpu/mask.cc
   cpu/norm.cc
   lamb/layout.cc

@@ -39,12 +39,16 @@ def test_tensors_never_share_memory_and_are_counted():
     assert settled_bytes() == before
 
 
-def test_freed_pieces_join_and_go_back_to_the_system():
+def test_freed_pages_serve_tensors_of_any_size_and_a_gibibyte_at_most_is_kept():
     before = resident_bytes()
-    tensors = [paddle.ones([MIB // 4]) for _ in range(500)]
-    assert resident_bytes() > before + 250 * MIB
+    tensors = [paddle.ones([MIB // 4]) for _ in range(2400)]
     del tensors[::2], tensors[:]
-    assert resident_bytes() < before + 200 * MIB
+    assert resident_bytes() < before + 1200 * MIB
+    kept = resident_bytes()
+    tensors = [paddle.full([size * MIB // 4], size) for size in (33, 150, 20, 401, 64)]
+    assert resident_bytes() < kept + 64 * MIB
+    for tensor in tensors:
+        assert tensor.min().item() == tensor.max().item() == 4 * tensor.size // MIB
 
 
 def test_too_large_a_tensor_raises_as_before():

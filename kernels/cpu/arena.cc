@@ -1,7 +1,5 @@
 #include "kernels/cpu/arena.h"
 
-#include <sys/mman.h>
-
 #include <iterator>
 
 namespace paddle_ext::cpu {
@@ -9,8 +7,6 @@ namespace {
 
 // A chunk's last page stays unused, so that gaps never join across two chunks.
 constexpr size_t kUsable = Arena::kChunk - Arena::kPage;
-// A step empties and refills some chunks, whose pages would otherwise fault in again.
-constexpr ptrdiff_t kSpareChunks = 2;
 
 bool GetsOwnMapping(size_t bytes) { return bytes > Arena::kChunk / 2; }
 
@@ -18,21 +14,14 @@ size_t InWholePages(size_t bytes) {
   return (bytes + Arena::kPage - 1) / Arena::kPage * Arena::kPage;
 }
 
-char* Map(size_t bytes) {
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) return nullptr;
-  madvise(memory, bytes, MADV_HUGEPAGE);  // only a hint
-  return static_cast<char*>(memory);
-}
-
 }  // namespace
 
 void* Arena::Take(size_t bytes) {
-  if (GetsOwnMapping(bytes)) return Map(bytes);
+  if (GetsOwnMapping(bytes)) return mappings_.Map(bytes);
   bytes = InWholePages(bytes);
   const auto tightest = gaps_by_size_.lower_bound({bytes, nullptr});
   const bool fits = tightest != gaps_by_size_.end();
-  const auto [size, begin] = fits ? *tightest : std::pair{kUsable, Map(kChunk)};
+  const auto [size, begin] = fits ? *tightest : std::pair{kUsable, mappings_.Map(kChunk)};
   if (begin == nullptr) return nullptr;
   if (fits) RemoveGap(begin, size);
   if (size > bytes) AddGap(begin + bytes, size - bytes);
@@ -41,7 +30,7 @@ void* Arena::Take(size_t bytes) {
 
 void Arena::Give(void* block, size_t bytes) {
   if (GetsOwnMapping(bytes)) {
-    munmap(block, bytes);
+    mappings_.Unmap(static_cast<char*>(block), bytes);
     return;
   }
   char* begin = static_cast<char*>(block);
@@ -57,9 +46,9 @@ void Arena::Give(void* block, size_t bytes) {
       bytes += size;
     }
   }
-  const auto spare = gaps_by_size_.lower_bound({kUsable, nullptr});
-  if (bytes == kUsable && std::distance(spare, gaps_by_size_.end()) >= kSpareChunks) {
-    munmap(begin, kChunk);
+  // One empty chunk stays, so that a lone block does not map and unmap one each time.
+  if (bytes == kUsable && gaps_by_size_.lower_bound({kUsable, nullptr}) != gaps_by_size_.end()) {
+    mappings_.Unmap(begin, kChunk);
   } else {
     AddGap(begin, bytes);
   }

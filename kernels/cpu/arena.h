@@ -6,6 +6,8 @@
 #include <set>
 #include <utility>
 
+#include "kernels/cpu/mappings.h"
+
 namespace paddle_ext::cpu {
 
 // Not safe for several threads. Its mappings are never all returned, so keep it for good.
@@ -23,6 +25,7 @@ class Arena {
   void AddGap(char* begin, size_t bytes);
   void RemoveGap(char* begin, size_t bytes);
 
+  Mappings mappings_;
   std::map<char*, size_t> gaps_by_address_;
   std::set<std::pair<size_t, char*>> gaps_by_size_;
 };
