@@ -15,8 +15,8 @@ constexpr size_t kMostSparePieces = (size_t{1} << 30) / kPiece;
 
 size_t InHugePages(size_t bytes) { return (bytes + kHugePage - 1) / kHugePage * kHugePage; }
 
-void UnmapRange(char* begin, const char* end) {
-  if (begin < end) munmap(begin, end - begin);
+void UnmapRange(char* from, const char* to) {
+  if (from < to) munmap(from, to - from);
 }
 
 // Aligned, so that huge pages move whole.
