@@ -43,6 +43,7 @@ import _native
 for name in sorted(_native.load_library(sys.argv[1] + "/libext_ops.so")):
     print("op:", name)
 """
+_SELF_CHECK = "from paddle_ext import _self_check; print(_self_check.run())"
 
 
 @dataclass(frozen=True)
@@ -104,9 +105,12 @@ def _examine() -> Iterator[tuple[str, Finding]]:
     rows += [("Package", partial(_package, name, usable)) for name in sorted(installed)]
     for topic, check in rows:
         try:
-            yield topic, check()
+            finding = check()
         except (BuildError, OSError, ValueError) as failure:
-            yield topic, _from_failure(failure)
+            finding = _from_failure(failure)
+        yield topic, finding
+        if topic == "Registered ops" and finding.level == "ok":  # or importing could compile
+            yield "Self-check", _self_check()
 
 
 def _from_failure(failure: Exception) -> Finding:
@@ -254,6 +258,14 @@ def _registered_ops(paddle: Paddle | None) -> Finding:
         fix = f"Delete {build}, then run `paddle-ext build`."
         return Finding("error", f"the build cannot be loaded: {failure}", fix)
     return Finding("ok", f"{len(names)}, from {build}: {', '.join(names)}")
+
+
+def _self_check() -> Finding:
+    try:
+        return Finding("ok", _run_python(_SELF_CHECK).strip().rpartition("\n")[2])
+    except _CommandError as failure:
+        fix = "Do not train on this device yet. Report it as a bug, with the whole of this output."
+        return Finding("error", str(failure), fix)
 
 
 def _package(name: str, paddle: Paddle | None) -> Finding:

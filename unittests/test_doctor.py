@@ -21,7 +21,7 @@ def examine(capsys):
         status = main(["doctor"])
         report = re.sub(r"\n +fix: +", " FIX ", capsys.readouterr().out)
         rows = {line[9:23].strip(): (line[:8].strip(), line[24:]) for line in report.splitlines()}
-        assert len(rows) == 7
+        assert len(rows) == 7 + (rows["Registered ops"][0] == "ok")
         assert status == any(level == "error" for level, _ in rows.values())
         assert all((level != "ok") == (" FIX " in text) for level, text in rows.values())
         return rows
@@ -151,7 +151,9 @@ def test_damaged_build(machine, examine):
 @pytest.mark.slow
 def test_real_build_registers_every_op_of_the_spec(examine):
     ensure_built()
-    level, text = examine()["Registered ops"]
+    rows = examine()
+    assert rows["Self-check"][0] == "ok"
+    level, text = rows["Registered ops"]
     library = load_library([ROOT / "ops.yaml"])
     declared = sorted(f"ext_{op.name}" for op in (*library.ops, *library.in_place_forms))
     assert (level, text.rpartition(": ")[2].split(", ")) == ("ok", declared)
