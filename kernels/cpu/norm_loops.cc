@@ -55,7 +55,7 @@ norm::Row<Real> MeasureRow(const NormRows& rows, const T* x, const T* out_grad) 
   };
   const norm::Settings<Real> settings{rows.centred, 1 / static_cast<Real>(rows.width),
                                       static_cast<Real>(rows.epsilon)};
-  return norm::Measure(settings, sum);
+  return norm::Measure(settings, sum, [](bool again) { return again; });
 }
 
 // While a row is written the next is fetched, so that the memory never idles.

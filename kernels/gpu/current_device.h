@@ -10,6 +10,13 @@ inline int CurrentDevice() {
   return device;
 }
 
+inline int Multiprocessors() {
+  int count = 0;
+  Check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, CurrentDevice()),
+        "count the multiprocessors");
+  return count;
+}
+
 // Makes a device current while it lives.
 class DeviceScope {
  public:

@@ -2,19 +2,22 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/gpu/check.h"
 #include "kernels/gpu/stream.h"
 
 // ThreadSanitizer tells only 255 threads apart, so its build of the tests has smaller blocks.
-#ifndef PADDLE_EXT_BLOCK_THREADS
-#define PADDLE_EXT_BLOCK_THREADS 256
+#ifndef PADDLE_EXT_MOST_THREADS
+#define PADDLE_EXT_MOST_THREADS 512
 #endif
 
 namespace paddle_ext::gpu {
 
-constexpr int kThreads = PADDLE_EXT_BLOCK_THREADS;
+constexpr int kMostThreads = PADDLE_EXT_MOST_THREADS;
+// In a block, unless its launch says otherwise.
+constexpr int kThreads = std::min(256, kMostThreads);
 constexpr int kWarpSize = 32;
 static_assert(kThreads % kWarpSize == 0);
 
@@ -28,14 +31,21 @@ void Preload(void (*kernel)(Parameters...)) {
   Check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
 }
 
+struct Grid {
+  Grid(int blocks, int threads = kThreads) : blocks(blocks), threads(threads) {}
+
+  int blocks;
+  int threads;
+};
+
 // Unlike <<<>>>, this is C++, and returns its own error rather than an earlier call's.
 template <typename... Parameters, typename... Arguments>
-void Launch(void (*kernel)(Parameters...), int blocks, Stream stream,
+void Launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
             const Arguments&... arguments) {
-  if (blocks == 0) return;
+  if (grid.blocks == 0) return;
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(blocks);
-  config.blockDim = dim3(kThreads);
+  config.gridDim = dim3(grid.blocks);
+  config.blockDim = dim3(grid.threads);
   config.stream = stream;
   Check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }

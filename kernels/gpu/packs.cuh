@@ -21,6 +21,19 @@ constexpr bool kIsHalf = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfl
 template <typename... Types>
 constexpr int kPackSize = static_cast<int>(sizeof(uint4) / std::min({sizeof(Types)...}));
 
+template <typename To, typename From>
+__device__ To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(to));
+  return to;
+}
+
+template <typename... Types>
+__host__ __device__ bool AreAligned(const Types*... arrays) {
+  return (reinterpret_cast<uintptr_t>(arrays) | ...) % sizeof(uint4) == 0;
+}
+
 // Half types are computed with as floats, and others as they are.
 template <typename T>
 using Widened = std::conditional_t<kIsHalf<T>, float, T>;
@@ -47,12 +60,26 @@ __device__ T Narrow(Widened<T> value) {
   }
 }
 
-template <typename To, typename From>
-__device__ To BitCast(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof(to));
-  return to;
+template <typename T, size_t kCount>
+__device__ std::array<Widened<T>, kCount> Widen(const std::array<T, kCount>& pack) {
+  std::array<Widened<T>, kCount> values;
+  if constexpr (std::is_same_v<T, __nv_bfloat16> && kCount % 2 == 0) {
+    // One instruction for each, where nvcc would take two.
+    const auto pairs = BitCast<std::array<uint32_t, kCount / 2>>(pack);
+    for (size_t i = 0; i < kCount; ++i) {
+      values[i] = __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xFFFF0000U);
+    }
+  } else {
+    for (size_t i = 0; i < kCount; ++i) values[i] = Widen(pack[i]);
+  }
+  return values;
+}
+
+template <typename T, size_t kCount>
+__device__ std::array<T, kCount> Narrow(const std::array<Widened<T>, kCount>& values) {
+  std::array<T, kCount> pack;
+  for (size_t i = 0; i < kCount; ++i) pack[i] = Narrow<T>(values[i]);
+  return pack;
 }
 
 // kCount consecutive elements, at the same place in several arrays of global memory.
@@ -90,17 +117,12 @@ struct Cursor {
 
   template <typename T>
   __device__ Pack<Widened<T>> Load(const T* array) const {
-    const Pack<T> raw = LoadRaw(array);
-    Pack<Widened<T>> pack;
-    for (int i = 0; i < kCount; ++i) pack[i] = Widen(raw[i]);
-    return pack;
+    return Widen(LoadRaw(array));
   }
 
   template <typename T>
   __device__ void Store(T* array, const Pack<Widened<T>>& pack) const {
-    Pack<T> raw;
-    for (int i = 0; i < kCount; ++i) raw[i] = Narrow<T>(pack[i]);
-    StoreRaw(array, raw);
+    StoreRaw(array, Narrow<T>(pack));
   }
 
   template <typename T>
@@ -115,17 +137,61 @@ struct Cursor {
   using Words = std::array<uint4, sizeof(Pack<T>) / sizeof(uint4)>;
 };
 
+// The pack at `from`, of which the array has only the first `left` elements, or none. The others
+// are zeros. `whole` promises that the pack is aligned, and not cut by the array's end.
+template <int kCount, typename T>
+__device__ std::array<T, kCount> LoadPack(const T* from, int left, bool whole) {
+  using Pack = std::array<T, kCount>;
+  // Halves would take a register each.
+  std::array<uint32_t, sizeof(Pack) / sizeof(uint32_t)> words{};
+  if (!whole) {
+    Pack pack{};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i < left) pack[i] = from[i];
+    }
+    words = BitCast<decltype(words)>(pack);
+  } else if (left > 0) {
+    words = BitCast<decltype(words)>(Cursor<kCount>{0}.LoadRaw(from));
+  }
+  return BitCast<Pack>(words);
+}
+
+template <typename T, size_t kCount>
+__device__ void StorePack(T* to, const std::array<T, kCount>& pack, int left, bool whole) {
+  if (!whole) {
+#pragma unroll
+    for (int i = 0; i < static_cast<int>(kCount); ++i) {
+      if (i < left) to[i] = pack[i];
+    }
+  } else if (left > 0) {
+    Cursor<kCount>{0}.StoreRaw(to, pack);
+  }
+}
+
+// Starts to bring the 32 bytes around `address` into the L2 cache, and does not wait for them.
+__device__ inline void Prefetch([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
+}
+
 // The block's threads share out `size` elements of `arrays`, and call body(cursor) for theirs. A
 // thread gets the same elements in the same order however the arrays are aligned, so its sums do
-// not depend on where a tensor lies.
-template <typename Body, typename... Types>
+// not depend on where a tensor lies. A body that only reads can have kInFlight packs on their way.
+template <int kInFlight = 1, typename Body, typename... Types>
 __device__ void ForEachPack(int size, const Body& body, const Types*... arrays) {
   constexpr int kCount = kPackSize<Types...>;
-  const bool aligned = (reinterpret_cast<uintptr_t>(arrays) | ...) % sizeof(uint4) == 0;
-  const int packed = aligned ? size : 0;
+  constexpr int kStep = kThreads * kCount;
+  const int packed = AreAligned(arrays...) ? size : 0;
   int at = ThreadIndex() * kCount;
-  for (; at + kCount <= packed; at += kThreads * kCount) body(Cursor<kCount>{at});
-  for (; at < size; at += kThreads * kCount) {
+  for (; kInFlight > 1 && at + (kInFlight - 1) * kStep + kCount <= packed;
+       at += kInFlight * kStep) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) body(Cursor<kCount>{at + i * kStep});
+  }
+  for (; at + kCount <= packed; at += kStep) body(Cursor<kCount>{at});
+  for (; at < size; at += kStep) {
 #pragma unroll 1
     for (int i = at; i < at + kCount && i < size; ++i) body(Cursor<1>{i});
   }

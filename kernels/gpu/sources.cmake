@@ -17,7 +17,8 @@ set(PADDLE_EXT_GPU_SOURCES
   lamb/update.cu
   mask.cu
   memory.cc
-  norm/kernels.cu
+  norm/backward.cu
+  norm/forward.cu
   norm/norm.cc
   stream.cc
   workspace.cc)

@@ -7,21 +7,25 @@
 #include <vector>
 
 #include "kernels/errors.h"
+#include "kernels/gpu/shapes.h"
 
 namespace paddle_ext::gpu {
 
-constexpr int64_t kTileSize = 8192;
+constexpr int64_t kTileSize = shapes::kTile;
 
 constexpr int TileSize(int64_t tensor_size, int64_t offset) {
   return static_cast<int>(tensor_size - offset < kTileSize ? tensor_size - offset : kTileSize);
 }
 
-// `before` and the tiles of `size` more elements.
-inline int AddTiles(int before, int64_t size) {
-  const int64_t tiles = before + (size + kTileSize - 1) / kTileSize;
-  if (tiles > std::numeric_limits<int>::max()) Fail("the tensors are too large for one launch");
-  return static_cast<int>(tiles);
+constexpr int64_t CeilDiv(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
+
+inline int Blocks(int64_t count) {
+  if (count > std::numeric_limits<int>::max()) Fail("the tensors are too large for one launch");
+  return static_cast<int>(count);
 }
+
+// `before` and the tiles of `size` more elements.
+inline int AddTiles(int before, int64_t size) { return Blocks(before + CeilDiv(size, kTileSize)); }
 
 // The first tile of each item, and then the number of tiles.
 template <typename Item, typename SizeOfItem>

@@ -20,6 +20,8 @@ struct Frame {
   Real unit = 1;
   Real shift = 0;
 
+  constexpr bool changes_nothing() const { return unit == 1 && shift == 0; }
+
   template <typename Value>
   PADDLE_EXT_ROW_FUNCTION Value Offset(Value x) const {
     return x * unit - shift;
@@ -39,8 +41,13 @@ struct alignas(16) Normalizer {
   Real inverse_spread;
 
   template <typename Value>
+  PADDLE_EXT_ROW_FUNCTION Value OfOffset(Value d) const {
+    return (d - mean) * inverse_spread;
+  }
+
+  template <typename Value>
   PADDLE_EXT_ROW_FUNCTION Value operator()(Value x) const {
-    return (frame.Offset(x) - mean) * inverse_spread;
+    return OfOffset(frame.Offset(x));
   }
 };
 
@@ -65,9 +72,11 @@ struct Settings {
 };
 
 // sum(frame) gives the row's Sums. A row whose mean is well within its spread takes one call, and
-// any other is summed again about the mean that was found.
-template <typename Real, typename Summer>
-PADDLE_EXT_ROW_FUNCTION Row<Real> Measure(Settings<Real> settings, const Summer& sum) {
+// any other is summed again about the mean that was found. Rows that must be summed in step repeat
+// together: any(again) tells whether one of them has to.
+template <typename Real, typename Summer, typename Vote>
+PADDLE_EXT_ROW_FUNCTION Row<Real> Measure(Settings<Real> settings, const Summer& sum,
+                                          const Vote& any) {
   const auto [centred, inverse_width, epsilon] = settings;
   constexpr bool kIsFloat = sizeof(Real) == sizeof(float);
   constexpr Real kLargest = std::numeric_limits<Real>::max();
@@ -86,9 +95,9 @@ PADDLE_EXT_ROW_FUNCTION Row<Real> Measure(Settings<Real> settings, const Summer&
     mean = centred ? sums.d * inverse_width : 0;
     square = sums.dd * inverse_width;
     const bool overflowed = square > kLargest && pass == 1;
-    if (__builtin_expect(!overflowed && !(4 * mean * mean > square), 1) || pass == kMostPasses) {
-      break;
-    }
+    const bool again = overflowed || 4 * mean * mean > square;
+    if (__builtin_expect(!any(again), 1) || pass == kMostPasses) break;
+    if (!again) continue;
     frame = overflowed ? Frame<Real>{kSmallUnit, 0} : Frame<Real>{frame.unit, frame.shift + mean};
   }
 

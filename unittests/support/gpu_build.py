@@ -31,6 +31,12 @@ def require_program(name, *folders):
     return program
 
 
+def write_if_changed(path, text):
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
 def cmake(*arguments):
     command = [require_program("cmake"), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -52,9 +58,9 @@ def build(work, *targets):
     cmake("--build", work, "--parallel", len(os.sched_getaffinity(0)), "--target", *targets)
 
 
-def environment_for(work, target):
+def environment_for(work, target, *folders):
     """In which `import harness` finds that build."""
-    path = [work / "out" / target, ROOT / "unittests", os.environ.get("PYTHONPATH")]
+    path = [work / "out" / target, ROOT / "unittests", *folders, os.environ.get("PYTHONPATH")]
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),

@@ -42,13 +42,6 @@ std::array<char, 128> HostIdentity() {
   return identity;
 }
 
-int Multiprocessors() {
-  int count = 0;
-  Check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, CurrentDevice()),
-        "count the multiprocessors");
-  return count;
-}
-
 // Processes may number the GPUs differently.
 BusId OwnBusId() {
   BusId id{};

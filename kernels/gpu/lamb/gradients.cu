@@ -53,7 +53,7 @@ __device__ double SumSquares(const T* values, int size) {
     const auto add = [&](auto cursor) {
       for (const float value : cursor.Load(values)) sum += (value * factor) * (value * factor);
     };
-    ForEachPack(size, add, values);
+    ForEachPack<shapes::kSquarePacks>(size, add, values);
     return sum;
   };
   // Squares overflow from 2e19 up. Scaled down by this much, no finite tile's can.

@@ -1,5 +1,5 @@
 // LayerNorm and RMSNorm. Spans are in device memory. A call only launches kernels on `stream`, and
-// its bits depend on neither the GPU, the schedule nor where the tensors lie.
+// its bits depend on neither the schedule nor where the tensors lie.
 #pragma once
 
 #include <cstdint>

@@ -19,9 +19,9 @@ def test_a_step_neither_waits_nor_allocates_and_its_launches_do_not_grow(mode, c
     assert used["synchronizations"] == used["allocations"] == used["on_default_stream"] == 0
 
 
-def test_a_norm_and_its_gradients_take_four_launches_and_no_wait():
+def test_a_norm_and_its_gradients_take_three_launches_and_no_wait():
     x, scale = (paddle.to_tensor(a, stop_gradient=False) for a in randoms(0, shapes=[(3, 8), (8,)]))
     before = counters()
     paddle.grad([paddle_ext.rms_norm(x, scale)], [x, scale], [x])
     used = {name: count - before[name] for name, count in counters().items()}
-    assert (used["launches"], used["synchronizations"], used["allocations"]) == (4, 0, 0)
+    assert (used["launches"], used["synchronizations"], used["allocations"]) == (3, 0, 0)

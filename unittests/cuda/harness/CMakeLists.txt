@@ -5,7 +5,8 @@ project(harness LANGUAGES CXX)
 
 option(WITH_NVCC "Add the target gpu to the emulated ones")
 option(REFUSE_SPILLS "Fail if a kernel uses local memory")
-set(MUTANTS "" CACHE FILEPATH "A script that calls add_mutant")
+set(MUTANTS "" CACHE FILEPATH "A script that calls add_variant for the planted bugs")
+set(SWEEP "" CACHE FILEPATH "One that calls it for other launch shapes")
 
 cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
 add_subdirectory(${root}/kernels kernels)
@@ -26,6 +27,7 @@ function(add_harness name)
 endfunction()
 
 if(WITH_NVCC)
+  include(${root}/cmake/PaddleExtCuda.cmake)  # in this scope too, for the variants
   add_subdirectory(${root}/kernels/gpu kernels_gpu)
   target_sources(paddle_ext_gpu PRIVATE device.cu)
   # Lines for compute-sanitizer's reports.
@@ -45,7 +47,7 @@ set(plain_options -O1)
 set(address_options -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
 # ThreadSanitizer keeps only 256 threads apart, so its blocks are smaller. It would take the
 # lazy allocation of shared memory for a write by whichever thread came first.
-set(thread_options -O1 -g1 -fsanitize=thread -DPADDLE_EXT_BLOCK_THREADS=64 -ftls-model=initial-exec)
+set(thread_options -O1 -g1 -fsanitize=thread -DPADDLE_EXT_MOST_THREADS=64 -ftls-model=initial-exec)
 set(address_runtime -fsanitize=address,undefined)
 set(thread_runtime -fsanitize=thread)
 
@@ -63,14 +65,26 @@ target_compile_options(traffic_hooks PRIVATE -O2)
 set_target_properties(traffic_hooks PROPERTIES POSITION_INDEPENDENT_CODE ON)
 add_harness(traffic traffic_hooks ${emulated} thread_kernels)
 
-# A build in which `source`, compiled with the headers under `folder`, replaces the original.
-function(add_mutant name build folder source)
-  simt_add_kernels(${name}_kernels SOURCES ${folder}/${source} OPTIONS ${${build}_options})
+# add_variant(<name> <build> <folder> <source>...)
+#
+# That build, with the sources compiled again, and the headers under `folder` ahead of the tree's.
+function(add_variant name build folder)
+  if(build STREQUAL gpu)
+    add_library(${name}_kernels STATIC EXCLUDE_FROM_ALL ${ARGN})
+    foreach(property COMPILE_OPTIONS CUDA_ARCHITECTURES CUDA_RUNTIME_LIBRARY CUDA_STANDARD
+        LINK_LIBRARIES POSITION_INDEPENDENT_CODE)
+      get_target_property(value paddle_ext_gpu ${property})
+      set_property(TARGET ${name}_kernels PROPERTY ${property} ${value})
+    endforeach()
+    set(others paddle_ext_gpu)
+  else()
+    simt_add_kernels(${name}_kernels SOURCES ${ARGN} OPTIONS ${${build}_options})
+    set(others ${emulated} ${build}_kernels ${${build}_runtime})
+  endif()
   target_include_directories(${name}_kernels BEFORE PRIVATE ${folder})
-  add_harness(${name} ${emulated} "$<LINK_LIBRARY:WHOLE_ARCHIVE,${name}_kernels>" ${build}_kernels
-    ${${build}_runtime})
+  add_harness(${name} "$<LINK_LIBRARY:WHOLE_ARCHIVE,${name}_kernels>" ${others})
 endfunction()
 
-if(MUTANTS)
-  include(${MUTANTS})
-endif()
+foreach(script ${MUTANTS} ${SWEEP})
+  include(${script})
+endforeach()

@@ -22,6 +22,13 @@ int DeviceCount() {
   return count;
 }
 
+std::string DescribeDevices() {
+  const int count = DeviceCount();
+  cudaDeviceProp first{};
+  Check(cudaGetDeviceProperties(&first, 0), "describe a GPU");
+  return paddle_ext::Concat(count, " x ", first.name);
+}
+
 void UseDeviceOfRank(int rank) { Check(cudaSetDevice(rank % DeviceCount()), "choose a GPU"); }
 
 Stream CreateStream() {

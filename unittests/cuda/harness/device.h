@@ -1,6 +1,8 @@
 // What the tests need of CUDA beyond kernels/gpu.
 #pragma once
 
+#include <string>
+
 #include "kernels/gpu/stream.h"
 
 namespace harness {
@@ -8,6 +10,7 @@ namespace harness {
 using paddle_ext::gpu::Stream;
 
 int DeviceCount();
+std::string DescribeDevices();
 // Ranks share the GPUs out between them.
 void UseDeviceOfRank(int rank);
 Stream CreateStream();

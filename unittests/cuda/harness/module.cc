@@ -4,6 +4,7 @@
 
 #include "kernels/errors.h"
 #include "kernels/gpu/convert.h"
+#include "kernels/gpu/mask.h"
 #include "kernels/gpu/memory.h"
 #include "kernels/gpu/norm/norm.h"
 #include "unittests/cuda/harness/bindings.h"
@@ -25,6 +26,7 @@ std::vector<gpu::Conversion> ConversionsOf(const std::vector<std::pair<PySpan, P
 
 void BindDevice(py::module_& module) {
   module.def("device_count", DeviceCount);
+  module.def("describe_devices", DescribeDevices);
   module.def("use_device_of_rank", UseDeviceOfRank);
   module.def("create_stream", [] { return reinterpret_cast<Address>(CreateStream()); });
   for (const auto& [name, function] : {std::pair{"destroy_stream", &DestroyStream},
@@ -84,10 +86,24 @@ void BindNorms(py::module_& module) {
     const auto [forward, backward] = ProblemsOf(given);
     return std::max(gpu::WorkspaceBytes(forward), gpu::WorkspaceBytes(backward));
   });
-  module.def("normalize", [](const PyNorm& given, const PySpan& workspace, Address stream) {
-    const auto [forward, backward] = ProblemsOf(given);
-    gpu::Normalize(forward, SpanOf(workspace), StreamAt(stream));
-    gpu::Normalize(backward, SpanOf(workspace), StreamAt(stream));
+  module.def("norm_forward", [](const PyNorm& given, const PySpan& workspace, Address stream) {
+    gpu::Normalize(ProblemsOf(given).first, SpanOf(workspace), StreamAt(stream));
+  });
+  module.def("norm_backward", [](const PyNorm& given, const PySpan& workspace, Address stream) {
+    gpu::Normalize(ProblemsOf(given).second, SpanOf(workspace), StreamAt(stream));
+  });
+}
+
+void BindMasks(py::module_& module) {
+  for (const auto& [name, function] :
+       {std::pair{"pack_mask", &gpu::PackMask}, {"unpack_mask", gpu::UnpackMask}}) {
+    module.def(name, [function = function](Address to, Address from, int64_t size, Address stream) {
+      function(At<uint8_t>(to), At<uint8_t>(from), size, StreamAt(stream));
+    });
+  }
+  module.def("replay_dropout", [](const PySpan& to, const PySpan& from, Address bits, float keep,
+                                  Address stream) {
+    gpu::ReplayDropout(SpanOf(to), SpanOf(from), At<uint8_t>(bits), keep, StreamAt(stream));
   });
 }
 
@@ -107,6 +123,7 @@ PYBIND11_MODULE(harness, module) {
   harness::BindDevice(module);
   harness::BindConversions(module);
   harness::BindNorms(module);
+  harness::BindMasks(module);
   harness::BindCollectives(module);
   harness::BindLamb(module);
   if (harness::BindEmulator != nullptr) harness::BindEmulator(module);

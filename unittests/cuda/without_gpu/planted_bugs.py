@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from support import ROOT
+from support.gpu_build import write_if_changed
 
 
 @dataclass(frozen=True)
@@ -96,12 +97,6 @@ BUGS = {
 }
 
 
-def write_if_changed(path, text):
-    if not path.exists() or path.read_text() != text:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-
-
 def plant(folder):
     """Returns the CMake script that builds each bug's copy."""
     sources, script = ROOT / "kernels" / "gpu", ""
@@ -112,6 +107,7 @@ def plant(folder):
         copies[bug.file] = original.replace(bug.old, bug.new)
         for file, text in copies.items():
             write_if_changed(folder / name / "kernels" / "gpu" / file, text)
-        script += f'add_mutant({name} {bug.build} "{folder / name}" kernels/gpu/{bug.compiled})\n'
+        compiled = folder / name / "kernels" / "gpu" / bug.compiled
+        script += f'add_variant({name} {bug.build} "{folder / name}" "{compiled}")\n'
     write_if_changed(folder / "mutants.cmake", script)
     return folder / "mutants.cmake"

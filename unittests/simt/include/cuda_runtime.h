@@ -108,6 +108,15 @@ cudaError_t cudaIpcOpenMemHandle(void** pointer, cudaIpcMemHandle_t handle, unsi
 cudaError_t cudaIpcCloseMemHandle(void* pointer);
 #pragma GCC visibility pop
 
+struct cudaDeviceProp {
+  const char* name;
+};
+
+inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
+  properties->name = "emulated GPU";
+  return cudaSuccess;
+}
+
 template <typename Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, Kernel* /*kernel*/) {
   int device = 0;
@@ -137,6 +146,13 @@ Real __shfl_xor_sync(unsigned mask, Real value, int lane_mask) {
   return value;
 }
 
+inline int __any_sync(unsigned mask, int vote) {
+  for (int distance = 1; distance < simt::kWarpSize; distance *= 2) {
+    vote |= __shfl_xor_sync(mask, vote, distance);
+  }
+  return static_cast<int>(vote != 0);
+}
+
 inline unsigned __float_as_uint(float value) {
   unsigned bits = 0;
   std::memcpy(&bits, &value, sizeof(bits));
@@ -149,6 +165,7 @@ inline float __uint_as_float(unsigned bits) {
   return value;
 }
 
+using std::fma;
 using std::isfinite;
 using std::isinf;
 using std::isnan;

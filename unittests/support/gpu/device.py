@@ -79,6 +79,16 @@ class Device:
     def put(self, values, offset=0):
         return self.empty(values.size, dtype_of(values), offset).write(values)
 
+    def repeat(self, values, times, offset=0):
+        """Far quicker than NumPy could make and upload them."""
+        array = self.empty(values.size * times, dtype_of(values), offset)
+        filled = array.part(0, values.size).write(values).size
+        while count := min(filled, array.size - filled):
+            target = array.part(filled, count).address
+            harness.copy(target, array.address, count * values.itemsize, self.stream)
+            filled += count
+        return array
+
 
 class Counting:
     """What the calling rank asks of the emulated runtime within a `with`."""

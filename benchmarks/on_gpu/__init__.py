@@ -1,0 +1,1 @@
+"""Times the CUDA kernels beside a copy and PyTorch. Run tools/check_gpu.py."""

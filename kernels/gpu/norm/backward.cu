@@ -1,0 +1,257 @@
+// Only as many blocks run as the GPU has room for, and they take the rows in turns. So a thread
+// keeps its columns from row to row, and adds up their gradients of the scale and the bias as it
+// goes.
+#include <algorithm>
+
+#include "kernels/gpu/current_device.h"
+#include "kernels/gpu/norm/launches.h"
+#include "kernels/gpu/norm/rows.cuh"
+#include "kernels/gpu/shapes.h"
+
+namespace paddle_ext::gpu {
+namespace {
+
+// Doubles take two registers each, and many more for a root and a quotient.
+template <typename T>
+constexpr int kColumns = shapes::kBackwardColumns / (std::is_same_v<T, double> ? 4 : 1);
+template <typename T>
+constexpr int kPacks = kColumns<T> / kPackSize<T>;
+
+// The length of a row of BlockSums, which has room for every column that a thread holds.
+template <typename T>
+constexpr int64_t Pitch(const Matrix& matrix) {
+  return matrix.stretches * matrix.team.size() * kColumns<T>;
+}
+
+// One thread's sums of the gradient of the scale or the bias, on their way to BlockSums.
+template <typename T, bool kPlain>
+class ColumnSums {
+ public:
+  using Real = Widened<T>;
+  using Share = gpu::Share<T, kPacks<T>, kPlain>;
+
+  __device__ ColumnSums(const Matrix& matrix, void* block_sums)
+      : matrix_(matrix), block_sums_(static_cast<Real*>(block_sums)) {}
+
+  // Adds a * b. The registers hold one stretch, so the sums of a longer row stay in memory.
+  __device__ void Add(const Share& share, int pack, bool first_row, const typename Share::Values& a,
+                      const typename Share::Values& b) {
+    const Cursor<Share::kCount> cursor{0};
+    const bool in_memory = stretched() && block_sums_ != nullptr;
+    auto& sums = sums_[pack];
+    if (in_memory)
+      sums = first_row ? typename Share::Values{} : cursor.Load(row() + share.Column(pack));
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] = fma(a[i], b[i], sums[i]);
+    if (in_memory) cursor.Store(row() + share.Column(pack), sums);
+  }
+
+  // Adds up the teams' sums. The whole block must call it.
+  __device__ void Finish() const {
+    if (block_sums_ == nullptr || stretched()) return;
+    constexpr int kCount = kPackSize<Real>;
+    struct alignas(sizeof(uint4)) Slot {
+      std::array<Real, kCount> values;
+    };
+    __shared__ std::array<Slot, kMostThreads * kColumns<T> / kCount> slots;
+    const int pitch = kColumns<T> / kCount << matrix_.team.log_size;
+    const Share share(matrix_, true);
+#pragma unroll
+    for (int i = 0; i < kColumns<T>; ++i) {
+      const int pack = i / Share::kCount;
+      const int place = i % Share::kCount;
+      const int slot = static_cast<int>(share.Column(pack)) / kCount + place / kCount;
+      slots[matrix_.team.index_in_block() * pitch + slot].values[i % kCount] = sums_[pack][place];
+    }
+    __syncthreads();
+    for (int slot = ThreadIndex(); slot < pitch; slot += matrix_.threads) {
+      Slot total{};
+      for (int team = 0; team < matrix_.team.count_in_block(); ++team) {
+        for (int i = 0; i < kCount; ++i) total.values[i] += slots[team * pitch + slot].values[i];
+      }
+      Cursor<kCount>{slot * kCount}.Store(row(), total.values);
+    }
+    __syncthreads();  // the other gradient takes the same slots
+  }
+
+ private:
+  __device__ bool stretched() const { return !kPlain && matrix_.stretches > 1; }
+  __device__ Real* row() const { return block_sums_ + BlockIndex() * Pitch<T>(matrix_); }
+
+  const Matrix& matrix_;
+  Real* block_sums_;
+  typename Share::Held sums_{};
+};
+
+template <typename T, bool kPlain>
+__global__ void __launch_bounds__(kMostThreads,
+                                  kPlain ? shapes::kBackwardResident / kMostThreads : 1)
+    NormBackwardKernel(Matrix matrix, norm::Settings<Widened<T>> settings, const T* x,
+                       Columns scale, const T* out_grad, T* x_grad, BlockSums block_sums) {
+  using Real = Widened<T>;
+  using Share = Share<T, kPacks<T>, kPlain>;
+  const Team team = matrix.team;
+  ColumnSums<T, kPlain> scale_sums(matrix, block_sums.scale);
+  ColumnSums<T, kPlain> bias_sums(matrix, block_sums.bias);
+  typename Share::Held scales;
+  if constexpr (kPlain) {
+#pragma unroll
+    for (int pack = 0; pack < kPacks<T>; ++pack)
+      scales[pack] = Share(matrix, true).Load(scale, pack, 1);
+  }
+  const auto scale_of = [&](const Share& share, int pack) {
+    return kPlain ? scales[pack] : share.Load(scale, pack, 1);
+  };
+
+  // In elements of x.
+  const int64_t size = matrix.rows * matrix.width;
+  const int64_t turn = static_cast<int64_t>(gridDim.x) * team.count_in_block() * matrix.width;
+  const int64_t first_turn = int64_t{BlockIndex()} * team.count_in_block() * matrix.width;
+  const int in_block = team.index_in_block() * static_cast<int>(matrix.width);
+  typename Share::Stored next_x, next_grad;
+  constexpr bool kAhead = kPlain && shapes::kBackwardLoadAhead >= (kIsHalf<T> ? 1 : 2);
+  if constexpr (kAhead) {
+    const Share share(matrix, first_turn + in_block < size);
+    next_x = share.Fetch(x + first_turn + in_block);
+    next_grad = share.Fetch(out_grad + first_turn + in_block);
+  }
+#pragma unroll 1
+  for (int64_t first = first_turn; first < size; first += turn) {
+    const int64_t begin = first + in_block;
+    const bool active = begin < size;
+    typename Share::Held offsets;
+    typename Share::Held incoming;
+    const auto load = [&](const Share& share, norm::Frame<Real> frame) {
+      offsets = share.LoadOffsets(x + begin, frame);
+      if constexpr (!kPlain) incoming = share.Load(out_grad + begin);
+    };
+    if constexpr (kPlain && shapes::kBackwardLead > 0) {
+      const int64_t ahead = begin + shapes::kBackwardLead * turn;
+      const Share share(matrix, ahead < size);
+      share.Prefetch(x + ahead);
+      share.Prefetch(out_grad + ahead);
+    }
+    if constexpr (kAhead) {
+      offsets = Share::Open(next_x);
+      incoming = Share::Open(next_grad);
+      const Share share(matrix, begin + turn < size);
+      next_x = share.Fetch(x + begin + turn);
+      next_grad = share.Fetch(out_grad + begin + turn);
+    } else if constexpr (kPlain) {
+      const Share share(matrix, active);
+      offsets = share.Load(x + begin);
+      incoming = share.Load(out_grad + begin);
+    }
+
+    const auto sum = [&](norm::Frame<Real> frame) {
+      std::array<Real, 4> sums{};
+      Share::ForEach(matrix, active, [&](const Share& share) {
+        if (!kPlain || !frame.changes_nothing()) load(share, frame);
+#pragma unroll
+        for (int pack = 0; pack < kPacks<T>; ++pack) {
+          const auto factors = scale_of(share, pack);
+          for (int i = 0; i < Share::kCount; ++i) {
+            const Real d = offsets[pack][i];
+            const Real g = incoming[pack][i] * factors[i];
+            sums = {sums[0] + d, fma(d, d, sums[1]), sums[2] + g, fma(g, d, sums[3])};
+          }
+        }
+      });
+      sums = team.Sum(sums);
+      return norm::Sums<Real>{sums[0], sums[1], sums[2], sums[3]};
+    };
+    const norm::Row<Real> row =
+        norm::Measure(settings, sum, [&](bool again) { return team.Any(again); });
+
+    Share::ForEach(matrix, active, [&](const Share& share) {
+      if (!kPlain && matrix.stretches > 1) load(share, row.normalize.frame);
+#pragma unroll
+      for (int pack = 0; pack < kPacks<T>; ++pack) {
+        if (!share.Has(pack)) break;
+        const auto factors = scale_of(share, pack);
+        typename Share::Values normalized, ones, gradient;
+        for (int i = 0; i < Share::kCount; ++i) {
+          ones[i] = 1;
+          normalized[i] = row.normalize.OfOffset(offsets[pack][i]);
+          gradient[i] = row.Gradient(normalized[i], incoming[pack][i] * factors[i]);
+        }
+        if (x_grad != nullptr) share.Store(x_grad + begin, pack, gradient);
+        scale_sums.Add(share, pack, first == first_turn, incoming[pack], normalized);
+        bias_sums.Add(share, pack, first == first_turn, incoming[pack], ones);
+      }
+    });
+  }
+  scale_sums.Finish();
+  bias_sums.Finish();
+}
+
+// A block takes a warp's width of one gradient, the scale's first, and its warps share the rows.
+template <typename Real>
+__global__ void __launch_bounds__(kMostThreads)
+    NormTotalsKernel(BlockSums block_sums, int rows, int64_t pitch, Span scale_grad, Span bias_grad,
+                     int scale_blocks) {
+  constexpr int kWarps = kMostThreads / kWarpSize;
+  __shared__ std::array<double, kMostThreads> totals;
+  const bool of_scale = BlockIndex() < scale_blocks;
+  const Span gradient = of_scale ? scale_grad : bias_grad;
+  const auto* sums = static_cast<const Real*>(of_scale ? block_sums.scale : block_sums.bias);
+  const int64_t block = BlockIndex() - (of_scale ? 0 : scale_blocks);
+  const int64_t column = block * kWarpSize + ThreadIndex() % kWarpSize;
+
+  double total = 0;
+  const int count = column < gradient.size ? rows : 0;
+#pragma unroll 8
+  for (int row = ThreadIndex() / kWarpSize; row < count; row += kWarps) {
+    total += sums[row * pitch + column];
+  }
+  totals[ThreadIndex()] = total;
+  __syncthreads();
+  if (ThreadIndex() >= kWarpSize || column >= gradient.size) return;
+  for (int warp = 1; warp < kWarps; ++warp) total += totals[warp * kWarpSize + ThreadIndex()];
+  if constexpr (std::is_same_v<Real, double>) {
+    static_cast<double*>(gradient.data)[column] = total;
+  } else {
+    VisitFloats(gradient, column,
+                [&](auto* to) { Cursor<1>{0}.Fill(to, static_cast<float>(total)); });
+  }
+}
+
+template <typename T>
+Matrix MatrixOf(const norm::Backward& problem, Columns scale) {
+  return DealOut(problem, kColumns<T>, shapes::kBackwardThreads,
+                 AreAligned(scale.data, problem.out_grad, problem.x_grad));
+}
+
+int BlocksFor(const Matrix& matrix) {
+  const int room = Multiprocessors() * (shapes::kBackwardResident / matrix.threads);
+  return static_cast<int>(std::min<int64_t>(matrix.BlocksOfRows(), room));
+}
+
+}  // namespace
+
+int64_t BlockSumBytes(const norm::Backward& problem) {
+  return VisitType(problem, [&](auto element) {
+    using T = decltype(element);
+    const Matrix matrix = MatrixOf<T>(problem, {});
+    return BlocksFor(matrix) * Pitch<T>(matrix) * static_cast<int64_t>(sizeof(Widened<T>));
+  });
+}
+
+void LaunchNorm(const norm::Backward& problem, Columns scale, BlockSums sums, Stream stream) {
+  VisitType(problem, [&](auto element) {
+    using T = decltype(element);
+    const Matrix matrix = MatrixOf<T>(problem, scale);
+    const int blocks = BlocksFor(matrix);
+    Launch(matrix.plain() ? NormBackwardKernel<T, true> : NormBackwardKernel<T, false>,
+           {blocks, matrix.threads}, stream, matrix, SettingsOf<Widened<T>>(problem),
+           static_cast<const T*>(problem.x.data), scale, static_cast<const T*>(problem.out_grad),
+           static_cast<T*>(problem.x_grad), sums);
+
+    const int scale_blocks = Blocks(CeilDiv(problem.scale_grad.size, kWarpSize));
+    Launch(NormTotalsKernel<Widened<T>>,
+           {Blocks(scale_blocks + CeilDiv(problem.bias_grad.size, kWarpSize)), kMostThreads},
+           stream, sums, blocks, Pitch<T>(matrix), problem.scale_grad, problem.bias_grad,
+           scale_blocks);
+  });
+}
+
+}  // namespace paddle_ext::gpu

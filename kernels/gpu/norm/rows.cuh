@@ -1,0 +1,165 @@
+// How the rows of x are dealt out to teams, and a row's columns to a team's threads.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/gpu/norm/launches.h"
+#include "kernels/gpu/norm/team.cuh"
+#include "kernels/gpu/packs.cuh"
+#include "kernels/gpu/tiles.h"
+#include "kernels/norm/row.h"
+
+namespace paddle_ext::gpu {
+
+// A team is as small as can hold a row in its registers. A row that is too long even for a block is
+// taken in several stretches, and read again for each pass.
+struct Matrix {
+  int64_t rows;
+  int64_t width;
+  Team team;
+  int threads;        // in a block
+  int64_t stretches;  // in a row
+  bool whole;         // whether every row of every array is whole, aligned packs
+
+  // What a kernel may assume if it is instantiated as kPlain. It computes the same bits either way.
+  bool plain() const { return whole && stretches == 1; }
+  int64_t BlocksOfRows() const { return CeilDiv(rows, threads / team.size()); }
+};
+
+// `held` is how many columns a thread holds, and `aligned` tells of the arrays besides x.
+inline Matrix DealOut(const norm::Problem& problem, int held, int fewest_threads, bool aligned) {
+  Team team{0};
+  while (team.size() < kMostThreads && int64_t{team.size()} * held < problem.width) ++team.log_size;
+  const int64_t row_bytes = problem.x.Part(0, problem.width).bytes();
+  return {problem.rows(),
+          problem.width,
+          team,
+          std::max(team.size(), std::min(fewest_threads, kMostThreads)),
+          CeilDiv(problem.width, int64_t{team.size()} * held),
+          aligned && AreAligned(problem.x.data) && row_bytes % sizeof(uint4) == 0};
+}
+
+template <typename Real>
+norm::Settings<Real> SettingsOf(const norm::Problem& problem) {
+  return {problem.centred, static_cast<Real>(1 / static_cast<double>(problem.width)),
+          static_cast<Real>(problem.epsilon)};
+}
+
+// Calls visit(T{}) with the type of x.
+template <typename Visitor>
+auto VisitType(const norm::Problem& problem, const Visitor& visit) {
+  if (problem.x.element == Element::kFloat16) return visit(__half{});
+  if (problem.x.element == Element::kBFloat16) return visit(__nv_bfloat16{});
+  if (problem.x.element == Element::kFloat32) return visit(float{});
+  return visit(double{});
+}
+
+// One thread's kPacks packs of one stretch of a row. Neighbouring threads have neighbouring packs.
+// Columns beyond the row's end read as zeros, and are not written.
+template <typename T, int kPacks, bool kPlain>
+class Share {
+ public:
+  static constexpr int kCount = kPackSize<T>;
+  using Real = Widened<T>;
+  using Values = std::array<Real, kCount>;
+  using Stored = std::array<std::array<T, kCount>, kPacks>;
+  using Held = std::array<Values, kPacks>;
+
+  // Calls body(share) for each stretch of a row. A team without a row is not `active`.
+  template <typename Body>
+  __device__ static void ForEach(const Matrix& matrix, bool active, const Body& body) {
+#pragma unroll 1
+    for (int64_t stretch = 0; stretch < (kPlain ? 1 : matrix.stretches); ++stretch) {
+      body(Share(matrix, active, stretch));
+    }
+  }
+
+  __device__ Share(const Matrix& matrix, bool active, int64_t stretch = 0)
+      : step_(kCount << matrix.team.log_size),
+        first_(static_cast<Index>(stretch) * step_ * kPacks + matrix.team.member() * kCount),
+        left_(
+            static_cast<int>(std::min<Index>(static_cast<Index>(matrix.width) - first_, 1 << 30))),
+        whole_(kPlain || matrix.whole) {
+    if (!active) left_ = 0;
+  }
+
+  __device__ auto Column(int pack) const { return first_ + pack * step_; }
+  __device__ bool Has(int pack) const { return Left(pack) > 0; }
+
+  __device__ Stored Fetch(const T* row) const {
+    Stored stored;
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) stored[pack] = Fetch(row, pack);
+    return stored;
+  }
+
+  __device__ static Held Open(const Stored& stored) {
+    Held held;
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) held[pack] = Widen(stored[pack]);
+    return held;
+  }
+
+  __device__ Held Load(const T* row) const { return Open(Fetch(row)); }
+
+  __device__ Values Offsets(norm::Frame<Real> frame, const Stored& x, int pack) const {
+    Values values = Widen(x[pack]);
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = (kPlain ? Has(pack) : i < Left(pack)) ? frame.Offset(values[i]) : 0;
+    }
+    return values;
+  }
+
+  __device__ Held LoadOffsets(const T* row, norm::Frame<Real> frame) const {
+    Held held = Load(row);
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      for (int i = 0; i < kCount; ++i) {
+        if (kPlain ? Has(pack) : i < Left(pack)) held[pack][i] = frame.Offset(held[pack][i]);
+      }
+    }
+    return held;
+  }
+
+  __device__ Values Load(Columns columns, int pack, Real absent) const {
+    if (columns.data == nullptr) {
+      Values values;
+      for (Real& value : values) value = absent;
+      return values;
+    }
+    if (kIsHalf<T> && columns.widened) return Fetch(static_cast<const Real*>(columns.data), pack);
+    return Widen(Fetch(static_cast<const T*>(columns.data), pack));
+  }
+
+  __device__ void Prefetch(const T* row) const {
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (Has(pack)) gpu::Prefetch(row + Column(pack));
+    }
+  }
+
+  __device__ void Store(T* row, int pack, const Values& values) const {
+    StorePack(row + Column(pack), Narrow<T>(values), Left(pack), whole_);
+  }
+
+ private:
+  using Index = std::conditional_t<kPlain, int, int64_t>;
+
+  // How many columns the row has from this pack on, if that is positive.
+  __device__ int Left(int pack) const { return left_ - pack * step_; }
+
+  template <typename Element>
+  __device__ std::array<Element, kCount> Fetch(const Element* row, int pack) const {
+    return LoadPack<kCount>(row + Column(pack), Left(pack), whole_);
+  }
+
+  int step_;
+  Index first_;
+  int left_;
+  bool whole_;
+};
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,26 @@
+// The launch shapes that decide the kernels' speed. `tools/check_gpu.py sweep` times other values.
+#pragma once
+
+namespace paddle_ext::gpu::shapes {
+
+// How many elements of a tensor one block takes, in the optimizer and the conversions.
+constexpr int kTile = 8192;
+
+// How many 128-bit packs each thread has in flight, for the gradient's norm and in a mask kernel.
+constexpr int kSquarePacks = 4;
+constexpr int kMaskPacks = 4;
+
+// The norms: the threads of a block, unless one row needs more, and the packs of a row that each
+// thread holds. A multiprocessor has room for `Resident` threads, which limits their registers.
+constexpr int kForwardThreads = 128;
+constexpr int kForwardPacks = 4;
+constexpr int kForwardResident = 1024;
+// Here a thread also holds two sums for each of its columns, so it is those that are limited.
+constexpr int kBackwardThreads = 256;
+constexpr int kBackwardColumns = 16;
+constexpr int kBackwardResident = 512;
+// How many turns ahead the backward pass asks the cache for its rows.
+constexpr int kBackwardLead = 1;
+constexpr int kBackwardLoadAhead = 0;
+
+}  // namespace paddle_ext::gpu::shapes

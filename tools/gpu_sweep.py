@@ -1,0 +1,69 @@
+"""The other values of kernels/gpu/shapes.h that check_gpu.py builds and times."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from support import ROOT, gpu_build
+
+KERNELS = ROOT / "kernels" / "gpu"
+
+
+@dataclass(frozen=True)
+class Variant:
+    family: str  # of benchmarks/on_gpu
+    sources: str  # patterns for all that depend on the values
+    values: dict[str, int]
+
+    @property
+    def name(self) -> str:
+        return "_".join(f"{name}{value}" for name, value in self.values.items())
+
+
+def vary(family: str, sources: str, *others: dict[str, int]) -> list[Variant]:
+    return [Variant(family, sources, values) for values in others]
+
+
+VARIANTS = [
+    *vary(
+        "lamb", "convert.cu lamb/*.cu lamb/*.cc", {"Tile": 4096}, {"Tile": 16384}, {"Tile": 32768}
+    ),
+    *vary("lamb", "lamb/gradients.cu", {"SquarePacks": 1}),
+    *vary("masks", "mask.cu", {"MaskPacks": 2}, {"MaskPacks": 8}),
+    *vary(
+        "norms",
+        "norm/*.cu",
+        {"ForwardThreads": 256, "BackwardLead": 0},
+        {"ForwardThreads": 64, "BackwardLead": 2},
+        {"ForwardPacks": 2, "ForwardResident": 1536, "BackwardLead": 0, "BackwardLoadAhead": 1},
+        {"ForwardPacks": 2, "BackwardLead": 2, "BackwardLoadAhead": 1},
+        {"ForwardPacks": 8, "ForwardResident": 512, "BackwardThreads": 128},
+        {"ForwardThreads": 512, "BackwardThreads": 512},
+        {"ForwardThreads": 32, "BackwardThreads": 128, "BackwardLead": 0},
+    ),
+]
+
+
+def write_script(folder: Path, build: str, variants: list[Variant]) -> Path:
+    """Returns the CMake script that adds each of `variants` of `build` as a target."""
+    script = ""
+    for variant in variants:
+        header = (KERNELS / "shapes.h").read_text()
+        for name, value in variant.values.items():
+            header, count = re.subn(rf"\bk{name} = \d+", f"k{name} = {value}", header)
+            if count != 1:
+                raise ValueError(f"shapes.h has no k{name}")
+        copies = folder / variant.name / "kernels" / "gpu"
+        gpu_build.write_if_changed(copies / "shapes.h", header)
+        # Copies, as CMake gives a file one language, and the emulator takes the tree's for C++.
+        paths = f"[[{folder / variant.name}]]"
+        for pattern in variant.sources.split():
+            for source in sorted(KERNELS.glob(pattern)):
+                copy = copies / source.relative_to(KERNELS)
+                gpu_build.write_if_changed(copy, source.read_text())
+                paths += f" [[{copy}]]"
+        script += f"add_variant({variant.name} {build} {paths})\n"
+    gpu_build.write_if_changed(folder / "sweep.cmake", script)
+    return folder / "sweep.cmake"
