@@ -2,6 +2,7 @@
 set(PADDLE_EXT_GPU_SOURCES
   comm/all_reduce.cu
   comm/group.cc
+  comm/nccl.cc
   comm/peers.cc
   comm/report.cc
   comm/staging.cu

@@ -66,14 +66,24 @@ def _define(group_id: int, parent: Group, places: Sequence[int]) -> None:
     members = [parent.members[place] for place in places]
     _native.define_group(group_id, parent.id, places, members)
     if parent.on_gpus:
-        # A communicator of its own, because ours is aborted after a fault. See runtime/gpu/nccl.cc.
-        store, manager = core.create_or_get_global_tcp_store(), core.CommContextManager
         if (gpu := _devices.current_gpu()) is None:
             raise RuntimeError("the group uses NCCL, but paddle.set_device has chosen no GPU")
-        manager.set_device_id(gpu)
-        rank = members.index(dist.get_rank())
-        manager.create_nccl_comm_context(store, f"{group_id}/paddle_ext", rank, len(members))
+        _define_nccl(group_id, members.index(dist.get_rank()), len(members))
         _leave_at_exit(gpu, os.getpid())
+
+
+@functools.cache
+def _define_nccl(group_id: int, rank: int, size: int) -> None:
+    """Paddle's own communicators are blocking ones, which cannot be aborted after a fault."""
+    store, key = core.create_or_get_global_tcp_store(), f"paddle_ext/nccl/{group_id}"
+    if rank == 0:
+        store.set(key, _native.make_nccl_id())
+    _native.define_nccl(group_id, store.get(key), rank, size)
+    if rank != 0:
+        store.set(f"{key}/{rank}", "read")
+        return
+    for peer in range(1, size):  # the store may end with this process
+        store.wait(f"{key}/{peer}")
 
 
 @functools.cache

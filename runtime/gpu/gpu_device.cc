@@ -139,7 +139,7 @@ class GpuDevice final : public Device {
     const std::scoped_lock lock(Registry::Instance().mutex);
     auto& groups = Registry::Instance().groups;
     if (const auto found = groups.find(group_id); found != groups.end()) return &found->second;
-    auto nccl = MakeNccl(group_id);  // NOLINT(misc-const-correctness): it is moved
+    auto nccl = TakeNccl(group_id);  // NOLINT(misc-const-correctness): it is moved
     return &groups
                 .try_emplace(group_id, std::move(nccl), GroupNames(group_id), &CollectiveSettings(),
                              stream_)

@@ -5,6 +5,7 @@
 
 #ifdef PADDLE_WITH_CUDA
 
+#include "paddle/phi/backends/dynload/dynamic_loader.h"
 #include "paddle/phi/backends/gpu/gpu_context.h"
 #include "paddle/phi/backends/gpu/gpu_info.h"
 
@@ -22,6 +23,10 @@ class GPUContext : public DeviceContext {
   GPUContext() = delete;
   CUstream_st* stream() const;
 };
+
+namespace dynload {
+void* GetNCCLDsoHandle();
+}
 
 namespace backends::gpu {
 void SetDeviceId(int id);

@@ -6,6 +6,7 @@
 
 #include "kernels/errors.h"
 #include "runtime/device.h"
+#include "runtime/gpu/nccl.h"
 #include "runtime/places.h"
 #include "runtime/process_group.h"
 #include "runtime/python/interrupt.h"
@@ -17,12 +18,18 @@ namespace {
 namespace py = pybind11;
 using Gpu = std::optional<int>;  // its id, or none for the CPU
 
+#ifndef PADDLE_EXT_WITH_GPU
+[[noreturn]] void RefuseGpu() {
+  Fail<std::runtime_error>("paddle_ext was built without its GPU kernels");
+}
+#endif
+
 std::unique_ptr<Device> DeviceAt(Gpu gpu) {
   if (!gpu) return DeviceOf(*static_cast<phi::CPUContext*>(ContextAt(phi::CPUPlace())));
 #ifdef PADDLE_EXT_WITH_GPU
   return DeviceOf(*static_cast<phi::GPUContext*>(ContextAt(GpuPlace(*gpu))));
 #else
-  Fail<std::runtime_error>("paddle_ext was built without its GPU kernels");
+  RefuseGpu();
 #endif
 }
 
@@ -68,6 +75,14 @@ void BindDevices(py::module_* module) {
   settings.warn = Warn;
   settings.interrupted = IsInterrupted;
   module->def("define_group", DefineGroup);
+#ifdef PADDLE_EXT_WITH_GPU
+  module->def("make_nccl_id", [] { return py::bytes(MakeNcclId()); });
+  module->def("define_nccl", DefineNccl);
+#else
+  for (const char* name : {"make_nccl_id", "define_nccl"}) {
+    module->def(name, [](const py::args&) { RefuseGpu(); });
+  }
+#endif
   module->def("explain_route", ExplainRoute);
   module->def("finish_collectives",
               [](Gpu gpu) { OnDevice(gpu, [](Device& device) { device.FinishCollectives(); }); });

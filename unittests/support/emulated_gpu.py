@@ -1,12 +1,10 @@
 """A pytest plugin for the build in cuda/behind_paddle. Our Python takes its device for a GPU."""
 
 import ctypes
-from types import SimpleNamespace
 
 import paddle
-from paddle.base import core
 
-from paddle_ext import _devices, _groups
+from paddle_ext import _devices, _groups, _native
 
 runtime = ctypes.CDLL("libpaddle_ext_runtime.so")
 
@@ -18,9 +16,9 @@ def counters():
     return dict(zip(names, values, strict=True))
 
 
-def create_nccl_comm_context(store, key, rank, size):
-    assert isinstance(store, core.Store)
-    runtime.create_nccl_comm_context(key.encode(), rank, size)
+def define_nccl(group_id: int, nccl_id: bytes, rank: int, size: int) -> None:
+    runtime.name_nccl_id(nccl_id, group_id)
+    real_define_nccl(group_id, nccl_id, rank, size)
 
 
 def lending(switch_mode, lend):
@@ -38,6 +36,4 @@ if paddle.get_device().startswith("accelerator"):
 else:
     _devices.gpu_of = lambda place: 0
 _groups.dist.get_backend = lambda group: "NCCL"
-core.CommContextManager = SimpleNamespace(
-    set_device_id=lambda gpu: None, create_nccl_comm_context=create_nccl_comm_context
-)
+real_define_nccl, _native.define_nccl = _native.define_nccl, define_nccl

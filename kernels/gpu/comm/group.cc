@@ -22,7 +22,6 @@ using comm::Kind;
 using comm::Route;
 
 constexpr int64_t kMegabyte = 1'000'000;
-constexpr std::chrono::microseconds kNap{50};
 
 int64_t WholeWords(int64_t bytes) { return (bytes + kWordBytes - 1) / kWordBytes * kWordBytes; }
 
@@ -156,7 +155,7 @@ void GpuGroup::Guard(const Body& body) {
     body();
   } catch (const std::exception& error) {
     failure_ = error.what();
-    connection_ ? connection_->watchdog.Abort() : vendor_->Abort();
+    if (connection_) connection_->watchdog.Abort();
     SayFarewell();
     throw;
   }
@@ -175,12 +174,14 @@ void GpuGroup::Connect() {
   PreloadStagingKernels();
   connection_ =
       std::make_unique<Connection>(vendor_.get(), settings_, capacity_.staging_bytes, stream_);
+  connection_->watchdog.Call(&Vendor::Join);
   const Staging& staging = connection_->staging;
   const auto gather = [&](const void* own, void* all, int64_t bytes) {
     // Guarded here too: unwinding frees memory, which would wait for a vendor that is stuck.
     Guard([&] {
       Upload(staging.outgoing, own, bytes, stream_);
-      connection_->watchdog.AllGather(staging.outgoing, staging.incoming, bytes, stream_);
+      connection_->watchdog.Call(&Vendor::AllGather, staging.outgoing, staging.incoming, bytes,
+                                 stream_);
       connection_->queued.Record(stream_);
       Wait();
     });
@@ -231,7 +232,7 @@ void GpuGroup::Dispatch(const Collective& call, const void* input, void* output)
     throw;
   }
   connection.queued.Record(stream_);
-  RequireNoAsyncError();  // which may be all that ended a blocked call
+  RequireNoAsyncError();  // which may be all that ended an unfinished call
 }
 
 void GpuGroup::DispatchToPeers(const Collective& call, const void* input, void* output) {
@@ -252,14 +253,14 @@ void GpuGroup::DispatchToPeers(const Collective& call, const void* input, void* 
 // The vendor compares nothing. Where there are mailboxes, ranks meet even if their routes differ.
 void GpuGroup::DispatchToVendor(const Collective& call, const void* input, void* output) {
   const Staging& staging = connection_->staging;
-  Vendor* vendor = &connection_->watchdog;
+  Watchdog* vendor = &connection_->watchdog;
   const Meeting meeting = NextMeeting(call, 2);
   if (connection_->peers->mapped()) {
     Meet(meeting, stream_);
   } else {
     EnterVendor(meeting.report, meeting.ticket, stream_);
     Upload(staging.outgoing, &call, sizeof(call), stream_);
-    vendor->AllGather(staging.outgoing, staging.incoming, sizeof(call), stream_);
+    vendor->Call(&Vendor::AllGather, staging.outgoing, staging.incoming, sizeof(call), stream_);
     CompareCalls(reinterpret_cast<Collective*>(staging.incoming), size(), meeting.report, stream_);
   }
   RunThroughVendor(vendor, staging, call, input, output, stream_);
@@ -288,19 +289,11 @@ void GpuGroup::RequireNoReport() const {
 
 void GpuGroup::Wait() const {
   if (!connection_) return;
-  constexpr std::chrono::milliseconds kEager{1};
-  const auto since = comm::Clock::now();
-  while (!connection_->queued.IsReached()) {
+  WaitForPeers(*settings_, [&] {
+    const bool reached = connection_->queued.IsReached();
     RequireNoReport();
-    if (comm::Clock::now() - since < kEager) continue;
-    if (settings_->interrupted != nullptr && settings_->interrupted(since)) {
-      Fail<std::runtime_error>("interrupted while waiting for the other ranks");
-    }
-    const std::string overdue = DescribeIfOverdue(since, *settings_);
-    if (!overdue.empty()) Fail<std::runtime_error>(overdue);
-    std::this_thread::sleep_for(kNap);
-  }
-  RequireNoReport();
+    return reached;
+  });
 }
 
 void GpuGroup::SayFarewell() noexcept {

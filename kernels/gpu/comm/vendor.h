@@ -1,22 +1,27 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 
 #include "kernels/gpu/stream.h"
 #include "kernels/span.h"
 
 namespace paddle_ext::gpu {
 
-// One group of the vendor's collective library, such as an NCCL communicator. A call queues its
-// work on `stream`, and throws if it cannot. It may block, as NCCL does to connect. Pointers are in
-// device memory, sizes are never 0, and buffers overlap only as NCCL's in-place forms do.
+// One group of the vendor's collective library, such as a non-blocking NCCL communicator. One
+// thread at a time may be inside it, be that to poll or to abort.
+//
+// A call only begins to queue its work on `stream`. Until Poll returns true, nothing else may be
+// queued there, and no call may follow. Pointers are in device memory, sizes are never 0, and
+// buffers overlap only as NCCL's in-place forms do.
 class Vendor {
  public:
   virtual ~Vendor() = default;
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
+
+  // ncclCommInitRankConfig, on the current device. It is the first call.
+  virtual void Join() = 0;
 
   // These two get only float32, float64, int32 and int64. All ranks must receive the same bits.
   // ncclAllReduce with ncclSum.
@@ -33,11 +38,11 @@ class Vendor {
   virtual void AllToAll(const void* input, int64_t input_stride, void* output, int64_t bytes,
                         Stream stream) = 0;
 
-  // These two may come from another thread, during one of the calls above.
-  // ncclCommGetAsyncError: what has gone wrong with queued work, or nothing. It does not block.
-  virtual std::string AsyncError() = 0;
-  // ncclCommAbort: ends work that waits for a peer, be it queued or a call that is blocked. It may
-  // wait for the device. It comes only once, and no call follows it.
+  // ncclCommGetAsyncError: whether the last call has been queued, which can take its peers. It
+  // throws if that call or earlier work has failed.
+  virtual bool Poll() = 0;
+  // ncclCommAbort: ends work that waits for a peer, queued or not. It may wait for the device. It
+  // comes only once, and nothing follows it.
   virtual void Abort() noexcept = 0;
 };
 

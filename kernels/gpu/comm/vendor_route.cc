@@ -12,7 +12,7 @@ using comm::Kind;
 
 class VendorCall {
  public:
-  VendorCall(Vendor* vendor, const Staging& staging, const Collective& call, const void* input,
+  VendorCall(Watchdog* vendor, const Staging& staging, const Collective& call, const void* input,
              void* output, Stream stream)
       : vendor_(vendor),
         ranks_(vendor->size()),
@@ -24,7 +24,7 @@ class VendorCall {
 
   void AllReduce() const {
     if (VendorAddsAlike()) {
-      vendor_->Sum(input_, Output(0, call_.bytes()), stream_);
+      vendor_->Call(&Vendor::Sum, input_, Output(0, call_.bytes()), stream_);
       FinishMean(call_.bytes());
       return;
     }
@@ -35,13 +35,13 @@ class VendorCall {
       const int64_t even = (call_.bytes() - begin) / (ranks_ * kWordBytes) * kWordBytes;
       const int64_t part = std::min(even, staging_.part_bytes);
       const int64_t own = begin + vendor_->rank() * part;
-      vendor_->AllToAll(input_ + begin, part, staging_.incoming, part, stream_);
+      vendor_->Call(&Vendor::AllToAll, input_ + begin, part, staging_.incoming, part, stream_);
       CombineIncoming(own, part);
-      vendor_->AllGather(output_ + own, output_ + begin, part, stream_);
+      vendor_->Call(&Vendor::AllGather, output_ + own, output_ + begin, part, stream_);
       begin += ranks_ * part;
     }
     ForEachChunk(begin, call_.bytes(), [&](int64_t at, int64_t bytes) {
-      vendor_->AllGather(input_ + at, staging_.incoming, bytes, stream_);
+      vendor_->Call(&Vendor::AllGather, input_ + at, staging_.incoming, bytes, stream_);
       CombineIncoming(at, bytes);
     });
   }
@@ -49,7 +49,7 @@ class VendorCall {
   void ReduceScatter() const {
     const Parts from = SplitInput();
     if (from.contiguous() && VendorAddsAlike()) {
-      vendor_->SumScatter(input_, Output(0, from.bytes), stream_);
+      vendor_->Call(&Vendor::SumScatter, input_, Output(0, from.bytes), stream_);
       FinishMean(from.bytes);
       return;
     }
@@ -62,11 +62,11 @@ class VendorCall {
   void AllGather() const {
     const Parts to = JoinOutput(call_);
     if (to.contiguous()) {
-      vendor_->AllGather(input_, output_, to.bytes, stream_);
+      vendor_->Call(&Vendor::AllGather, input_, output_, to.bytes, stream_);
       return;
     }
     ForEachChunk(0, to.bytes, [&](int64_t begin, int64_t bytes) {
-      vendor_->AllGather(input_ + begin, staging_.incoming, bytes, stream_);
+      vendor_->Call(&Vendor::AllGather, input_ + begin, staging_.incoming, bytes, stream_);
       UnpackParts(to, begin, bytes, staging_.incoming, stream_);
     });
   }
@@ -77,7 +77,7 @@ class VendorCall {
     const Parts from = SplitInput();
     const Parts to = JoinOutput(piece);
     if (from.contiguous() && to.contiguous()) {
-      vendor_->AllToAll(input_, from.bytes, output_, from.bytes, stream_);
+      vendor_->Call(&Vendor::AllToAll, input_, from.bytes, output_, from.bytes, stream_);
       return;
     }
     ForEachChunk(0, from.bytes, [&](int64_t begin, int64_t bytes) {
@@ -116,11 +116,12 @@ class VendorCall {
   // Sends each rank a chunk of its part.
   void Scatter(const Parts& from, int64_t begin, int64_t bytes) const {
     if (from.contiguous()) {
-      vendor_->AllToAll(input_ + begin, from.bytes, staging_.incoming, bytes, stream_);
+      vendor_->Call(&Vendor::AllToAll, input_ + begin, from.bytes, staging_.incoming, bytes,
+                    stream_);
       return;
     }
     PackParts(from, begin, bytes, staging_.outgoing, stream_);
-    vendor_->AllToAll(staging_.outgoing, bytes, staging_.incoming, bytes, stream_);
+    vendor_->Call(&Vendor::AllToAll, staging_.outgoing, bytes, staging_.incoming, bytes, stream_);
   }
 
   void CombineIncoming(int64_t begin, int64_t bytes) const {
@@ -132,7 +133,7 @@ class VendorCall {
     Combine(output_, 1, Output(0, bytes), Reduction::kMean, ranks_, stream_);
   }
 
-  Vendor* vendor_;
+  Watchdog* vendor_;
   int ranks_;
   const Staging& staging_;
   const Collective& call_;
@@ -143,7 +144,7 @@ class VendorCall {
 
 }  // namespace
 
-void RunThroughVendor(Vendor* vendor, const Staging& staging, const Collective& call,
+void RunThroughVendor(Watchdog* vendor, const Staging& staging, const Collective& call,
                       const void* input, void* output, Stream stream) {
   if (call.bytes() == 0) return;
   const VendorCall vendor_call(vendor, staging, call, input, output, stream);
@@ -161,7 +162,7 @@ void RunThroughVendor(Vendor* vendor, const Staging& staging, const Collective& 
       vendor_call.AllToAll();
       break;
     case Kind::kBroadcast:
-      vendor->Broadcast(output, call.bytes(), stream);
+      vendor->Call(&Vendor::Broadcast, output, call.bytes(), stream);
       break;
   }
 }

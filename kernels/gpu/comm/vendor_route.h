@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "kernels/comm/collective.h"
-#include "kernels/gpu/comm/vendor.h"
+#include "kernels/gpu/comm/watchdog.h"
 
 namespace paddle_ext::gpu {
 
@@ -20,7 +20,7 @@ struct Staging {
   int64_t part_bytes;  // a multiple of 16
 };
 
-void RunThroughVendor(Vendor* vendor, const Staging& staging, const comm::Collective& call,
+void RunThroughVendor(Watchdog* vendor, const Staging& staging, const comm::Collective& call,
                       const void* input, void* output, Stream stream);
 
 }  // namespace paddle_ext::gpu

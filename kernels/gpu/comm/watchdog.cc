@@ -1,11 +1,11 @@
 #include "kernels/gpu/comm/watchdog.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "kernels/errors.h"
 
 namespace paddle_ext::gpu {
+namespace {
 
 using comm::Clock;
 
@@ -16,6 +16,25 @@ std::string DescribeIfOverdue(Clock::time_point since, const comm::Settings& set
                 " (collectives.set_timeout changes the limit)");
 }
 
+}  // namespace
+
+void WaitForPeers(const comm::Settings& settings, const std::function<bool()>& done) {
+  constexpr std::chrono::milliseconds kEager{1};
+  const Clock::time_point since = Clock::now();
+  while (!done()) {
+    if (Clock::now() - since < kEager) {
+      std::this_thread::yield();  // NCCL queues from a thread that may need this core
+      continue;
+    }
+    if (settings.interrupted != nullptr && settings.interrupted(since)) {
+      Fail<std::runtime_error>("interrupted while waiting for the other ranks");
+    }
+    const std::string overdue = DescribeIfOverdue(since, settings);
+    if (!overdue.empty()) Fail<std::runtime_error>(overdue);
+    std::this_thread::sleep_for(kNap);
+  }
+}
+
 Watchdog::Watchdog(Vendor* vendor, Report* report, const comm::Settings* settings)
     : vendor_(vendor), report_(report), settings_(settings), thread_([this] { Watch(); }) {}
 
@@ -24,50 +43,38 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
-template <typename Call>
-void Watchdog::Pass(const Call& call) {
+void Watchdog::Pass(const std::function<void()>& call) {
   {
     const std::scoped_lock lock(mutex_);
     if (cancelled_) return;
-    host_entered_ = Clock::now();
+    in_call_ = true;
   }
   try {
     call();
+    WaitForPeers(*settings_, [&] { return vendor_->Poll() || IsCancelled(); });
   } catch (...) {
-    // The error of an aborted call would hide why it was aborted.
-    if (EndCall()) return;
+    // A peer that gives up aborts too, and the vendor's error for that would hide the reason.
+    if (EndCall(/*failed=*/true)) return;
     throw;
   }
-  EndCall();
+  EndCall(/*failed=*/false);
 }
 
-// Returns whether it was cancelled.
-bool Watchdog::EndCall() {
+bool Watchdog::IsCancelled() {
   const std::scoped_lock lock(mutex_);
-  host_entered_.reset();
-  if (cancelled_) wake_.notify_all();
   return cancelled_;
 }
 
-void Watchdog::Sum(const void* input, Span output, Stream stream) {
-  Pass([&] { vendor_->Sum(input, output, stream); });
-}
-
-void Watchdog::SumScatter(const void* input, Span output, Stream stream) {
-  Pass([&] { vendor_->SumScatter(input, output, stream); });
-}
-
-void Watchdog::AllGather(const void* input, void* output, int64_t bytes, Stream stream) {
-  Pass([&] { vendor_->AllGather(input, output, bytes, stream); });
-}
-
-void Watchdog::Broadcast(void* buffer, int64_t bytes, Stream stream) {
-  Pass([&] { vendor_->Broadcast(buffer, bytes, stream); });
-}
-
-void Watchdog::AllToAll(const void* input, int64_t input_stride, void* output, int64_t bytes,
-                        Stream stream) {
-  Pass([&] { vendor_->AllToAll(input, input_stride, output, bytes, stream); });
+// Returns whether a failure was known already.
+bool Watchdog::EndCall(bool failed) {
+  std::unique_lock lock(mutex_);
+  in_call_ = false;
+  const bool known = cancelled_ || report_->failed();
+  if (!known && !failed) return false;
+  Cancel();
+  lock.unlock();
+  Stop();  // or an unfinished call could queue its work after the kernel that spoils it
+  return known;
 }
 
 std::string Watchdog::AsyncError() {
@@ -85,8 +92,8 @@ void Watchdog::Abort() noexcept {
 
 void Watchdog::Stop() noexcept {
   std::unique_lock lock(mutex_);
-  if (std::exchange(stopping_, true)) return;
   wake_.notify_all();
+  if (std::exchange(stopping_, true)) return;
   wake_.wait_for(lock, kGrace, [&] { return stopped_; });
 }
 
@@ -103,8 +110,7 @@ void Watchdog::Watch() {
     if (report_->failed() || !error_.empty()) Cancel();
   }
   if (cancelled_) {
-    // Aborting frees what a running call uses, so only a call that is blocked is aborted.
-    wake_.wait_for(lock, kGrace, [&] { return !host_entered_; });
+    wake_.wait(lock, [&] { return !in_call_; });
     lock.unlock();
     vendor_->Abort();
     lock.lock();
@@ -118,9 +124,13 @@ std::string Watchdog::Inspect() {
   const uint64_t call = report_->call_in_vendor();
   const Clock::time_point now = Clock::now();
   if (std::exchange(gpu_call_, call) != call || call == 0) gpu_entered_ = now;
-  if (call == 0 && !host_entered_) return "";
-  if (std::string error = vendor_->AsyncError(); !error.empty()) return error;
-  return DescribeIfOverdue(std::min(gpu_entered_, host_entered_.value_or(now)), *settings_);
+  if (call == 0) return "";
+  try {
+    if (!in_call_) vendor_->Poll();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+  return DescribeIfOverdue(gpu_entered_, *settings_);
 }
 
 }  // namespace paddle_ext::gpu

@@ -3,8 +3,8 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <thread>
 
@@ -16,45 +16,46 @@ namespace paddle_ext::gpu {
 
 // The host's deadlines are this much later than a kernel's, which can name the peer.
 constexpr std::chrono::seconds kGrace{1};
+constexpr std::chrono::microseconds kNap{50};
 
-// The error for a wait that began at `since`, or nothing while it is within the host's deadline.
-std::string DescribeIfOverdue(comm::Clock::time_point since, const comm::Settings& settings);
+// Polls until `done`. It throws at the host's deadline, or if the user interrupts.
+void WaitForPeers(const comm::Settings& settings, const std::function<bool()>& done);
 
-// The vendor waits for a lost peer for ever, on the GPU or on the host, and so would whoever waits
-// for the stream. This passes calls on to it, and watches from a thread of its own. After a
-// kernel's failure, an error of the vendor's or the deadline, it cancels the report and aborts the
-// vendor. Later calls are dropped, so the caller must still queue SpoilIfFailed.
+// The vendor waits for a lost peer for ever, and so would whoever waits for the stream. This passes
+// calls on to it, and watches from a thread of its own. After a kernel's failure, an error of the
+// vendor's or the deadline, it cancels the report, and aborts the vendor once no call is inside it.
+// Later calls are dropped, so the caller must still queue SpoilIfFailed.
 //
 // The thread makes no call of CUDA's, as one could break another thread's capture of a graph.
-class Watchdog final : public Vendor {
+class Watchdog {
  public:
   Watchdog(Vendor* vendor, Report* report, const comm::Settings* settings);
-  ~Watchdog() override;
+  ~Watchdog();
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
-  int rank() const override { return vendor_->rank(); }
-  int size() const override { return vendor_->size(); }
+  int rank() const { return vendor_->rank(); }
+  int size() const { return vendor_->size(); }
 
-  void Sum(const void* input, Span output, Stream stream) override;
-  void SumScatter(const void* input, Span output, Stream stream) override;
-  void AllGather(const void* input, void* output, int64_t bytes, Stream stream) override;
-  void Broadcast(void* buffer, int64_t bytes, Stream stream) override;
-  void AllToAll(const void* input, int64_t input_stride, void* output, int64_t bytes,
-                Stream stream) override;
+  // Makes one of the vendor's calls, and waits until its work is queued. If this throws, the vendor
+  // has been aborted.
+  template <typename Method, typename... Arguments>
+  void Call(Method method, const Arguments&... arguments) {
+    Pass([&] { (vendor_->*method)(arguments...); });
+  }
 
   // What the thread has found, unless a kernel failed first.
-  std::string AsyncError() override;
+  std::string AsyncError();
   // For a failure that the caller has found. It may be repeated.
-  void Abort() noexcept override;
+  void Abort() noexcept;
   // Ends the watch. The vendor is aborted only if something has failed. Neither of these two waits
   // longer than kGrace, as the vendor's abort may wait for the kernels of another group.
   void Stop() noexcept;
 
  private:
-  template <typename Call>
-  void Pass(const Call& call);
-  bool EndCall();
+  void Pass(const std::function<void()>& call);
+  bool IsCancelled();
+  bool EndCall(bool failed);
   void Cancel();
   void Watch();
   std::string Inspect();
@@ -68,8 +69,8 @@ class Watchdog final : public Vendor {
   bool stopping_ = false;
   bool stopped_ = false;
   bool cancelled_ = false;
+  bool in_call_ = false;  // then the vendor is the caller's alone
   std::string error_;
-  std::optional<comm::Clock::time_point> host_entered_;
   uint64_t gpu_call_ = 0;
   comm::Clock::time_point gpu_entered_;
   std::thread thread_;

@@ -1,18 +1,29 @@
-// NCCL's functions and Paddle's hold on them, over our collectives on the host.
+// NCCL's functions, over our collectives on the host. A communicator is non-blocking: a call runs
+// only at the second poll. Any use that NCCL's contract forbids ends the process.
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <cstdio>
 #include <cstring>
+#include <functional>
 #include <map>
+#include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "paddle/phi/core/distributed/comm_context_manager.h"
-#include "runtime/gpu/nccl_api.h"
+#include "kernels/gpu/comm/nccl_api.h"
+#include "runtime/gpu/paddle_gpu.h"
 #include "runtime/process_group.h"
 
-struct ncclComm : phi::distributed::NCCLCommContext {  // NOLINT(misc-use-internal-linkage)
-  using NCCLCommContext::NCCLCommContext;
+struct ncclComm {  // NOLINT(misc-use-internal-linkage)
   int group_id = 0;
+  int size = 0;
+  std::mutex inside;
+  bool aborted = false;
+  ncclResult_t state = ncclSuccess;
+  std::function<void()> unqueued;
+  bool polled = false;
 };
 
 namespace {
@@ -22,7 +33,10 @@ using paddle_ext::comm::Collective;
 using paddle_ext::comm::Kind;
 
 constexpr auto kFailure = static_cast<ncclResult_t>(1);
-std::string last_error;  // NOLINT(bugprone-throwing-static-initialization)
+// NOLINTBEGIN(bugprone-throwing-static-initialization)
+std::string last_error;
+std::map<std::string, int> groups_by_id;
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 // Between ncclGroupStart and ncclGroupEnd, by peer.
 struct Pending {
@@ -33,69 +47,115 @@ struct Pending {
 };
 thread_local Pending pending;
 
-// NOLINTNEXTLINE(misc-const-correctness): the callers have NCCL's signatures
-ncclResult_t Run(ncclComm* comm, Kind kind, const void* from, void* to, size_t count,
-                 ncclDataType_t type) {
+void Expect(bool holds, const char* breach) {
+  if (holds) return;
+  std::fprintf(stderr, "NCCL was misused: %s\n", breach);
+  std::terminate();
+}
+
+std::unique_lock<std::mutex> Enter(ncclComm* comm) {
+  std::unique_lock lock(comm->inside, std::try_to_lock);
+  Expect(lock.owns_lock(), "two threads are inside a communicator");
+  Expect(!comm->aborted, "a communicator was used after its abort");
+  return lock;
+}
+
+ncclResult_t Begin(ncclComm* comm, std::function<void()> work) {
+  const auto lock = Enter(comm);
+  Expect(comm->state == ncclSuccess, "a call came before the last had succeeded");
+  comm->unqueued = std::move(work);
+  comm->polled = false;
+  return comm->state = ncclInProgress;
+}
+
+void Run(const ncclComm* comm, Kind kind, const void* from, void* to, size_t count,
+         ncclDataType_t type) {
   static const std::map<int, Element> elements{{0, Element::kByte},
                                                {2, Element::kInt32},
                                                {4, Element::kInt64},
                                                {7, Element::kFloat32},
                                                {8, Element::kFloat64}};
-  try {
-    const auto call =
-        Collective::Of(kind, {nullptr, static_cast<int64_t>(count), elements.at(type)});
-    paddle_ext::GroupCommunicator(comm->group_id)->Run(call, from, to);
-    return ncclSuccess;
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return kFailure;
-  }
+  const auto call = Collective::Of(kind, {nullptr, static_cast<int64_t>(count), elements.at(type)});
+  paddle_ext::GroupCommunicator(comm->group_id)->Run(call, from, to);
+}
+
+ncclResult_t Begin(ncclComm* comm, Kind kind, const void* from, void* to, size_t count,
+                   ncclDataType_t type) {
+  return Begin(comm, [=] { Run(comm, kind, from, to, count, type); });
 }
 
 }  // namespace
-
-ncclComm* phi::distributed::NCCLCommContext::GetNcclComm() { return static_cast<ncclComm*>(this); }
 
 void* phi::dynload::GetNCCLDsoHandle() { return dlopen("libpaddle_ext_runtime.so", RTLD_NOW); }
 
 extern "C" {
 
-void create_nccl_comm_context(const char* key, int rank, int size) {
-  auto& manager = phi::distributed::CommContextManager::GetInstance();
-  if (manager.Has(key)) return;
-  auto comm = std::make_unique<ncclComm>(rank, size);
-  comm->group_id = std::stoi(key);
-  manager.Emplace(key, std::move(comm));
-}
+// Tells it which of our groups on the host carries a communicator.
+void name_nccl_id(const char* id, int group_id) { groups_by_id[id] = group_id; }
 
 const char* ncclGetErrorString(ncclResult_t /*result*/) { return last_error.c_str(); }
 
-ncclResult_t ncclCommAbort(ncclComm* /*comm*/) { return ncclSuccess; }
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  static int made = 0;
+  std::snprintf(id->internal.data(), id->internal.size(), "%d/%d", getpid(), ++made);
+  return ncclSuccess;
+}
 
-// Calls finish before they return, so no error comes later.
-ncclResult_t ncclCommGetAsyncError(ncclComm* /*comm*/, ncclResult_t* error) {
-  *error = ncclSuccess;
+// NOLINTNEXTLINE(misc-const-correctness): NCCL's signature
+ncclResult_t ncclCommInitRankConfig(ncclComm** comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  Expect(config->magic == 0xCAFEBEEF && config->blocking == 0,
+         "only a non-blocking communicator may be aborted");
+  ncclComm* made = *comm = new ncclComm;  // never freed, so that a late use is seen
+  made->group_id = groups_by_id.at(id.internal.data());
+  made->size = size;
+  return Begin(made, [=] {
+    std::vector<ncclUniqueId> ids(size);
+    Run(made, Kind::kAllGather, &id, ids.data(), sizeof(id), ncclInt8);
+    Expect(rank == paddle_ext::GroupCommunicator(made->group_id)->rank(), "a rank is wrong");
+    Expect(ids[0].internal == id.internal, "the ranks' ids differ");
+  });
+}
+
+ncclResult_t ncclCommAbort(ncclComm* comm) {
+  const auto lock = Enter(comm);
+  comm->aborted = true;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm* comm, ncclResult_t* error) {
+  const auto lock = Enter(comm);
+  if (comm->state == ncclInProgress && std::exchange(comm->polled, true)) {
+    try {
+      comm->unqueued();
+      comm->state = ncclSuccess;
+    } catch (const std::exception& failure) {
+      last_error = failure.what();
+      comm->state = kFailure;
+    }
+  }
+  *error = comm->state;
   return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclRedOp_t /*op*/, ncclComm* comm, CUstream_st* /*stream*/) {
-  return Run(comm, Kind::kAllReduce, from, to, count, type);
+  return Begin(comm, Kind::kAllReduce, from, to, count, type);
 }
 
 ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type,
                                ncclRedOp_t /*op*/, ncclComm* comm, CUstream_st* /*stream*/) {
-  return Run(comm, Kind::kReduceScatter, from, to, count * comm->GetSize(), type);
+  return Begin(comm, Kind::kReduceScatter, from, to, count * comm->size, type);
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclComm* comm, CUstream_st* /*stream*/) {
-  return Run(comm, Kind::kAllGather, from, to, count, type);
+  return Begin(comm, Kind::kAllGather, from, to, count, type);
 }
 
 ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root,
                            ncclComm* comm, CUstream_st* /*stream*/) {
-  return root == 0 && from == to ? Run(comm, Kind::kBroadcast, from, to, count, type) : kFailure;
+  return root == 0 && from == to ? Begin(comm, Kind::kBroadcast, from, to, count, type) : kFailure;
 }
 
 ncclResult_t ncclGroupStart() {
@@ -118,14 +178,14 @@ ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncc
 }
 
 ncclResult_t ncclGroupEnd() {
-  const size_t bytes = pending.bytes;
-  std::vector<char> sent(bytes * pending.comm->GetSize());
-  std::vector<char> received(sent.size());
-  for (const auto& [peer, from] : pending.sends) std::memcpy(&sent[peer * bytes], from, bytes);
-  const ncclResult_t result =
-      Run(pending.comm, Kind::kAllToAll, sent.data(), received.data(), sent.size(), ncclInt8);
-  for (const auto& [peer, to] : pending.receives) std::memcpy(to, &received[peer * bytes], bytes);
-  return result;
+  return Begin(pending.comm, [group = pending] {
+    const size_t bytes = group.bytes;
+    std::vector<char> sent(bytes * group.comm->size);
+    std::vector<char> received(sent.size());
+    for (const auto& [peer, from] : group.sends) std::memcpy(&sent[peer * bytes], from, bytes);
+    Run(group.comm, Kind::kAllToAll, sent.data(), received.data(), sent.size(), ncclInt8);
+    for (const auto& [peer, to] : group.receives) std::memcpy(to, &received[peer * bytes], bytes);
+  });
 }
 
 }  // extern "C"

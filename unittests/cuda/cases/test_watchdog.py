@@ -30,7 +30,7 @@ def interrupted_in_the_vendor(rank):
     rank.vendor.stuck = True
     group.run(call_of("all_gather", ONES[:4500]), shard.address, weights.address)
     with pytest.raises(RuntimeError, match="interrupted while waiting for the other ranks"):
-        group.synchronize_unless(rank.settings, lambda: rank.exchange(True)[0])
+        rank.settings.interruptibly(group.synchronize, lambda: rank.exchange(True)[0])
     halves = weights.read().reshape(2, -1)
     assert (halves[rank.index] == 1).all()
     assert np.isnan(halves[1 - rank.index]).all()
@@ -49,7 +49,7 @@ def interrupted_in_a_kernel(rank, route):
     if rank.index == 0:
         arrays = queue_all_reduces(rank, group, 2)
         with pytest.raises(RuntimeError, match="interrupted while waiting for the other ranks"):
-            group.synchronize_unless(rank.settings, lambda: True)
+            rank.settings.interruptibly(group.synchronize, lambda: True)
         assert all(np.isnan(array.read()).all() for array in arrays)
     rank.barrier()
     if rank.index == 1:
@@ -72,7 +72,7 @@ def slow_to_abort(rank):
     harness.hold_aborts(True)
     try:
         with pytest.raises(RuntimeError, match="interrupted while waiting for the other ranks"):
-            group.synchronize_unless(rank.settings, lambda: True)
+            rank.settings.interruptibly(group.synchronize, lambda: True)
         group.close()
     finally:
         harness.hold_aborts(False)
@@ -99,7 +99,7 @@ def used_during_a_wait(rank):
         rank.barrier()
     array = all_reduce(rank, group, ONES)
     if rank.index == 0:
-        group.synchronize_unless(rank.settings, use_it)
+        rank.settings.interruptibly(group.synchronize, use_it)
         assert refusals
     assert (array.read() == 2).all()
 
@@ -150,25 +150,56 @@ def test_a_late_error_of_the_vendor_ends_its_work(on_ranks):
     on_ranks(1, broken_network)
 
 
-def blocked(rank, connects_first):
+def unanswered_call(rank, connects_first):
     group, array = connected(rank) if connects_first else rank.group(), rank.device.put(ONES)
     rank.settings.force("paddle")
     rank.settings.set_timeout(0.5)
-    rank.vendor.fault = "blocking"
+    rank.vendor.fault = "unanswered"
     with pytest.raises(RuntimeError, match=TIMED_OUT):
         group.run(call_of("all_reduce", ONES), array.address, array.address)
     assert np.isnan(array.read()).all() if connects_first else (array.read() == 1).all()
 
 
 @pytest.mark.parametrize("connects_first", [False, True])
-def test_a_call_that_blocks_the_host_is_aborted_at_the_deadline(on_ranks, connects_first):
-    on_ranks(1, blocked, connects_first)
+def test_a_call_that_is_never_queued_is_aborted_at_the_deadline(on_ranks, connects_first):
+    on_ranks(1, unanswered_call, connects_first)
 
 
-def blocked_by_a_departure(rank):
+def interrupted_before_it_is_queued(rank) -> None:
+    group, array = connected(rank), rank.device.put(ONES)
+    rank.settings.force("paddle")
+    rank.settings.set_timeout(FOR_EVER)
+    rank.vendor.fault = "unanswered"
+    with pytest.raises(RuntimeError, match="interrupted while waiting for the other ranks"):
+        rank.settings.interruptibly(
+            lambda: group.run(call_of("all_reduce", ONES), array.address, array.address),
+            lambda: True,
+        )
+    assert np.isnan(array.read()).all()
+
+
+def test_an_interrupt_ends_a_call_that_is_never_queued(on_ranks) -> None:
+    on_ranks(1, interrupted_before_it_is_queued)
+
+
+def blocked_past_the_deadline(rank) -> None:
+    group, array = connected(rank), rank.device.put(ONES)
+    rank.settings.force("paddle")
+    rank.settings.set_timeout(0.01)
+    rank.vendor.fault = "blocking"
+    with pytest.raises(RuntimeError, match=r"timed out after 0\.01 s"):
+        group.run(call_of("all_reduce", ONES), array.address, array.address)
+    assert np.isnan(array.read()).all()
+
+
+def test_the_vendor_is_neither_polled_nor_aborted_while_a_call_is_inside_it(on_ranks) -> None:
+    on_ranks(1, blocked_past_the_deadline)
+
+
+def unanswered_after_a_departure(rank):
     group = connected(rank)
     rank.settings.force("paddle")
-    rank.vendor.fault = "blocking"
+    rank.vendor.fault = "unanswered"
     if rank.index == 1:
         group.close()
     rank.barrier()
@@ -178,8 +209,8 @@ def blocked_by_a_departure(rank):
 
 
 @pytest.mark.peers
-def test_a_call_that_blocks_the_host_is_aborted_after_a_failure(on_ranks):
-    on_ranks(2, blocked_by_a_departure)
+def test_a_call_that_is_never_queued_is_aborted_after_a_failure(on_ranks):
+    on_ranks(2, unanswered_after_a_departure)
 
 
 def closing(rank):

@@ -55,7 +55,7 @@ def symbols_wanted_from_paddle(source, folders, flags, output):
     ("source", "symbol"),
     [
         ("runtime/gpu/gpu_device.cc", "phi::GPUContext::stream() const"),
-        ("runtime/gpu/nccl.cc", "phi::distributed::NCCLCommContext::GetNcclComm()"),
+        ("runtime/gpu/nccl.cc", "phi::dynload::GetNCCLDsoHandle()"),
         ("runtime/places.cc", "phi::backends::gpu::SetDeviceId(int)"),
     ],
 )
@@ -66,3 +66,10 @@ def test_the_binding_needs_the_same_either_way(nvidia_headers, tmp_path, source,
     )
     assert symbol in ours
     assert ours == real
+
+
+def test_our_declarations_of_nccl_agree_with_its_header(nvidia_headers: list[Path]) -> None:
+    command = [find_compiler(), "-std=c++17", "-fsyntax-only", "-include", "nccl.h", f"-I{ROOT}"]
+    command += [*(f"-isystem{folder}" for folder in nvidia_headers), "kernels/gpu/comm/nccl.cc"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr

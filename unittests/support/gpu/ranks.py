@@ -19,6 +19,7 @@ class Rank:
         self.index, self.count, self.device = index, len(inboxes), device
         self.settings = harness.Settings()
         self.settings.set_timeout(3600 if emulator else 60)  # the emulator's clock is virtual
+        self.nccl = None  # the path of the library, for groups that are to use the real one
         self.vendor = None  # of the latest group
         self.groups = []
         self._inboxes = inboxes
@@ -42,9 +43,12 @@ class Rank:
     def group(self, members=None, names=None, outbox=1 << 16, staging=1 << 16):
         """Small buffers make tensors pass in several chunks."""
         members = list(members or range(self.count))
-        self.vendor = HostVendor(
-            members.index(self.index), len(members), lambda value: self.exchange(value, members)
-        )
+        place = members.index(self.index), len(members)
+        if self.nccl:
+            own_id = harness.Nccl.make_id(self.nccl) if self.index == members[0] else None
+            self.vendor = harness.Nccl(self.nccl, self.exchange(own_id, members)[0], *place)
+        else:
+            self.vendor = HostVendor(*place, lambda value: self.exchange(value, members))
         arguments = (names or members, self.settings, self.device.stream, outbox, staging)
         self.groups.append(harness.Group(self.vendor, *arguments))
         return self.groups[-1]
@@ -100,19 +104,22 @@ def serve_in_process(results, *arguments):
     results.put(serve(*arguments))
 
 
-def as_processes(count, body, *arguments):
+def as_processes(count, body, *arguments, seconds=LONGEST_JOB_SECONDS):
     context = multiprocessing.get_context("spawn")
-    inboxes, results = [context.Queue() for _ in range(count)], context.Queue()
+    # A plain Queue sends from a thread, which cannot run while its rank waits inside the harness.
+    manager = context.Manager()
+    inboxes, results = [manager.Queue() for _ in range(count)], context.Queue()
     processes = [
         context.Process(target=serve_in_process, args=(results, index, inboxes, body, arguments))
         for index in range(count)
     ]
-    deadline, waiting = time.monotonic() + LONGEST_JOB_SECONDS, count
+    deadline, waiting = time.monotonic() + seconds, count
     try:
         for process in processes:
             process.start()
         while waiting:
-            assert not any(process.exitcode for process in processes), "a rank crashed"
+            statuses = [process.exitcode for process in processes]
+            assert not any(statuses), f"a rank crashed: the exit statuses are {statuses}"
             assert time.monotonic() < deadline, "the ranks did not finish in time"
             try:
                 failure = results.get(timeout=0.1)
@@ -125,3 +132,4 @@ def as_processes(count, body, *arguments):
             process.join(0 if waiting else 10)
             process.kill()
             process.join()
+        manager.shutdown()

@@ -1,45 +1,49 @@
-// What we use of NCCL 2 and of Paddle's hold on it. As in paddle_gpu.h, a user's build needs none
-// of their headers, and a test compiles these declarations beside the real ones.
+// What we use of NCCL 2. A user's build needs no header of NCCL's, and a test compiles these
+// declarations after the real ones.
 #pragma once
 
+#include <array>
 #include <cstddef>
 
-#include "paddle/phi/core/distributed/comm_context.h"
-
-#ifdef PADDLE_WITH_NCCL
-
-#include "paddle/phi/core/distributed/nccl_comm_context.h"
-
-#else
+#ifndef NCCL_H_
 
 struct ncclComm;
 struct CUstream_st;
 
 // NOLINTBEGIN(performance-enum-size): NCCL's are ints
-enum ncclResult_t { ncclSuccess = 0 };
+enum ncclResult_t : int { ncclSuccess = 0, ncclInProgress = 7 };
 enum ncclRedOp_t { ncclSum = 0 };
 enum ncclDataType_t { ncclInt8 = 0, ncclInt32 = 2, ncclInt64 = 4, ncclFloat = 7, ncclDouble = 8 };
 // NOLINTEND(performance-enum-size)
 
-namespace phi::dynload {
-void* GetNCCLDsoHandle();
-}
-
-namespace phi::distributed {
-class NCCLCommContext : public CommContext {
- public:
-  using CommContext::CommContext;
-  ncclComm* GetNcclComm();
+struct ncclUniqueId {
+  std::array<char, 128> internal;
 };
-}  // namespace phi::distributed
+
+// As of 2.17. Other versions go by `size` and `version`.
+struct ncclConfig_t {
+  size_t size;
+  unsigned magic;
+  unsigned version;
+  int blocking;
+  int cgaClusterSize;
+  int minCTAs;
+  int maxCTAs;
+  const char* netName;
+};
 
 #endif
 
-static_assert(ncclSuccess == 0 && ncclSum == 0 && ncclInt8 == 0 && ncclInt32 == 2 &&
-              ncclInt64 == 4 && ncclFloat == 7 && ncclDouble == 8);
+static_assert(ncclSuccess == 0 && ncclInProgress == 7 && ncclSum == 0 && ncclInt8 == 0 &&
+              ncclInt32 == 2 && ncclInt64 == 4 && ncclFloat == 7 && ncclDouble == 8);
+static_assert(sizeof(ncclUniqueId) == 128 && offsetof(ncclConfig_t, blocking) == 16 &&
+              offsetof(ncclConfig_t, netName) == 32);
 
-// Never linked: they are looked up in the library that Paddle has loaded.
+// Never linked: they are looked up in a library that is already loaded.
 extern "C" {
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
+ncclResult_t ncclCommInitRankConfig(ncclComm** comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config);
 const char* ncclGetErrorString(ncclResult_t result);
 ncclResult_t ncclCommAbort(ncclComm* comm);
 ncclResult_t ncclCommGetAsyncError(ncclComm* comm, ncclResult_t* error);
