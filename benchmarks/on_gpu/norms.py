@@ -1,4 +1,4 @@
-"""Each pass of each norm, with a scale and its gradient, and in LayerNorm with a bias and its too."""
+"""Each pass of each norm, with a scale, in LayerNorm with a bias, and with their gradients."""
 
 from __future__ import annotations
 
