@@ -1,10 +1,12 @@
 # Listed apart, because the emulator of the tests compiles the same files.
 set(PADDLE_EXT_GPU_SOURCES
   comm/all_reduce.cu
+  comm/courier.cc
   comm/group.cc
   comm/nccl.cc
   comm/peers.cc
   comm/report.cc
+  comm/shared_memory.cc
   comm/staging.cu
   comm/vendor_route.cc
   comm/watchdog.cc

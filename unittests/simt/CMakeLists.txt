@@ -6,7 +6,7 @@ cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../..)
 # functions for copies that a sanitizer has instrumented.
 find_package(Threads REQUIRED)
 add_library(simt SHARED
-  control.cc emulator.cc fiber.cc hosts.cc memory.cc multiprocessor.cc runtime.cc scheduler.cc)
+  control.cc driver.cc emulator.cc fiber.cc hosts.cc memory.cc multiprocessor.cc runtime.cc scheduler.cc)
 target_include_directories(simt PUBLIC ${root})
 target_include_directories(simt SYSTEM PUBLIC include)
 target_compile_features(simt PUBLIC cxx_std_17)

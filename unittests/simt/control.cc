@@ -46,7 +46,6 @@ void RunRanks(int ranks, const std::function<void(int)>& body, const Blocker& bl
   emulator.WaitUntil([&] { return running == 0; }, &lock);
   for (std::thread& thread : threads) thread.join();
   emulator.hosts.RemoveRanks();
-  emulator.memory.FreeExported();  // as the end of their processes would
 }
 
 void WaitUntil(const std::function<bool()>& ready) {

@@ -53,20 +53,6 @@ bool Memory::Free(void* base) {
   return munmap(allocation.pages - page, allocation.page_bytes + 2 * page) == 0;
 }
 
-bool Memory::Export(void* base) {
-  const auto found = allocations_.find(static_cast<char*>(base));
-  if (found == allocations_.end() || found->second.kind == Kind::kPinned) return false;
-  found->second.kind = Kind::kExported;
-  return true;
-}
-
-void Memory::FreeExported() {
-  for (auto next = allocations_.begin(); next != allocations_.end();) {
-    const auto& [base, allocation] = *next++;
-    if (allocation.kind == Kind::kExported) Free(const_cast<char*>(base));
-  }
-}
-
 Memory::Kind Memory::KindOf(const void* address) const {
   if (!Holds(address, 1)) return Kind::kPageable;
   return std::prev(allocations_.upper_bound(static_cast<const char*>(address)))->second.kind;

@@ -10,14 +10,12 @@ namespace simt {
 // unmapped altogether while the host runs, so that a launcher that reads it crashes as on a GPU.
 class Memory {
  public:
-  enum class Kind : uint8_t { kPageable, kPinned, kDevice, kExported };
+  enum class Kind : uint8_t { kPageable, kPinned, kDevice, kShared };
 
   // Null if there is no room.
   void* Allocate(size_t bytes, Kind kind);
-  // These two are false unless `base` is what Allocate returned.
+  // False unless `base` is what Allocate returned.
   bool Free(void* base);
-  bool Export(void* base);
-  void FreeExported();
 
   Kind KindOf(const void* address) const;
   // Whether the bytes lie within one allocation.

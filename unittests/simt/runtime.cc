@@ -1,6 +1,5 @@
 // CUDA's runtime API, on top of the scheduler and the memory.
 #include <cuda_runtime.h>
-#include <unistd.h>
 
 #include <cstdio>
 #include <cstring>
@@ -104,12 +103,6 @@ cudaError_t Allocate(void** pointer, size_t bytes, Kind kind) {
 }
 
 std::string BusIdOf(int device) { return "0000:0" + std::to_string(device) + ":00.0"; }
-
-// Emulated ranks share a process, so an address will do. Other processes cannot open it.
-struct IpcHandle {
-  void* address;
-  pid_t process;
-};
 
 }  // namespace
 
@@ -262,6 +255,8 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
   });
 }
 
+cudaError_t cudaDeviceSynchronize() { return cudaFree(nullptr); }
+
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return Serve([&](Call& call) {
     call.WaitFor(call.Resolve(stream));
@@ -333,28 +328,4 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
     *status = capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
     return cudaSuccess;
   });
-}
-
-cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* pointer) {
-  return Serve([&](Call&) {
-    const simt::IpcHandle content{pointer, getpid()};
-    std::memcpy(handle, &content, sizeof(content));
-    return Valid(emulator.memory.Export(pointer));
-  });
-}
-
-cudaError_t cudaIpcOpenMemHandle(void** pointer, cudaIpcMemHandle_t handle, unsigned /*flags*/) {
-  return Serve([&](Call& call) {
-    simt::IpcHandle content{};
-    std::memcpy(&content, &handle, sizeof(content));
-    if (!call.host().peer_access || content.process != getpid()) {
-      return cudaErrorPeerAccessUnsupported;
-    }
-    *pointer = content.address;
-    return Valid(emulator.memory.KindOf(*pointer) == Kind::kExported);
-  });
-}
-
-cudaError_t cudaIpcCloseMemHandle(void* pointer) {
-  return Serve([&](Call&) { return Valid(emulator.memory.KindOf(pointer) == Kind::kExported); });
 }

@@ -28,6 +28,9 @@ void RunRanks(int ranks, const std::function<void(int)>& body, const Blocker& bl
 // Lets the other ranks and all GPUs run. `ready` must not call the emulator.
 void WaitUntil(const std::function<bool()>& ready);
 
+// Of the memory that ranks can share, and that some rank still holds.
+int64_t SharedBytes();
+
 // The rest is about the calling rank.
 struct Counters {
   int64_t calls = 0;  // of the runtime API, launches included

@@ -6,12 +6,13 @@
 #include <array>
 #include <cstdlib>
 #include <fstream>
+#include <map>
+#include <memory>
 #include <string>
 
 #include "kernels/gpu/check.h"
 #include "kernels/gpu/convert.h"
 #include "kernels/gpu/current_device.h"
-#include "kernels/gpu/memory.h"
 
 namespace paddle_ext::gpu {
 namespace {
@@ -22,17 +23,13 @@ using BusId = std::array<char, 32>;
 struct Offer {
   std::array<char, 128> host;
   BusId gpu;
-  cudaIpcMemHandle_t handle;
-  cudaError_t status;
+  Courier::Address address;
   int multiprocessors;
   bool p2p_disabled;
 };
 
-// And afterwards.
-struct Access {
-  cudaError_t status;
-  bool has_atomics;
-};
+// Why a rank cannot go on, or zeros.
+using Excuse = std::array<char, 256>;
 
 // Containers on different machines can have one name, but not one boot.
 std::array<char, 128> HostIdentity() {
@@ -90,31 +87,45 @@ std::string ObstacleIn(const std::vector<Offer>& offers, const std::vector<int>&
       return Concat("rank ", names[i], " is not on the host of rank ", names[0]);
     }
     if (offers[i].p2p_disabled) return Concat("rank ", names[i], " has set NCCL_P2P_DISABLE");
-    if (offers[i].status != cudaSuccess) {
-      return Concat("rank ", names[i], " cannot share its GPU's memory (",
-                    cudaGetErrorString(offers[i].status), ")");
-    }
   }
   return "";
 }
 
-std::string ObstacleIn(const std::vector<Access>& accesses, const std::vector<int>& names) {
-  for (size_t i = 0; i < accesses.size(); ++i) {
-    if (accesses[i].status != cudaSuccess) {
-      return Concat("rank ", names[i], " has no access to a peer's GPU (",
-                    cudaGetErrorString(accesses[i].status), ")");
-    }
-    if (!accesses[i].has_atomics) {
-      return Concat("rank ", names[i], " sees no link with native atomics, such as NVLink, to a ",
-                    "peer's GPU, which more than 2 ranks need");
+// The steps of sharing. One that fails on any rank is an obstacle on all, and no error.
+class Attempt {
+ public:
+  Attempt(const std::vector<int>& names, const Peers::Gather& gather)
+      : names_(names), gather_(gather) {}
+
+  template <typename Step>
+  void Try(const char* failure, const Step& step) {
+    if (excuse_[0] != 0) return;
+    try {
+      step();
+    } catch (const std::runtime_error& error) {
+      if (names_.size() == 1) throw;  // with no peer, only the GPU itself can have failed
+      Refuse(Concat(failure, " (", error.what(), ")"));
     }
   }
-  return "";
-}
+
+  void Refuse(const std::string& excuse) { excuse.copy(excuse_.data(), excuse_.size() - 1); }
+
+  // Collective, so every rank's steps are done when it returns.
+  std::string Obstacle() const {
+    const std::vector<Excuse> excuses = GatherAll(gather_, excuse_, names_.size());
+    for (size_t i = 0; i < excuses.size(); ++i) {
+      if (excuses[i][0] != 0) return Concat("rank ", names_[i], " ", excuses[i].data());
+    }
+    return "";
+  }
+
+ private:
+  const std::vector<int>& names_;
+  const Peers::Gather& gather_;
+  Excuse excuse_{};
+};
 
 }  // namespace
-
-void Peers::Unmap::operator()(void* mapping) const { Dismiss(cudaIpcCloseMemHandle(mapping)); }
 
 Peers::Peers(int rank, const std::vector<int>& names, int64_t outbox_bytes, const Gather& gather,
              Stream stream) {
@@ -122,38 +133,53 @@ Peers::Peers(int rank, const std::vector<int>& names, int64_t outbox_bytes, cons
   topology_ = {ranks, ranks, Concat("the kernels take at most ", kMostPeers, " ranks")};
   if (ranks > kMostPeers) return;
 
-  DeviceMemory own = AllocateDevice(int64_t{sizeof(Mailbox)} + comm::kTurns * outbox_bytes);
-  // Done before any peer learns of it, as gathering waits for the stream.
-  Zero({own.get(), sizeof(Mailbox), Element::kByte}, stream);
-  Offer offer{HostIdentity(), OwnBusId(),        {},
-              cudaSuccess,    Multiprocessors(), ranks > 1 && IsP2pDisabled()};
-  if (ranks > 1) Dismiss(offer.status = cudaIpcGetMemHandle(&offer.handle, own.get()));
+  constexpr const char* kCannotShare = "cannot share its GPU's memory";
+  Attempt attempt(names, gather);
+  Offer offer{HostIdentity(), OwnBusId(), {}, Multiprocessors(), ranks > 1 && IsP2pDisabled()};
+  std::unique_ptr<Courier> courier;
+  attempt.Try(kCannotShare, [&] {
+    courier = std::make_unique<Courier>();
+    offer.address = courier->address();
+  });
   const std::vector<Offer> offers = GatherAll(gather, offer, ranks);
   topology_.obstacle = ObstacleIn(offers, names);
   if (!topology_.obstacle.empty()) return;
 
-  // Peers may read it after this rank's last call, and CUDA forbids freeing what they have mapped.
-  // So it lasts as long as the process.
-  view_ = {{}, rank, ranks, kMostBlocks, outbox_bytes};
-  view_.mailboxes[rank] = reinterpret_cast<Mailbox*>(own.release());
-  cudaError_t status = cudaSuccess;
-  bool has_atomics = true;
-  for (int peer = 0; peer < ranks; ++peer) {
-    view_.most_blocks = std::min(view_.most_blocks, offers[peer].multiprocessors);
-    if (peer == rank || status != cudaSuccess) continue;
-    if (ranks > 2 && !HasNativeAtomicsWith(offers[peer].gpu)) has_atomics = false;
-    void* mapping = nullptr;
-    status = cudaIpcOpenMemHandle(&mapping, offers[peer].handle, cudaIpcMemLazyEnablePeerAccess);
-    Dismiss(status);
-    if (status == cudaSuccess) mappings_.emplace_back(mapping);
-    view_.mailboxes[peer] = static_cast<Mailbox*>(mapping);
-  }
-  topology_.obstacle = ObstacleIn(GatherAll(gather, Access{status, has_atomics}, ranks), names);
-  if (!topology_.obstacle.empty()) {
-    mappings_.clear();
-    return;
-  }
+  const int64_t bytes = int64_t{sizeof(Mailbox)} + comm::kTurns * outbox_bytes;
+  PeerView view{{}, rank, ranks, kMostBlocks, outbox_bytes};
+  std::vector<SharedMemory> memories;
+  attempt.Try(kCannotShare, [&] {
+    view.mailboxes[rank] = reinterpret_cast<Mailbox*>(memories.emplace_back(bytes).data());
+    // Done before any peer maps it, as gathering waits for the stream.
+    Zero({view.mailboxes[rank], sizeof(Mailbox), Element::kByte}, stream);
+    for (int peer = 0; peer < ranks; ++peer) {
+      if (peer != rank) courier->Send(offers[peer].address, rank, memories[0].Export());
+    }
+  });
+  topology_.obstacle = attempt.Obstacle();
+  if (!topology_.obstacle.empty()) return;
+
+  attempt.Try("has no access to a peer's GPU", [&] {
+    const std::map<int, Descriptor> delivered = courier->Collect();
+    for (int peer = 0; peer < ranks; ++peer) {
+      view.most_blocks = std::min(view.most_blocks, offers[peer].multiprocessors);
+      if (peer == rank) continue;
+      if (ranks > 2 && !HasNativeAtomicsWith(offers[peer].gpu)) {
+        attempt.Refuse(
+            "sees no link with native atomics, such as NVLink, to a peer's GPU, which more than 2 "
+            "ranks need");
+        return;
+      }
+      if (delivered.count(peer) == 0) Fail<std::runtime_error>("its descriptor did not arrive");
+      view.mailboxes[peer] =
+          reinterpret_cast<Mailbox*>(memories.emplace_back(bytes, delivered.at(peer)).data());
+    }
+  });
+  topology_.obstacle = attempt.Obstacle();
+  if (!topology_.obstacle.empty()) return;
   topology_.islands = 1;
+  view_ = view;
+  memories_ = std::move(memories);
 }
 
 }  // namespace paddle_ext::gpu

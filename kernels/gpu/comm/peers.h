@@ -2,16 +2,17 @@
 
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <vector>
 
 #include "kernels/comm/router.h"
 #include "kernels/gpu/comm/mailbox.h"
+#include "kernels/gpu/comm/shared_memory.h"
 #include "kernels/gpu/stream.h"
 
 namespace paddle_ext::gpu {
 
-// The ranks' mailboxes, mapped through CUDA IPC: on all ranks, or on none.
+// The ranks' mailboxes, mapped on all ranks or on none. A peer's stays valid here after that peer
+// has ended, so kernels may read and write it at any time.
 class Peers {
  public:
   // Given `bytes` of host memory from each rank, it writes them all to `all`.
@@ -26,13 +27,9 @@ class Peers {
   const PeerView& view() const { return view_; }
 
  private:
-  struct Unmap {
-    void operator()(void* mapping) const;
-  };
-
   comm::Topology topology_;
   PeerView view_{};
-  std::vector<std::unique_ptr<void, Unmap>> mappings_;
+  std::vector<SharedMemory> memories_;
 };
 
 }  // namespace paddle_ext::gpu

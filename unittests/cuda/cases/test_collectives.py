@@ -168,7 +168,7 @@ def at_the_threshold(rank):
     inputs = expected.inputs(0, rank.count, 1_000_000, "float64")
     got = all_reduce(rank, group, inputs[rank.index]).read()
     expected.assert_identical(got, expected.all_reduce(inputs, "sum"))
-    assert rank.vendor.calls == ["all_gather"] * 2  # to connect
+    assert rank.vendor.calls == ["all_gather"] * 3  # to connect
 
 
 @pytest.mark.large
@@ -201,7 +201,10 @@ def without_peer_access(rank):
     group, values = rank.group(names=[10, 11]), np.ones(5, "f")
     route, reason = group.explain(call_of("all_reduce", values))
     assert route == "paddle"
-    assert reason.startswith("rank 11 has no access to a peer's GPU (peer access is not supported")
+    assert reason.startswith(
+        "rank 11 has no access to a peer's GPU "
+        "(CUDA failed to import shared memory: peer access is not supported"
+    )
     rank.settings.force("one_shot")
     with pytest.raises(ValueError, match="one_shot was forced, but rank 11 has no access"):
         all_reduce(rank, group, values)

@@ -38,6 +38,7 @@ void BindEmulator(py::module_& module) {
   emulator.def("configure", simt::Configure);
   emulator.def("use_host_memory", simt::UseHostMemory);
   emulator.def("run_ranks", RunRanks);
+  emulator.def("shared_bytes", simt::SharedBytes);
   emulator.def("counters", Counters);
   emulator.def("fail_after", simt::FailAfter, py::arg("calls"), py::arg("error") = kUnknownError);
   emulator.def("show_devices", simt::ShowDevices, py::arg("count"),

@@ -81,8 +81,6 @@ def serve(index, inboxes, body, arguments):
             body(rank, *arguments)
             device.synchronize()
             rank.barrier()
-            rank.groups.clear()
-            rank.barrier()  # a process's memory ends with it
         except PeerError:
             pass
         except BaseException:
