@@ -5,6 +5,7 @@ import copy
 import paddle
 import pytest
 from paddle import nn
+from support.stand_in import Twins, tensor
 from support.transformers import WIDTH, Stack, batch, slow
 
 import paddle_ext
@@ -129,3 +130,30 @@ def test_a_budget_that_cannot_be_met_raises_at_the_first_step():
 def test_bad_settings_are_refused_at_once(recompute, error, message):
     with pytest.raises(error, match=message):
         converted(recompute, Mlp)
+
+
+class Hidden(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.mask = paddle.zeros([5, 5])
+        self.layers = nn.LayerList(nn.TransformerEncoderLayer(WIDTH, 2, WIDTH) for _ in range(2))
+
+    def forward(self, x):
+        return self.layers[1](self.layers[0](x, self.mask))
+
+
+def test_a_bias_and_a_tensor_attribute_may_change_before_the_backward_pass():
+    pair = Twins(Hidden)
+    results = pair.call(tensor(2, 5, WIDTH))
+    for model in pair.models:
+        model.mask.set_value(tensor(5, 5).numpy())
+        model.layers[0].linear1.bias.set_value(tensor(WIDTH).numpy())
+    pair.backward(results)
+
+    result = pair.converted(tensor(2, 5, WIDTH))
+    weight = pair.converted.layers[1].linear1.weight
+    changed = weight.numpy()
+    changed[3, 3] += 1e-6
+    weight.set_value(changed)
+    with pytest.raises(OSError, match=f"'{weight.name}' was changed between a call and its back"):
+        result.sum().backward()

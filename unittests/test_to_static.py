@@ -57,13 +57,13 @@ def test_every_trace_is_fused():
     model = paddle_ext.to_static(Net(), recompute=False)
     for rows in (2, 3, 2):
         assert_same_step(model, rows)
-    runner = model.forward.get_concrete_program(batch(2))[1]
-    assert "ext_rms_norm_grad" in kinds(runner.train_program.backward_program)
     model.eval()
     with paddle.no_grad():
         np.testing.assert_allclose(model(batch(2)), Net()(batch(2)), atol=1e-5)
     assert fused_counts(model.forward) == [2, 2, 2]
     assert model.forward.reports[0].fuse_norms.fused[1].where == f"{__file__}:17"
+    runner = model.forward.get_concrete_program(batch(2))[1]
+    assert "ext_rms_norm_grad" in kinds(runner.train_program.backward_program)
 
 
 def test_decorated_method_and_deep_copy():
@@ -127,3 +127,20 @@ def test_bad_arguments():
         paddle_ext.to_static(Net(), fuse_norm=False)
     with pytest.raises(TypeError, match="got a bool"):
         paddle_ext.to_static(True)
+
+
+class Applies(paddle.nn.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        for _ in range(12):  # Paddle leaves a smaller graph to eager mode
+            x = x + 1
+        return self.function(x)
+
+
+def test_the_bytecode_tracer_tells_our_functions_apart():
+    for function in (paddle_ext.layer_norm, paddle_ext.rms_norm, paddle.tanh):
+        found = paddle.jit.to_static(Applies(function), full_graph=False)(batch(2))
+        np.testing.assert_allclose(found, Applies(function)(batch(2)), atol=1e-5)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -12,31 +11,15 @@ from paddle.jit.dy2static import program_translator as stock
 
 from paddle_ext import _pir
 
-from . import _host_memory, norms
 from .recompute import traced as recomputing
+from .tracing import dispatch, program, trees
+from .tracing.call import Call, is_tensor
+from .tracing.report import Options, Reports
 
 # Paddle hands its keyword arguments on to each copy of a function, and to each trace.
 _OPTIONS = "paddle_ext_options"
 # It differs between versions, and Paddle 3.0 refuses the later one on the CPU.
 _STOCK_BACKEND = inspect.signature(paddle.jit.to_static).parameters["backend"].default
-
-
-@dataclass(frozen=True)
-class _Options:
-    fuse_norms: bool
-    recompute: recomputing.Settings | None
-
-
-@dataclass
-class Reports:
-    """What the passes did to one traced program. None where a pass has not run."""
-
-    fuse_norms: norms.FusionReport | None = None
-    recompute: recomputing.RecomputeReport | None = None
-
-    def __str__(self) -> str:
-        done = [report for report in (self.fuse_norms, self.recompute) if report is not None]
-        return "\n".join(map(str, done)) or "No pass has run."
 
 
 def to_static(
@@ -52,6 +35,9 @@ def to_static(
 ) -> Any:
     """Converts a Layer or a function as `paddle.jit.to_static` does, and runs passes on it.
 
+    Each call computes what it does in eager mode. What cannot be traced whole runs in eager mode,
+    with its sublayers traced.
+
     `fuse_norms` applies to every traced program, and `recompute` to those that train. The result's
     `reports` (`forward.reports` for a Layer) has an entry for each trace, the latest last.
 
@@ -64,8 +50,8 @@ def to_static(
     if not full_graph and (fuse_norms or recompute):
         raise ValueError(
             "the passes need full_graph=True: with False, Paddle cuts the function into pieces "
-            "that it compiles out of their reach. For code that cannot be traced whole, apply "
-            "paddle_ext.to_static to the sublayers that can"
+            "that it compiles out of their reach. With True, a model that cannot be traced whole "
+            "still runs, and its sublayers are traced"
         )
     settings = recomputing.settings_of(recompute)
 
@@ -80,81 +66,93 @@ def to_static(
         if full_graph:
             converted = result.forward if isinstance(result, paddle.nn.Layer) else result
             converted.__class__ = _StaticFunction
-            converted._kwargs[_OPTIONS] = _Options(fuse_norms, settings)
-            converted._program_cache = _ProgramCache()
+            converted._kwargs[_OPTIONS] = Options(fuse_norms, settings, dict(converted._kwargs))
+            converted._start()
         return result
 
     return decorate if function is None else decorate(function)
 
 
 class _StaticFunction(stock.ASTStaticFunction):  # type: ignore[misc]
+    """Calls go to our own traces. Paddle's cache serves only `jit.save` and inspection."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Paddle calls this for each instance of a decorated method, and in `deepcopy`."""
         super().__init__(*args, **kwargs)
-        self._program_cache = _ProgramCache()
+        self._start()
+
+    def _start(self) -> None:
+        self.reports: list[Reports] = []
+        self._dispatcher = dispatch.Dispatcher(self._kwargs[_OPTIONS], self.reports)
+        self._program_cache = _ExportCache(self.reports)
+        self._last_call: tuple[trees.Tree, list[Any]] | None = None
+        self._inspected: Any = None
 
     @property
-    def reports(self) -> list[Reports]:
-        return self._program_cache.reports
+    def __signature__(self) -> inspect.Signature:
+        """With `self`, as `paddle.Model` expects of a method when it reads the inputs' names."""
+        return inspect.signature(self._dygraph_function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if dispatch.is_inside_trace():
+            return dispatch.inline(self.dygraph_function)(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def _perform_call(self, *args: Any, **kwargs: Any) -> Any:
+        function, specs = self.dygraph_function, None
+        if self._input_spec is not None:
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            specs = zip(bound.args, self._input_spec, strict=False)
+        call = Call(args, kwargs, specs)
+        outline = [_Like(leaf) if is_tensor(leaf) else leaf for leaf in call.leaves]
+        self._last_call, self._inspected = (call.tree, outline), None
+        return self._dispatcher(function, call, args, kwargs)
+
+    def get_traced_count(self) -> int:
+        return sum(not reports.not_traced for reports in self.reports)
+
+    @property
+    def concrete_program(self) -> Any:
+        self._inspected = self._inspected or self.concrete_program_specify_input_spec()
+        return self._inspected
+
+    def concrete_program_specify_input_spec(
+        self, input_spec: Any = None, with_hook: bool = False, is_prim_infer: bool = False
+    ) -> Any:
+        """Traces the model as it is now. With no `input_spec`, for the latest call's shapes."""
+        self._program_cache.clear()
+        if input_spec is not None or self._input_spec is not None or self._last_call is None:
+            return super().concrete_program_specify_input_spec(input_spec, with_hook, is_prim_infer)
+        tree, outline = self._last_call
+        with paddle.base.dygraph.guard():
+            leaves = [each.make() if isinstance(each, _Like) else each for each in outline]
+        args, kwargs = trees.rebuild(tree, leaves)
+        return self.get_concrete_program(
+            *args, **kwargs, with_hook=with_hook, is_prim_infer=is_prim_infer
+        )[0]
 
 
-class _ProgramCache(stock.ProgramCache):  # type: ignore[misc]
-    def __init__(self) -> None:
+class _Like:
+    """A tensor without its elements."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._shape, self._dtype, self._frozen = tensor.shape, tensor.dtype, tensor.stop_gradient
+
+    def make(self) -> Any:
+        tensor = paddle.empty(self._shape, self._dtype)
+        tensor.stop_gradient = self._frozen
+        return tensor
+
+
+class _ExportCache(stock.ProgramCache):  # type: ignore[misc]
+    def __init__(self, reports: list[Reports]) -> None:
         super().__init__()
-        self.reports: list[Reports] = []
+        self._reports = reports
 
     def _build_once(self, cache_key: Any) -> tuple[Any, Any]:
-        if not paddle.base.framework.use_pir_api():
-            raise RuntimeError("paddle_ext.to_static needs PIR, but FLAGS_enable_pir_api is off")
-        _host_memory.keep_compact()
-        options, reports = cache_key.kwargs[_OPTIONS], Reports()
-        with recomputing.watching(options.recompute, cache_key.class_instance) as mark_boundaries:
-            traced, runner = super()._build_once(cache_key)
-        mark_boundaries(traced.main_program)
-        if options.fuse_norms:
-            reports.fuse_norms = _fuse_norms(traced, runner)
-        if options.recompute:
-            runner.add_hooker(_AfterBackward(options.recompute, reports))
-        self.reports.append(reports)
+        program.require_pir()
+        traced, runner = super()._build_once(cache_key)
+        fuses = cache_key.kwargs[_OPTIONS].fuse_norms
+        self._reports.append(Reports(program.fuse_norms(traced, runner) if fuses else None))
         return traced, runner
-
-
-def _fuse_norms(traced: Any, runner: Any) -> norms.FusionReport:
-    """On the trace itself, from which Paddle derives what it trains, infers and saves."""
-    program, keep = traced.main_program, runner._outputs.var_list
-    # Not `fuse_norms`, which would raise for a function that calls `paddle.grad` itself.
-    report = norms.rewrite(program, norms.find_norms(program, keep), keep)
-    traced.outputs = paddle.utils.map_structure(
-        lambda each: _pir.current(program, each) if isinstance(each, paddle.pir.Value) else each,
-        traced.outputs,
-    )
-    runner._outputs = type(runner._outputs)(traced.outputs)
-    return report
-
-
-@dataclass
-class _AfterBackward:
-    """A `PartialProgramLayerHook`. Paddle calls it on a copy of the trace, at the first step."""
-
-    settings: recomputing.Settings
-    reports: Reports
-
-    def before_append_backward(self, program: _pir.Program, outputs: Any) -> tuple[Any, Any]:
-        return program, outputs
-
-    def after_append_backward(
-        self,
-        program: _pir.Program,
-        inputs: list[_pir.Value],
-        outputs: list[_pir.Value],
-        output_gradients: list[_pir.Value],
-        forward_end: int,
-        backward_start: int,
-    ) -> tuple[Any, int, Any]:
-        self.reports.recompute, forward_end = recomputing.recompute_traced(
-            program, self.settings, forward_end, output_gradients
-        )
-        return program, forward_end, outputs
-
-    def after_infer(self, program: Any) -> Any:
-        return program

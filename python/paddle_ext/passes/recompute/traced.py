@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -48,49 +49,59 @@ def watching(settings: Settings | None, model: object) -> Iterator[Callable[[_pi
         return
     # A deep copy of the model has other sublayers, under the same names.
     names = {layer.full_name() for layer in settings.boundaries}
-    own = model.sublayers() if isinstance(model, paddle.nn.Layer) else []
+    own = model.sublayers(include_self=True) if isinstance(model, paddle.nn.Layer) else []
     sublayers = {*settings.boundaries, *(layer for layer in own if layer.full_name() in names)}
+    if model in sublayers:  # a part of a model that was not traced whole
+        yield lambda program: boundaries.mark(program, [-1, sys.maxsize])
+        return
     with boundaries.watching(sublayers) as ids:
         yield lambda program: boundaries.mark(program, ids)
 
 
 def recompute_traced(
     program: _pir.Program, settings: Settings, forward_end: int, seeds: Sequence[_pir.Value]
-) -> tuple[RecomputeReport, int]:
-    """Also returns where the forward pass ends afterwards."""
+) -> tuple[RecomputeReport, int, set[str]]:
+    """Also returns where the forward pass ends afterwards, and what must not change after it.
+
+    Those are the names of the inputs and weights that the recomputation reads without a copy.
+    """
     graph = Graph(program, forward_end, seeds)
     spans = None if settings.boundaries is None else boundaries.take_marked(graph)
     advice = "to_static(model, recompute={'boundaries': model.layers}), or pass recompute=False"
     report = run(graph, spans, settings, advice)
     if not any(layer.recomputed for layer in report.layers):
-        return report, forward_end
+        return report, forward_end, set()
     last = graph.forward[-1].op.id()
     ops = program.global_block().ops
     forward_end = 1 + [op.id() for op in ops].index(last)
-    return report, forward_end + _keep_copies(graph, ops[forward_end:])
+    copies, shared = _keep_copies(graph, ops[forward_end:])
+    return report, forward_end + copies, shared
 
 
-def _keep_copies(graph: Graph, backward: Sequence[_pir.Operation]) -> int:
-    """Ends the forward pass with copies of what may change before the backward one. Counts them.
+def _keep_copies(graph: Graph, backward: Sequence[_pir.Operation]) -> tuple[int, set[str]]:
+    """Ends the forward pass with copies of what may change before the backward one.
 
-    The caller may refill a mask, and another call may update a buffer. That is harmless without
-    recompute, as long as no gradient op reads them.
+    The caller may refill a mask, set a bias or overwrite a result. That is harmless in eager mode,
+    as long as no gradient op reads them. Returns the number of copies, and the names of the given
+    tensors that gradient ops read too: those are mostly weights, and too large to copy.
     """
-    changeable = {
-        _pir.key(tensor.value)
+    reachable = {
+        _pir.key(tensor.value): tensor
         for node in graph.forward
         for tensor in node.results
-        if tensor.given
-        and tensor.itemsize
-        and all(reader.position < len(graph.forward) for reader in tensor.readers)
-        and (node.kind in ("data", "feed") or graph.is_overwritten(tensor, node))
+        if (tensor.given or tensor.exported) and tensor.itemsize
     }
     old = {node.op.id() for node in graph.backward}
     copies: dict[int, _pir.Value] = {}
+    shared = set()
     with _pir.inserting_before(backward[0]):
         for operand in (each for op in backward if op.id() not in old for each in op.operands()):
-            if (key := _pir.key(value := operand.source())) in changeable:
-                if key not in copies:
-                    copies[key] = paddle._C_ops.assign(value)
-                operand.set_source(copies[key])
-    return len(copies)
+            if (tensor := reachable.get(key := _pir.key(value := operand.source()))) is None:
+                continue
+            if tensor.given and any(each.position >= len(graph.forward) for each in tensor.readers):
+                shared.add(value.name)
+                continue
+            if key not in copies:
+                copies[key] = paddle._C_ops.assign(value)
+            operand.set_source(copies[key])
+    return len(copies), shared

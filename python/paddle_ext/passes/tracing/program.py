@@ -1,0 +1,179 @@
+"""Paddle's tracer and its runner, with our passes between them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.jit.dy2static import origin_info, parameter_recorder
+from paddle.jit.dy2static import program_translator as stock
+from paddle.jit.dy2static.function_spec import FunctionSpec
+
+from paddle_ext import _pir
+
+from .. import _host_memory, norms
+from ..recompute import traced as recomputing
+from .report import Options, Reports, UntraceableError
+
+# Paddle finds an executor by its program's id. Its own ids are addresses, which get reused.
+_ids = itertools.count(0x7061_6464 << 24)
+
+
+class Program:
+    """A trace of a function from a list of tensors to a list of tensors."""
+
+    def __init__(
+        self, function: Callable[[list[Any]], list[Any]], specs: list[Any], options: Options
+    ) -> None:
+        require_pir()
+        _host_memory.keep_compact()
+        self._traced, self._runner = _trace(function, specs, options)
+        self.graph: _pir.Program = self._traced.main_program
+        self.inputs: list[_pir.Value] = list(self._traced.inputs[0])
+        # Parameters, buffers and the other tensors that the function reaches by itself.
+        self.captured: list[Any] = list(self._runner._params)
+        self.captured_values: list[_pir.Value] = list(self._runner._param_values)
+        self.is_decomposed = bool(self._runner._hookers)
+        self.read_again: set[str] = set()  # names of the inputs and captures that must not change
+        self._gradient_types: list[Any] = []
+        self._runner._train_program_id, self._runner._infer_program_id = next(_ids), next(_ids)
+        self._runner._set_grad_type = self._note_gradient_types
+
+    def finish(
+        self, fuse: bool, recompute: recomputing.Settings | None, trains: bool, reports: Reports
+    ) -> None:
+        """Runs the passes, and adds the backward pass if it trains."""
+        if fuse:
+            reports.fuse_norms = fuse_norms(self._traced, self._runner)
+        hook = _AfterBackward(recompute, reports)
+        self._runner.add_hooker(hook)
+        self._runner.training = trains
+        try:
+            self._runner.program  # noqa: B018
+        except Exception as error:
+            if hook.is_running:
+                raise
+            reason = describe(error)
+        else:
+            self.read_again = hook.read_again
+            return
+        raise UntraceableError(reason)
+
+    def run(self, inputs: list[Any], captured: list[Any]) -> list[Any]:
+        for tensor, kind in zip(captured, self._gradient_types, strict=False):
+            # The backward pass needs the type, but setting it empties the gradient.
+            if kind is not None and tensor._grad_ivar() is None:
+                tensor._set_grad_type(kind)
+        self._runner._params = captured
+        # This entry runs the ops in program order on the caller's thread, as eager mode does. So
+        # random ops draw in the same order.
+        return list(self._runner.sot_call(self._runner._prepare_inputs(inputs)))
+
+    def _note_gradient_types(self, _: Sequence[Any], program: Any) -> None:
+        kinds = core.VarDesc.VarType
+        self._gradient_types = [
+            None
+            if paddle.pir.is_fake_value(value)
+            else (kinds.SELECTED_ROWS if value.is_selected_row_type() else kinds.DENSE_TENSOR)
+            for value in program.param_grad_values
+        ]
+
+
+def require_pir() -> None:
+    if not paddle.base.framework.use_pir_api():
+        raise RuntimeError("paddle_ext.to_static needs PIR, but FLAGS_enable_pir_api is off")
+
+
+def fuse_norms(traced: Any, runner: Any) -> norms.FusionReport:
+    """On the trace itself, from which Paddle derives what it trains, infers and saves."""
+    program, keep = traced.main_program, runner._outputs.var_list
+    # Not `fuse_norms`, which would raise for a function that calls `paddle.grad` itself.
+    report = norms.rewrite(program, norms.find_norms(program, keep), keep)
+    traced.outputs = paddle.utils.map_structure(
+        lambda each: _pir.current(program, each) if isinstance(each, paddle.pir.Value) else each,
+        traced.outputs,
+    )
+    runner._outputs = type(runner._outputs)(traced.outputs)
+    return report
+
+
+def describe(error: BaseException) -> str:
+    """Its first line, and the last line of the user's code that it came through."""
+    if isinstance(error, UntraceableError):
+        return str(error)
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = ": ".join([type(error).__name__, *lines[:1]])
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if origin := origin_info.global_origin_info_map.get((frame.filename, frame.lineno)):
+            return f"{text} (at {origin.location.filepath}:{origin.location.lineno})"
+    return text
+
+
+def _trace(function: Callable[..., Any], specs: list[Any], options: Options) -> tuple[Any, Any]:
+    reasons = []
+
+    def flat(inputs: list[Any]) -> Any:
+        program = paddle.static.default_main_program()
+        try:
+            return function(inputs)
+        except BaseException as error:
+            reasons.append(describe(error))
+            # Paddle would hand these values to the next program that gets the same address.
+            parameter_recorder._global_parameter_recorder.pop(program)
+            parameter_recorder._global_inplace_map.pop(program)
+            raise
+
+    paddle.jit.not_to_static(flat)
+    key = stock.CacheKey(FunctionSpec(flat), [specs], {}, None, **options.stock)
+    try:
+        built: tuple[Any, Any] = stock.ProgramCache()._build_once(key)
+    except Exception as error:
+        reasons.append(describe(error))
+    else:
+        return built
+    # Outside the handler: the error's frames hold values that crash Python once they are printed.
+    raise UntraceableError(reasons[0])
+
+
+@dataclass
+class _AfterBackward:
+    """A `PartialProgramLayerHook`. Paddle calls it on a copy of the trace."""
+
+    settings: recomputing.Settings | None
+    reports: Reports
+    read_again: set[str] = field(default_factory=set)
+    is_running: bool = False
+
+    def before_append_backward(self, program: _pir.Program, outputs: Any) -> tuple[Any, Any]:
+        return program, outputs
+
+    def after_append_backward(
+        self,
+        program: _pir.Program,
+        inputs: list[_pir.Value],
+        outputs: list[_pir.Value],
+        output_gradients: list[_pir.Value],
+        forward_end: int,
+        backward_start: int,
+    ) -> tuple[Any, int, Any]:
+        if self.settings is None:
+            return program, forward_end, outputs
+        self.is_running = True
+        with warnings.catch_warnings() if self.reports.part else contextlib.nullcontext():
+            if self.reports.part:  # most parts are no transformer layer
+                warnings.filterwarnings("ignore", "recompute found no transformer layer")
+            self.reports.recompute, forward_end, self.read_again = recomputing.recompute_traced(
+                program, self.settings, forward_end, output_gradients
+            )
+        self.is_running = False
+        return program, forward_end, outputs
+
+    def after_infer(self, program: Any) -> Any:
+        return program

@@ -1,0 +1,37 @@
+"""What `to_static` is asked to do, and what it did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .. import norms
+from ..recompute import traced as recomputing
+
+
+class UntraceableError(Exception):
+    """No trace can stand in for this call. The message says why."""
+
+
+@dataclass(frozen=True)
+class Options:
+    fuse_norms: bool
+    recompute: recomputing.Settings | None
+    stock: dict[str, Any]  # what Paddle's own `to_static` made of its arguments
+
+
+@dataclass
+class Reports:
+    """What the passes did to one traced program. None where a pass has not run."""
+
+    fuse_norms: norms.FusionReport | None = None
+    recompute: recomputing.RecomputeReport | None = None
+    part: str = ""  # the sublayer's name, if the model runs in parts
+    not_traced: str | None = None  # why there is no program
+
+    def __str__(self) -> str:
+        if self.not_traced:
+            return f"{self.part or 'The whole'} was not traced: {self.not_traced}"
+        done = [report for report in (self.fuse_norms, self.recompute) if report is not None]
+        heading = f"{self.part}:\n" if self.part else ""
+        return heading + ("\n".join(map(str, done)) or "No pass has run.")

@@ -1,0 +1,187 @@
+"""One trace of a function: which calls it stands in for, and how it runs them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle.base.dygraph.base import _convert_into_variable
+from paddle.jit.dy2static import program_translator as stock
+from paddle.jit.dy2static.convert_call_func import convert_call
+from paddle.static import InputSpec
+
+from paddle_ext import _pir
+
+from ..recompute import traced as recomputing
+from . import strict, trees, unchanged
+from .call import Call, Sizes, is_open, is_tensor
+from .program import Program
+from .report import Options, Reports, UntraceableError
+from .watch import Watch
+
+
+class Trace:
+    def __init__(
+        self, function: Any, call: Call, sizes: Sizes, options: Options, part: str
+    ) -> None:
+        self.sizes, self.reports = sizes, Reports(part=part)
+        # For each set of open sizes that were 1 in a call, whether it agreed with eager mode.
+        self.agrees: dict[frozenset[tuple[int, int]], bool] = {}
+        self._fed = call.fed(sizes)
+        self._watch = Watch(function, call.objects)
+        # What the function returns and assigns. Its leaves are the call's, and then `_made`.
+        self._results: trees.Tree = None
+        self._made: list[int | None] = []  # None for each of the program's outputs
+
+        specs = [_spec(call, sizes, index) for index in self._fed]
+        owner = getattr(function, "__self__", None)
+        with recomputing.watching(options.recompute, owner) as mark_boundaries:
+            self.program = Program(functools.partial(self._record, function, call), specs, options)
+        mark_boundaries(self.program.graph)
+
+        captured = self.program.captured
+        trains = paddle.is_grad_enabled() and any(
+            not tensor.stop_gradient for tensor in (*filter(is_tensor, call.leaves), *captured)
+        )
+        self._refuse_what_differs(trains, guessed=sizes != call.opened(call.sizes, ints=False))
+        self._names = [
+            value.name for value in (*self.program.inputs, *self.program.captured_values)
+        ]
+        shapes = {
+            spec.name: call.leaves[index].shape
+            for spec, index in zip(specs, self._fed, strict=True)
+            if is_tensor(call.leaves[index])
+        }
+        recompute = _for_sizes(options.recompute, call, sizes, shapes)
+        self.program.finish(options.fuse_norms, recompute, trains, self.reports)
+
+        # A tensor that the state holds may be replaced. Any other stays the one that was traced.
+        self._state = self._watch.state(call.objects)
+        known = set(map(id, self._state.tensors))
+        self._others = [tensor for tensor in captured if id(tensor) not in known]
+        for tensor in self._others:
+            self._state.add(tensor)
+        places = {id(tensor): index for index, tensor in enumerate(self._state.tensors)}
+        self._places = [places[id(tensor)] for tensor in captured]
+
+    def captures(self, call: Call) -> list[Any] | None:
+        """The tensors to run with, or None if something that the function read has changed."""
+        now = self._watch.state(call.objects)
+        for tensor in self._others:
+            now.add(tensor)
+        if now.tokens != self._state.tokens:
+            return None
+        return [now.tensors[place] for place in self._places]
+
+    def run(self, call: Call, captured: list[Any]) -> tuple[Any, dict[tuple[int, str], Any]]:
+        """The function's result, and what it assigns to layers' attributes."""
+        fed = (call.leaves[index] for index in self._fed)
+        inputs = [leaf if is_tensor(leaf) else paddle.full([], leaf, "int64") for leaf in fed]
+        outputs = self.program.run(inputs, captured)
+        if self.program.read_again:
+            named = zip(self._names, (*inputs, *captured), strict=True)
+            unchanged.until_backward([x for n, x in named if n in self.program.read_again], outputs)
+        remaining = iter(outputs)
+        made = [next(remaining) if each is None else each for each in self._made]
+        result, assigned = trees.rebuild(self._results, [*call.leaves, *made])
+        if assigned:
+            for tensor in outputs:  # a later trace tells the tensors that it captures by name
+                tensor.name = paddle.utils.unique_name.generate("paddle_ext_result")
+        return result, assigned
+
+    def assign(self, assigned: dict[tuple[int, str], Any]) -> None:
+        for (layer, name), value in assigned.items():
+            setattr(self._watch.layers[layer], name, value)
+
+    def _record(self, function: Any, call: Call, inputs: list[_pir.Value]) -> list[_pir.Value]:
+        leaves = list(call.leaves)
+        for index, value in zip(self._fed, inputs, strict=True):
+            leaves[index] = value
+        args, kwargs = arguments = trees.rebuild(call.tree, leaves)
+        with self._watch.running(), strict.translating():
+            result = translated(function)(*args, **kwargs)
+        if not _is_same(arguments, trees.rebuild(call.tree, leaves)):
+            raise UntraceableError("it changes a list, a dict or a dataclass that it is given")
+        self._results = trees.flatten((result, self._watch.assigned), leaves)
+        self._watch.assigned = {}
+        outputs = []
+        for leaf in map(_convert_into_variable, leaves[len(call.leaves) :]):
+            self._made.append(leaf if type(leaf) is int else None)
+            if isinstance(leaf, paddle.pir.Value) and not leaf.is_dense_tensor_array_type():
+                outputs.append(leaf)
+            elif type(leaf) is not int:
+                raise UntraceableError(f"it returns or stores a new {type(leaf).__name__}")
+        return outputs
+
+    def _refuse_what_differs(self, trains: bool, guessed: bool) -> None:
+        """What Paddle traces without complaint, but then runs unlike eager mode."""
+        if any(isinstance(layer, paddle.DataParallel) for layer in self._watch.layers.values()):
+            raise UntraceableError("DataParallel averages gradients only in eager mode")
+        names = [tensor.name for tensor in self.program.captured]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise UntraceableError(f"two of its tensors have the name '{twice}'")
+        if not trains:
+            return
+        for value in self.program.inputs:
+            if not value.stop_gradient and any(_writes(op, value) for op in value.all_used_ops()):
+                raise UntraceableError("it overwrites an argument that needs a gradient")
+        for op in self.program.graph.global_block().ops if guessed else ():
+            # The weights of a branch that is not taken would get gradients of zero, and so decay.
+            if op.name() in ("pd_op.if", "pd_op.while") and any(
+                "FLOAT" in value.dtype.name and not value.stop_gradient
+                for value in _pir.outputs(op)
+            ):
+                raise UntraceableError("gradients would flow through a branch or a loop")
+
+
+def translated(function: Any) -> Any:
+    """With its branches and loops rewritten, so that they also work on the values of a graph."""
+    plain = getattr(function, "__func__", function)
+    if not inspect.isfunction(plain) or plain.__name__ == "<lambda>":
+        return convert_call(function)
+    try:
+        result = stock.convert_to_static(function)
+    except OSError:  # it has no source
+        return function
+    return result if plain is function else functools.partial(result, function.__self__)
+
+
+def _spec(call: Call, sizes: Sizes, index: int) -> InputSpec:
+    leaf, declared = call.leaves[index], call.specs[index]
+    name = declared.name if declared and declared.name else f"paddle_ext_argument_{index}"
+    if not is_tensor(leaf):
+        return InputSpec([], "int64", name, stop_gradient=True)
+    if leaf.is_dist() or not leaf.is_dense():
+        raise UntraceableError("an argument is a sparse or a distributed tensor")
+    return InputSpec(list(sizes[index]), leaf.dtype, name, stop_gradient=leaf.stop_gradient)
+
+
+def _for_sizes(
+    settings: recomputing.Settings | None,
+    call: Call,
+    sizes: Sizes,
+    shapes: dict[str, Sequence[int]],
+) -> recomputing.Settings | None:
+    """A trace for sizes yet to come predicts for this call's, and saves all that it can."""
+    if settings is None or settings.feed_shapes or not is_open(sizes):
+        return settings
+    if sizes == call.opened(call.sizes, ints=False):
+        return settings
+    return dataclasses.replace(settings, budget=None, feed_shapes=shapes)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    ones: list[Any] = []
+    others: list[Any] = []
+    if trees.flatten(first, ones) != trees.flatten(second, others):
+        return False
+    return all(a is b for a, b in zip(ones, others, strict=True))
+
+
+def _writes(op: _pir.Operation, value: _pir.Value) -> bool:
+    return bool(op.name().endswith("_") and op.operand_source(0).is_same(value))

@@ -1,0 +1,106 @@
+"""Compares a trace with eager mode, at its first run and when one of its open sizes is first 1.
+
+In such a trace a size is a tensor, or -1 where Paddle has not translated the code. Python that
+expects an int may then compute something else without raising.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core, framework
+
+from paddle_ext import _pir
+
+from . import trees
+from .call import Call, is_tensor
+from .program import describe
+from .report import UntraceableError
+from .trace import Trace
+from .watch import Watch
+
+
+def is_possible(trace: Trace) -> bool:
+    """Other ranks would not join a second collective, and a decomposed dropout has other masks."""
+    return not any(
+        op.has_attr("ring_id") or (trace.program.is_decomposed and _pir.kind(op) == "dropout")
+        for op in _pir.walk(trace.program.graph.global_block())
+    )
+
+
+def run(trace: Trace, function: Any, call: Call, captured: list[Any]) -> tuple[Any, Any]:
+    """As `trace.run`. If the results differ, it raises and leaves everything as it was."""
+    restore = _saved(trace, call, captured)
+    expected = _eagerly(function, call)
+    restore()
+    try:
+        found = trace.run(call, captured)
+    except Exception as error:
+        reason = describe(error)
+    else:
+        if expected is None or _agree(found, expected):
+            return found
+        reason = "its results differ from eager mode's"
+    restore()
+    raise UntraceableError(reason)
+
+
+def _eagerly(function: Any, call: Call) -> tuple[Any, Any] | None:
+    args, kwargs = trees.rebuild(call.tree, call.leaves)
+    watch = Watch(function, call.objects)
+    try:
+        with watch.running(), paddle.no_grad():
+            return function(*args, **kwargs), watch.assigned
+    except Exception:  # as when it takes a gradient itself
+        return None
+
+
+def _may_write(op: _pir.Operation) -> bool:
+    return bool(op.name().endswith(("_", "batch_norm", "spectral_norm")))
+
+
+def _saved(trace: Trace, call: Call, captured: list[Any]) -> Callable[[], None]:
+    """What puts back the generator, and each tensor that a run may overwrite."""
+    program, generator = trace.program, paddle.get_rng_state()
+    tensors = [leaf for leaf in call.leaves if is_tensor(leaf)] + [
+        tensor
+        for tensor, value in zip(captured, program.captured_values, strict=True)
+        if not isinstance(tensor, framework.EagerParamBase)
+        or any(map(_may_write, value.all_used_ops()))
+    ]
+    writes = any(map(_may_write, _pir.walk(program.graph.global_block())))
+    copies = [(tensor, tensor.detach().clone()) for tensor in tensors if writes]
+
+    def restore() -> None:
+        paddle.set_rng_state(generator)
+        for tensor, copy in copies:
+            if tensor.numpy().tobytes() != copy.numpy().tobytes():
+                paddle.assign(copy, tensor.detach())
+
+    return restore
+
+
+def _agree(found: Any, expected: Any) -> bool:
+    ones: list[Any] = []
+    others: list[Any] = []
+    if trees.flatten(found, ones) != trees.flatten(expected, others):
+        return False
+    return all(map(_is_close, ones, others))
+
+
+def _is_close(found: Any, expected: Any) -> bool:
+    if not (is_tensor(found) and is_tensor(expected)):
+        return type(found) is type(expected) and (found is expected or bool(found == expected))
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    is_half = found.dtype in (paddle.float16, paddle.bfloat16)
+    a, b = ((x.detach().astype("float32") if is_half else x).numpy() for x in (found, expected))
+    if a.dtype.kind not in "fc":
+        return bool(np.array_equal(a, b))
+    casts = framework._dygraph_tracer()._amp_level != core.AmpLevel.O0
+    tolerance = 5e-2 if is_half or casts else 1e-4
+    largest = np.abs(b).max(initial=0, where=np.isfinite(b))
+    return bool(np.allclose(a, b, rtol=0, atol=tolerance * (largest + 1e-2), equal_nan=True))

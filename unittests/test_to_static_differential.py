@@ -1,0 +1,141 @@
+"""Random sequences of shapes, freezing, modes and accumulation, against eager mode."""
+
+import contextlib
+import random
+
+import paddle
+import pytest
+from paddle import nn
+from support.stand_in import Twins, assert_close, tensor
+from support.transformers import slow
+
+from paddle_ext.passes.recompute import traced
+from paddle_ext.passes.tracing import program, state, trace
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Tensor do not have 'place'", "ignore:paddle_ext.to_static runs"
+)
+
+
+class Model(nn.Layer):
+    def __init__(self, traces_whole, normalize_before):
+        super().__init__()
+        self.traces_whole, self.gain = traces_whole, 1.0
+        self.embed, self.drop = nn.Linear(4, 4), nn.Dropout(0.3)
+        self.layer = nn.TransformerEncoderLayer(
+            4, 2, 8, 0.2, "gelu", normalize_before=normalize_before
+        )
+        self.register_buffer("mask", paddle.zeros([2, 1, 1]))
+
+    def forward(self, x):
+        x = self.drop(self.embed(x)) * self.gain
+        if not self.traces_whole:
+            x = x / x.abs().max().item()
+        ramp = paddle.arange(x.shape[1]).astype("float32")
+        return self.layer(x, self.mask * ramp) + x.shape[1]
+
+
+def freeze(pair, choose):
+    start, frozen = choose.randrange(3), choose.random() < 0.6
+    for model in pair.models:
+        for parameter in model.parameters()[start::3]:
+            parameter.stop_gradient = frozen
+
+
+def switch_mode(pair, choose):
+    name, mode = choose.choice(["", "drop", "layer"]), choose.choice(["train", "eval", "eval"])
+    pair.both(lambda model: getattr(getattr(model, name, model), mode)())
+
+
+def set_attribute(pair, choose):
+    gain = choose.choice([0.5, 1.0, 2.0])
+    pair.both(lambda model: setattr(model, "gain", gain))
+
+
+def update(pair, choose):
+    """Both get eager mode's step, so that rounding does not add up."""
+    to_zero = choose.random() < 0.5
+    for ours, eager in zip(*pair.both(lambda model: model.parameters()), strict=True):
+        if eager.grad is not None:
+            value = eager.numpy() - 0.01 * eager.grad.numpy().clip(-1, 1)
+            for parameter in (ours, eager):
+                parameter.set_value(value)
+                parameter.clear_gradient(to_zero)
+
+
+def refill(pair, choose):
+    """What no gradient op reads, so eager mode lets it change before the backward pass."""
+    seed = choose.randrange(100)
+    for model in pair.models:
+        model.mask.set_value(tensor(2, 1, 1, seed=seed).numpy())
+        model.layer.linear1.bias.set_value(tensor(8, seed=seed).numpy())
+
+
+def run(seed, calls):
+    choose = random.Random(seed)
+    form = seed % 3 != 2, choose.random() < 0.5
+    pair = Twins(lambda: Model(*form), recompute=choose.choice([True, True, "selective", False]))
+    waiting = []
+    for _ in range(calls):
+        x = tensor(choose.randint(1, 3), choose.randint(1, 6), 4)
+        learns = choose.random() < 0.85
+        with contextlib.nullcontext() if learns else paddle.no_grad():
+            waiting.append(pair.call(x))
+        if choose.random() < 0.4:
+            refill(pair, choose)
+        if choose.random() < 0.75:
+            choose.shuffle(waiting)
+            while waiting:
+                pair.backward(waiting.pop())
+            if choose.random() < 0.5:
+                choose.choice([freeze, switch_mode, set_attribute, update])(pair, choose)
+    assert_close(*pair.both(lambda model: model.state_dict()))
+    assert pair.converted.forward.get_traced_count() > 0
+
+
+@pytest.mark.parametrize(
+    ("seed", "calls"), [(0, 14), (1, 14), (2, 14), *(slow(seed, 50) for seed in range(3, 33))]
+)
+def test_a_random_sequence_matches_eager_mode(seed, calls):
+    run(seed, calls)
+
+
+def drop_gradients(patch):
+    stock = program.Program.finish
+
+    def finish(self, *arguments):
+        stock(self, *arguments)
+        for each in self.captured:
+            if not each.stop_gradient:
+                each._set_grad_type(paddle.base.core.VarDesc.VarType.DENSE_TENSOR)
+
+    patch.setattr(program.Program, "finish", finish)
+
+
+def ignore_freezing(patch):
+    stock = state.State.add
+
+    def add(self, value, *depth):
+        count = len(self.tensors)
+        stock(self, value, *depth)
+        if isinstance(value, paddle.Tensor) and len(self.tensors) > count:
+            self.tokens[-1] = self.tokens[-1][:2]
+
+    patch.setattr(state.State, "add", add)
+
+
+def ignore_state(patch):
+    patch.setattr(trace.Trace, "captures", lambda self, call: self.program.captured)
+
+
+def keep_no_copies(patch):
+    patch.setattr(traced, "_keep_copies", lambda *_: (0, set()))
+
+
+@pytest.mark.parametrize(
+    "plant", [drop_gradients, ignore_state, keep_no_copies, slow(ignore_freezing)]
+)
+def test_it_finds_a_planted_fault(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=r"(gradients after|result of) call"):
+        [run(seed, 14) for seed in range(8)]
