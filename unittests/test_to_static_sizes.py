@@ -182,13 +182,55 @@ def by_rows(_, x):
     return x.sin() + x / x.shape[0]  # which is -1 once it is open
 
 
-def branches(_, x):
-    if x.shape[0] > 3:
+def branches(model, x):
+    if x.sin().shape != x.shape:
+        raise ValueError("wrong shape")
+    x = nn.functional.dropout(model.norm(x))
+    if 2 * x.shape[0] - 1 > 8:
+        x = model.layers[0](x.sin())
+    return x
+
+
+def test_a_branch_on_a_size_takes_a_trace_for_each_way():
+    def build():
+        model = Small(branches)
+        model.norm = nn.BatchNorm(8)
+        return model
+
+    pair = Twins(build, recompute=False)
+    for rows in (3, 4, 9, 2, 5, 4, 12, 2, 7):
+        pair.step(tensor(rows, 8))
+    assert_close(*pair.both(lambda model: model.state_dict()))
+    assert [each.not_traced for each in pair.reports] == [None] * 3
+
+
+def attends(_, x):
+    rows, length, _width = x.shape
+    query = x.reshape([rows, length, -1, 2])
+    shared = x[..., :4].reshape([rows, length, -1, 2])
+    repeats = count_heads(query) // count_heads(shared)
+    return (query * shared.tile([1, 1, repeats, 1])).reshape([rows, length, 8])
+
+
+@paddle.jit.not_to_static
+def count_heads(x):
+    return x.shape[2]
+
+
+def test_the_number_of_heads_stays_fixed_through_a_reshape():
+    pair = Twins(lambda: Small(attends), recompute=False)
+    for length in range(2, 9):
+        pair.step(tensor(2, length, 8))
+    assert [each.not_traced for each in pair.reports] == [None] * 2
+
+
+def loops(_, x):
+    for _step in range(x.shape[0]):
         x = x.sin()
     return x
 
 
-@pytest.mark.parametrize(("function", "reason"), [(by_rows, "differ"), (branches, "branch")])
+@pytest.mark.parametrize(("function", "reason"), [(by_rows, "differ"), (loops, "loop")])
 def test_sizes_stay_fixed_where_open_ones_would_be_wrong(function, reason):
     pair = Twins(lambda: Small(function), recompute=False)
     for rows in range(2, 2 + dispatch.MAX_FIXED):

@@ -45,10 +45,6 @@ def test_with_fused_norms_and_releases(family, recompute, monkeypatch):
 
 @pytest.mark.slow
 def test_dynamic_sizes_predict_as_static_ones(family):
-    if family.name in ("Llama", "Mistral", "Qwen2"):
-        pytest.skip(
-            "PaddleNLP compares their attention's shapes, so they trace only with static ones"
-        )
     spec = [paddle.static.InputSpec([None, None], "int64", "ids")]
     dynamic = check(family, {"feed_shapes": {"ids": token_ids().shape}}, input_spec=spec)
     assert dynamic.peak_bytes == pytest.approx(train(family)[1].peak_bytes, rel=0.1)

@@ -1,4 +1,4 @@
-"""PaddleNLP's models at a tiny size, with random weights. `make test-models` installs them."""
+"""PaddleNLP's and PaddleFormers' models at a tiny size. `make test-models` installs them."""
 
 import functools
 import importlib
@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -68,6 +69,33 @@ def token_ids(batch=2, length=8):
     return paddle.to_tensor(np.random.default_rng(1).integers(1, 48, (batch, length)))
 
 
+def paddleformers_llama():
+    modeling = _formers_modeling()
+    # Its fused norm has no kernel on the CPU.
+    return modeling.LlamaForCausalLM(modeling.LlamaConfig(**_GROUPED, fuse_rms_norm=False))
+
+
+@functools.cache
+def _formers_modeling():
+    os.environ.setdefault("PF_HOME", f"{tempfile.gettempdir()}/paddleformers-{os.getuid()}")
+    _skip_init_files("paddleformers", ["", ".transformers", ".transformers.llama"])
+    # Only its downloader and its trainer use these, and the first needs a later SDK than PaddleNLP.
+    for name in ("aistudio_sdk.file_download", "omegaconf", "psutil"):
+        if name == "aistudio_sdk.file_download" or importlib.util.find_spec(name) is None:
+            sys.modules[name] = mock.MagicMock(__spec__=mock.MagicMock())
+    return importlib.import_module("paddleformers.transformers.llama.modeling")
+
+
+def _skip_init_files(package, names):
+    """They import every model, tokenizer and trainer."""
+    for name in names:
+        spec = importlib.util.find_spec(f"{package}{name}")
+        if spec is None:
+            raise ModuleNotFoundError(f"{package} is not installed: run `make test-models`")
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.modules[package].__version__ = importlib.metadata.version(package)
+
+
 class _WithLoss(paddle.nn.Layer):
     def __init__(self, body, has_decoder):
         super().__init__()
@@ -82,16 +110,10 @@ class _WithLoss(paddle.nn.Layer):
 
 @functools.cache
 def _transformers():
-    """Skips the `__init__` files that import every model, tokenizer and trainer."""
     # Importing makes folders in the home directory otherwise.
     os.environ.setdefault("PPNLP_HOME", f"{tempfile.gettempdir()}/paddlenlp-{os.getuid()}")
     models = [f".transformers.{family.name.lower()}" for family in FAMILIES]
-    for name in ["", ".data", ".transformers", *models]:
-        spec = importlib.util.find_spec(f"paddlenlp{name}")
-        if spec is None:
-            raise ModuleNotFoundError("PaddleNLP is not installed: run `make test-models`")
-        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.modules["paddlenlp"].__version__ = importlib.metadata.version("paddlenlp")
+    _skip_init_files("paddlenlp", ["", ".data", ".transformers", *models])
     package = sys.modules["paddlenlp.transformers"]
     base = importlib.import_module("paddlenlp.transformers.model_utils")
     package.PretrainedModel = base.PretrainedModel

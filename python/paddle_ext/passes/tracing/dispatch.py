@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from paddle_ext import _pir
 
 from . import state, trial
 from .call import Call, Sizes, is_open, merged
-from .report import Options, Reports, UntraceableError
+from .report import MisfitError, Options, Reports, UntraceableError
 from .trace import Trace, translated
 from .watch import is_watching
 
@@ -27,8 +28,13 @@ MAX_IN_A_ROW = 8  # calls that each needed a new trace
 MAX_FIXED = 4  # traces that differ only in sizes which could not be left open
 
 
-class _DoesNotFitError(Exception):
-    """A trace is right for other sizes, but not for a size of 1."""
+class _Openness(enum.IntEnum):
+    """What traces leave open. Each failure leads to the next lower one."""
+
+    NOTHING = 0
+    SHAPES = 1  # and branches on them are assumed to go as in the traced call
+    SHAPES_AND_INTS = 2  # likewise
+    WITH_BRANCHES = 3
 
 
 @dataclass
@@ -36,8 +42,7 @@ class _Family:
     """The traces for calls that differ only in sizes, in ints and in the state that they read."""
 
     traces: list[Trace] = field(default_factory=list)
-    # What may still be left open: ints and tensors' sizes, only those sizes, or nothing.
-    openness: int = 2
+    openness: _Openness = _Openness.WITH_BRANCHES
     refusal: str | None = None
 
 
@@ -54,36 +59,40 @@ class Dispatcher:
         family = self._families.get(call.signature) or _Family()
         for trace in family.traces:
             if call.fits(trace.sizes) and (captured := trace.captures(call)) is not None:
-                with contextlib.suppress(_DoesNotFitError):
+                with contextlib.suppress(MisfitError):
                     return self._run_again(trace, function, call, captured)
 
-        openness, reasons = family.openness, []
-        while not (refusal := family.refusal or self._limit(family, call, openness)):
-            seen = merged(self._seen.get(call.form, call.sizes), call.sizes)
-            self._seen[call.form] = seen
-            sizes = call.opened(seen, ints=openness == 2) if openness else call.sizes
+        # Nothing is noted before the call succeeds, as the fault may lie with its arguments.
+        family = dataclasses.replace(family)
+        seen = merged(self._seen.get(call.form, call.sizes), call.sizes)
+        notes: list[str] = []
+        tried = False
+        while not (refusal := family.refusal or self._limit(family, call)):
+            sizes, tried = _sizes_to_trace(call, seen, family.openness), True
+            assume = family.openness < _Openness.WITH_BRANCHES
             try:
-                trace, result = self._first_run(function, call, sizes)
+                trace = Trace(function, call, sizes, self._options, self._part, assume)
+                result = _first_run(trace, function, call)
             except UntraceableError as error:
                 if not is_open(sizes):
-                    refusal = str(error)
-                    break
-                reasons.append(f"with open sizes, {error}")
-                openness = 1 if sizes != call.opened(seen, ints=False) else 0
+                    family.refusal = str(error)
+                    continue
+                family.openness = _Openness(family.openness - 1)
+                if assume:
+                    notes.append(f"with open sizes, {error}")
+                    if sizes == _sizes_to_trace(call, seen, family.openness):
+                        family.openness = _Openness.NOTHING
             else:
-                family.traces.append(trace)
-                self._settle(family, call, openness, reasons)
+                # Fixed sizes run best. Among the others, the newest is the likeliest to fit.
+                family.traces = sorted([trace, *family.traces], key=lambda x: is_open(x.sizes))
+                self._note_attempt(family, call, seen, notes)
                 self._reports.append(trace.reports)
                 return result
 
         with self._parts_converted(function, call):
             result = function(*args, **kwargs)
-        # Only now is it known that the fault lay with tracing, and not with the arguments.
-        if not family.refusal and not self._limit(family, call, openness):
-            family.refusal = refusal
-            self._settle(family, call, openness, [])
-        elif reasons:
-            self._settle(family, call, openness, reasons)
+        if tried:
+            self._note_attempt(family, call, seen, [] if family.refusal else notes)
         if self._report(refusal) and not self._part:
             _pir.warn(
                 f"paddle_ext.to_static runs {getattr(function, '__qualname__', function)} in eager "
@@ -93,45 +102,37 @@ class Dispatcher:
 
     def _run_again(self, trace: Trace, function: Any, call: Call, captured: list[Any]) -> Any:
         ones = call.ones(trace.sizes)
-        if not ones or trace.agrees.get(ones):
-            result, assigned = trace.run(call, captured)
-        elif ones in trace.agrees or not trial.is_possible(trace):
+        if ones and ones not in trace.agrees:
             trace.agrees[ones] = False
-            raise _DoesNotFitError
-        else:
+            if not trial.is_possible(trace):
+                raise MisfitError
             try:
                 result, assigned = trial.run(trace, function, call, captured)
             except UntraceableError:
-                trace.agrees[ones] = False
-                raise _DoesNotFitError from None
+                raise MisfitError from None
             trace.agrees[ones] = True
+        elif ones and not trace.agrees[ones]:
+            raise MisfitError
+        else:
+            result, assigned = trace.run(call, captured)
         trace.assign(assigned)
         if self._in_a_row < MAX_IN_A_ROW:
             self._in_a_row = 0
         return result
 
-    def _first_run(self, function: Any, call: Call, sizes: Sizes) -> tuple[Trace, Any]:
-        trace = Trace(function, call, sizes, self._options, self._part)
-        if is_open(sizes) and trial.is_possible(trace):
-            result, assigned = trial.run(trace, function, call, trace.program.captured)
-        else:
-            result, assigned = trace.run(call, trace.program.captured)
-        trace.assign(assigned)
-        return trace, result
-
-    def _settle(self, family: _Family, call: Call, openness: int, reasons: list[str]) -> None:
-        self._families[call.signature], family.openness = family, openness
+    def _note_attempt(self, family: _Family, call: Call, seen: Sizes, notes: list[str]) -> None:
+        self._families[call.signature], self._seen[call.form] = family, seen
         self._attempts += 1
         self._in_a_row += 1
-        for reason in reasons:
-            self._report(reason)
+        for note in notes:
+            self._report(note)
 
-    def _limit(self, family: _Family, call: Call, openness: int) -> str | None:
+    def _limit(self, family: _Family, call: Call) -> str | None:
         if self._attempts >= MAX_TRACES:
             return f"it has been traced {MAX_TRACES} times"
         if self._in_a_row >= MAX_IN_A_ROW:
             return f"an argument or an attribute was new in each of {MAX_IN_A_ROW} calls in a row"
-        if openness < 2 and len(family.traces) >= MAX_FIXED:
+        if family.openness < _Openness.SHAPES_AND_INTS and len(family.traces) >= MAX_FIXED:
             valid = sum(trace.captures(call) is not None for trace in family.traces)
             if valid >= MAX_FIXED:
                 return f"it traces only for fixed sizes, and has met more than {MAX_FIXED}"
@@ -172,6 +173,23 @@ class Dispatcher:
             return dispatcher(function, Call(args, kwargs), args, kwargs)
 
         return part
+
+
+def _sizes_to_trace(call: Call, seen: Sizes, openness: _Openness) -> Sizes:
+    return call.opened(seen, ints=openness > _Openness.SHAPES) if openness else call.sizes
+
+
+def _first_run(trace: Trace, function: Any, call: Call) -> Any:
+    captured = trace.program.captured
+    if is_open(trace.sizes) and trial.is_possible(trace):
+        result, assigned = trial.run(trace, function, call, captured)
+    else:
+        try:
+            result, assigned = trace.run(call, captured)
+        except MisfitError as error:
+            raise UntraceableError(str(error)) from None
+    trace.assign(assigned)
+    return result
 
 
 def is_inside_trace() -> bool:

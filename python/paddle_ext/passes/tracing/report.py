@@ -13,6 +13,10 @@ class UntraceableError(Exception):
     """No trace can stand in for this call. The message says why."""
 
 
+class MisfitError(Exception):
+    """A trace with open sizes is right for some sizes, but not for this call's."""
+
+
 @dataclass(frozen=True)
 class Options:
     fuse_norms: bool

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,30 +19,28 @@ from paddle.static import InputSpec
 from paddle_ext import _pir
 
 from ..recompute import traced as recomputing
-from . import strict, trees, unchanged
+from . import rollback, strict, trees, unchanged
+from .assume import Assumptions
 from .call import Call, Sizes, is_open, is_tensor
 from .program import Program
-from .report import Options, Reports, UntraceableError
+from .report import MisfitError, Options, Reports, UntraceableError
 from .watch import Watch
 
 
 class Trace:
     def __init__(
-        self, function: Any, call: Call, sizes: Sizes, options: Options, part: str
+        self, function: Any, call: Call, sizes: Sizes, options: Options, part: str, assume: bool
     ) -> None:
         self.sizes, self.reports = sizes, Reports(part=part)
         # For each set of open sizes that were 1 in a call, whether it agreed with eager mode.
         self.agrees: dict[frozenset[tuple[int, int]], bool] = {}
-        self._fed = call.fed(sizes)
-        self._watch = Watch(function, call.objects)
-        # What the function returns and assigns. Its leaves are the call's, and then `_made`.
-        self._results: trees.Tree = None
-        self._made: list[int | None] = []  # None for each of the program's outputs
-
-        specs = [_spec(call, sizes, index) for index in self._fed]
+        self._misfits: set[Sizes] = set()
+        assumptions = Assumptions() if assume and is_open(sizes) else None
+        if assumptions:
+            self._trace(function, call, call.sizes, options, assumptions)
         owner = getattr(function, "__self__", None)
         with recomputing.watching(options.recompute, owner) as mark_boundaries:
-            self.program = Program(functools.partial(self._record, function, call), specs, options)
+            self.program = self._trace(function, call, sizes, options, assumptions)
         mark_boundaries(self.program.graph)
 
         captured = self.program.captured
@@ -48,14 +48,11 @@ class Trace:
             not tensor.stop_gradient for tensor in (*filter(is_tensor, call.leaves), *captured)
         )
         self._refuse_what_differs(trains, guessed=sizes != call.opened(call.sizes, ints=False))
-        self._names = [
-            value.name for value in (*self.program.inputs, *self.program.captured_values)
-        ]
-        shapes = {
-            spec.name: call.leaves[index].shape
-            for spec, index in zip(specs, self._fed, strict=True)
-            if is_tensor(call.leaves[index])
-        }
+        values = (*self.program.inputs, *self.program.captured_values)
+        self._names = [value.name for value in values]
+        self._is_written = [any(map(rollback.may_write, each.all_used_ops())) for each in values]
+        fed = zip(self._names, (call.leaves[index] for index in self._fed), strict=False)
+        shapes = {name: leaf.shape for name, leaf in fed if is_tensor(leaf)}
         recompute = _for_sizes(options.recompute, call, sizes, shapes)
         self.program.finish(options.fuse_norms, recompute, trains, self.reports)
 
@@ -81,7 +78,10 @@ class Trace:
         """The function's result, and what it assigns to layers' attributes."""
         fed = (call.leaves[index] for index in self._fed)
         inputs = [leaf if is_tensor(leaf) else paddle.full([], leaf, "int64") for leaf in fed]
-        outputs = self.program.run(inputs, captured)
+        if self._assumes:
+            outputs = self._run_and_confirm(call, inputs, captured)
+        else:
+            outputs = self.program.run(inputs, captured)
         if self.program.read_again:
             named = zip(self._names, (*inputs, *captured), strict=True)
             unchanged.until_backward([x for n, x in named if n in self.program.read_again], outputs)
@@ -97,12 +97,49 @@ class Trace:
         for (layer, name), value in assigned.items():
             setattr(self._watch.layers[layer], name, value)
 
-    def _record(self, function: Any, call: Call, inputs: list[_pir.Value]) -> list[_pir.Value]:
+    def written(self, call: Call, captured: list[Any]) -> list[Any]:
+        given = (*(call.leaves[index] for index in self._fed), *captured)
+        return list(filter(is_tensor, itertools.compress(given, self._is_written)))
+
+    def _run_and_confirm(self, call: Call, inputs: list[Any], captured: list[Any]) -> list[Any]:
+        if call.sizes not in self._misfits:
+            restore = rollback.prepare(self.written(call, captured))
+            with contextlib.suppress(Exception):  # the wrong branch need not work at these sizes
+                *outputs, holds = self.program.run(inputs, captured)
+                if holds.item():
+                    return outputs
+            self._misfits.add(call.sizes)
+            restore()
+        raise MisfitError("a branch on a size goes the other way")
+
+    def _trace(
+        self,
+        function: Any,
+        call: Call,
+        sizes: Sizes,
+        options: Options,
+        assumptions: Assumptions | None,
+    ) -> Program:
+        self._fed = call.fed(sizes)
+        self._watch = Watch(function, call.objects)
+        # What the function returns and assigns. Its leaves are the call's, and then `_made`.
+        self._results: trees.Tree = None
+        self._made: list[int | None] = []  # None for each of the program's outputs
+        self._assumes = False
+        specs = [_spec(call, sizes, index) for index in self._fed]
+        return Program(functools.partial(self._record, function, call, assumptions), specs, options)
+
+    def _record(
+        self, function: Any, call: Call, assumptions: Assumptions | None, inputs: list[_pir.Value]
+    ) -> list[_pir.Value]:
         leaves = list(call.leaves)
         for index, value in zip(self._fed, inputs, strict=True):
+            if assumptions and not is_tensor(leaves[index]):
+                assumptions.learn(value, leaves[index])
             leaves[index] = value
         args, kwargs = arguments = trees.rebuild(call.tree, leaves)
-        with self._watch.running(), strict.translating():
+        deciding = assumptions.deciding() if assumptions else contextlib.nullcontext()
+        with self._watch.running(), strict.translating(), deciding:
             result = translated(function)(*args, **kwargs)
         if not _is_same(arguments, trees.rebuild(call.tree, leaves)):
             raise UntraceableError("it changes a list, a dict or a dataclass that it is given")
@@ -115,12 +152,16 @@ class Trace:
                 outputs.append(leaf)
             elif type(leaf) is not int:
                 raise UntraceableError(f"it returns or stores a new {type(leaf).__name__}")
-        return outputs
+        confirmation = assumptions.all_hold() if assumptions else None
+        self._assumes = confirmation is not None
+        return [*outputs, confirmation] if self._assumes else outputs
 
     def _refuse_what_differs(self, trains: bool, guessed: bool) -> None:
         """What Paddle traces without complaint, but then runs unlike eager mode."""
         if any(isinstance(layer, paddle.DataParallel) for layer in self._watch.layers.values()):
             raise UntraceableError("DataParallel averages gradients only in eager mode")
+        if self._assumes and rollback.communicates(self.program.graph):
+            raise UntraceableError("it both communicates and branches on a size")
         names = [tensor.name for tensor in self.program.captured]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)

@@ -6,7 +6,6 @@ expects an int may then compute something else without raising.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from paddle.base import core, framework
 
 from paddle_ext import _pir
 
-from . import trees
+from . import rollback, trees
 from .call import Call, is_tensor
 from .program import describe
 from .report import UntraceableError
@@ -24,16 +23,15 @@ from .watch import Watch
 
 
 def is_possible(trace: Trace) -> bool:
-    """Other ranks would not join a second collective, and a decomposed dropout has other masks."""
-    return not any(
-        op.has_attr("ring_id") or (trace.program.is_decomposed and _pir.kind(op) == "dropout")
-        for op in _pir.walk(trace.program.graph.global_block())
-    )
+    """A decomposed dropout draws other masks than eager mode's."""
+    graph = trace.program.graph
+    drops = any(_pir.kind(op) == "dropout" for op in _pir.walk(graph.global_block()))
+    return not rollback.communicates(graph) and not (drops and trace.program.is_decomposed)
 
 
 def run(trace: Trace, function: Any, call: Call, captured: list[Any]) -> tuple[Any, Any]:
     """As `trace.run`. If the results differ, it raises and leaves everything as it was."""
-    restore = _saved(trace, call, captured)
+    restore = rollback.prepare(_changeable(trace, call, captured))
     expected = _eagerly(function, call)
     restore()
     try:
@@ -58,29 +56,12 @@ def _eagerly(function: Any, call: Call) -> tuple[Any, Any] | None:
         return None
 
 
-def _may_write(op: _pir.Operation) -> bool:
-    return bool(op.name().endswith(("_", "batch_norm", "spectral_norm")))
-
-
-def _saved(trace: Trace, call: Call, captured: list[Any]) -> Callable[[], None]:
-    """What puts back the generator, and each tensor that a run may overwrite."""
-    program, generator = trace.program, paddle.get_rng_state()
-    tensors = [leaf for leaf in call.leaves if is_tensor(leaf)] + [
-        tensor
-        for tensor, value in zip(captured, program.captured_values, strict=True)
-        if not isinstance(tensor, framework.EagerParamBase)
-        or any(map(_may_write, value.all_used_ops()))
-    ]
-    writes = any(map(_may_write, _pir.walk(program.graph.global_block())))
-    copies = [(tensor, tensor.detach().clone()) for tensor in tensors if writes]
-
-    def restore() -> None:
-        paddle.set_rng_state(generator)
-        for tensor, copy in copies:
-            if tensor.numpy().tobytes() != copy.numpy().tobytes():
-                paddle.assign(copy, tensor.detach())
-
-    return restore
+def _changeable(trace: Trace, call: Call, captured: list[Any]) -> list[Any]:
+    """All but the weights, since eager mode may write through a view."""
+    if not any(map(rollback.may_write, _pir.walk(trace.program.graph.global_block()))):
+        return []
+    others = (x for x in captured if not isinstance(x, framework.EagerParamBase))
+    return [*filter(is_tensor, call.leaves), *others, *trace.written(call, captured)]
 
 
 def _agree(found: Any, expected: Any) -> bool:

@@ -8,6 +8,7 @@ import inspect
 import operator
 import random
 import threading
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -167,6 +168,8 @@ class _Translations:
         plain = _plain(function)
         if inspect.isfunction(plain) and plain not in self._watch._functions:
             self._watch._functions[plain] = None
+            if plain.__name__ == "__getattribute__":  # its translation would call itself for ever
+                self._watch._functions[plain] = _untranslated(plain)
             for value in state.variables(plain):
                 self._watch._remember(value)
         return self._watch._functions.get(plain) or default
@@ -174,6 +177,12 @@ class _Translations:
     def __setitem__(self, function: Any, translated: Any) -> None:
         if (plain := _plain(function)) in self._watch._functions:
             self._watch._functions[plain] = translated
+
+
+def _untranslated(function: Any) -> Any:
+    """A copy, since Paddle marks what it takes for a translation."""
+    parts = function.__code__, function.__globals__, None, None, function.__closure__
+    return types.FunctionType(*parts)
 
 
 def _plain(function: Any) -> Any:
