@@ -90,6 +90,7 @@ class Small(Around):
     def __init__(self, function):
         super().__init__(function)
         self.layers = nn.LayerList([nn.Linear(8, 8), nn.Sequential(nn.LayerNorm(8))])
+        self.spare = nn.Linear(8, 8)
 
 
 def appends(model, x):
@@ -115,8 +116,33 @@ def hooks(_, x):
     return x
 
 
-@pytest.mark.parametrize(("function", "reason"), [(measures, "item"), (hooks, "register_hook")])
-def test_what_paddle_would_translate_to_other_gradients_runs_in_eager_mode(function, reason):
+def clips(_, x):
+    y = x * 1
+    y.clip_(-100, 100)
+    return y
+
+
+def checks_the_type(_, x):
+    return x.sin() if isinstance(x, paddle.Tensor) else x
+
+
+def skips(model, x):
+    if x.abs().sum() < 0:
+        x = model.spare(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (measures, "item"),
+        (hooks, "register_hook"),
+        (clips, "in-place method"),
+        (checks_the_type, "differ from eager mode"),
+        (skips, "whether some weights are used"),
+    ],
+)
+def test_what_paddle_would_translate_to_something_else_runs_in_eager_mode(function, reason):
     with pytest.warns(UserWarning, match=reason):
         Twins(lambda: Small(function), recompute=False).step(tensor(2, 8))
 
@@ -258,4 +284,11 @@ def test_a_bad_argument_raises_eager_modes_error_and_changes_nothing():
         pair.converted(tensor(2, 5))
     for rows in (2, 3, 4):
         pair.step(tensor(rows, 4))
+    assert [each.not_traced for each in pair.reports] == [None, None]
+
+
+def test_a_recurrent_layer_takes_any_length():
+    pair = Twins(lambda: nn.LSTM(4, 4), recompute=False)
+    for length in (2, 3, 4):
+        pair.step(tensor(2, length, 4))
     assert [each.not_traced for each in pair.reports] == [None, None]

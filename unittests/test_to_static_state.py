@@ -174,3 +174,10 @@ def test_the_high_level_model_fits_and_predicts():
         return paddle.to_tensor(model.predict_batch([tensor(3, 4)])[0])
 
     assert_close(*twins().both(fit))
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_a_converted_sublayer_runs_under_either_of_paddles_tracers(full_graph):
+    pair = twins(lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0))
+    outer = paddle.jit.to_static(nn.TransformerEncoder(pair.converted, 1), full_graph=full_graph)
+    assert_close(outer(tensor(2, 3, 4)), pair.eager(tensor(2, 3, 4)))

@@ -107,7 +107,12 @@ class _StaticFunction(stock.ASTStaticFunction):  # type: ignore[misc]
         call = Call(args, kwargs, specs)
         outline = [_Like(leaf) if is_tensor(leaf) else leaf for leaf in call.leaves]
         self._last_call, self._inspected = (call.tree, outline), None
-        return self._dispatcher(function, call, args, kwargs)
+        # Paddle's bytecode tracer, if it runs the caller, would go on to translate the passes.
+        callback = paddle.base.core.set_eval_frame(None)
+        try:
+            return self._dispatcher(function, call, args, kwargs)
+        finally:
+            paddle.base.core.set_eval_frame(callback)
 
     def get_traced_count(self) -> int:
         return sum(not reports.not_traced for reports in self.reports)

@@ -181,7 +181,7 @@ def _sizes_to_trace(call: Call, seen: Sizes, openness: _Openness) -> Sizes:
 
 def _first_run(trace: Trace, function: Any, call: Call) -> Any:
     captured = trace.program.captured
-    if is_open(trace.sizes) and trial.is_possible(trace):
+    if trial.is_possible(trace):
         result, assigned = trial.run(trace, function, call, captured)
     else:
         try:

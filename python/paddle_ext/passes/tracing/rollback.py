@@ -6,12 +6,20 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import paddle
+from paddle.base import framework
 
 from paddle_ext import _pir
 
 
-def may_write(op: _pir.Operation) -> bool:
-    return bool(op.name().endswith(("_", "batch_norm", "spectral_norm")))
+def is_written(value: _pir.Value) -> bool:
+    """Whether an op may overwrite it, or a view of it, or a list that holds it."""
+    for op in value.all_used_ops():
+        if op.name().endswith(("_", "batch_norm", "spectral_norm")):
+            return True
+        passes_on = op.name() == "builtin.combine" or op.name() in framework.stride_ops
+        if passes_on and any(map(is_written, _pir.outputs(op))):
+            return True
+    return False
 
 
 def communicates(program: _pir.Program) -> bool:
@@ -19,15 +27,24 @@ def communicates(program: _pir.Program) -> bool:
     return any(op.has_attr("ring_id") for op in _pir.walk(program.global_block()))
 
 
-def prepare(tensors: Iterable[Any]) -> Callable[[], None]:
-    """Returns what puts back the random generator and these tensors' elements."""
+def prepare(tensors: Iterable[Any]) -> Callable[[], list[Any]]:
+    """Returns what puts back the random generator and these tensors, and gives what they held."""
     generator = paddle.get_rng_state()
     copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
 
-    def restore() -> None:
+    def restore() -> list[Any]:
         paddle.set_rng_state(generator)
-        for tensor, copy in copies:
-            if tensor.numpy().tobytes() != copy.numpy().tobytes():
+        held = [
+            copy if _bytes(tensor) == _bytes(copy) else tensor.detach().clone()
+            for tensor, copy in copies
+        ]
+        for (tensor, copy), now in zip(copies, held, strict=True):
+            if now is not copy:
                 paddle.assign(copy, tensor.detach())
+        return held
 
     return restore
+
+
+def _bytes(tensor: Any) -> bytes:
+    return bytes(tensor.numpy().tobytes())

@@ -42,6 +42,9 @@ class State:
         kind, tokens = type(value), self.tokens
         if kind in _PLAIN:
             tokens.append((kind, value if value == value else "nan"))
+        elif kind is collections.OrderedDict and not value:  # most of a layer's tables
+            self.containers.append(value)
+            tokens.append(kind)
         elif (seen := self._seen.get(id(value))) is not None:
             tokens.append(seen[0])
         elif isinstance(value, core.eager.Tensor):

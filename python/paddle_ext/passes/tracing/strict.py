@@ -1,7 +1,7 @@
 """Makes Paddle's translation raise where it would quietly change what a function means.
 
-It drops `.numpy()` and `register_hook`, and keeps `.item()` and `float()` as tensors, through
-which gradients then flow.
+It drops `.numpy()` and `register_hook`, takes `add_` for `add`, and keeps `.item()` and `float()`
+as tensors, through which gradients then flow.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import paddle
 from paddle.jit import dy2static
 from paddle.jit.dy2static import program_translator as stock
 from paddle.jit.dy2static.transformers.ifelse_transformer import IfElseTransformer
+from paddle.utils import inplace_utils
 
 # Paddle's own cache of translated source must neither serve ours nor get them.
 _syntax_trees: dict[str, Any] = {}
@@ -42,6 +43,7 @@ def translating() -> Iterator[None]:
         (stock._FUNCTION_CACHE, "_code_to_ast_caches", _syntax_trees),
         (IfElseTransformer, "visit_Call", IfElseTransformer.generic_visit),
         (dy2static, "AsDtype", cast),
+        (inplace_utils, "check_view_value", _refusal("an in-place method such as add_()")),
         (value, "item", item),
         (value, "numpy", _refusal("numpy()")),
         (value, "register_hook", _refusal("register_hook()")),

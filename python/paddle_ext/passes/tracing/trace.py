@@ -50,7 +50,7 @@ class Trace:
         self._refuse_what_differs(trains, guessed=sizes != call.opened(call.sizes, ints=False))
         values = (*self.program.inputs, *self.program.captured_values)
         self._names = [value.name for value in values]
-        self._is_written = [any(map(rollback.may_write, each.all_used_ops())) for each in values]
+        self._is_written = list(map(rollback.is_written, values))
         fed = zip(self._names, (call.leaves[index] for index in self._fed), strict=False)
         shapes = {name: leaf.shape for name, leaf in fed if is_tensor(leaf)}
         recompute = _for_sizes(options.recompute, call, sizes, shapes)
@@ -99,7 +99,8 @@ class Trace:
 
     def written(self, call: Call, captured: list[Any]) -> list[Any]:
         given = (*(call.leaves[index] for index in self._fed), *captured)
-        return list(filter(is_tensor, itertools.compress(given, self._is_written)))
+        written = filter(is_tensor, itertools.compress(given, self._is_written))
+        return [tensor for tensor in written if tensor._is_initialized()]
 
     def _run_and_confirm(self, call: Call, inputs: list[Any], captured: list[Any]) -> list[Any]:
         if call.sizes not in self._misfits:
@@ -171,12 +172,17 @@ class Trace:
         for value in self.program.inputs:
             if not value.stop_gradient and any(_writes(op, value) for op in value.all_used_ops()):
                 raise UntraceableError("it overwrites an argument that needs a gradient")
-        for op in self.program.graph.global_block().ops if guessed else ():
+        weights = {_pir.key(x) for x in self.program.captured_values if not x.stop_gradient}
+        for op in self.program.graph.global_block().ops:
+            if op.name() not in ("pd_op.if", "pd_op.while"):
+                continue
             # The weights of a branch that is not taken would get gradients of zero, and so decay.
-            if op.name() in ("pd_op.if", "pd_op.while") and any(
-                "FLOAT" in value.dtype.name and not value.stop_gradient
-                for value in _pir.outputs(op)
-            ):
+            read = {_pir.key(x) for each in _pir.nested(op) for x in _pir.inputs(each)}
+            if op.name() == "pd_op.if" and read & weights:
+                raise UntraceableError("a tensor decides whether some weights are used")
+            # Only results are compared with eager mode, so open sizes must leave gradients alone.
+            floats = (value for value in _pir.outputs(op) if "FLOAT" in value.dtype.name)
+            if guessed and not all(value.stop_gradient for value in floats):
                 raise UntraceableError("gradients would flow through a branch or a loop")
 
 

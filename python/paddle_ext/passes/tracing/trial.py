@@ -1,7 +1,7 @@
 """Compares a trace with eager mode, at its first run and when one of its open sizes is first 1.
 
-In such a trace a size is a tensor, or -1 where Paddle has not translated the code. Python that
-expects an int may then compute something else without raising.
+In a trace a tensor is no `paddle.Tensor`, and an open size is a tensor, or -1 where Paddle has not
+translated the code. Python may then compute something else without raising.
 """
 
 from __future__ import annotations
@@ -31,15 +31,18 @@ def is_possible(trace: Trace) -> bool:
 
 def run(trace: Trace, function: Any, call: Call, captured: list[Any]) -> tuple[Any, Any]:
     """As `trace.run`. If the results differ, it raises and leaves everything as it was."""
-    restore = rollback.prepare(_changeable(trace, call, captured))
+    changeable = _changeable(trace, call, captured)
+    restore = rollback.prepare(changeable)
     expected = _eagerly(function, call)
-    restore()
+    afterwards = restore()
     try:
         found = trace.run(call, captured)
     except Exception as error:
         reason = describe(error)
     else:
-        if expected is None or _agree(found, expected):
+        if expected is None or (
+            _agree(found, expected) and all(map(_is_close, changeable, afterwards))
+        ):
             return found
         reason = "its results differ from eager mode's"
     restore()
@@ -57,11 +60,10 @@ def _eagerly(function: Any, call: Call) -> tuple[Any, Any] | None:
 
 
 def _changeable(trace: Trace, call: Call, captured: list[Any]) -> list[Any]:
-    """All but the weights, since eager mode may write through a view."""
-    if not any(map(rollback.may_write, _pir.walk(trace.program.graph.global_block()))):
-        return []
+    """All but the weights that the trace only reads."""
     others = (x for x in captured if not isinstance(x, framework.EagerParamBase))
-    return [*filter(is_tensor, call.leaves), *others, *trace.written(call, captured)]
+    found = (*filter(is_tensor, call.leaves), *others, *trace.written(call, captured))
+    return list({id(tensor): tensor for tensor in found if tensor._is_initialized()}.values())
 
 
 def _agree(found: Any, expected: Any) -> bool:
