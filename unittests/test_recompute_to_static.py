@@ -157,3 +157,29 @@ def test_a_bias_and_a_tensor_attribute_may_change_before_the_backward_pass():
     weight.set_value(changed)
     with pytest.raises(OSError, match=f"'{weight.name}' was changed between a call and its back"):
         result.sum().backward()
+
+
+class Clipped(Mlp):
+    def forward(self, x):
+        return super().forward(x / abs(x.numpy()).max())
+
+
+def test_boundaries_hold_in_a_model_that_runs_in_parts():
+    paddle.seed(0)
+    expected = gradients(Clipped())
+    paddle.seed(0)
+    model = Clipped()
+    model = paddle_ext.to_static(model, fuse_norms=False, recompute={"boundaries": model.layers})
+    with pytest.warns(UserWarning, match="traces only its sublayers"):
+        assert gradients(model) == expected
+    parts = [each.recompute.layers for each in model.forward.reports if each.part]
+    assert [[layer.recomputed for layer in layers] for layers in parts] == [[True]] * 3
+
+
+def test_a_budget_with_open_sizes_recomputes_every_layer():
+    model = converted({"budget": 2**30})
+    gradients(model), gradients(model, batch(2, 7))
+    fixed, opened = (each.recompute for each in model.forward.reports)
+    assert [layer.recomputed for layer in fixed.layers] == [False, False]
+    assert [layer.recomputed for layer in opened.layers] == [True, True]
+    assert 0 < opened.peak_bytes < opened.peak_bytes_before

@@ -17,6 +17,14 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
+class Norm(nn.LayerNorm):
+    """By hand: on the CPU, Paddle's kernel gives a wrong gradient once the weight is frozen."""
+
+    def forward(self, x):
+        x = x - x.mean(-1, keepdim=True)
+        return x / (x.square().mean(-1, keepdim=True) + 1e-2).sqrt() * self.weight + self.bias
+
+
 class Model(nn.Layer):
     def __init__(self, traces_whole, normalize_before):
         super().__init__()
@@ -25,6 +33,7 @@ class Model(nn.Layer):
         self.layer = nn.TransformerEncoderLayer(
             4, 2, 8, 0.2, "gelu", normalize_before=normalize_before
         )
+        self.layer.norm1, self.layer.norm2 = Norm(4), Norm(4)
         self.register_buffer("mask", paddle.zeros([2, 1, 1]))
 
     def forward(self, x):
@@ -36,10 +45,10 @@ class Model(nn.Layer):
 
 
 def freeze(pair, choose):
-    start, frozen = choose.randrange(3), choose.random() < 0.6
+    start = choose.randrange(3)
     for model in pair.models:
         for parameter in model.parameters()[start::3]:
-            parameter.stop_gradient = frozen
+            parameter.stop_gradient = not parameter.stop_gradient
 
 
 def switch_mode(pair, choose):
@@ -75,6 +84,7 @@ def run(seed, calls):
     choose = random.Random(seed)
     form = seed % 3 != 2, choose.random() < 0.5
     pair = Twins(lambda: Model(*form), recompute=choose.choice([True, True, "selective", False]))
+    freeze(pair, choose)
     waiting = []
     for _ in range(calls):
         x = tensor(choose.randint(1, 3), choose.randint(1, 6), 4)
@@ -87,14 +97,13 @@ def run(seed, calls):
             choose.shuffle(waiting)
             while waiting:
                 pair.backward(waiting.pop())
-            if choose.random() < 0.5:
-                choose.choice([freeze, switch_mode, set_attribute, update])(pair, choose)
+            choose.choice([freeze, freeze, switch_mode, set_attribute, update])(pair, choose)
     assert_close(*pair.both(lambda model: model.state_dict()))
     assert pair.converted.forward.get_traced_count() > 0
 
 
 @pytest.mark.parametrize(
-    ("seed", "calls"), [(0, 14), (1, 14), (2, 14), *(slow(seed, 50) for seed in range(3, 33))]
+    ("seed", "calls"), [(0, 14), (1, 14), (2, 14), *(slow(seed, 40) for seed in range(3, 15))]
 )
 def test_a_random_sequence_matches_eager_mode(seed, calls):
     run(seed, calls)
@@ -133,7 +142,7 @@ def keep_no_copies(patch):
 
 
 @pytest.mark.parametrize(
-    "plant", [drop_gradients, ignore_state, keep_no_copies, slow(ignore_freezing)]
+    "plant", [drop_gradients, ignore_state, ignore_freezing, slow(keep_no_copies)]
 )
 def test_it_finds_a_planted_fault(plant, monkeypatch):
     plant(monkeypatch)

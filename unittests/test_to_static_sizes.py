@@ -292,3 +292,30 @@ def test_a_recurrent_layer_takes_any_length():
     for length in (2, 3, 4):
         pair.step(tensor(2, length, 4))
     assert [each.not_traced for each in pair.reports] == [None, None]
+
+
+def test_a_function_runs_with_the_layers_that_it_sees_traced_and_few_threads():
+    cell = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+    def unrolled(x):
+        for _ in range(40):
+            x = cell(x) + 0.1 * x.numpy().item(0)
+        return x
+
+    def step(function):
+        cell.clear_gradients()
+        (y := function(tensor(2, 4) * 0.01)).sum().backward()
+        return y, [each.grad.clone() for each in cell.parameters()]
+
+    converted, threads = paddle_ext.to_static(unrolled), count_threads()
+    with pytest.warns(UserWarning, match="numpy"):
+        assert_close(step(converted), step(unrolled))
+    assert [each.part for each in converted.reports] == [cell.full_name()] * 2 + [""]
+    assert count_threads() - threads <= 6 * (dispatch.MAX_WAITING + 1)
+
+
+def test_data_parallel_itself_stays_in_eager_mode():
+    pair = Twins(lambda: paddle.DataParallel(nn.Sequential(nn.Linear(4, 4))), recompute=False)
+    with pytest.warns(UserWarning, match="averages gradients only in eager mode"):
+        pair.step(tensor(2, 4))
+    assert [each.part for each in pair.reports] == ["_layers", ""]

@@ -181,3 +181,13 @@ def test_a_converted_sublayer_runs_under_either_of_paddles_tracers(full_graph):
     pair = twins(lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0))
     outer = paddle.jit.to_static(nn.TransformerEncoder(pair.converted, 1), full_graph=full_graph)
     assert_close(outer(tensor(2, 3, 4)), pair.eager(tensor(2, 3, 4)))
+
+
+def test_a_gradient_that_decomposition_loses_comes_from_eager_mode():
+    pair = twins(lambda: nn.Sequential(nn.BatchNorm1D(4)))
+    paddle.base.core._set_prim_all_enabled(True)
+    try:
+        with pytest.warns(UserWarning, match="no gradient"):
+            pair.step(tensor(3, 4))
+    finally:
+        paddle.base.core._set_prim_all_enabled(False)

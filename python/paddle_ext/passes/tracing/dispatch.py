@@ -26,6 +26,7 @@ from .watch import is_watching
 MAX_TRACES = 64
 MAX_IN_A_ROW = 8  # calls that each needed a new trace
 MAX_FIXED = 4  # traces that differ only in sizes which could not be left open
+MAX_WAITING = 8  # calls of one part before their backward pass, as of a cell in a loop
 
 
 class _Openness(enum.IntEnum):
@@ -59,6 +60,8 @@ class Dispatcher:
         family = self._families.get(call.signature) or _Family()
         for trace in family.traces:
             if call.fits(trace.sizes) and (captured := trace.captures(call)) is not None:
+                if self._part and trace.program.count_waiting() >= MAX_WAITING:
+                    return function(*args, **kwargs)
                 with contextlib.suppress(MisfitError):
                     return self._run_again(trace, function, call, captured)
 

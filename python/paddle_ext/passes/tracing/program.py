@@ -12,7 +12,7 @@ from typing import Any
 
 import paddle
 from paddle.base import core
-from paddle.jit.dy2static import origin_info, parameter_recorder
+from paddle.jit.dy2static import origin_info
 from paddle.jit.dy2static import program_translator as stock
 from paddle.jit.dy2static.function_spec import FunctionSpec
 
@@ -21,6 +21,11 @@ from paddle_ext import _pir
 from .. import _host_memory, norms
 from ..recompute import traced as recomputing
 from .report import Options, Reports, UntraceableError
+
+try:
+    from paddle.jit.dy2static import parameter_recorder
+except ImportError:  # Paddle 3.0
+    from paddle.jit.pir_dy2static import parameter_recorder
 
 # Paddle finds an executor by its program's id. Its own ids are addresses, which get reused.
 _ids = itertools.count(0x7061_6464 << 24)
@@ -63,7 +68,9 @@ class Program:
             reason = describe(error)
         else:
             self.read_again = hook.read_again
-            return
+            if not (lost := trains and self._without_gradient()):
+                return
+            reason = f"Paddle's graph gives '{lost}' no gradient"
         raise UntraceableError(reason)
 
     def run(self, inputs: list[Any], captured: list[Any]) -> list[Any]:
@@ -75,6 +82,26 @@ class Program:
         # This entry runs the ops in program order on the caller's thread, as eager mode does. So
         # random ops draw in the same order.
         return list(self._runner.sot_call(self._runner._prepare_inputs(inputs)))
+
+    def count_waiting(self) -> int:
+        """The calls whose backward pass is yet to come. Each has executors of its own."""
+        scopes = itertools.chain.from_iterable(self._runner._scope_cache.values())
+        return sum(not scope._can_reused for scope in scopes)
+
+    def _without_gradient(self) -> str | None:
+        """A weight that should get one, as a decomposed `batch_norm`'s may not."""
+        reached, waiting = set(), list(self._runner._outputs.var_list)
+        while waiting:
+            value = waiting.pop()
+            if _pir.key(value) in reached or (value.is_dense_tensor_type() and value.stop_gradient):
+                continue
+            reached.add(_pir.key(value))
+            if (op := _pir.producer(value)) is not None:
+                waiting += _pir.inputs(op)
+        for value, kind in zip(self.captured_values, self._gradient_types, strict=True):
+            if kind is None and _pir.key(value) in reached:
+                return str(value.name)
+        return None
 
     def _note_gradient_types(self, _: Sequence[Any], program: Any) -> None:
         kinds = core.VarDesc.VarType

@@ -88,7 +88,9 @@ class Watch:
                 return
             own, key = object.__getattribute__(layer, "__dict__"), (id(layer), name)
             self._shadowed.setdefault(key, own.get(name, state.MISSING))
-            own[name] = self.assigned[key] = value
+            own[name] = value
+            if type(value).__name__ != "WeakMethod":  # how Paddle 3.0 translates a `forward`
+                self.assigned[key] = value
 
         cache = stock._FUNCTION_CACHE
         translations = cache._converted_static_func_caches
