@@ -35,16 +35,14 @@ target_include_directories(paddle SYSTEM INTERFACE
   ${PADDLE_ROOT}/include ${PADDLE_ROOT}/include/third_party ${PADDLE_EXT_SOURCES}/runtime/compat)
 if(PADDLE_MAJOR EQUAL 2)
   target_compile_definitions(paddle INTERFACE PADDLE_EXT_PADDLE2)
-  set(phi ${PADDLE_ROOT}/libs/libphi.so)
-else()
-  file(GLOB phi ${PADDLE_ROOT}/libs/libphi_core.so ${PADDLE_ROOT}/libs/libphi_gpu.so)
 endif()
 if(PADDLE_EXT_WITH_GPU)
   target_compile_definitions(paddle INTERFACE PADDLE_EXT_WITH_GPU)
 endif()
+include(${CMAKE_CURRENT_LIST_DIR}/PaddleExtLibraries.cmake)
+paddle_ext_find_libraries(paddle_libraries ${PADDLE_ROOT})
 # As options, so that they come first: without GCC's unique symbols, the first definition wins.
-target_link_options(paddle INTERFACE -Wl,--no-as-needed
-  ${PADDLE_ROOT}/base/libpaddle.so ${phi} ${PADDLE_ROOT}/libs/libcommon.so)
+target_link_options(paddle INTERFACE -Wl,--no-as-needed ${paddle_libraries})
 target_compile_options(paddle INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 
 if(PADDLE_EXT_RUNTIME)
