@@ -22,7 +22,8 @@ add_library(paddle_ext_runtime SHARED
   runtime/rules.cc
   runtime/sizes.cc
   runtime/tensors.cc
-  runtime/warn.cc)
+  runtime/warn.cc
+  runtime/window.cc)
 target_link_libraries(paddle_ext_runtime PRIVATE paddle paddle_ext_kernels ${CMAKE_DL_LIBS})
 target_link_options(paddle_ext_runtime PRIVATE -Wl,--no-undefined -Wl,--allow-shlib-undefined)
 
@@ -84,6 +85,6 @@ target_link_libraries(ext_ops PRIVATE paddle_ext_kernels)
 option(PADDLE_EXT_UNITY "Compile several files at once" ON)
 set_target_properties(paddle_ext_runtime _native ext_ops PROPERTIES
   UNITY_BUILD ${PADDLE_EXT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(runtime/gloo_network.cc runtime/pir_op.cc PROPERTIES
+set_source_files_properties(runtime/gloo_network.cc runtime/pir_op.cc runtime/window.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
 set_source_files_properties(${op_sources} PROPERTIES UNITY_GROUP written)

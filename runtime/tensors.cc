@@ -1,34 +1,16 @@
 #include "runtime/tensors.h"
 
-#include <memory>
-#include <utility>
-
 #include "kernels/errors.h"
 #include "runtime/paddle_symbols.h"
+#include "runtime/window.h"
 
 namespace paddle_ext {
-namespace {
-
-// Part of another allocation, which it keeps alive. A view made by DenseTensor::Slice would hold
-// the whole buffer and an offset instead: as_strided ignores that offset, numpy() copies the whole
-// buffer, and a kernel that grows its output writes over the neighbours.
-class Window final : public phi::Allocation {
- public:
-  Window(std::shared_ptr<phi::Allocation> whole, size_t offset, size_t size)
-      : Allocation(static_cast<char*>(whole->ptr()) + offset, size, whole->place()),
-        whole_(std::move(whole)) {}
-
- private:
-  std::shared_ptr<phi::Allocation> whole_;
-};
-
-}  // namespace
 
 void PointInto(const phi::DenseTensor& flat, int64_t begin, const phi::DDim& dims,
                phi::DenseTensor* view) {
   const size_t element = phi::SizeOf(flat.dtype());
-  const auto window = std::make_shared<Window>(flat.Holder(), flat.offset() + begin * element,
-                                               common::product(dims) * element);
+  const auto window =
+      WindowOf(flat.Holder(), flat.offset() + begin * element, common::product(dims) * element);
   view->ShareDataWith(phi::DenseTensor(window, phi::DenseTensorMeta(flat.dtype(), dims)));
 }
 
