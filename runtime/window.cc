@@ -8,6 +8,7 @@ namespace paddle::memory::allocation {
 // dynamic_cast that it does not check. Older wheels cannot compile the header, so this repeats the
 // name, by which casts go, and the first member. Paddle's allocators alone use the others.
 // Hidden, so that neither class gets the other's destructor.
+// NOLINTNEXTLINE(misc-use-internal-linkage): that would change the name
 class [[gnu::visibility("hidden")]] Allocation : public phi::Allocation {
  public:
   Allocation(void* ptr, void* base_ptr, size_t size, const phi::Place& place)

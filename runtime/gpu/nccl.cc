@@ -38,7 +38,7 @@ void DefineNccl(int group_id, const std::string& id, int rank, int size) {
 
 std::unique_ptr<gpu::Vendor> TakeNccl(int group_id) {
   const std::scoped_lock lock(UnusedVendors::Instance().mutex);
-  auto found = UnusedVendors::Instance().by_group.extract(group_id);
+  const auto found = UnusedVendors::Instance().by_group.extract(group_id);
   if (found.empty()) {
     Fail("process group ", group_id, " has no NCCL communicator, which tensors on a GPU need. ",
          "Leave PADDLE_DISTRI_BACKEND unset. Before you run a loaded program, call ",

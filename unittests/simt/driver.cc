@@ -48,7 +48,8 @@ bool IsWhole(Handle handle, size_t bytes) {
 
 CUresult Refer(Handle handle, int change) {
   if (shared.count(handle) == 0) return cudaErrorInvalidValue;
-  if ((shared.at(handle).references += change) > 0) return CUDA_SUCCESS;
+  shared.at(handle).references += change;
+  if (shared.at(handle).references > 0) return CUDA_SUCCESS;
   shared.erase(handle);
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return Valid(simt::TheEmulator().memory.Free(reinterpret_cast<void*>(handle)));

@@ -86,7 +86,7 @@ std::map<int, Descriptor> Courier::Collect() const {
     for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= rights->cmsg_len; at += sizeof(int)) {
       int number = -1;
       std::memcpy(&number, CMSG_DATA(rights) + at, sizeof(number));
-      Descriptor descriptor(number);
+      Descriptor descriptor(number);  // NOLINT(misc-const-correctness): it is moved
       if (letter.text.secret == address_.secret) {
         delivered.try_emplace(letter.text.sender, std::move(descriptor));
       }

@@ -101,9 +101,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return ncclSuccess;
 }
 
-// NOLINTNEXTLINE(misc-const-correctness): NCCL's signature
 ncclResult_t ncclCommInitRankConfig(ncclComm** comm, int size, ncclUniqueId id, int rank,
-                                    ncclConfig_t* config) {
+                                    ncclConfig_t* config) {  // NOLINT(misc-const-correctness)
   Expect(config->magic == 0xCAFEBEEF && config->blocking == 0,
          "only a non-blocking communicator may be aborted");
   ncclComm* made = *comm = new ncclComm;  // never freed, so that a late use is seen
