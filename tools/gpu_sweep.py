@@ -35,13 +35,14 @@ VARIANTS = [
     *vary(
         "norms",
         "norm/*.cu",
+        # The passes are timed apart, so each variant changes both.
         {"ForwardThreads": 256, "BackwardLead": 0},
         {"ForwardThreads": 64, "BackwardLead": 2},
-        {"ForwardPacks": 2, "ForwardResident": 1536, "BackwardLead": 0, "BackwardLoadAhead": 1},
-        {"ForwardPacks": 2, "BackwardLead": 2, "BackwardLoadAhead": 1},
-        {"ForwardPacks": 8, "ForwardResident": 512, "BackwardThreads": 128},
         {"ForwardThreads": 512, "BackwardThreads": 512},
-        {"ForwardThreads": 32, "BackwardThreads": 128, "BackwardLead": 0},
+        {"ForwardThreads": 32, "BackwardEarlyBytes": 128, "BackwardLead": 0},
+        {"ForwardPacks": 2, "BackwardEarlyBytes": 0},
+        {"ForwardPacks": 2, "ForwardResident": 1536, "BackwardEarlyBytes": 0, "BackwardLead": 0},
+        {"ForwardPacks": 8, "ForwardResident": 512, "BackwardThreads": 128},
     ),
 ]
 

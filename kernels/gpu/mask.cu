@@ -55,7 +55,7 @@ __device__ uint32_t ReadBits(const uint8_t* bits, Place place) {
 __global__ void __launch_bounds__(kThreads)
     PackMaskKernel(uint8_t* bits, const uint8_t* mask, int64_t size) {
   const auto read = [&](Place place) {
-    return BitCast<MaskWords>(LoadPack<kMaskPack>(mask + place.at, place.left, place.whole));
+    return LoadPack<kMaskPack>(mask + place.at, place.left, place.whole).words;
   };
   const auto write = [&](Place place, const MaskWords& words) {
     uint32_t packed = 0;
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads)
     ReplayDropoutKernel(T* to, const T* from, const uint8_t* bits, int64_t size, float factor) {
   constexpr int kCount = kPackSize<T>;
   struct Masked {
-    std::array<T, kCount> values;
+    Loaded<T> pack;
     uint32_t kept;
   };
   const auto read = [&](Place place) {
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads)
                   ReadBits<kCount>(bits, place)};
   };
   const auto write = [&](Place place, const Masked& masked) {
-    auto values = Widen(masked.values);
+    auto values = masked.pack.values();
     for (int i = 0; i < kCount; ++i)
       values[i] = (masked.kept >> i & 1) != 0 ? values[i] * factor : 0;
     StorePack(to + place.at, Narrow<T>(values), place.left, place.whole);

@@ -137,24 +137,33 @@ struct Cursor {
   using Words = std::array<uint4, sizeof(Pack<T>) / sizeof(uint4)>;
 };
 
+// A pack that waits in registers. As an array of halves, nvcc would shuffle it about as soon as it
+// is loaded, and so wait for the load.
+template <typename T, int kCount = kPackSize<T>>
+struct Loaded {
+  using Pack = std::array<T, kCount>;
+  std::array<uint32_t, sizeof(Pack) / sizeof(uint32_t)> words;
+
+  __device__ std::array<Widened<T>, kCount> values() const { return Widen(BitCast<Pack>(words)); }
+};
+
 // The pack at `from`, of which the array has only the first `left` elements, or none. The others
 // are zeros. `whole` promises that the pack is aligned, and not cut by the array's end.
 template <int kCount, typename T>
-__device__ std::array<T, kCount> LoadPack(const T* from, int left, bool whole) {
-  using Pack = std::array<T, kCount>;
-  // Halves would take a register each.
-  std::array<uint32_t, sizeof(Pack) / sizeof(uint32_t)> words{};
+__device__ Loaded<T, kCount> LoadPack(const T* from, int left, bool whole) {
+  Loaded<T, kCount> loaded{};
   if (!whole) {
-    Pack pack{};
+    std::array<T, kCount> pack{};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (i < left) pack[i] = from[i];
     }
-    words = BitCast<decltype(words)>(pack);
+    loaded = BitCast<Loaded<T, kCount>>(pack);
   } else if (left > 0) {
-    words = BitCast<decltype(words)>(Cursor<kCount>{0}.LoadRaw(from));
+    constexpr int kWords = sizeof(loaded) / sizeof(uint32_t);
+    loaded.words = Cursor<kWords>{0}.LoadRaw(reinterpret_cast<const uint32_t*>(from));
   }
-  return BitCast<Pack>(words);
+  return loaded;
 }
 
 template <typename T, size_t kCount>

@@ -19,8 +19,9 @@ constexpr int kForwardResident = 1024;
 constexpr int kBackwardThreads = 256;
 constexpr int kBackwardColumns = 16;
 constexpr int kBackwardResident = 512;
-// How many turns ahead the backward pass asks the cache for its rows.
+// A thread whose part of a row has no more bytes than this loads it a turn early. So many turns
+// before it loads a row, it asks the cache for it.
+constexpr int kBackwardEarlyBytes = 64;
 constexpr int kBackwardLead = 1;
-constexpr int kBackwardLoadAhead = 0;
 
 }  // namespace paddle_ext::gpu::shapes

@@ -23,6 +23,27 @@ constexpr int64_t Pitch(const Matrix& matrix) {
   return matrix.stretches * matrix.team.size() * kColumns<T>;
 }
 
+template <typename Real>
+struct alignas(sizeof(uint4)) Slot {
+  static constexpr int kCount = kPackSize<Real>;
+  std::array<Real, kCount> values;
+};
+
+// Shared memory with a Real for each column of each thread. It holds the scale while the rows are
+// worked on, which leaves the registers to the rows, and then the teams' sums.
+template <typename T>
+__device__ Slot<Widened<T>>* Slots() {
+  using Slot = Slot<Widened<T>>;
+  __shared__ std::array<Slot, kMostThreads * kColumns<T> / Slot::kCount> slots;
+  return slots.data();
+}
+
+template <typename T>
+__device__ Widened<T>& OwnScale(int column) {
+  constexpr int kCount = Slot<Widened<T>>::kCount;
+  return Slots<T>()[column / kCount * kMostThreads + ThreadIndex()].values[column % kCount];
+}
+
 // One thread's sums of the gradient of the scale or the bias, on their way to BlockSums.
 template <typename T, bool kPlain>
 class ColumnSums {
@@ -48,13 +69,11 @@ class ColumnSums {
   // Adds up the teams' sums. The whole block must call it.
   __device__ void Finish() const {
     if (block_sums_ == nullptr || stretched()) return;
-    constexpr int kCount = kPackSize<Real>;
-    struct alignas(sizeof(uint4)) Slot {
-      std::array<Real, kCount> values;
-    };
-    __shared__ std::array<Slot, kMostThreads * kColumns<T> / kCount> slots;
+    constexpr int kCount = Slot<Real>::kCount;
+    Slot<Real>* slots = Slots<T>();
     const int pitch = kColumns<T> / kCount << matrix_.team.log_size;
     const Share share(matrix_, true);
+    __syncthreads();  // the slots were in use
 #pragma unroll
     for (int i = 0; i < kColumns<T>; ++i) {
       const int pack = i / Share::kCount;
@@ -64,13 +83,12 @@ class ColumnSums {
     }
     __syncthreads();
     for (int slot = ThreadIndex(); slot < pitch; slot += matrix_.threads) {
-      Slot total{};
+      Slot<Real> total{};
       for (int team = 0; team < matrix_.team.count_in_block(); ++team) {
         for (int i = 0; i < kCount; ++i) total.values[i] += slots[team * pitch + slot].values[i];
       }
       Cursor<kCount>{slot * kCount}.Store(row(), total.values);
     }
-    __syncthreads();  // the other gradient takes the same slots
   }
 
  private:
@@ -79,7 +97,7 @@ class ColumnSums {
 
   const Matrix& matrix_;
   Real* block_sums_;
-  typename Share::Held sums_{};
+  std::array<typename Share::Values, kPacks<T>> sums_{};
 };
 
 template <typename T, bool kPlain>
@@ -92,14 +110,21 @@ __global__ void __launch_bounds__(kMostThreads,
   const Team team = matrix.team;
   ColumnSums<T, kPlain> scale_sums(matrix, block_sums.scale);
   ColumnSums<T, kPlain> bias_sums(matrix, block_sums.bias);
-  typename Share::Held scales;
   if constexpr (kPlain) {
 #pragma unroll
-    for (int pack = 0; pack < kPacks<T>; ++pack)
-      scales[pack] = Share(matrix, true).Load(scale, pack, 1);
+    for (int pack = 0; pack < kPacks<T>; ++pack) {
+      const auto factors = Share(matrix, true).Load(scale, pack, 1);
+      for (int i = 0; i < Share::kCount; ++i) OwnScale<T>(pack * Share::kCount + i) = factors[i];
+    }
   }
   const auto scale_of = [&](const Share& share, int pack) {
-    return kPlain ? scales[pack] : share.Load(scale, pack, 1);
+    typename Share::Values factors;
+    if constexpr (kPlain) {
+      for (int i = 0; i < Share::kCount; ++i) factors[i] = OwnScale<T>(pack * Share::kCount + i);
+    } else {
+      factors = share.Load(scale, pack, 1);
+    }
+    return factors;
   };
 
   // In elements of x.
@@ -107,76 +132,72 @@ __global__ void __launch_bounds__(kMostThreads,
   const int64_t turn = static_cast<int64_t>(gridDim.x) * team.count_in_block() * matrix.width;
   const int64_t first_turn = int64_t{BlockIndex()} * team.count_in_block() * matrix.width;
   const int in_block = team.index_in_block() * static_cast<int>(matrix.width);
-  typename Share::Stored next_x, next_grad;
-  constexpr bool kAhead = kPlain && shapes::kBackwardLoadAhead >= (kIsHalf<T> ? 1 : 2);
-  if constexpr (kAhead) {
-    const Share share(matrix, first_turn + in_block < size);
-    next_x = share.Fetch(x + first_turn + in_block);
-    next_grad = share.Fetch(out_grad + first_turn + in_block);
-  }
+  struct Inputs {
+    typename Share::Stored x, out_grad;
+  };
+  const auto load = [&](const Share& share, int64_t begin) {
+    return Inputs{share.Load(x + begin), share.Load(out_grad + begin)};
+  };
+  const auto load_plain = [&](int64_t begin) { return load(Share(matrix, begin < size), begin); };
+  constexpr bool kEarly = kPlain && sizeof(Inputs) <= shapes::kBackwardEarlyBytes;
+  Inputs next;
+  if constexpr (kEarly) next = load_plain(first_turn + in_block);
+
 #pragma unroll 1
   for (int64_t first = first_turn; first < size; first += turn) {
     const int64_t begin = first + in_block;
     const bool active = begin < size;
-    typename Share::Held offsets;
-    typename Share::Held incoming;
-    const auto load = [&](const Share& share, norm::Frame<Real> frame) {
-      offsets = share.LoadOffsets(x + begin, frame);
-      if constexpr (!kPlain) incoming = share.Load(out_grad + begin);
-    };
-    if constexpr (kPlain && shapes::kBackwardLead > 0) {
-      const int64_t ahead = begin + shapes::kBackwardLead * turn;
-      const Share share(matrix, ahead < size);
-      share.Prefetch(x + ahead);
-      share.Prefetch(out_grad + ahead);
+    if constexpr (shapes::kBackwardLead > 0) {
+      const int64_t ahead = begin + (shapes::kBackwardLead + int{kEarly}) * turn;
+      Share::ForEach(matrix, ahead < size, [&](const Share& share) {
+        share.Prefetch(x + ahead);
+        share.Prefetch(out_grad + ahead);
+      });
     }
-    if constexpr (kAhead) {
-      offsets = Share::Open(next_x);
-      incoming = Share::Open(next_grad);
-      const Share share(matrix, begin + turn < size);
-      next_x = share.Fetch(x + begin + turn);
-      next_grad = share.Fetch(out_grad + begin + turn);
+    Inputs held;
+    if constexpr (kEarly) {
+      held = next;
+      next = load_plain(begin + turn);
     } else if constexpr (kPlain) {
-      const Share share(matrix, active);
-      offsets = share.Load(x + begin);
-      incoming = share.Load(out_grad + begin);
+      held = load_plain(begin);
     }
 
-    const auto sum = [&](norm::Frame<Real> frame) {
+    const norm::Row<Real> row = MeasureRow(team, settings, [&](const auto& offsets) {
       std::array<Real, 4> sums{};
       Share::ForEach(matrix, active, [&](const Share& share) {
-        if (!kPlain || !frame.changes_nothing()) load(share, frame);
+        if constexpr (!kPlain) held = load(share, begin);
 #pragma unroll
         for (int pack = 0; pack < kPacks<T>; ++pack) {
+          const auto d = offsets(share, held.x[pack].values(), pack);
+          const auto incoming = held.out_grad[pack].values();
           const auto factors = scale_of(share, pack);
           for (int i = 0; i < Share::kCount; ++i) {
-            const Real d = offsets[pack][i];
-            const Real g = incoming[pack][i] * factors[i];
-            sums = {sums[0] + d, fma(d, d, sums[1]), sums[2] + g, fma(g, d, sums[3])};
+            const Real g = incoming[i] * factors[i];
+            sums = {sums[0] + d[i], fma(d[i], d[i], sums[1]), sums[2] + g, fma(g, d[i], sums[3])};
           }
         }
       });
-      sums = team.Sum(sums);
-      return norm::Sums<Real>{sums[0], sums[1], sums[2], sums[3]};
-    };
-    const norm::Row<Real> row =
-        norm::Measure(settings, sum, [&](bool again) { return team.Any(again); });
+      return sums;
+    });
 
     Share::ForEach(matrix, active, [&](const Share& share) {
-      if (!kPlain && matrix.stretches > 1) load(share, row.normalize.frame);
+      if (!kPlain && matrix.stretches > 1) held = load(share, begin);
 #pragma unroll
       for (int pack = 0; pack < kPacks<T>; ++pack) {
         if (!share.Has(pack)) break;
+        const auto incoming = held.out_grad[pack].values();
         const auto factors = scale_of(share, pack);
-        typename Share::Values normalized, ones, gradient;
+        auto normalized = held.x[pack].values();
+        typename Share::Values ones;
+        typename Share::Values gradient;
         for (int i = 0; i < Share::kCount; ++i) {
           ones[i] = 1;
-          normalized[i] = row.normalize.OfOffset(offsets[pack][i]);
-          gradient[i] = row.Gradient(normalized[i], incoming[pack][i] * factors[i]);
+          normalized[i] = row.normalize.OfOffset(Offset(row.normalize.frame, normalized[i]));
+          gradient[i] = row.Gradient(normalized[i], incoming[i] * factors[i]);
         }
         if (x_grad != nullptr) share.Store(x_grad + begin, pack, gradient);
-        scale_sums.Add(share, pack, first == first_turn, incoming[pack], normalized);
-        bias_sums.Add(share, pack, first == first_turn, incoming[pack], ones);
+        scale_sums.Add(share, pack, first == first_turn, incoming, normalized);
+        bias_sums.Add(share, pack, first == first_turn, incoming, ones);
       }
     });
   }

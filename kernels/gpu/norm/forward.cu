@@ -20,40 +20,32 @@ __global__ void __launch_bounds__(kMostThreads,
   const int64_t begin = active ? index * matrix.width : 0;
 
   typename Share::Stored held;
-  const auto add_up = [&](const auto& offset) {
+  const auto add_up = [&](const auto& offsets) {
     std::array<Real, 2> sums{};
     Share::ForEach(matrix, active, [&](const Share& share) {
-      held = share.Fetch(x + begin);
+      held = share.Load(x + begin);
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
-        for (const Real d : offset(share, pack)) sums = {sums[0] + d, fma(d, d, sums[1])};
+        for (const Real d : offsets(share, held[pack].values(), pack)) {
+          sums = {sums[0] + d, fma(d, d, sums[1])};
+        }
       }
     });
     return sums;
   };
-  const auto first = add_up([&](const Share&, int pack) { return Widen(held[pack]); });
-  const auto sum = [&](norm::Frame<Real> frame) {
-    const auto sums =
-        team.Sum(frame.changes_nothing() ? first : add_up([&](const Share& share, int pack) {
-          return share.Offsets(frame, held, pack);
-        }));
-    return norm::Sums<Real>{sums[0], sums[1], 0, 0};
-  };
-  const norm::Normalizer<Real> normalize =
-      norm::Measure(settings, sum, [&](bool again) { return team.Any(again); }).normalize;
+  const norm::Normalizer<Real> normalize = MeasureRow(team, settings, add_up).normalize;
 
   Share::ForEach(matrix, active, [&](const Share& share) {
-    if (!kPlain && matrix.stretches > 1) held = share.Fetch(x + begin);
+    if (!kPlain && matrix.stretches > 1) held = share.Load(x + begin);
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       if (!share.Has(pack)) break;
-      auto values = share.Load(scale, pack, 1);
+      const auto factors = share.Load(scale, pack, 1);
       const auto shifts = share.Load(bias, pack, -0.0);
-      const auto offsets = Widen(held[pack]);
+      auto values = held[pack].values();
       for (size_t i = 0; i < values.size(); ++i) {
-        values[i] =
-            fma(normalize.OfOffset(fma(offsets[i], normalize.frame.unit, -normalize.frame.shift)),
-                values[i], shifts[i]);
+        const Real normalized = normalize.OfOffset(Offset(normalize.frame, values[i]));
+        values[i] = fma(normalized, factors[i], shifts[i]);
       }
       share.Store(out + begin, pack, values);
     }

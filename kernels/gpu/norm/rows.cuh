@@ -57,6 +57,12 @@ auto VisitType(const norm::Problem& problem, const Visitor& visit) {
   return visit(double{});
 }
 
+// frame.Offset(x) in one instruction. The product is exact, as the unit is a power of two.
+template <typename Real>
+__device__ Real Offset(norm::Frame<Real> frame, Real x) {
+  return fma(x, frame.unit, -frame.shift);
+}
+
 // One thread's kPacks packs of one stretch of a row. Neighbouring threads have neighbouring packs.
 // Columns beyond the row's end read as zeros, and are not written.
 template <typename T, int kPacks, bool kPlain>
@@ -65,8 +71,7 @@ class Share {
   static constexpr int kCount = kPackSize<T>;
   using Real = Widened<T>;
   using Values = std::array<Real, kCount>;
-  using Stored = std::array<std::array<T, kCount>, kPacks>;
-  using Held = std::array<Values, kPacks>;
+  using Stored = std::array<Loaded<T>, kPacks>;
 
   // Calls body(share) for each stretch of a row. A team without a row is not `active`.
   template <typename Body>
@@ -89,39 +94,18 @@ class Share {
   __device__ auto Column(int pack) const { return first_ + pack * step_; }
   __device__ bool Has(int pack) const { return Left(pack) > 0; }
 
-  __device__ Stored Fetch(const T* row) const {
+  __device__ Stored Load(const T* row) const {
     Stored stored;
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) stored[pack] = Fetch(row, pack);
     return stored;
   }
 
-  __device__ static Held Open(const Stored& stored) {
-    Held held;
-#pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) held[pack] = Widen(stored[pack]);
-    return held;
-  }
-
-  __device__ Held Load(const T* row) const { return Open(Fetch(row)); }
-
-  __device__ Values Offsets(norm::Frame<Real> frame, const Stored& x, int pack) const {
-    Values values = Widen(x[pack]);
+  __device__ Values Offsets(norm::Frame<Real> frame, Values x, int pack) const {
     for (int i = 0; i < kCount; ++i) {
-      values[i] = (kPlain ? Has(pack) : i < Left(pack)) ? frame.Offset(values[i]) : 0;
+      x[i] = (kPlain ? Has(pack) : i < Left(pack)) ? Offset(frame, x[i]) : 0;
     }
-    return values;
-  }
-
-  __device__ Held LoadOffsets(const T* row, norm::Frame<Real> frame) const {
-    Held held = Load(row);
-#pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) {
-      for (int i = 0; i < kCount; ++i) {
-        if (kPlain ? Has(pack) : i < Left(pack)) held[pack][i] = frame.Offset(held[pack][i]);
-      }
-    }
-    return held;
+    return x;
   }
 
   __device__ Values Load(Columns columns, int pack, Real absent) const {
@@ -130,8 +114,9 @@ class Share {
       for (Real& value : values) value = absent;
       return values;
     }
-    if (kIsHalf<T> && columns.widened) return Fetch(static_cast<const Real*>(columns.data), pack);
-    return Widen(Fetch(static_cast<const T*>(columns.data), pack));
+    if (kIsHalf<T> && columns.widened)
+      return Fetch(static_cast<const Real*>(columns.data), pack).values();
+    return Fetch(static_cast<const T*>(columns.data), pack).values();
   }
 
   __device__ void Prefetch(const T* row) const {
@@ -152,7 +137,7 @@ class Share {
   __device__ int Left(int pack) const { return left_ - pack * step_; }
 
   template <typename Element>
-  __device__ std::array<Element, kCount> Fetch(const Element* row, int pack) const {
+  __device__ Loaded<Element, kCount> Fetch(const Element* row, int pack) const {
     return LoadPack<kCount>(row + Column(pack), Left(pack), whole_);
   }
 
@@ -161,5 +146,23 @@ class Share {
   int left_;
   bool whole_;
 };
+
+// add_up(offsets) gives this thread's part of the first few norm::Sums, where offsets(share, x,
+// pack) turns a pack of x into d. Nearly all rows need only the first call, in which d is x.
+template <typename Real, typename AddUp>
+__device__ norm::Row<Real> MeasureRow(Team team, norm::Settings<Real> settings,
+                                      const AddUp& add_up) {
+  const auto first = add_up([](const auto& /*share*/, const auto& x, int /*pack*/) { return x; });
+  const auto sum = [&](norm::Frame<Real> frame) {
+    const auto offsets = [&](const auto& share, const auto& x, int pack) {
+      return share.Offsets(frame, x, pack);
+    };
+    const auto sums = team.Sum(frame.changes_nothing() ? first : add_up(offsets));
+    std::array<Real, 4> all{};
+    for (size_t i = 0; i < sums.size(); ++i) all[i] = sums[i];
+    return norm::Sums<Real>{all[0], all[1], all[2], all[3]};
+  };
+  return norm::Measure(settings, sum, [&](bool again) { return team.Any(again); });
+}
 
 }  // namespace paddle_ext::gpu

@@ -26,7 +26,9 @@ STREAMING = [
     "Combine",
     "NormForward",
     "NormBackward",
-    "NormSlabs",
+    "PackMask",
+    "UnpackMask",
+    "ReplayDropout",
 ]
 
 
@@ -75,8 +77,8 @@ def test_every_architecture_is_built(library, architectures):
 @pytest.mark.parametrize("name", STREAMING)
 def test_loads_and_stores_are_128_bits_wide(kernels, name):
     for instructions in kernels[name]:
-        assert having(instructions, r"LDG\..*128")
-        assert name == "Square" or having(instructions, r"STG\..*128")
+        assert name == "UnpackMask" or having(instructions, r"LDG\..*128")
+        assert name in ("Square", "PackMask") or having(instructions, r"STG\..*128")
 
 
 def test_no_kernel_uses_local_memory_or_adds_atomically(kernels):
