@@ -66,6 +66,8 @@ def environment_for(work, target, *folders):
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "OPENBLAS_NUM_THREADS": "1",
+        # The emulator's shared memory is thread-local, and some builds take it from this reserve.
+        "GLIBC_TUNABLES": "glibc.rtld.optional_static_tls=65536",
     }
 
 
