@@ -15,7 +15,7 @@ namespace {
 template <typename Function>
 Function* Find(void* library, const char* name) {
   void* function = dlsym(library, name);
-  if (function == nullptr) Fail<std::runtime_error>("NCCL 2.14 or newer is needed for ", name);
+  if (function == nullptr) Fail<std::runtime_error>("NCCL 2.19 or newer is needed for ", name);
   return reinterpret_cast<Function*>(function);
 }
 
@@ -27,6 +27,16 @@ void Require(void* library, ncclResult_t result) {
   if (!IsError(result)) return;
   const auto describe = Find<decltype(ncclGetErrorString)>(library, "ncclGetErrorString");
   Fail<std::runtime_error>("NCCL failed: ", describe(result), ". Set NCCL_DEBUG=WARN to learn why");
+}
+
+// Before 2.19, an abort does not wait for a call that another thread has left unfinished.
+void RequireVersion(void* library) {
+  int version = 0;
+  Require(library, Find<decltype(ncclGetVersion)>(library, "ncclGetVersion")(&version));
+  if (version < 21900) {
+    Fail<std::runtime_error>("NCCL 2.19 or newer is needed, but Paddle has loaded version ",
+                             version);
+  }
 }
 
 // NCCL allows an abort only of a non-blocking communicator, and with no thread inside a call.
@@ -97,7 +107,12 @@ class Nccl final : public Vendor {
     ncclResult_t state = ncclSuccess;
     Check(ncclCommGetAsyncError_(comm_, &state));
     Check(state);
-    return state == ncclSuccess;
+    if (state != ncclSuccess) return false;
+    // Before 2.26.2, only a further call clears what the last one left in its thread, which would
+    // crash that thread's next call on any other communicator, Paddle's included.
+    int count = 0;
+    Check(ncclCommCount_(comm_, &count));
+    return true;
   }
   void Abort() noexcept override {
     if (comm_ != nullptr) ncclCommAbort_(std::exchange(comm_, nullptr));
@@ -115,6 +130,7 @@ class Nccl final : public Vendor {
   PADDLE_EXT_FIND(ncclAllReduce);
   PADDLE_EXT_FIND(ncclBroadcast);
   PADDLE_EXT_FIND(ncclCommAbort);
+  PADDLE_EXT_FIND(ncclCommCount);
   PADDLE_EXT_FIND(ncclCommGetAsyncError);
   PADDLE_EXT_FIND(ncclCommInitRankConfig);
   PADDLE_EXT_FIND(ncclGroupEnd);
@@ -133,6 +149,7 @@ std::string MakeNcclId(void* library) {
 }
 
 std::unique_ptr<Vendor> MakeNccl(void* library, const std::string& id, int rank, int size) {
+  RequireVersion(library);
   ncclUniqueId parsed{};
   if (id.size() != sizeof(parsed)) {
     Fail("an id of NCCL's has ", sizeof(parsed), " bytes, got ", id.size());

@@ -1,4 +1,4 @@
-// NCCL 2.14 or newer as the vendor. `library` is its handle from dlopen.
+// NCCL 2.19 or newer as the vendor. `library` is its handle from dlopen.
 #pragma once
 
 #include <memory>

@@ -41,11 +41,13 @@ static_assert(sizeof(ncclUniqueId) == 128 && offsetof(ncclConfig_t, blocking) ==
 
 // Never linked: they are looked up in a library that is already loaded.
 extern "C" {
+ncclResult_t ncclGetVersion(int* version);
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
 ncclResult_t ncclCommInitRankConfig(ncclComm** comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config);
 const char* ncclGetErrorString(ncclResult_t result);
 ncclResult_t ncclCommAbort(ncclComm* comm);
+ncclResult_t ncclCommCount(ncclComm* comm, int* count);
 ncclResult_t ncclCommGetAsyncError(ncclComm* comm, ncclResult_t* error);
 ncclResult_t ncclGroupStart();
 ncclResult_t ncclGroupEnd();

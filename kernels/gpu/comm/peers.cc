@@ -24,6 +24,7 @@ struct Offer {
   std::array<char, 128> host;
   BusId gpu;
   Courier::Address address;
+  bool has_address;
   int multiprocessors;
   bool p2p_disabled;
 };
@@ -128,11 +129,13 @@ Peers::Peers(int rank, const std::vector<int>& names, int64_t outbox_bytes, cons
 
   constexpr const char* kCannotShare = "cannot share its GPU's memory";
   Attempt attempt(names, gather);
-  Offer offer{HostIdentity(), OwnBusId(), {}, Multiprocessors(), ranks > 1 && IsP2pDisabled()};
+  Offer offer{HostIdentity(), OwnBusId(),        {},
+              false,          Multiprocessors(), ranks > 1 && IsP2pDisabled()};
   std::unique_ptr<Courier> courier;
   attempt.Try(kCannotShare, [&] {
     courier = std::make_unique<Courier>();
     offer.address = courier->address();
+    offer.has_address = true;
   });
   const std::vector<Offer> offers = GatherAll(gather, offer, ranks);
   topology_.obstacle = ObstacleIn(offers, names);
@@ -146,7 +149,8 @@ Peers::Peers(int rank, const std::vector<int>& names, int64_t outbox_bytes, cons
     // Done before any peer maps it, as gathering waits for the stream.
     Zero({view.mailboxes[rank], sizeof(Mailbox), Element::kByte}, stream);
     for (int peer = 0; peer < ranks; ++peer) {
-      if (peer != rank) courier->Send(offers[peer].address, rank, memories[0].Export());
+      if (peer == rank || !offers[peer].has_address) continue;
+      courier->Send(offers[peer].address, rank, memories[0].Export());
     }
   });
   topology_.obstacle = attempt.Obstacle();

@@ -46,6 +46,8 @@ struct Pending {
   std::map<int, void*> receives;
 };
 thread_local Pending pending;
+// As in NCCL 2.25, a call stays in its thread until the next call on its communicator.
+thread_local const ncclComm* last_used = nullptr;
 
 void Expect(bool holds, const char* breach) {
   if (holds) return;
@@ -63,6 +65,9 @@ std::unique_lock<std::mutex> Enter(ncclComm* comm) {
 ncclResult_t Begin(ncclComm* comm, std::function<void()> work) {
   const auto lock = Enter(comm);
   Expect(comm->state == ncclSuccess, "a call came before the last had succeeded");
+  Expect(last_used == nullptr || last_used == comm || last_used->aborted,
+         "a call on another communicator was not cleared");
+  last_used = comm;
   comm->unqueued = std::move(work);
   comm->polled = false;
   return comm->state = ncclInProgress;
@@ -95,6 +100,11 @@ void name_nccl_id(const char* id, int group_id) { groups_by_id[id] = group_id; }
 
 const char* ncclGetErrorString(ncclResult_t /*result*/) { return last_error.c_str(); }
 
+ncclResult_t ncclGetVersion(int* version) {
+  *version = 22501;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   static int made = 0;
   std::snprintf(id->internal.data(), id->internal.size(), "%d/%d", getpid(), ++made);
@@ -119,6 +129,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm** comm, int size, ncclUniqueId id, 
 ncclResult_t ncclCommAbort(ncclComm* comm) {
   const auto lock = Enter(comm);
   comm->aborted = true;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommCount(ncclComm* comm, int* count) {
+  const auto lock = Enter(comm);
+  Expect(comm->state == ncclSuccess, "a call came before the last had succeeded");
+  if (last_used == comm) last_used = nullptr;
+  *count = comm->size;
   return ncclSuccess;
 }
 

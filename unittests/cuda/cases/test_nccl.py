@@ -143,6 +143,13 @@ def in_place_forms(rank: Rank) -> None:
         expected.assert_identical(text.read(), inputs[0])
 
 
+def groups_take_turns(rank: Rank) -> None:
+    groups = [rank.groups[-1], rank.group()]
+    rank.settings.force("paddle")
+    for group in groups * 2:
+        assert (all_reduce(rank, group, ONES).read() == rank.count).all()
+
+
 def sharded_lamb(rank: Rank) -> None:
     run = Run(rank, max_grad_norm=1)
     run.train()
@@ -159,7 +166,7 @@ def test_every_collective_and_a_sharded_step(
 ) -> None:
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    job(ranks, [all_reduces, other_collectives, in_place_forms, sharded_lamb])
+    job(ranks, [all_reduces, other_collectives, in_place_forms, groups_take_turns, sharded_lamb])
 
 
 def call_alone(rank: Rank, group: harness.Group, kind: str, message: str) -> np.ndarray:
