@@ -61,7 +61,8 @@ __device__ double SumSquares(const T* values, int size) {
   return isinf(sum) ? sum_scaled(0x1p-80F) * 0x1p160 : sum;
 }
 
-__global__ void __launch_bounds__(kThreads)
+// Unless it is told how many blocks are enough, ptxas spills to fit more.
+__global__ void __launch_bounds__(kThreads, 4)
     SquareKernel(const __grid_constant__ LambPlan plan, Extent extent) {
   const LambTile tile = FindTile(plan, extent);
   const bool reduced = plan.nranks > 1 && extent == Extent::kShard;
