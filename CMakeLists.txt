@@ -76,7 +76,8 @@ set(op_sources
   ops/lamb_state.cc
   ops/lamb_topology.cc
   ops/norms.cc
-  ops/recompute.cc)
+  ops/recompute.cc
+  ops/writes.cc)
 paddle_ext_add_ops(ext SPECS ops.yaml SOURCES ${op_sources})
 target_link_libraries(ext_ops PRIVATE paddle_ext_kernels)
 

@@ -229,6 +229,7 @@
     dtypes : float32, float16, bfloat16
     devices : cpu, gpu
   traits : paddle::dialect::ForwardOnlyTrait
+  tags : pure
 
 - op : layer_norm
   doc : |
@@ -258,6 +259,7 @@
     devices : cpu, gpu
   optional : scale, bias
   backward : layer_norm_grad
+  tags : pure
   sharding : x(*rows:begin_norm_axis, *_) -> out(*rows, *_)
 
 - backward_op : layer_norm_grad
@@ -311,6 +313,7 @@
     devices : cpu, gpu
   optional : scale
   backward : rms_norm_grad
+  tags : pure
   sharding : x(*rows:begin_norm_axis, *_) -> out(*rows, *_)
 
 - backward_op : rms_norm_grad
@@ -501,6 +504,68 @@
     host : mark
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
 
+# What keeps the memory that in-place ops change out of the reach of Paddle's passes. None is tagged
+# pure, as each depends on when it runs.
+
+- op : snapshot
+  doc : Copy the values that `x` has at this point of the program.
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta :
+    outputs :
+      out : like(x)
+  kernel :
+    func : snapshot
+    dtypes : float32, float64, float16, bfloat16, int32, int64, int16, int8, uint8, bool, complex64,
+      complex128
+    devices : cpu, gpu
+  backward : snapshot_grad
+
+- backward_op : snapshot_grad
+  forward : snapshot (Tensor x) -> Tensor(out)
+  args : (Tensor out_grad)
+  output : Tensor(x_grad)
+  invoke : snapshot(out_grad)
+
+- op : updated
+  doc : Stand for `x` after a write. `out` takes over the memory of `values`, and the history of `x`.
+  args : (Tensor x, Tensor values)
+  output : Tensor(out)
+  infer_meta :
+    outputs :
+      out : like(values)
+  kernel :
+    func : updated
+    param : [values]
+    data_type : values
+    dtypes : float32, float64, float16, bfloat16, int32, int64, int16, int8, uint8, bool, complex64,
+      complex128
+    devices : cpu, gpu
+  no_need_buffer : x
+  backward : updated_grad
+
+- backward_op : updated_grad
+  forward : updated (Tensor x, Tensor values) -> Tensor(out)
+  args : (Tensor out_grad)
+  output : Tensor(x_grad)
+  invoke : snapshot(out_grad)
+
+- op : overwrite_
+  doc : Copy the elements of `values`, in whatever shape, into `x`.
+  args : (Tensor x, Tensor values)
+  output : Tensor(out)
+  infer_meta :
+    checks :
+      - numel(values) == numel(x)
+      - dtype(values) == dtype(x)
+  kernel :
+    func : overwrite
+    dtypes : float32, float64, float16, bfloat16, int32, int64, int16, int8, uint8, bool, complex64,
+      complex128
+    devices : cpu, gpu
+  inplace : (x -> out)
+  traits : paddle::dialect::ForwardOnlyTrait
+
 # What paddle_ext.passes.recompute_layers adds to a program.
 
 - op : copy_after
@@ -521,6 +586,7 @@
     devices : cpu, gpu
   no_need_buffer : after
   traits : paddle::dialect::ForwardOnlyTrait
+  tags : pure
 
 - op : pack_mask
   doc : Store a dropout's mask at one bit an element, the first in the lowest bit.
@@ -534,6 +600,7 @@
     dtypes : uint8
     devices : cpu, gpu
   traits : paddle::dialect::ForwardOnlyTrait
+  tags : pure
 
 - op : unpack_mask
   doc : Restore the mask that `pack_mask` stored, in the shape of `x`.
@@ -551,6 +618,7 @@
     devices : cpu, gpu
   no_need_buffer : x
   traits : paddle::dialect::ForwardOnlyTrait
+  tags : pure
 
 - op : replay_dropout
   doc : |
@@ -574,6 +642,7 @@
     dtypes : float32, float64, float16, bfloat16
     devices : cpu, gpu
   traits : paddle::dialect::ForwardOnlyTrait
+  tags : pure
 
 - op : release
   doc : |

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from .kernel_choice import Choice
-from .names import OUR_TRAITS
+from .names import OUR_TRAITS, PURE, SIDE_EFFECT
 from .paddle_functions import INFER_META
 from .passed import DtypeOf, Literal, Passed
 from .resolve import Op, Slot
@@ -69,6 +69,9 @@ def flags(slot: Slot) -> str:
 
 def pir_traits(op: Op, has_backward: bool) -> list[str]:
     traits = [trait for trait in op.traits if trait not in OUR_TRAITS]
+    # Paddle's passes merge, fold and remove any op without it.
+    if (op.in_place or op.tag != PURE) and SIDE_EFFECT not in traits:
+        traits.append(SIDE_EFFECT)
     if op.in_place:
         traits.append("paddle::dialect::InplaceTrait")
     if has_backward and not op.out_of_place:  # which a graph refuses where it needs a gradient

@@ -10,6 +10,7 @@ from .constants import evaluate
 from .errors import Location, error, quote, unknown
 from .expression import Expression
 from .kernel_choice import Choice
+from .names import RANDOM
 from .passed import DtypeOf, Literal, Passed
 from .resolve import Attribute, Invocation, Op, Slot
 
@@ -61,6 +62,7 @@ def bind(op: Op, ops: Mapping[str, Op]) -> Op:
         dtypes=target.dtypes,
         on_gpu=target.on_gpu,
         collective=op.collective or target.collective,
+        tag=target.tag if target.tag == RANDOM or target.effects else op.tag or target.tag,
         traits=tuple(dict.fromkeys((*op.traits, *target.effects))),
     )
 

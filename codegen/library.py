@@ -11,7 +11,7 @@ from . import model
 from .clashes import check_clashes
 from .errors import Problem, Problems, closest, error, quote, unknown
 from .invoke import bind
-from .names import FORWARD_ONLY
+from .names import FORWARD_ONLY, PURE
 from .printer import format_signature
 from .reader import Reading, duplicate_op, read
 from .resolve import Attribute, Op, Slot, in_place_form, resolve_op
@@ -277,6 +277,7 @@ def _wire(op: Op, backward: Op) -> Backward:
     positions = {attribute.name: index for index, attribute in enumerate(op.attributes)}
     shared = [positions[item.name] for item in backward.attributes if item.name in positions]
     constants = {constant.name: constant for constant in op.constants}
+    inherits_purity = op.tag == PURE and not (backward.effects or backward.collective)
 
     def inherit(slots: tuple[Slot, ...], origins: list[Source]) -> tuple[Slot, ...]:
         """What may be absent from the forward op may be absent from the backward op."""
@@ -288,6 +289,7 @@ def _wire(op: Op, backward: Op) -> Backward:
     return Backward(
         replace(
             backward,
+            tag=backward.tag or (PURE if inherits_purity else None),
             inputs=inherit(backward.inputs, feeds),
             outputs=inherit(backward.outputs, targets),
             # With the forward op's type, which says how a Scalar is stored.

@@ -183,6 +183,7 @@ class Op(Located):
     invoke: Text | None = None
     sharding: Text | None = None
     traits: tuple[Text, ...] = ()
+    tags: tuple[Text, ...] = ()
     legacy_names: tuple[Pair, ...] = ()
     python_name: Text | None = None
     positional: tuple[Text, ...] | None = None

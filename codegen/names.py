@@ -15,6 +15,7 @@ FORWARD_ONLY = "paddle::dialect::ForwardOnlyTrait"
 COLLECTIVE = "paddle_ext::CollectiveTrait"
 OPTIMIZER = "paddle_ext::OptimizerTrait"
 OUR_TRAITS = (COLLECTIVE, OPTIMIZER)  # which PIR does not know
+PURE, RANDOM = "pure", "random"
 MISROUTED = "Paddle misroutes an op with 'custom_op' or 'py_op' in its name"
 
 
@@ -99,6 +100,25 @@ def check_names(spec: model.Op, problems: Problems) -> None:
         problems.add(spec.where, f"{MISROUTED}; rename it")
     if spec.name.startswith("_"):
         problems.add(spec.where, f"'{spec.name}' is reserved; start an op's name with a letter")
+
+
+def tag_of(spec: model.Op, problems: Problems) -> str | None:
+    """None promises nothing. A backward op's `seed` only repeats its forward op's draw."""
+    require(spec.tags, "tag", (PURE, RANDOM), problems)
+    attributes = [attribute.name for attribute in spec.signature.attributes]
+    seeded = "seed" in attributes and not spec.forward
+    against = {
+        f"is tagged {RANDOM}": has(spec.tags, RANDOM),
+        "has a 'seed', which makes it random": seeded,
+        "communicates": has(spec.traits, COLLECTIVE) or "ring_id" in attributes,
+        f"has {SIDE_EFFECT}": has(spec.traits, SIDE_EFFECT),
+    }
+    for tag in (tag for tag in spec.tags if tag.value == PURE):
+        if reason := next((reason for reason, holds in against.items() if holds), None):
+            problems.add(tag.where, f"'{spec.name}' {reason}, so it cannot be {PURE}; remove one")
+    if seeded or has(spec.tags, RANDOM):
+        return RANDOM
+    return PURE if has(spec.tags, PURE) else None
 
 
 def check_aliases(spec: model.Op, problems: Problems) -> None:

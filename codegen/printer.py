@@ -59,6 +59,7 @@ def _entry(op: Op) -> dict[str, Any]:
         "sharding": _text(op.sharding),
         "backward": _text(op.backward),
         "traits": _words(op.traits),
+        "tags": _words(op.tags),
         "legacy_names": _mapping(op.legacy_names),
         "python.name": _text(op.python_name),
         "python.positional": _list(op.positional),

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 _KEYS = {
     "": "op backward_op forward args output infer_meta kernel backward optional inplace "
     "intermediate no_need_buffer data_transform traits legacy_names python doc arg_docs "
-    "view invoke sharding",
+    "view invoke sharding tags",
     "infer_meta": "func param checks outputs",
     "kernel": "func param data_type backend dtypes devices host",
     "data_transform": "skip_transform",
@@ -201,6 +201,7 @@ def _read_op(node: Node, mended: Problems) -> Op:
         invoke=entry.get("invoke", grammar.call),
         sharding=entry.get("sharding", Node.text),
         traits=entry.words("traits"),
+        tags=entry.words("tags"),
         legacy_names=entry.get("legacy_names", lambda n: _legacy_names(n, signature, mended)) or (),
         python_name=python.get("name", grammar.name),
         positional=python.get("positional", grammar.words),

@@ -17,6 +17,7 @@ from .names import (
     has,
     legacy_name,
     require,
+    tag_of,
 )
 from .passed import Passed
 from .rule_checks import check_rules
@@ -73,6 +74,7 @@ class Op:
     outputs: tuple[Slot, ...]
     traits: tuple[str, ...]
     collective: bool
+    tag: str | None = None
     infer_meta_arguments: tuple[Passed, ...] = ()
     sharding: str | None = None
     # An op with `invoke` has no kernel, and gets the rest of these from the op that it invokes.
@@ -146,6 +148,7 @@ def resolve_op(spec: model.Op) -> Op:
         traits=tuple(dict.fromkeys(t.value for t in spec.traits if t.value not in HINT_TRAITS)),
         # Paddle keeps ops with a ring in program order too.
         collective=has(spec.traits, COLLECTIVE) or any(a.name == "ring_id" for a in attributes),
+        tag=tag_of(spec, problems),
     )
     with problems.collecting():
         op = replace(op, infer_meta_arguments=_infer_meta_arguments(spec))
@@ -178,8 +181,6 @@ def in_place_form(op: Op) -> Op | None:
             replace(slot, updates=updates[slot.name], views=None) if slot.name in updates else slot
             for slot in op.outputs
         ),
-        # Or PIR would remove a call whose result is not used.
-        traits=tuple(dict.fromkeys((*op.traits, SIDE_EFFECT))),
         out_of_place=op,
     )
 

@@ -176,6 +176,7 @@ struct OpDef {
   std::vector<KernelDef> kernels;
   std::vector<KernelDef> gpu_kernels;  // for the same dtypes, or none
   bool collective = false;             // must run in program order with other collectives
+  bool random = false;                 // likewise, so that a seed gives the same draws
   BackwardDef backward;
   const OpDef* out_of_place = nullptr;  // the op whose in-place form this is
 };

@@ -147,7 +147,7 @@ Slots<pir::Value> BuildPirOp(const OpDef& op, const Slots<pir::Value>& inputs,
   }
 
   pir::Operation* operation = builder.Build(std::move(argument));
-  if (op.collective) pir_op::KeepInOrder(operation);  // again, now that it is in a block
+  pir_op::KeepInOrder(op, operation);  // again, now that it is in a block
   Slots<pir::Value> outputs(op.outputs.size());
   for (size_t slot = 0; slot < outputs.size(); ++slot) {
     const SlotDef& def = op.outputs[slot];
@@ -203,11 +203,12 @@ void Verify(const OpDef& op, const pir::Operation& operation) {
   for (size_t i = 0; i < op.outputs.size(); ++i) VerifySlot(op.outputs[i], operation.result(i));
 }
 
-void KeepInOrder(pir::Operation* operation) {
+void KeepInOrder(const OpDef& op, pir::Operation* operation) {
+  if (!op.collective && !op.random) return;
   operation->set_attribute(kOrderAttribute, Attr<int>::Make(kNoRing));
   // The executor rebuilds `if` and `while` without their attributes, so nothing less orders those.
   const pir::Operation* parent = operation->GetParent() ? operation->GetParentOp() : nullptr;
-  if (parent != nullptr && parent->name() != "builtin.module") {
+  if (op.collective && parent != nullptr && parent->name() != "builtin.module") {
     paddle_flags::FLAGS_new_executor_sequential_run = true;
   }
 }

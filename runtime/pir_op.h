@@ -23,7 +23,7 @@ namespace pir_op {
 
 OpInfoTuple Describe(const OpDef& op);
 void Verify(const OpDef& op, const pir::Operation& operation);
-void KeepInOrder(pir::Operation* operation);
+void KeepInOrder(const OpDef& op, pir::Operation* operation);
 phi::Attribute ReadAttribute(const AttrDef& def, const pir::AttributeMap& attributes);
 std::vector<pir::Type> InferTypes(const OpDef& op, const std::vector<pir::Value>& operands,
                                   const pir::AttributeMap& attributes);
@@ -45,7 +45,7 @@ class PirOp : public pir::Op<Derived, paddle::dialect::OpYamlInfoInterface,
   void VerifySig() {
     Guarded(kDef, [&] { pir_op::Verify(kDef, *this->operation()); });
     // The only hook that runs however the op is made: built, translated or loaded.
-    if (kDef.collective) pir_op::KeepInOrder(this->operation());
+    pir_op::KeepInOrder(kDef, this->operation());
   }
 
   static void InferMeta(phi::InferMetaContext* context) {

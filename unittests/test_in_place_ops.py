@@ -1,15 +1,12 @@
 """Ops that are only in place, which PIR gives a second value for the same memory."""
 
-import inspect
-
 import numpy as np
 import paddle
 import pytest
-from paddle.base import core
 from paddle.nn.functional import relu
 from support.modes import Session, assert_close, needs_paddle3
 
-from paddle_ext._dispatch import guards
+from paddle_ext._dispatch import old_ir_writes
 
 X = np.array([[-3, 2, 0.5], [-2, 4, -0.25]], "f")
 
@@ -74,7 +71,7 @@ def test_computed_tensor_that_needs_a_gradient_is_refused(bump, native_mode):
 
 
 @needs_paddle3("about PIR's backward")
-def test_loaded_model_refuses_a_gradient_that_needs_the_old_values(bump, tmp_path, monkeypatch):
+def test_loaded_model_keeps_the_old_values_that_a_gradient_needs(bump, tmp_path):
     class Model(paddle.nn.Layer):
         def __init__(self):
             super().__init__()
@@ -87,18 +84,17 @@ def test_loaded_model_refuses_a_gradient_that_needs_the_old_values(bump, tmp_pat
 
     spec = paddle.static.InputSpec([-1, 3], stop_gradient=True)
     paddle.jit.save(Model(), str(tmp_path / "model"), [spec])
-    # As in a new process, which has built no graph with such an op.
-    monkeypatch.setattr(core, "call_vjp", inspect.unwrap(core.call_vjp))
-    guards.guard_vjp.cache_clear()
     model = paddle.jit.load(str(tmp_path / "model"))
     model.train()
-    with pytest.raises(RuntimeError, match=r"that bump\w* then changes in place"):
-        model(paddle.to_tensor(X))
+    model(paddle.to_tensor(X)).sum().backward()
+    assert_close([model.parameters()[0].grad.numpy()], [(X * 2).sum(0)])
 
 
 def test_old_ir_tells_an_earlier_write_from_a_later_one_in_every_pass(plugin, monkeypatch):
-    reads, read = [], guards._OldIrWrites._read
-    monkeypatch.setattr(guards._OldIrWrites, "_read", lambda *args: reads.append(read(*args)))
+    reads, read = [], old_ir_writes._OldIrWrites._read
+    monkeypatch.setattr(
+        old_ir_writes._OldIrWrites, "_read", lambda *args: reads.append(read(*args))
+    )
     session = Session("old_ir")
     with session.build():
         x, y = session.input("x", X, stop_gradient=False), paddle.assign(session.input("y", X))

@@ -42,6 +42,8 @@ def check(report):
     [
         ("  kernel :", "  kernal :", 10, "unknown key 'kernal'; did you mean 'kernel'?"),
         ("  kernel :", "  traits : paddle_ext::OptimizerTrait\n  kernel :", 10, "only in place"),
+        ("  kernel :", "  tags : puer\n  kernel :", 10, "did you mean 'pure'?"),
+        ("  kernel :", "  tags : pure, random\n  kernel :", 10, "cannot be pure"),
         ("float by =", "flaot by =", 3, "unknown type 'flaot'; did you mean 'float'?"),
         ("1.0f", "true", 3, "the default of 'by' is not a valid float: 'true'"),
         ("float by =", "IntArray by =", 3, "not a valid IntArray: '1.0f'"),

@@ -10,7 +10,6 @@ from paddle_ext_codegen.builder import ensure_built as _ensure_built
 __path__.append(str(_ensure_built()))
 
 from paddle_ext import collectives
-from paddle_ext._dispatch import guards as _guards
 from paddle_ext._ext_ops import (
     distributed_fused_lamb,
     distributed_fused_lamb_init,
@@ -22,6 +21,7 @@ from paddle_ext._optimizer import stock as _stock
 from paddle_ext._optimizer import translation as _translation
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
 from paddle_ext._packages import load_ops
+from paddle_ext._pir import guards as _guards
 
 # Each mends something in Paddle that could only raise, or that concerns only our ops.
 _guards.install()

@@ -17,7 +17,7 @@ from paddle import Tensor
 from paddle.base import core
 
 from paddle_ext import _devices, _ext_ops, _groups, _host, _native, _paddle
-from paddle_ext._dispatch import guards as _guards
+from paddle_ext._dispatch import in_place as _in_place
 from paddle_ext._to_static import as_op as _as_op
 from paddle_ext._to_static import outside_graph as _outside_graph
 
@@ -54,7 +54,7 @@ class Route(NamedTuple):
 _REDUCTIONS: dict[Any, str] = {0: "sum", 1: "max", 2: "min", 4: "mean"}
 _COLLECTIVES = ("all_reduce", "all_reduced", "reduce_scatter", "all_gather", "all_to_all")
 
-_guards.declare(_ext_ops._all_reduce_op.schema, instead="all_reduced, or reduce a copy")
+_in_place.alternatives[_ext_ops._all_reduce_op.schema.pir_name] = "all_reduced, or reduce a copy"
 
 
 @_as_op

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 #include "generated/infer_meta.h"
 #include "generated/ops.h"
@@ -87,6 +89,35 @@ void BumpEachKernel(const Context& dev_ctx, const std::vector<const phi::DenseTe
   for (size_t i = 0; i < xs.size(); ++i) BumpKernel<T>(dev_ctx, *xs[i], false, xs_out[i]);
 }
 PADDLE_EXT_INSTANTIATE(BumpEachKernel);
+
+template <typename T, typename Context>
+void StepEachKernel(const Context& dev_ctx, const std::vector<const phi::DenseTensor*>& xs,
+                    std::vector<phi::DenseTensor*> xs_out) {
+  BumpEachKernel<T>(dev_ctx, xs, std::move(xs_out));
+}
+PADDLE_EXT_INSTANTIATE(StepEachKernel);
+
+template <typename T, typename Context>
+void NoisyKernel(const Context& dev_ctx, const DenseTensor& x, bool restart, DenseTensor* out) {
+  static std::atomic<int> calls;
+  if (restart) calls = 0;
+  const auto draw = static_cast<T>(calls++ * 37 % 101);
+  T* result = dev_ctx.template Alloc<T>(out);
+  for (int64_t i = 0; i < x.numel(); ++i) result[i] = x.data<T>()[i] + draw;
+}
+PADDLE_EXT_INSTANTIATE(NoisyKernel);
+
+template <typename T, typename Context>
+void NoisyUntaggedKernel(const Context& dev_ctx, const DenseTensor& x, DenseTensor* out) {
+  NoisyKernel<T>(dev_ctx, x, false, out);
+}
+PADDLE_EXT_INSTANTIATE(NoisyUntaggedKernel);
+
+template <typename T, typename Context>
+void NoisyCalledPureKernel(const Context& dev_ctx, const DenseTensor& x, DenseTensor* out) {
+  NoisyKernel<T>(dev_ctx, x, false, out);
+}
+PADDLE_EXT_INSTANTIATE(NoisyCalledPureKernel);
 
 template <typename T, typename Context>
 void ShapesKernel(const Context& dev_ctx, const DenseTensor& /*x*/, const DenseTensor& /*y*/,

@@ -15,6 +15,7 @@
     func : scaled_product
   optional : y
   backward : scaled_product_grad
+  tags : pure
 
 - backward_op : scaled_product_grad
   forward : scaled_product (Tensor x, Tensor y, float factor = 2.0f) -> Tensor(out)
@@ -83,6 +84,49 @@
     func : bump_each
     dtypes : float32
   inplace : (xs -> xs)
+
+- op : step_each_
+  doc : As `bump_each_`, but an optimizer.
+  args : (Tensor[] xs)
+  output : Tensor[](xs){xs.size()}
+  kernel :
+    func : step_each
+    dtypes : float32
+  inplace : (xs -> xs)
+  traits : paddle_ext::OptimizerTrait
+
+# x plus the next number of one sequence, under each tag. `restart` begins the sequence again.
+- op : noisy
+  args : (Tensor x, bool restart = false)
+  output : Tensor(out)
+  infer_meta :
+    outputs :
+      out : like(x)
+  kernel :
+    func : noisy
+    dtypes : float32
+  tags : random
+
+- op : noisy_untagged
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta :
+    outputs :
+      out : like(x)
+  kernel :
+    func : noisy_untagged
+    dtypes : float32
+
+- op : noisy_called_pure
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta :
+    outputs :
+      out : like(x)
+  kernel :
+    func : noisy_called_pure
+    dtypes : float32
+  tags : pure
 
 - op : shapes
   doc : Zeros, in the shapes that the rules give.

@@ -10,7 +10,7 @@ from paddle.framework import in_dynamic_mode, in_pir_mode
 
 from paddle_ext import _native
 
-from . import guards, in_place, old_ir, static
+from . import in_place, old_ir, static
 from .schema import Attribute, Backward, Schema, Slot
 
 # Every loaded op, by its name in PIR.
@@ -56,6 +56,7 @@ class Library:
         out_of_place: str | None = None,
         sharding: str | None = None,
         optimizer: bool = False,
+        tag: str | None = None,
     ) -> Op:
         native = self._native_ops[op_type]
         schema = Schema(
@@ -68,9 +69,8 @@ class Library:
             out_of_place,
             sharding,
             optimizer,
+            tag,
         )
         schemas[schema.pir_name] = schema
         old_ir.declare(schema)
-        if schema.in_place:
-            guards.declare(schema)
         return Op(schema)

@@ -12,14 +12,24 @@ from paddle.framework import in_pir_mode
 
 from paddle_ext import _paddle
 
-from . import guards
 from .schema import Schema, Slot
 
 Inputs = tuple[Any, ...]
 
+# What to use in place of an op that is only in place, by its name in PIR.
+alternatives: dict[str, str] = {}
+admitted: set[str] = set()  # the in-place ops that some graph of this process has
+
 
 class LostGradientError(RuntimeError, ValueError):
     """An op without a gradient would overwrite a tensor that has one. Callers catch either base."""
+
+
+def overwritten_error(reader: str, writer: Schema) -> RuntimeError:
+    return RuntimeError(
+        f"the gradient of {reader} needs a tensor that {writer.native.name} then changes in place. "
+        f"Use {writer.out_of_place or alternatives.get(writer.pir_name, 'a copy')}"
+    )
 
 
 def eager_check(schema: Schema) -> Callable[[Inputs], None] | None:
@@ -50,7 +60,7 @@ def admit(schema: Schema, inputs: Inputs) -> None:
                 )
     if not schema.optimizer:
         _require_no_gradient(schema, _unseen_by_autograd(schema), inputs)
-        guards.guard_vjp()
+    admitted.add(schema.type)
 
 
 def with_inputs_as_results(schema: Schema, inputs: Inputs, outputs: list[Any]) -> list[Any]:

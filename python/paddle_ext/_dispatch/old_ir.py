@@ -30,11 +30,11 @@ _ATTRIBUTE_TYPES = {
     "Floats": ("FLOATS", "_set_float32s_attr"),
     "Strings": ("STRINGS", "_set_strs_attr"),
 }
-# The executor runs independent ops in any order, which differs between ranks. Collectives all claim
-# to write this variable, which keeps them in program order.
+# The executor runs independent ops in any order, which differs between ranks. Collectives and
+# random ops all claim to write this variable, which keeps them in program order.
 _ORDER = "paddle_ext.collective_order"
 
-_schemas: dict[str, Schema] = {}
+schemas: dict[str, Schema] = {}
 _forwards: dict[str, Schema] = {}  # of each backward op
 _stock_infer_shape = core.OpDesc.infer_shape
 _stock_get_grad_op_desc = core.get_grad_op_desc
@@ -55,7 +55,7 @@ def declare(schema: Schema) -> None:
     # The role, the call stack and the like, which every op carries.
     proto.attrs.extend(OpProtoHolder.instance().get_op_proto("relu").attrs)
     OpProtoHolder.instance().op_proto_map[schema.type] = proto
-    _schemas[schema.type] = schema
+    schemas[schema.type] = schema
     if schema.backward:
         _forwards.setdefault(schema.backward.op.type, schema)
 
@@ -74,7 +74,7 @@ def append_op(schema: Schema, inputs: tuple[Any, ...], attributes: tuple[Any, ..
         return slot.map(new_variable, meta) if slot.updates is None else inputs[slot.updates]
 
     outputs = [new_output(*pair) for pair in zip(schema.outputs, inferred, strict=True)]
-    if schema.native.collective and not block.has_var(_ORDER):  # `gradients` looks it up
+    if schema.ordered and not block.has_var(_ORDER):  # `gradients` looks it up
         block.create_var(name=_ORDER, dtype="bool", stop_gradient=True)
     block.append_op(
         type=schema.type,
@@ -99,14 +99,14 @@ def _set_attribute(op: Any, attribute: Attribute, value: Any) -> None:
 
 def _infer_shape(op: Any, block: Any) -> None:
     """Runs for every op that is appended, whether by our function, by hand or by backward."""
-    schema = _schemas.get(op.type())
+    schema = schemas.get(op.type())
     if schema is None:
         _stock_infer_shape(op, block)
         return
-    if schema.native.collective:
+    if schema.ordered:
         block.var(_ORDER.encode()).set_dtype(core.VarDesc.VarType.BOOL)
         op.set_output("Order", [_ORDER])
-        if block.parent >= 0:  # an enclosing `if` or `while` does not claim it
+        if schema.native.collective and block.parent >= 0:  # an `if` or `while` does not claim it
             paddle.set_flags({"FLAGS_new_executor_sequential_run": True})
     for attribute in schema.attributes:
         if op.has_attr(attribute.name):
@@ -136,7 +136,7 @@ def _infer_shape(op: Any, block: Any) -> None:
 def _get_grad_op_desc(
     op: Any, no_grad: Collection[str], sub_blocks: Any
 ) -> tuple[list[Any], dict[str, str]]:
-    schema = _schemas.get(op.type())
+    schema = schemas.get(op.type())
     if schema is None:
         return _stock_get_grad_op_desc(op, no_grad, sub_blocks)  # type: ignore[no-any-return]
     backward = schema.backward

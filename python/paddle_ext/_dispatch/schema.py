@@ -20,6 +20,7 @@ class Slot:
     intermediate: bool = False
     if_wanted: bool = False
     updates: int | None = None  # the input that this output changes in place
+    views: int | None = None  # the input whose memory this output is in dygraph
 
     def items(self, value: Any) -> Sequence[Any]:
         """The tensors in an argument or a result, which is None, a tensor or a list."""
@@ -69,6 +70,7 @@ class Schema:
     out_of_place: str | None = None  # the function whose in-place form this is
     sharding: str | None = None
     optimizer: bool = False  # it runs outside what is differentiated, and checks its own lists
+    tag: str | None = None  # "pure", "random", or None if nothing is promised
 
     @property
     def updated(self) -> list[int]:
@@ -78,6 +80,11 @@ class Schema:
     @property
     def in_place(self) -> bool:
         return bool(self.updated)
+
+    @property
+    def ordered(self) -> bool:
+        """Whether it runs in program order with others like it."""
+        return self.native.collective or self.tag == "random"
 
     @property
     def pir_name(self) -> str:

@@ -6,12 +6,12 @@ Paddle's PIR is touched only when a function is called, so this imports on Paddl
 from .constants import integers, scalar
 from .edit import clone, inserting_after, inserting_before, replace
 from .erase import erase_unused
+from .facts import has_backward
 from .graph import (
     Block,
     Operation,
     Program,
     Value,
-    has_backward,
     inputs,
     key,
     kind,

@@ -75,7 +75,3 @@ def walk(block: Block) -> Iterator[Operation]:
 def nested(op: Operation) -> list[Operation]:
     """The ops in its blocks, at any depth."""
     return [each for block in op.blocks() for each in walk(block)] if op.num_regions() else []
-
-
-def has_backward(program: Program) -> bool:
-    return any(op.name().endswith(("_grad", "_grad_")) for op in walk(program.global_block()))

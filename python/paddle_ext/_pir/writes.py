@@ -1,59 +1,196 @@
-"""Finds where ops overwrite a value's memory, which a graph's edges do not show."""
+"""Finds which values share memory and where ops overwrite it, which a graph's edges do not show.
+
+Memory is shared as it is in dygraph: a view is on the memory of its base.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
-import paddle
+from . import facts, views
+from .graph import Operation, Value, inputs, key, kind, nested, outputs, producer
+from .views import View
 
-from .graph import Operation, Value, inputs, key, kind, outputs
+LIST = "builtin.combine"
 
-# A result of these may share memory with the first operand, or with all in the case of `combine`.
-_VIEWS = frozenset(
-    {
-        *("reshape", "flatten", "squeeze", "unsqueeze", "transpose", "slice", "strided_slice"),
-        *("as_strided", "view_shape", "view_dtype", "share_data", "share_data_"),
-        *("builtin.combine", "builtin.split", "builtin.slice"),
-    }
-)
+
+def items(operand: Value) -> list[Value]:
+    """The tensors that an operand stands for."""
+    if (source := producer(operand)) is not None and source.name() == LIST:
+        return inputs(source)
+    return [operand] if operand.initialized() else []
+
+
+def targets(op: Operation) -> list[Value]:
+    """The tensors that it overwrites."""
+    return [each for index in facts.writes(op).values() for each in items(op.operand_source(index))]
+
+
+def lasts(value: Value) -> bool:
+    """Whether its memory is there before a run, and afterwards."""
+    if (source := producer(value)) is None:
+        return False
+    return kind(source) in facts.SOURCES or bool(value.persistable)
 
 
 class Writes:
     def __init__(self, ops: Sequence[Operation]) -> None:
         """`ops` is the whole program, as `walk` gives it."""
-        self._parent: dict[int, int] = {}
-        self._last: dict[int, Operation] = {}
-        self._position: dict[int, int] = {}
+        self.views: dict[int, View] = {}  # by `key`
+        self.writers: dict[int, list[Operation]] = {}  # by memory, in program order
+        self.position: dict[int, int] = {}  # by the op's id
+        self._roots: dict[int, Value] = {}
+        self._members: dict[int, list[Value]] = defaultdict(list)
+        # What a memory may be a part of, in a way that cannot be followed.
+        self._origins: dict[int, list[tuple[Value, Operation]]] = defaultdict(list)
+        self._heirs: dict[int, list[tuple[Value, Operation]]] = defaultdict(list)
         if not any(op.name().endswith("_") for op in ops):
             return
-        written = []
         for position, op in enumerate(ops):
-            name = kind(op)
-            self._position[op.id()] = position
-            if name in _VIEWS:
-                shared = inputs(op) if name == "builtin.combine" else inputs(op)[:1]
-                self._join([*shared, *outputs(op)])
-            elif name.endswith("_"):
-                pairs = paddle.base.libpaddle.pir.get_op_inplace_info(op)
-                for result, operand in pairs.items():
-                    self._join([op.operand_source(operand), op.result(result)])
-                targets = map(op.operand_source, pairs.values()) if pairs else inputs(op)
-                written += [(value, op) for value in targets if value.initialized()]
-        self._last = {self._memory(key(value)): op for value, op in written}
+            self.position[op.id()] = position
+            self._note_views(op)
+            for memory in dict.fromkeys(map(self.memory, targets(op))):
+                self.writers.setdefault(memory, []).append(op)
+        for op in ops:
+            if op.num_regions():
+                self._note_passed_through(op)
 
-    def after(self, value: Value, ops: Sequence[Operation]) -> Operation | None:
+    def root(self, value: Value) -> Value:
+        """The value that owns its memory."""
+        return self._roots.get(key(value), value)
+
+    def memory(self, value: Value) -> int:
+        return key(self.root(value))
+
+    def sharing(self, value: Value) -> list[Value]:
+        """Every value on its memory, the owner first."""
+        return [self.root(value), *self._members.get(self.memory(value), ())]
+
+    def path(self, value: Value) -> list[tuple[Value, View]]:
+        """The views that lead from its root to it."""
+        steps = []
+        while view := self.views.get(key(value)):
+            steps.append((value, view))
+            value = view.base
+        return steps[::-1]
+
+    def perhaps_sharing(self, value: Value) -> list[tuple[Value, Operation]]:
+        """The roots of other memories that may overlap its own, each with the op that does that."""
+        above = list(self._reach([self.root(value)], self._origins))
+        below = self._reach([self.root(value), *(root for root, _ in above)], self._heirs)
+        return [*above, *below]
+
+    def after(
+        self,
+        value: Value,
+        ops: Sequence[Operation],
+        counts: Callable[[Operation], bool] = lambda _: True,
+    ) -> Operation | None:
         """An op that overwrites `value`, or a view of it, later than the first of `ops`."""
-        if not self._last or (writer := self._last.get(self._memory(key(value)))) is None:
+        if not self.writers:
             return None
-        first = min(self._position[op.id()] for op in ops)
-        return writer if self._position[writer.id()] > first else None
+        roots = [value, *(root for root, _ in self.perhaps_sharing(value))]
+        for root in roots:
+            writer = next(filter(counts, reversed(self.writers.get(self.memory(root), ()))), None)
+            if writer and self.position[writer.id()] > min(self.position[op.id()] for op in ops):
+                return writer
+        return None
 
-    def _join(self, values: list[Value]) -> None:
-        roots = [self._memory(key(value)) for value in values if value.initialized()]
-        self._parent.update((root, roots[0]) for root in roots if root != roots[0])
+    def _reach(
+        self, start: list[Value], edges: dict[int, list[tuple[Value, Operation]]]
+    ) -> Iterator[tuple[Value, Operation]]:
+        seen, pending = set(map(key, start)), list(start)
+        while pending:
+            for value, op in edges.get(key(pending.pop()), ()):
+                if key(value) not in seen:
+                    seen.add(key(value))
+                    pending.append(value)
+                    yield value, op
 
-    def _memory(self, identity: int) -> int:
-        while (parent := self._parent.get(identity)) is not None:
-            self._parent[identity] = self._parent.get(parent, parent)  # halves the path
-            identity = self._parent[identity]
-        return identity
+    def _note_views(self, op: Operation) -> None:
+        name = kind(op).removesuffix("_")
+        if name in facts.RESHAPES:
+            self._note_reshape(op, op.operand_source(0), 0)
+        elif name == "assign" and op.has_attr(views.CONTIGUOUS):
+            base = op.operand_source(0)
+            self._add(op.result(0), View(base, op, 0, "same", self._layout(base)))
+        elif name in facts.SELECTIONS:
+            base = op.operand_source(0)
+            for index, result in _tensors(op.result(0)) if base.is_dense_tensor_type() else ():
+                layout = views.selected(self._layout(base), op, result)
+                self._add(result, View(base, op, index, "selection", layout))
+        elif name in facts.REINTERPRETATIONS:
+            self._note_unclear(op.result(0), op.operand_source(0), op)
+        for index, operand in facts.writes(op).items():
+            written = items(op.operand_source(operand))
+            for item, result in _tensors(op.result(index)):
+                if item < len(written) and written[item].is_dense_tensor_type():
+                    layout = self._layout(written[item])
+                    self._add(result, View(written[item], op, index, "same", layout))
+        for index, slot in enumerate(ours.outputs if (ours := facts.schema(op)) else ()):
+            if slot.views is not None and op.operand_source(slot.views).initialized():
+                base, result = op.operand_source(slot.views), op.result(index)
+                if result.initialized() and result.dtype != base.dtype:
+                    self._note_unclear(result, base, op)
+                elif result.initialized() and views.is_contiguous(self._layout(base)):
+                    self._note_reshape(op, base, index)
+
+    def _note_reshape(self, op: Operation, base: Value, index: int) -> None:
+        result = op.result(index)
+        if not (base.is_dense_tensor_type() and result.is_dense_tensor_type()):
+            return
+        if kind(op).startswith("share_data"):
+            self._add(result, View(base, op, index, "same", self._layout(base)))
+        elif (layout := views.reshaped(self._layout(base), result)) is not None:
+            self._add(result, View(base, op, index, "reshape", layout))
+        elif facts.in_place(op):
+            self._note_unclear(result, base, op)
+
+    def _note_passed_through(self, op: Operation) -> None:
+        """A result of `if` or `while` may be a tensor from outside, depending on the run."""
+        inner = {key(value) for each in nested(op) for value in outputs(each)}
+        for block in op.blocks():
+            if block.empty() or block.back().name() != "cf.yield":
+                continue
+            # A loop takes and yields its condition first.
+            skip = int(kind(op) == "while")
+            starts = zip(block.args(), op.operands_source()[skip:], strict=False)
+            outside = {key(argument): start for argument, start in starts}
+            for argument in block.args():
+                if key(argument) in outside:
+                    self._note_unclear(argument, outside[key(argument)], op)
+            yielded = block.back().operands_source()[skip:]
+            for result, value in zip(op.results(), yielded, strict=False):
+                if value.initialized() and self.memory(value) not in inner:
+                    self._note_unclear(result, outside.get(self.memory(value), value), op)
+
+    def _note_unclear(self, value: Value, base: Value, op: Operation) -> None:
+        if value.initialized() and value.is_dense_tensor_type():
+            self._origins[key(value)].append((self.root(base), op))
+            self._heirs[self.memory(base)].append((value, op))
+
+    def _add(self, value: Value, view: View) -> None:
+        if view.op.has_attr(views.CONTIGUOUS) and not views.is_contiguous(view.layout):
+            return
+        self.views[key(value)] = view
+        self._roots[key(value)] = root = self.root(view.base)
+        self._members[key(root)].append(value)
+
+    def _layout(self, value: Value) -> views.Layout:
+        view = self.views.get(key(value))
+        return view.layout if view else views.dense(value)
+
+
+def _tensors(result: Value) -> list[tuple[int, Value]]:
+    """The dense tensor that a result is, or those taken out of it if it is a list."""
+    if not result.initialized():
+        return []
+    if result.is_dense_tensor_type():
+        return [(0, result)]
+    found = []
+    for user in result.all_used_ops():
+        if user.name() in ("builtin.split", "builtin.slice"):
+            first = user.attrs()["index"] if user.name() == "builtin.slice" else 0
+            found += enumerate(user.results(), first)
+    return [(index, value) for index, value in found if value.is_dense_tensor_type()]

@@ -13,9 +13,7 @@ import paddle
 from paddle.base import core
 
 from paddle_ext import _pir
-from paddle_ext._pir import Operation, Value, key
-
-from . import effects
+from paddle_ext._pir import Operation, Value, facts, key
 
 
 def gradients(loss: Value, params: Sequence[Value]) -> list[Value | None]:
@@ -28,7 +26,7 @@ def gradients(loss: Value, params: Sequence[Value]) -> list[Value | None]:
             return _by_paddle(loss, params)
         if not any(key(value) in varying for value in op.operands_source()):
             continue
-        if effects.writes(op):
+        if facts.writes(op):
             return _by_paddle(loss, params)
         results = [v for v in _pir.outputs(op) if _is_list(op, v) or not v.stop_gradient]
         varying.update(map(key, results))

@@ -1,41 +1,15 @@
-"""What an op does besides computing its results, and the programs that this rules out."""
+"""The programs that cannot be partitioned, for what their ops do besides computing results."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import paddle
 
 from paddle_ext import _pir
+from paddle_ext._pir import facts
+from paddle_ext._pir.writes import Writes, lasts, targets
 from paddle_ext.passes.recompute.rewrite import ADDED_KINDS
-
-_RANDOM = frozenset(
-    """bernoulli binomial class_center_sample dirichlet exponential fractional_max_pool2d
-    fractional_max_pool3d gaussian gaussian_inplace gumbel_softmax multinomial poisson randint
-    random randperm rrelu standard_gamma top_p_sampling truncated_gaussian_random uniform
-    uniform_inplace""".split()  # noqa: SIM905
-)
-_RANDOM_IF_SET = ("dropout", "dropout_prob", "dropout_rate", "dropout_p", "attn_dropout_rate")
-DETACH = "share_data_"
-_OBSERVERS = ("print", "assert", "py_func", "py_func_", "check_numerics")
-
-
-def writes(op: _pir.Operation) -> dict[int, int]:
-    """For each result that is an operand changed in place, the operand's index."""
-    if not op.name().endswith("_") or _pir.kind(op) == DETACH:
-        return {}
-    return dict(paddle.base.libpaddle.pir.get_op_inplace_info(op))
-
-
-def acts_unseen(op: _pir.Operation) -> bool:
-    return not op.num_results() or op.num_regions() > 0 or _pir.kind(op) in _OBSERVERS
-
-
-def is_random(op: _pir.Operation) -> bool:
-    kind = _pir.kind(op).rstrip("_")
-    if kind.endswith("_grad") or (op.has_attr("is_test") and op.attrs()["is_test"]):
-        return False
-    if kind in _RANDOM or (op.has_attr("seed") and kind != "rnn"):  # whose seed is for dropout
-        return True
-    return any(op.has_attr(name) and op.attrs()[name] for name in _RANDOM_IF_SET)
 
 
 def require_single_device(program: _pir.Program) -> None:
@@ -50,12 +24,12 @@ def require_single_device(program: _pir.Program) -> None:
                 "recompute_layers has rewritten this program, but must come after partition: "
                 "call it on plan.program"
             )
-        if op.has_attr("ring_id"):
+        if facts.communicates(op):
             raise ValueError(
                 f"the program has the collective {_pir.kind(op)}, but partition takes a program "
                 "for a single device, and only once"
             )
-        if _pir.kind(op).rstrip("_") == "rnn" and is_random(op):
+        if _pir.kind(op).rstrip("_") == "rnn" and facts.is_random(op):
             raise NotImplementedError(
                 "cannot partition an rnn with dropout, as the ranks cannot share its masks. "
                 "Stack single layers, with a Dropout between them"
@@ -64,14 +38,36 @@ def require_single_device(program: _pir.Program) -> None:
             _require_pure_blocks(op)
 
 
+def require_no_write_through_views(program: _pir.Program, fetches: Sequence[_pir.Value]) -> None:
+    """A tensor and its view are sharded each in its own way, so one cannot follow the other."""
+    ops = list(_pir.walk(program.global_block()))
+    writes, fetched = Writes(ops), set(map(_pir.key, fetches))
+    written = [(op, target) for op in filter(facts.schema, ops) for target in targets(op)]
+    for op, target in written:
+        at = writes.position[op.id()]
+        place = [
+            _pir.key(value) for value, view in writes.path(target) if not facts.writes(view.op)
+        ]
+        for value in writes.sharing(target):
+            path = [(v, view) for v, view in writes.path(value) if not facts.writes(view.op)]
+            made = writes.position[path[-1][1].op.id()] if path else -1
+            if made > at or [_pir.key(v) for v, _ in path] == place:
+                continue
+            readers = (writes.position[user.id()] for user in value.all_used_ops())
+            if lasts(value) or _pir.key(value) in fetched or max(readers, default=-1) > at:
+                raise NotImplementedError(
+                    f"cannot partition a program in which {_pir.kind(op)} changes a tensor in "
+                    "place that shares memory with a view; clone it first"
+                )
+
+
 def _require_pure_blocks(op: _pir.Operation) -> None:
     """Blocks run as they are on every rank, so they must do the same on each."""
     outer = {_pir.key(value) for value in paddle.base.libpaddle.pir.get_used_external_value(op)}
     for inner in _pir.nested(op):
-        targets = [inner.operand_source(index) for index in writes(inner).values()]
-        if is_random(inner):
+        if facts.is_random(inner):
             problem = "is random, so the ranks would disagree"
-        elif any(_pir.key(value) in outer and value.is_dense_tensor_type() for value in targets):
+        elif any(_pir.key(v) in outer and v.is_dense_tensor_type() for v in targets(inner)):
             problem = "changes a tensor from outside in place"
         else:
             continue

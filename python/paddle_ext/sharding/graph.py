@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_ext import _host, _pir
+from paddle_ext._pir import facts
 from paddle_ext._pir.partitioned import MARK
 
-from . import effects, marks
+from . import marks
 from .mesh import Mesh, Shape, Sharding
 
 _dtype_name = functools.cache(_host.dtype_name)
@@ -122,7 +123,7 @@ def read(
         for tensor in node.operands:
             tensor.users.append(node)
         # Two pieces of one memory would not follow each other's changes.
-        aliases = (*node.operands, *node.results) if node.kind == effects.DETACH else ()
+        aliases = (*node.operands, *node.results) if node.kind == facts.DETACH else ()
         if any(t.overwritten and not t.root.persistent for t in aliases):
             raise NotImplementedError(
                 "cannot partition a program that detaches a tensor and changes it in place; "
@@ -164,7 +165,7 @@ class _Reader:
         if node.is_source:
             node.results[0].name = op.result(0).name
             node.results[0].persistent = kind == "builtin.parameter" or op.result(0).persistable
-        for output, source in effects.writes(op).items():
+        for output, source in facts.writes(op).items():
             for new, old in zip(node.outputs[output].tensors, inputs[source].tensors, strict=False):
                 self._overwrite(old, new, kind)
         if (holder := marks.holder(op)) is not None:
@@ -241,7 +242,7 @@ def _needed(nodes: Sequence[Node], wanted: set[Tensor]) -> list[Node]:
     kept = []
     for node in reversed(nodes):
         lasts = any((tensor.storage or tensor).persistent for tensor in node.results)
-        if lasts or not wanted.isdisjoint(node.results) or effects.acts_unseen(node.op):
+        if lasts or not wanted.isdisjoint(node.results) or facts.acts_unseen(node.op):
             wanted.update(node.operands)
             kept.append(node)
     return kept[::-1]

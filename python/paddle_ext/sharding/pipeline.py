@@ -44,6 +44,7 @@ def partition(
     _pir.settle(program)
     fetches = _fetches(program, fetch_list)
     effects.require_single_device(program)
+    effects.require_no_write_through_views(program, fetches)
     if optimizer is not None:
         training.require_usable(optimizer, program, fetches[0])
 

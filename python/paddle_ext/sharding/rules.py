@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 
 from paddle_ext._dispatch import schemas
+from paddle_ext._pir import facts
 from paddle_ext_codegen import sharding_rule
 
-from . import effects, factors
+from . import factors
 from .factors import Rule, UnfitError
 from .graph import Graph, Node
 from .stock_rules import RULES, forward_kind
@@ -22,7 +23,7 @@ def find(graph: Graph) -> Rules:
 
 
 def rule_of(node: Node) -> Rule:
-    if effects.is_random(node.op) and not takes_our_seed(node):
+    if facts.is_random(node.op) and not takes_our_seed(node):
         if any(tensor.dtype.startswith("complex") for tensor in node.results):
             raise NotImplementedError(f"cannot share the complex draw of {node.kind} among ranks")
         return factors.replicated(node, "it is random, so all ranks take one draw", drawn=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from paddle_ext import _pir
+from paddle_ext._pir import facts
 
 from . import reshapes
 from .factors import Dims, Rule, UnfitError, checked
@@ -56,7 +57,7 @@ def _named(
     unaffected: Collection[str] = (),
     broadcast: bool = False,
 ) -> Rule:
-    is_gradient = node.kind.rstrip("_").endswith("_grad")
+    is_gradient = facts.is_gradient(node.op)
     listed = []
     for name, slot in node.slots.items():
         factors = dims.get(name, dims.get(name.removesuffix("_grad").removesuffix("_out")))

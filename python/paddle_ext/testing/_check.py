@@ -16,13 +16,14 @@ from paddle_ext.testing._forward import check_unknown_dims, check_values
 from paddle_ext.testing._gradients import Gradients
 from paddle_ext.testing._saving import batched_inputs, check_saved
 from paddle_ext.testing._session import NEED_PADDLE3
+from paddle_ext.testing._tags import check_tags
 
 # Programs come first: they show a wrong InferMeta before a kernel can write out of bounds.
 _MODES = ("pir", "old_ir", "translated", "dygraph", "to_static")
 # What Paddle says about any graph that is traced or saved here.
 _IDLE_WARNINGS = "Tensor do not have 'place'|no variable in your model"
 
-CHECKS = (*_MODES, "unknown_dims", "gradients", "second_gradients", "save")
+CHECKS = (*_MODES, "unknown_dims", "gradients", "second_gradients", "save", "tags")
 
 
 def check_op(
@@ -52,7 +53,7 @@ def check_op(
 
     Returns:
         The names of the checks that ran. Derivatives that the op lacks are not among them, nor
-        are modes that this Paddle lacks.
+        are modes that this Paddle lacks, nor "tags" unless the op is tagged pure.
 
     Raises:
         AssertionError: With the check, the modes and what differed.
@@ -77,7 +78,21 @@ def check_op(
             done.append(check)
 
     programs = [mode for mode in modes if mode not in ("dygraph", "to_static")]
-    run("values", modes, partial(check_values, case, tolerance=tolerance))
+
+    def tags(_: str) -> None:
+        if check_tags(case):
+            done.append("tags")
+
+    wrong_values = None
+    try:
+        run("values", modes, partial(check_values, case, tolerance=tolerance))
+    except AssertionError as failure:
+        wrong_values = failure
+    # An untrue tag explains wrong values, but no kernel may run with a wrong InferMeta.
+    if "tags" not in skip and "dygraph" in modes and "InferMeta" not in str(wrong_values):
+        _run(f"{name} fails the check of tags", ["dygraph"], tags)
+    if wrong_values:
+        raise wrong_values
     run("unknown_dims", programs[:2], partial(check_unknown_dims, case, tolerance=tolerance))
     if "gradients" not in skip and (gradients := _find_gradients(name, case)).exist(order=1):
         run("gradients", modes, partial(gradients.check, order=1, tolerance=tolerance))

@@ -6,13 +6,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import paddle
 from paddle.base import core
 
 from paddle_ext import _pir
+from paddle_ext._pir import facts
 from paddle_ext._pir.writes import Writes
 
-_GIVEN = frozenset({"data", "feed", "builtin.parameter", "builtin.constant"})
 _EXPORTS = frozenset({"fetch", "builtin.shadow_output", "builtin.set_parameter"})
 
 
@@ -64,7 +63,11 @@ class Node:
 
     @property
     def is_gradient(self) -> bool:
-        return self.kind.endswith(("_grad", "_grad_"))
+        return facts.is_gradient(self.op)
+
+    @property
+    def is_pure(self) -> bool:
+        return facts.is_pure(self.op)
 
 
 class Graph:
@@ -132,7 +135,7 @@ class Graph:
 
     def _tensor(self, value: _pir.Value, producer: Node | None) -> Tensor:
         tensor = self._tensors[_pir.key(value)] = Tensor(value, producer=producer)
-        tensor.given = producer is None or producer.kind in _GIVEN
+        tensor.given = producer is None or producer.kind in facts.SOURCES
         if value.is_dense_tensor_type():
             tensor.shape = tuple(max(size, -1) for size in value.shape)
             tensor.itemsize = core.size_of_dtype(value.dtype)
@@ -142,9 +145,7 @@ class Graph:
         return tensor
 
     def _note_aliases(self, node: Node) -> None:
-        stock = node.op.name().startswith("pd_op.")
-        pairs = paddle.base.libpaddle.pir.get_op_inplace_info(node.op) if stock else {}
-        for result, operand in ({0: 0} if node.kind == "share_data_" else pairs).items():
+        for result, operand in facts.in_place(node.op).items():
             targets = self.opened(node.op.operand_source(operand))
             if len(targets) == 1 and (alias := self.find(node.op.result(result))):
                 alias.alias_of = targets[0].memory

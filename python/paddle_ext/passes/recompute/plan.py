@@ -171,7 +171,7 @@ class _Segment:
             return False
         if replay.draws_mask(node):
             return replay.dropout_divisor(node) is not None
-        return replay.is_pure(node)
+        return node.is_pure
 
     def _run_again(self, node: Node) -> None:
         drops = replay.draws_mask(node)

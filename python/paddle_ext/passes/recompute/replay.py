@@ -1,4 +1,4 @@
-"""Says which ops give the same bits when they run again. Any other op's results are kept."""
+"""Says how a dropout is run again with the same bits."""
 
 from __future__ import annotations
 
@@ -10,31 +10,7 @@ import paddle
 
 from paddle_ext import _ext_ops, _pir
 
-from .graph import Node, kinds
-
-# No state, no randomness, no communication, and no atomic additions in the GPU's kernel.
-_PURE = kinds(
-    """builtin.split builtin.slice ext_layer_norm ext_rms_norm full full_int_array full_like
-    full_with_tensor arange eye assign cast shape shape64 numel reshape flatten squeeze unsqueeze
-    transpose expand expand_as tile repeat_interleave concat stack split split_with_num unbind
-    unstack slice strided_slice roll flip pad pad3d tril triu embedding gather gather_nd
-    index_select take_along_axis one_hot where masked_fill add add_n subtract multiply divide
-    floor_divide remainder maximum minimum scale clip lerp pow elementwise_pow square sqrt rsqrt
-    reciprocal abs sign exp expm1 log log1p sin cos erf floor ceil round equal not_equal less_than
-    less_equal greater_than greater_equal logical_and logical_or logical_not bitwise_and
-    bitwise_or bitwise_not isnan isinf isfinite as_complex as_real complex real imag relu relu6
-    leaky_relu elu selu celu gelu silu swish swiglu mish sigmoid logsigmoid tanh softplus
-    hardswish hardsigmoid hardtanh sum mean max min amax amin variance var p_norm logsumexp matmul
-    bmm addmm baddbmm einsum linear_v2 fused_gemm_epilogue softmax log_softmax fused_softmax_mask
-    fused_softmax_mask_upper_triangle layer_norm fused_rms_norm_ext
-    fused_rotary_position_embedding"""
-)
-
-
-def is_pure(node: Node) -> bool:
-    if node.kind == "dropout":
-        return not draws_mask(node)
-    return node.kind in _PURE
+from .graph import Node
 
 
 def draws_mask(node: Node) -> bool:

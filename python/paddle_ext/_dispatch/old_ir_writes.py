@@ -1,0 +1,130 @@
+"""Refuses what the old IR would get wrong about an in-place op, as it follows names alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from paddle.base import core
+
+from . import old_ir
+from .in_place import overwritten_error
+from .schema import Schema
+
+# The old names of the ops that give a view in dygraph, each with the slot of its base.
+_VIEWS = {
+    **dict.fromkeys(("reshape2", "flatten_contiguous_range", "squeeze2", "unsqueeze2"), "X"),
+    **dict.fromkeys(("transpose2", "unbind", "share_data"), "X"),
+    **dict.fromkeys(("slice", "strided_slice", "diagonal"), "Input"),
+}
+
+
+def guard_backward() -> None:
+    stock, writes = core.get_grad_op_desc, _OldIrWrites()
+
+    def get_grad_op_desc(op: Any, *others: Any) -> Any:
+        result = stock(op, *others)
+        if writers := writes.after(op):
+            for name in (n for grad_op in result[0] for n in _read_by(grad_op) if n in writers):
+                writes.forget()  # as the caller may now edit the block
+                raise overwritten_error(op.type(), writers[name])
+        return result
+
+    core.get_grad_op_desc = get_grad_op_desc
+
+
+def require_no_write_through_views(program: Any) -> None:
+    """A view is a copy here, so whatever else is on a written tensor's memory misses the write."""
+    memories: dict[str, set[str]] = {}  # each variable's, as the names that are on it
+    missed: dict[str, Schema] = {}
+    block = program.global_block()
+    if not any(op.type in old_ir.schemas and _written(op.desc)[1] for op in block.ops):
+        return
+    for op in (block.desc.op(position) for position in range(block.desc.op_size())):
+        if not missed.keys().isdisjoint(op.input_arg_names()) and (
+            stale := missed.keys() & set(_read_by(op))
+        ):
+            raise _missed_error(missed[stale.pop()])
+        writer, written = _written(op)
+        for name in set(op.output_arg_names()) - set(op.input_arg_names()):
+            missed.pop(name, None)
+            memories.pop(name, set()).discard(name)
+        for base, view in _views(op):
+            memories[view] = memories.setdefault(base, {base})
+            memories[view].add(view)
+        for other in (other for name in written for other in memories.get(name, set()) - {name}):
+            assert writer is not None
+            if block.var(other).persistable:
+                raise _missed_error(writer)
+            missed[other] = writer
+
+
+def _views(op: Any) -> list[tuple[str, str]]:
+    """Each base, with a view of it."""
+    if schema := old_ir.schemas.get(op.type()):
+        views = (slot for slot in schema.outputs if slot.views is not None)
+        slots = [(schema.inputs[slot.views or 0].legacy_name, slot.legacy_name) for slot in views]
+    else:
+        slots = [(_VIEWS[op.type()], "Out")] if op.type() in _VIEWS else []
+    return [
+        (base, view)
+        for source, result in slots
+        for base in op.inputs().get(source, ())
+        for view in op.outputs().get(result, ())
+    ]
+
+
+def _missed_error(writer: Schema) -> NotImplementedError:
+    return NotImplementedError(
+        f"{writer.native.name} changes a tensor in place that shares memory with a view, which "
+        "the old IR cannot follow. Clone the tensor first, or use PIR"
+    )
+
+
+def _written(op: Any) -> tuple[Schema | None, list[str]]:
+    """An optimizer's writes do not count: nothing that comes before it runs again."""
+    schema = old_ir.schemas.get(op.type())
+    if schema is None or schema.optimizer:
+        return None, []
+    slots = (schema.inputs[index].legacy_name for index in schema.updated)
+    return schema, [name for slot in slots for name in op.inputs().get(slot, ())]
+
+
+class _OldIrWrites:
+    """Reads a block once for a backward pass, which appends nothing until it has asked for all."""
+
+    def __init__(self) -> None:
+        self._ending: tuple[int, int] | None = None  # the block's size, and its last op's id
+        self._positions: dict[int, int] = {}
+        self._last: dict[str, tuple[int, Schema]] = {}  # by variable
+
+    def after(self, op: Any) -> dict[str, Schema]:
+        """The op's variables that a later one overwrites."""
+        if not (block := op.block()) or not (size := block.op_size()):
+            return {}
+        if (ending := (size, block.op(size - 1).id())) != self._ending:
+            self._read(block)
+            self._ending = ending
+        if not self._last:
+            return {}
+        position = self._positions.get(op.original_id(), -1)
+        names = self._last.keys() & {*op.input_arg_names(), *op.output_arg_names()}
+        return {name: self._last[name][1] for name in names if self._last[name][0] > position}
+
+    def forget(self) -> None:
+        self._ending = None
+
+    def _read(self, block: Any) -> None:
+        self._positions, self._last = {}, {}
+        for position in range(block.op_size()):
+            op = block.op(position)
+            self._positions[op.original_id()] = position
+            writer, names = _written(op)
+            if writer:
+                self._last |= dict.fromkeys(names, (position, writer))
+
+
+def _read_by(op: Any) -> Iterable[str]:
+    attributes = {name: op.attr(name) for name in op.attr_names()}
+    unread = core.infer_no_need_buffer_slots(op.type(), op.inputs(), op.outputs(), attributes)
+    return (name for slot, names in op.inputs().items() if slot not in unread for name in names)

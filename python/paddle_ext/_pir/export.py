@@ -1,0 +1,79 @@
+"""Keeps the writes that an exported program needs, which Paddle takes for dead code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import paddle
+from paddle.base.libpaddle import pir
+
+from . import facts
+from .edit import inserting_before
+from .graph import Operation, Program, Value, inputs, key, kind, nested, outputs, walk
+from .isolate import snapshot
+from .writes import Writes, items, lasts, targets
+
+
+def needed_writes(program: Program, feeds: list[Value], fetches: list[Value]) -> set[int]:
+    """The ids of the ops whose writes a fetch sees, or a later run."""
+    block = program.global_block()
+    writes = Writes(list(walk(block)))
+    fed, kept = set(map(key, feeds)), set()
+
+    def memories(values: Iterable[Value]) -> set[int]:
+        return {writes.memory(each) for value in values for each in items(value)}
+
+    # What only training computes: a write to lasting memory that needs it is no part of an export.
+    unavailable: set[int] = set()
+    steps = []
+    for op in block.ops:
+        whole = [op, *nested(op)]
+        read = memories(value for each in whole for value in inputs(each))
+        written = [target for each in whole for target in targets(each)]
+        is_unfed = kind(op) in ("data", "feed") and not op.result(0).persistable
+        if trains := is_unfed or facts.is_gradient(op) or not read.isdisjoint(unavailable):
+            made = (value for value in outputs(op) if key(value) not in writes.views)
+            unavailable |= (set(map(key, made)) | memories(written)) - fed
+        state = [target for each in filter(facts.is_our_write, whole) for target in targets(each)]
+        steps.append((op, whole, written, not trains and any(lasts(writes.root(t)) for t in state)))
+
+    needed, needed_memory = set(map(key, fetches)), memories(fetches)
+    ours = {memory for memory, ops in writes.writers.items() if any(map(facts.is_our_write, ops))}
+    for op, whole, written, keeps_state in reversed(steps):
+        reached = memories(written) & ours
+        reached |= memories(root for t in written for root, _ in writes.perhaps_sharing(t))
+        if keeps_state or not reached.isdisjoint(needed_memory):
+            kept.add(op.id())
+        elif needed.isdisjoint(map(key, outputs(op))):
+            continue
+        for value in (value for each in whole for value in inputs(each)):
+            if key(value) not in fed:
+                needed.add(key(value))
+            needed_memory |= memories([value])
+    return kept
+
+
+def anchor_blocks(program: Program) -> None:
+    """Whatever is in a block, the predictor folds its op or removes it if its edges allow that."""
+    for op in reversed(list(walk(program.global_block()))):
+        if not any(map(facts.is_our_write, nested(op))):
+            continue
+        with inserting_before(op):
+            if kind(op) == "if":
+                op.operand(0).set_source(snapshot(op.operand_source(0)))
+            results = outputs(op) if op.num_results() else _with_a_result(op)
+            for result in [each for each in results if each.is_dense_tensor_type()][:1]:
+                paddle.pir.set_insertion_point_after(result.get_defining_op())
+                snapshot(result)
+
+
+def _with_a_result(op: Operation) -> list[Value]:
+    """Only an `if` can lack one. This replaces the op."""
+    for block in op.blocks():
+        if not block.empty() and block.back().name() == "cf.yield":
+            block.remove_op(block.back())
+        with block:
+            pir.cf_yield([paddle.full([1], 0, "int32")])
+    branches = op.as_if_op()
+    branches.update_output()
+    return list(branches.results())

@@ -1,0 +1,161 @@
+"""Keeps Paddle from getting our in-place ops wrong where it runs, saves or differentiates them.
+
+Each guard looks at the program, which may have been loaded, and lets any other pass untouched.
+Those that rewrite it do so on the copy that Paddle has just made.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from paddle_ext import _paddle
+from paddle_ext._dispatch import in_place, old_ir_writes
+
+from . import arguments, export, facts, isolate, views
+from .graph import Operation, Program, Value, walk
+from .writes import Writes
+
+_differentiated: list[Writes] = []  # while the backward pass of a program with a write is built
+
+
+def install() -> None:
+    old_ir_writes.guard_backward()
+    _wrap(paddle.base.executor, "_add_feed_fetch_ops", _add_old_ir_fetch_ops)
+    if _paddle.PADDLE2:
+        return
+    from paddle.jit.dy2static import program_translator
+    from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer, RunnableProgram
+
+    _wrap(paddle.autograd.ir_backward, "append_backward_ops", _append_backward_ops)
+    if hasattr(program_translator, "show_op_callstack"):
+        _wrap(program_translator, "show_op_callstack", _refuse_write_to_view)
+    _wrap(RunnableProgram, "clone", _clone_traced)
+    _wrap(PartialProgramLayer, "__init__", _init_traced)
+    _wrap(paddle.base.executor, "_add_pir_fetch_ops", _add_fetch_ops)
+    _wrap(paddle.static.pir_io, "pir_prune_with_input", _prune)
+    _wrap(paddle.static.pir_io, "normalize_pir_program", _normalize)
+    paddle.static.io.normalize_pir_program = paddle.static.pir_io.normalize_pir_program
+    if hasattr(paddle.pir.Value, "contiguous"):
+        _wrap(paddle.pir.Value, "contiguous", _contiguous)
+
+
+def _wrap(owner: Any, name: str, guard: Callable[..., Any]) -> None:
+    """`guard` takes Paddle's function before its arguments."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return guard(stock, *args, **kwargs)
+
+    setattr(owner, name, guarded)
+
+
+def _holds_write(program: Program) -> bool:
+    return any(map(facts.is_our_write, walk(program.global_block())))
+
+
+def _refuse_write_to_view(stock: Any, op: Operation) -> None:
+    if not facts.is_our_write(op):
+        stock(op)
+
+
+def _clone_traced(stock: Any, traced: Any) -> Any:
+    """Both tracers and `jit.load` train and infer on such a clone."""
+    copy = stock(traced)
+    if not _holds_write(copy.program):
+        return copy
+    isolate.isolate_writes(copy.program)
+    copy.forward_range = (0, size := len(copy.program.global_block().ops))
+    copy.backward_range = (size, size)
+    return copy
+
+
+def _init_traced(stock: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    stock(layer, *args, **kwargs)
+    if _holds_write(layer._origin_main_program):
+        arguments.watch(layer)
+
+
+def _add_fetch_ops(stock: Any, program: Program, *args: Any, **kwargs: Any) -> None:
+    stock(program, *args, **kwargs)
+    if _holds_write(program):
+        isolate.follow_views(program)
+
+
+def _add_old_ir_fetch_ops(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    old_ir_writes.require_no_write_through_views(program := stock(*args, **kwargs))
+    return program
+
+
+def _normalize(stock: Any, *args: Any, **kwargs: Any) -> Program:
+    program = stock(*args, **kwargs)
+    if _holds_write(program):
+        isolate.isolate_writes(program)
+        export.anchor_blocks(program)
+    return program
+
+
+def _contiguous(stock: Any, value: Value) -> Value:
+    views.note_contiguous(value, may_be_written=bool(in_place.admitted))
+    return stock(value)
+
+
+def _prune(stock: Any, program: Program, feed_vars: Any, target_vars: Any) -> None:
+    """An export keeps only the ops that lead to a target, so the writes that matter claim one."""
+    if not _holds_write(program):
+        stock(program, feed_vars, target_vars)
+        return
+    module, kept = paddle.static.pir_io, export.needed_writes(program, feed_vars, target_vars)
+    results = module.get_real_op_outputs
+    module.get_real_op_outputs = lambda op: target_vars if op.id() in kept else results(op)
+    try:
+        stock(program, feed_vars, target_vars)
+    finally:
+        module.get_real_op_outputs = results
+
+
+def _append_backward_ops(
+    stock: Any, op: Any, inputs: Any, grads: Any, block: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """It calls itself for the blocks of `if` and `while`."""
+    if _differentiated or not any(map(_spoils_gradients, walk(block))):
+        return stock(op, inputs, grads, block, *args, **kwargs)
+    call_vjp = core.call_vjp
+    _differentiated.append(Writes(list(walk(block.program.global_block()))))
+    _wrap(core, "call_vjp", _call_vjp)
+    try:
+        return stock(op, inputs, grads, block, *args, **kwargs)
+    finally:
+        core.call_vjp = call_vjp
+        _differentiated.clear()
+
+
+def _call_vjp(stock: Any, op: Operation, inputs: Any, outputs: Any, *others: Any) -> Any:
+    """Backward would read the new values where it needs the old ones."""
+    (writes,) = _differentiated
+    overwritten = [
+        (value, writer, len(_readers(value)))
+        for slot in ((*inputs, *outputs) if op.id() in writes.position else ())
+        for value in slot
+        if value is not None and value.initialized()
+        if (writer := writes.after(value, [op], _spoils_gradients))
+    ]
+    gradients = stock(op, inputs, outputs, *others)
+    for value, writer, readers in overwritten:
+        if len(_readers(value)) != readers and (schema := facts.schema(writer)):
+            raise in_place.overwritten_error(op.name(), schema)
+    return gradients
+
+
+def _spoils_gradients(op: Operation) -> bool:
+    schema = facts.schema(op)
+    return schema is not None and schema.in_place and not schema.optimizer
+
+
+def _readers(value: Value) -> list[Operation]:
+    return [user for user in value.all_used_ops() if not user.is_no_need_buffer(value)]

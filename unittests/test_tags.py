@@ -1,0 +1,92 @@
+"""What `pure` allows, and what an op without it is spared."""
+
+import numpy as np
+import paddle
+import pytest
+from support import programs
+from support.modes import Session, cpu_only, needs_paddle3
+
+from paddle_ext._pir import facts
+from paddle_ext.testing import check_op
+from paddle_ext_codegen.errors import SpecError
+from paddle_ext_codegen.library import load_library
+
+pytestmark = [cpu_only("the test ops have no GPU kernel"), pytest.mark.filterwarnings("ignore")]
+X = programs.X
+
+
+@needs_paddle3("about PIR's passes")
+@pytest.mark.usefixtures("plugin")
+def test_untagged_op_is_neither_merged_nor_folded(tmp_path):
+    body = [
+        "first = ops.noisy(state, True)",
+        "second = ops.noisy_untagged(first)",
+        "twice = ops.noisy_untagged(second) - ops.noisy_untagged(second)",
+        "return self.weight * 3, twice.abs() + x",
+    ]
+    assert programs.differences(body, tmp_path, programs.WAYS) == {}
+
+
+@needs_paddle3("about PIR's passes")
+@pytest.mark.parametrize(("name", "merged"), [("noisy_called_pure", True), ("noisy", False)])
+def test_only_a_pure_op_is_merged(plugin, name, merged):
+    op = getattr(plugin, name)
+
+    def function(x):
+        return op(x) - op(x)
+
+    difference = paddle.jit.to_static(function, full_graph=True)(paddle.ones([1]))
+    assert (difference.item() == 0) == merged
+
+
+def test_random_ops_draw_in_program_order(plugin, mode):
+    session, value = Session(mode), np.zeros((64, 64), "f")
+    with session.build():
+        x, draws = session.input("x", value), []
+        for index in range(4):
+            late = x
+            for _ in range(10 * (4 - index)):
+                late = paddle.nn.functional.relu(late)
+            draws.append(plugin.noisy(late, restart=index == 0))
+    for _ in range(3):
+        assert [draw[0, 0] for draw in session.fetch(draws, {"x": value})] == [0, 37, 74, 10]
+
+
+@needs_paddle3("about PIR's passes")
+def test_passes_read_the_tag(plugin):
+    with Session("pir").build():
+        x = paddle.static.data("x", [2])
+        calls = (plugin.scaled_product(x, x), plugin.noisy(x), plugin.noisy_untagged(x))
+        ops = [result.get_defining_op() for result in calls]
+        assert list(map(facts.is_pure, ops)) == [True, False, False]
+        assert list(map(facts.is_random, ops)) == [False, True, False]
+
+
+def test_check_op_reports_an_untrue_tag(plugin):
+    with pytest.raises(AssertionError, match="noisy_called_pure is tagged pure, but gives other"):
+        check_op(plugin.noisy_called_pure, lambda x: x, X)
+
+
+def test_seed_means_random_and_a_gradient_inherits_only_purity(tmp_path):
+    entry = """
+- op : {0}
+  args : (Tensor x, int {1})
+  output : Tensor(out)
+  infer_meta : {{outputs : {{out : like(x)}}}}
+  kernel : {{func : {0}}}
+  backward : {0}_grad
+  {2}
+- backward_op : {0}_grad
+  forward : {0} (Tensor x, int {1}) -> Tensor(out)
+  args : (Tensor out_grad, int {1})
+  output : Tensor(x_grad)
+  infer_meta : {{outputs : {{x_grad : like(out_grad)}}}}
+  kernel : {{func : {0}_grad}}
+"""
+    spec = tmp_path / "ops.yaml"
+    spec.write_text(entry.format("a", "seed", "") + entry.format("b", "n", "tags : pure"))
+    tags = {op.name: op.tag for op in load_library([spec]).ops}
+    assert tags == {"a": "random", "a_grad": None, "b": "pure", "b_grad": "pure"}
+    spec.write_text(entry.format("a", "seed", "tags : pure"))
+    with pytest.raises(SpecError, match="has a 'seed', which makes it random"):
+        load_library([spec])
