@@ -1,7 +1,7 @@
 """The partitioner's stages, plans and errors. on_ranks/mesh.py has the real ranks."""
 
+import dataclasses
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -140,7 +140,8 @@ def test_an_op_without_a_rule_runs_replicated_and_the_plan_says_so(program, feed
     ],
 )
 def test_a_stated_rule_is_fitted_to_the_shapes(program, feeds, monkeypatch, stated, expected):
-    monkeypatch.setitem(schemas, "pd_op.matmul", SimpleNamespace(sharding=stated))
+    stand_in = dataclasses.replace(schemas["pd_op.ext_rms_norm"], sharding=stated)
+    monkeypatch.setitem(schemas, "pd_op.matmul", stand_in)
     product = feeds.add([2, 3, 4, 5], (None, "x", None, "y")) @ feeds.add([1, 5, 3])
     assert expected in assert_same_as_unsharded(program, MESH, [product], feeds).stage("rules")
 

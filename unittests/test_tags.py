@@ -5,8 +5,10 @@ import paddle
 import pytest
 from support import programs
 from support.modes import Session, cpu_only, needs_paddle3
+from support.transformers import Stack, Training
 
-from paddle_ext._pir import facts
+from paddle_ext import sharding
+from paddle_ext.passes import recompute_layers
 from paddle_ext.testing import check_op
 from paddle_ext_codegen.errors import SpecError
 from paddle_ext_codegen.library import load_library
@@ -52,16 +54,6 @@ def test_random_ops_draw_in_program_order(plugin, mode):
         assert [draw[0, 0] for draw in session.fetch(draws, {"x": value})] == [0, 37, 74, 10]
 
 
-@needs_paddle3("about PIR's passes")
-def test_passes_read_the_tag(plugin):
-    with Session("pir").build():
-        x = paddle.static.data("x", [2])
-        calls = (plugin.scaled_product(x, x), plugin.noisy(x), plugin.noisy_untagged(x))
-        ops = [result.get_defining_op() for result in calls]
-        assert list(map(facts.is_pure, ops)) == [True, False, False]
-        assert list(map(facts.is_random, ops)) == [False, True, False]
-
-
 def test_check_op_reports_an_untrue_tag(plugin):
     with pytest.raises(AssertionError, match="noisy_called_pure is tagged pure, but gives other"):
         check_op(plugin.noisy_called_pure, lambda x: x, X)
@@ -90,3 +82,27 @@ def test_seed_means_random_and_a_gradient_inherits_only_purity(tmp_path):
     spec.write_text(entry.format("a", "seed", "tags : pure"))
     with pytest.raises(SpecError, match="has a 'seed', which makes it random"):
         load_library([spec])
+
+
+@needs_paddle3("about PIR's passes")
+def test_recompute_runs_only_a_pure_op_again(plugin):
+    def inside(x):
+        noise = plugin.noisy_untagged(x.detach())
+        return plugin.scaled_product(x, noise).sin()
+
+    with paddle.pir_utils.IrGuard():
+        training = Training.of(lambda x: Stack(1, inside=inside)(x))
+        recompute_layers(training.main)
+        assert training.count("probe_scaled_product") == 2
+        assert training.count("probe_noisy_untagged") == 1
+
+
+@needs_paddle3("about PIR's passes")
+@pytest.mark.parametrize(("name", "shared"), [("noisy", True), ("noisy_untagged", False)])
+def test_ranks_share_the_draw_of_a_random_op(plugin, name, shared):
+    session, mesh = Session("pir"), paddle.distributed.ProcessMesh([0, 1], ["x"])
+    with session.build():
+        plan = sharding.partition(
+            session.main, mesh, [getattr(plugin, name)(session.input("x", X))]
+        )
+    assert ("all ranks take one draw" in str(plan)) == shared

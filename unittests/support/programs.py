@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import math
 import random
+import re
 
 import numpy as np
 import paddle
@@ -132,7 +133,16 @@ def differences(body, folder, ways):
     for way in ways:
         if way == "bytecode" and any(line.startswith("if") for line in body):
             continue  # it ends a graph there, and a view does not outlive its graph
-        for name, value in WAYS[way](make, folder).items():
+        try:
+            seen = WAYS[way](make, folder)
+        except NotImplementedError as refusal:
+            # Only a saved model has an unknown size, on which it may depend what is a view.
+            if way in ("loaded", "predictor") and re.search(
+                "through (reshape|flatten)", str(refusal)
+            ):
+                continue
+            raise
+        for name, value in seen.items():
             if value.shape != expected[name].shape or not np.allclose(value, expected[name]):
                 found.setdefault(way, f"{name} is {value.tolist()}, not {expected[name].tolist()}")
     return found

@@ -35,15 +35,14 @@ def watch(layer: Any) -> None:
     def run(self: Any, inputs: Sequence[Any], parameters: Sequence[Any], *others: Any) -> Any:
         given = [*inputs, *parameters]
         tensors = list(given)
-        for index, schema in written.items():
-            if schema.optimizer:  # its tensors are views of its buffers, by design
-                continue
-            if any(_overlap(given[index], t) for i, t in enumerate(given) if i != index):
+        for index in _overlapping(given) & written.keys():
+            if not written[index].optimizer:  # whose tensors are views of its buffers, by design
                 raise ValueError(
-                    f"{schema.native.name} changes a tensor in place that shares memory with "
-                    "another input of the traced function. Pass a clone"
+                    f"{written[index].native.name} changes a tensor in place that may share memory "
+                    "with another input of the traced function. Pass a clone"
                 )
-            if not given[index].is_contiguous():
+        for index in written:
+            if given[index]._is_initialized() and not given[index].is_contiguous():
                 tensors[index] = given[index].clone().contiguous()
         results = stock(self, tensors[: len(inputs)], tensors[len(inputs) :], *others)
         for index, schema in written.items():
@@ -58,15 +57,20 @@ def watch(layer: Any) -> None:
     layer.__class__ = type(type(layer).__name__, (type(layer),), {"call_run_impl_with_hook": run})
 
 
-def _overlap(one: Any, other: Any) -> bool:
-    if not (other.is_dense() and one._is_shared_buffer_with(other)):
-        return False
-    (begin, end), (other_begin, other_end) = _extent(one), _extent(other)
-    return begin < other_end and other_begin < end
+def _overlapping(tensors: Sequence[Any]) -> set[int]:
+    dense = (i for i, t in enumerate(tensors) if t.is_dense() and t._is_initialized() and t.size)
+    found: set[int] = set()
+    reach, furthest = 0, 0
+    for begin, end, index in sorted((*_extent(tensors[i]), i) for i in dense):
+        if begin < reach:
+            found |= {index, furthest}
+        if end > reach:
+            reach, furthest = end, index
+    return found
 
 
 def _extent(tensor: Any) -> tuple[int, int]:
     reach = [(n - 1) * stride for n, stride in zip(tensor.shape, tensor.get_strides(), strict=True)]
     low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0) + 1
     first, size = tensor.data_ptr(), tensor.element_size()
-    return (first + low * size, first + high * size) if tensor.size else (first, first)
+    return first + low * size, first + high * size

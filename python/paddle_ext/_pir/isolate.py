@@ -40,10 +40,13 @@ def follow_views(program: Program) -> None:
     def needs_help(writes: Writes, op: Operation, target: Value) -> bool:
         if op.get_parent_block().parent_op.name() != "builtin.module":
             return True
-        if (schema := facts.schema(op)) and schema.optimizer and key(target) not in writes.views:
-            return False  # it comes after whatever reads a view of a parameter
-        views = (writes.views[key(value)] for value in writes.sharing(target)[1:])
-        return any(not facts.writes(v.op) for v in views) or bool(writes.perhaps_sharing(target))
+        if writes.left_behind(op, target) or writes.perhaps_sharing(target):
+            return True
+        # A detached tensor does share memory in a graph, but nothing orders its readers.
+        is_optimizer = (schema := facts.schema(op)) is not None and schema.optimizer
+        if is_optimizer and lasts(target):
+            return False
+        return any(_made_by(value, facts.DETACH) for value in writes.sharing(target))
 
     _isolate(program, needs_help)
 
@@ -57,16 +60,16 @@ def _isolate(program: Program, wanted: Callable[[Writes, Operation, Value], bool
         for target in targets(op)
         if wanted(writes, op, target)
     }
-    if not chosen:
-        return
     # Paddle may overwrite a value at its last use, though a detached one still shares its memory.
-    shared = writes.writers.keys() - chosen
+    roots = [(op, writes.root(op.result(0))) for op in ops if kind(op) == facts.DETACH]
     detached = [
         op
-        for op in ops
-        if kind(op) == facts.DETACH and key(op.result(0)) in writes.views
-        if writes.memory(op.result(0)) not in shared
+        for op, root in roots
+        if key(op.result(0)) in writes.views
+        and (key(root) in chosen or not (lasts(root) or key(root) in writes.writers))
     ]
+    if not (chosen or detached):
+        return
     with inserting_before(ops[0]):
         _Rewriter(writes, chosen).run(program.global_block())
         for op in detached:

@@ -38,16 +38,22 @@ def is_contiguous(layout: Layout) -> bool:
     return [stride for _, stride in _runs(layout)] in ([], [1])
 
 
-def reshaped(layout: Layout, result: Value) -> Layout | None:
+def depends_on_sizes(layout: Layout, op: Operation, base: Value, result: Value) -> bool:
+    """Whether only a run can tell if this reshape is a view."""
+    if len(_runs(layout)) <= 1 or _only_adds_or_drops_ones(layout, op, result):
+        return False
+    return -1 in base.shape or -1 in result.shape
+
+
+def reshaped(layout: Layout, op: Operation, result: Value) -> Layout | None:
     """None where no strides can express the new shape, so that dygraph copies."""
-    if is_contiguous(layout):
-        return dense(result)
-    sizes = [size for size, _ in dense(result)]
-    if list(result.shape).count(-1) == 1:
-        known = math.prod(size for size in result.shape if size != -1)
-        sizes[list(result.shape).index(-1)] = math.prod(size for size, _ in layout) // (known or 1)
     runs, axes = _runs(layout), []
-    for size in reversed(sizes):
+    if len(runs) <= 1:
+        return [(size, stride * (runs[0][1] if runs else 1)) for size, stride in dense(result)]
+    if _only_adds_or_drops_ones(layout, op, result):
+        kept = (axis for axis in layout if axis[0] != 1)
+        return [(1, 1) if size == 1 else next(kept) for size in result.shape]
+    for size in reversed(result.shape):
         if size <= 1:
             axes.append((size, 1))
             continue
@@ -93,6 +99,11 @@ def note_contiguous(value: Value, may_be_written: bool) -> None:
         value.value_assign(paddle.assign(value))
         source = value.get_defining_op()
     source.set_bool_attr(CONTIGUOUS, True)
+
+
+def _only_adds_or_drops_ones(layout: Layout, op: Operation, result: Value) -> bool:
+    counts = sum(size != 1 for size, _ in layout), sum(size != 1 for size in result.shape)
+    return "squeeze" in kind(op) and counts[0] == counts[1]
 
 
 def _runs(layout: Layout) -> Layout:

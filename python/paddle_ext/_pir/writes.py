@@ -6,7 +6,7 @@ Memory is shared as it is in dygraph: a view is on the memory of its base.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from . import facts, views
 from .graph import Operation, Value, inputs, key, kind, nested, outputs, producer
@@ -81,6 +81,18 @@ class Writes:
         below = self._reach([self.root(value), *(root for root, _ in above)], self._heirs)
         return [*above, *below]
 
+    def left_behind(self, op: Operation, target: Value, kept: Container[int] = ()) -> bool:
+        """Whether a value misses this write if views are copies, and is then read or `kept`."""
+        at, place = self.position[op.id()], self._last_view(target)
+        for value in self.sharing(target):
+            view = self._last_view(value)
+            if view is place or (view and self.position[view.op.id()] > at):
+                continue
+            readers = (self.position[user.id()] for user in value.all_used_ops())
+            if lasts(value) or key(value) in kept or max(readers, default=-1) > at:
+                return True
+        return False
+
     def after(
         self,
         value: Value,
@@ -96,6 +108,10 @@ class Writes:
             if writer and self.position[writer.id()] > min(self.position[op.id()] for op in ops):
                 return writer
         return None
+
+    def _last_view(self, value: Value) -> View | None:
+        """The result of a write is its operand in a graph too, so it does not count."""
+        return next((v for _, v in reversed(self.path(value)) if not facts.writes(v.op)), None)
 
     def _reach(
         self, start: list[Value], edges: dict[int, list[tuple[Value, Operation]]]
@@ -142,7 +158,9 @@ class Writes:
             return
         if kind(op).startswith("share_data"):
             self._add(result, View(base, op, index, "same", self._layout(base)))
-        elif (layout := views.reshaped(self._layout(base), result)) is not None:
+        elif views.depends_on_sizes(self._layout(base), op, base, result):
+            self._note_unclear(result, base, op)
+        elif (layout := views.reshaped(self._layout(base), op, result)) is not None:
             self._add(result, View(base, op, index, "reshape", layout))
         elif facts.in_place(op):
             self._note_unclear(result, base, op)
@@ -188,7 +206,7 @@ def _tensors(result: Value) -> list[tuple[int, Value]]:
         return []
     if result.is_dense_tensor_type():
         return [(0, result)]
-    found = []
+    found: list[tuple[int, Value]] = []
     for user in result.all_used_ops():
         if user.name() in ("builtin.split", "builtin.slice"):
             first = user.attrs()["index"] if user.name() == "builtin.slice" else 0

@@ -8,7 +8,7 @@ import paddle
 
 from paddle_ext import _pir
 from paddle_ext._pir import facts
-from paddle_ext._pir.writes import Writes, lasts, targets
+from paddle_ext._pir.writes import Writes, targets
 from paddle_ext.passes.recompute.rewrite import ADDED_KINDS
 
 
@@ -42,23 +42,12 @@ def require_no_write_through_views(program: _pir.Program, fetches: Sequence[_pir
     """A tensor and its view are sharded each in its own way, so one cannot follow the other."""
     ops = list(_pir.walk(program.global_block()))
     writes, fetched = Writes(ops), set(map(_pir.key, fetches))
-    written = [(op, target) for op in filter(facts.schema, ops) for target in targets(op)]
-    for op, target in written:
-        at = writes.position[op.id()]
-        place = [
-            _pir.key(value) for value, view in writes.path(target) if not facts.writes(view.op)
-        ]
-        for value in writes.sharing(target):
-            path = [(v, view) for v, view in writes.path(value) if not facts.writes(view.op)]
-            made = writes.position[path[-1][1].op.id()] if path else -1
-            if made > at or [_pir.key(v) for v, _ in path] == place:
-                continue
-            readers = (writes.position[user.id()] for user in value.all_used_ops())
-            if lasts(value) or _pir.key(value) in fetched or max(readers, default=-1) > at:
-                raise NotImplementedError(
-                    f"cannot partition a program in which {_pir.kind(op)} changes a tensor in "
-                    "place that shares memory with a view; clone it first"
-                )
+    for op in filter(facts.is_our_write, ops):
+        if any(writes.left_behind(op, target, fetched) for target in targets(op)):
+            raise NotImplementedError(
+                f"cannot partition a program in which {_pir.kind(op)} changes a tensor in place "
+                "that shares memory with a view; clone it first"
+            )
 
 
 def _require_pure_blocks(op: _pir.Operation) -> None:
