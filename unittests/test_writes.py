@@ -5,6 +5,7 @@ import pytest
 from support import programs
 from support.modes import Session, cpu_only, needs_paddle3
 
+import paddle_ext
 from paddle_ext import _ext_ops, sharding
 
 pytestmark = [
@@ -130,6 +131,38 @@ def test_autograd_learns_of_a_write_to_an_argument(bumping):
     bumping(x, paddle.zeros([2]))
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
+
+
+def test_write_in_the_backward_of_a_pylayer(plugin):
+    class Counted(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(_, x):
+            return x * 1
+
+        @staticmethod
+        def backward(_, grad):
+            before = grad.sum()
+            with paddle.no_grad():
+                plugin.bump_(grad[:1])
+            return grad + grad.sum() - before
+
+    def function(x):
+        return Counted.apply(x * 3) * 2
+
+    for model in (function, paddle.jit.to_static(function, full_graph=True)):
+        x = paddle.to_tensor([1.0, 1.0], stop_gradient=False)
+        model(x).sum().backward()
+        assert x.grad.tolist() == [12, 9]
+
+
+def test_detached_tensor_outlives_the_last_use_of_its_source():
+    def function(x):
+        y = x.exp()
+        detached = y.detach()
+        return y * 4, detached * 8
+
+    results = paddle_ext.to_static(function)(paddle.zeros([1]))
+    assert [result.item() for result in results] == [4, 8]
 
 
 def test_gradient_that_needs_a_view_of_the_old_values_is_refused(plugin):

@@ -35,6 +35,7 @@ def install() -> None:
     if hasattr(program_translator, "show_op_callstack"):
         _wrap(program_translator, "show_op_callstack", _refuse_write_to_view)
     _wrap(RunnableProgram, "clone", _clone_traced)
+    _wrap(RunnableProgram, "apply_pir_program_pass", _apply_passes)
     _wrap(PartialProgramLayer, "__init__", _init_traced)
     _wrap(paddle.base.executor, "_add_pir_fetch_ops", _add_fetch_ops)
     _wrap(paddle.static.pir_io, "pir_prune_with_input", _prune)
@@ -73,6 +74,17 @@ def _clone_traced(stock: Any, traced: Any) -> Any:
     copy.forward_range = (0, size := len(copy.program.global_block().ops))
     copy.backward_range = (size, size)
     return copy
+
+
+def _apply_passes(stock: Any, traced: Any, passes: Callable[..., Any]) -> None:
+    """A PyLayer's backward is traced later than the rest, and may write too."""
+
+    def isolating(forward: Program, backward: Program, *others: Any) -> Any:
+        if _holds_write(backward):
+            isolate.isolate_writes(backward)
+        return passes(forward, backward, *others)
+
+    stock(traced, isolating)
 
 
 def _init_traced(stock: Any, layer: Any, *args: Any, **kwargs: Any) -> None:

@@ -60,24 +60,29 @@ def _isolate(program: Program, wanted: Callable[[Writes, Operation, Value], bool
         for target in targets(op)
         if wanted(writes, op, target)
     }
-    # Paddle may overwrite a value at its last use, though a detached one still shares its memory.
-    roots = [(op, writes.root(op.result(0))) for op in ops if kind(op) == facts.DETACH]
-    detached = [
-        op
-        for op, root in roots
-        if key(op.result(0)) in writes.views
-        and (key(root) in chosen or not (lasts(root) or key(root) in writes.writers))
-    ]
-    if not (chosen or detached):
+    if chosen:
+        with inserting_before(ops[0]):
+            _Rewriter(writes, chosen).run(program.global_block())
+        for op in ops:
+            if op.name() == LIST and op.result(0).use_empty():
+                op.get_parent_block().remove_op(op)
+    copy_detached(program)
+
+
+def copy_detached(program: Program) -> None:
+    """Paddle overwrites a value at its last use, even if a detached one still shares its memory."""
+    ops = list(walk(program.global_block()))
+    if not (detaching := [op for op in ops if kind(op) == facts.DETACH]):
         return
+    writes = Writes(ops)
     with inserting_before(ops[0]):
-        _Rewriter(writes, chosen).run(program.global_block())
-        for op in detached:
-            paddle.pir.set_insertion_point(op)
-            op.operand(0).set_source(snapshot(op.operand_source(0)))
-    for op in ops:
-        if op.name() == LIST and op.result(0).use_empty():
-            op.get_parent_block().remove_op(op)
+        for op in detaching:
+            source = op.operand_source(0)
+            if not source.is_dense_tensor_type() or source.has_one_use() or lasts(source):
+                continue
+            if writes.memory(source) not in writes.writers:  # or the sharing is meant
+                paddle.pir.set_insertion_point(op)
+                op.operand(0).set_source(paddle._C_ops.assign(source))
 
 
 class _Rewriter:
@@ -91,7 +96,7 @@ class _Rewriter:
         self._position, self._depth = 0, 0
 
     def run(self, block: Block) -> None:
-        self._define(block.args())
+        self._define([*block.args(), *block.kwargs().values()])
         for op in block.ops:
             if op.name() != LIST:  # a list is read where it is used
                 self._visit(op)

@@ -11,6 +11,7 @@ import paddle
 from paddle.jit.dy2static import program_translator as stock
 
 from paddle_ext import _pir
+from paddle_ext._pir.isolate import copy_detached
 
 from . import _host_memory, norms
 from .recompute import traced as recomputing
@@ -113,6 +114,7 @@ class _ProgramCache(stock.ProgramCache):  # type: ignore[misc]
         mark_boundaries(traced.main_program)
         if options.fuse_norms:
             reports.fuse_norms = _fuse_norms(traced, runner)
+        copy_detached(traced.main_program)
         if options.recompute:
             runner.add_hooker(_AfterBackward(options.recompute, reports))
         self.reports.append(reports)
