@@ -12,10 +12,10 @@ add_library(paddle_ext_kernels STATIC
   comm/host/shared_exchange.cc
   comm/router.cc
   cpu/arena.cc
+  cpu/arena_keeper.cc
   cpu/convert.cc
   cpu/lamb_backend.cc
   cpu/machine.cc
-  cpu/mappings.cc
   cpu/mask.cc
   cpu/norm.cc
   lamb/layout.cc

@@ -1,10 +1,8 @@
 #include "runtime/host_allocator.h"
 
-#include <pthread.h>
-
 #include <mutex>
 
-#include "kernels/cpu/arena.h"
+#include "kernels/cpu/arena_keeper.h"
 #include "paddle/phi/core/allocator.h"
 #include "runtime/paddle_symbols.h"
 #include "runtime/places.h"
@@ -12,19 +10,16 @@
 namespace paddle_ext {
 namespace {
 
-std::mutex arena_mutex;
-
 class ArenaAllocator final : public phi::Allocator {
  public:
   explicit ArenaAllocator(phi::Allocator* stock) : stock_(stock) {}
 
   AllocationPtr Allocate(size_t bytes) override {
-    void* block = bytes < kSmallest ? nullptr : Take(bytes);
+    void* block = bytes < kSmallest ? nullptr : cpu::ArenaKeeper::Instance().Take(bytes);
     // When memory has run out, Paddle's allocator raises Paddle's error.
     if (block == nullptr) return stock_->Allocate(bytes);
     Count(static_cast<int64_t>(bytes));
-    return {new phi::Allocation(block, bytes, phi::CPUPlace()),
-            [this](phi::Allocation* allocation) { Give(allocation); }};
+    return {new phi::Allocation(block, bytes, phi::CPUPlace()), Give};
   }
 
   bool IsAllocThreadSafe() const override { return true; }
@@ -37,20 +32,13 @@ class ArenaAllocator final : public phi::Allocator {
     paddle::memory::HostMemoryStatUpdate("Reserved", 0, bytes);
   }
 
-  void* Take(size_t bytes) {
-    const std::scoped_lock lock(arena_mutex);
-    return arena_.Take(bytes);
-  }
-
-  void Give(phi::Allocation* allocation) {
+  static void Give(phi::Allocation* allocation) {
     const std::unique_ptr<phi::Allocation> owned(allocation);
     Count(-static_cast<int64_t>(owned->size()));
-    const std::scoped_lock lock(arena_mutex);
-    arena_.Give(owned->ptr(), owned->size());
+    cpu::ArenaKeeper::Instance().Give(owned->ptr(), owned->size());
   }
 
   phi::Allocator* stock_;
-  cpu::Arena arena_;
 };
 
 }  // namespace
@@ -58,14 +46,12 @@ class ArenaAllocator final : public phi::Allocator {
 void UseHostArena() {
   static std::once_flag once;
   std::call_once(once, [] {
-    // A DataLoader forks, perhaps while another thread frees.
-    const auto unlock = [] { arena_mutex.unlock(); };
-    pthread_atfork([] { arena_mutex.lock(); }, unlock, unlock);
     phi::DeviceContext* context = ContextAt(phi::CPUPlace());
     // Never destroyed, since tensors outlive static objects.
     context->SetAllocator(
         new ArenaAllocator(const_cast<phi::Allocator*>(&context->GetAllocator())));
   });
+  cpu::ArenaKeeper::Instance().TurnOn();
 }
 
 }  // namespace paddle_ext

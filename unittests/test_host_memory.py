@@ -2,8 +2,11 @@
 
 import itertools
 import os
+import resource
 import subprocess
 import sys
+import time
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +17,44 @@ from support.transformers import settled_bytes
 from paddle_ext import _native
 
 MIB = 1 << 20
+SPARE = 64 * MIB
+SLACK = 8 * MIB  # for Python's own memory
 
 
 @pytest.fixture(autouse=True)
 def _arena():
     _native.use_host_arena()
+    exit_code_in_child(lambda: 0)  # a fork leaves it with no spare pages
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+def status(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+
+def filled(mebibytes):
+    return paddle.ones([mebibytes * MIB // 4])
+
+
+def eventually(condition):
+    for _ in range(3000):
+        if condition():
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def exit_code_in_child(function):
+    if (child := os.fork()) == 0:
+        code = 255
+        try:
+            code = int(function())
+        except BaseException:
+            traceback.print_exc()
+            raise
+        finally:
+            os._exit(code)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def test_tensors_never_share_memory_and_are_counted():
@@ -39,16 +71,44 @@ def test_tensors_never_share_memory_and_are_counted():
     assert settled_bytes() == before
 
 
-def test_freed_pages_serve_tensors_of_any_size_and_a_gibibyte_at_most_is_kept():
-    before = resident_bytes()
-    tensors = [paddle.ones([MIB // 4]) for _ in range(2400)]
-    del tensors[::2], tensors[:]
-    assert resident_bytes() < before + 1200 * MIB
-    kept = resident_bytes()
-    tensors = [paddle.full([size * MIB // 4], size) for size in (33, 150, 20, 401, 64)]
-    assert resident_bytes() < kept + 64 * MIB
-    for tensor in tensors:
-        assert tensor.min().item() == tensor.max().item() == 4 * tensor.size // MIB
+def test_once_idle_it_returns_freed_pages_even_between_live_tensors():
+    before = status("VmRSS")
+    pairs = [(filled(size), filled(1)) for size in (100, *[7] * 20, *[1] * 20)]
+    live = [tensor for _, tensor in pairs]
+    del pairs
+    assert eventually(lambda: status("VmRSS") - before < len(live) * MIB + SPARE + SLACK)
+    assert all((tensor.numpy() == 1).all() for tensor in live)
+
+
+def test_while_in_use_it_returns_as_much_as_numpy_takes():
+    filled(300)
+    before = status("VmRSS")
+    array = np.ones(200 * MIB, "uint8")
+    assert eventually(lambda: filled(1).size and status("VmRSS") < before + SLACK)
+    assert array.all()
+
+
+def test_it_never_keeps_more_than_a_gibibyte():
+    before = status("VmSize")
+    paddle.empty([3000 * MIB // 4])
+    assert status("VmSize") - before < 1200 * MIB
+
+
+def test_spare_pages_serve_tensors_of_other_sizes():
+    filled(60)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for size in (33, 5, 48, 20) * 5:
+        filled(size)
+    # Fresh memory would take 265 faults with huge pages.
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 100
+
+
+def test_spare_pages_do_not_add_to_the_peak_of_a_larger_tensor():
+    filled(60)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status("VmRSS")
+    filled(200)
+    assert status("VmHWM") - before < (200 - 50) * MIB
 
 
 def test_too_large_a_tensor_raises_as_before():
@@ -56,12 +116,39 @@ def test_too_large_a_tensor_raises_as_before():
         paddle.empty([1 << 50])
 
 
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_under_a_limit_what_was_freed_can_be_had_again(limit):
+    def run():
+        _native.use_host_arena()
+        used = status("VmSize" if limit == "RLIMIT_AS" else "VmData")
+        resource.setrlimit(getattr(resource, limit), (used + 200 * MIB,) * 2)
+        tensors = []
+        with pytest.raises(MemoryError):
+            tensors.extend(filled(3) for _ in range(1000))  # glibc may have room, too
+        assert 3 * len(tensors) > 190
+        tensors.clear()
+        filled(190)
+        filled(190)
+        np.ones(190 * MIB, "uint8")
+        return 0
+
+    assert exit_code_in_child(run) == 0
+
+
 def test_a_forked_process_has_its_own_copy():
     x = paddle.ones([MIB])
-    if (child := os.fork()) == 0:
-        os._exit(int(x.scale_(2).clone().numpy().min()))
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+    assert exit_code_in_child(lambda: x.scale_(2).clone().numpy().min()) == 2
     assert (x.numpy() == 1).all()
+
+
+def test_a_forked_process_neither_inherits_spare_pages_nor_gathers_its_own():
+    def mebibytes_less(than):
+        filled(60)
+        return max(0, (than - status("RssAnon")) // MIB)
+
+    filled(60)
+    before = status("RssAnon")
+    assert exit_code_in_child(lambda: mebibytes_less(than=before)) > 50
 
 
 GROWTH = """
