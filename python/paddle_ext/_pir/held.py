@@ -89,8 +89,9 @@ def _guard_executor() -> None:
     @functools.wraps(stock)
     def run(self: Any, program: Program, feed: Any, fetch_list: Any, *args: Any, **kw: Any) -> Any:
         target = paddle.pir.core.default_main_program() if program is None else program
-        settle(target)
-        fetch_list = _current_in(target, self._check_fetch_list(fetch_list))
+        if hasattr(target, _ERASED):
+            settle(target)
+            fetch_list = _current_in(target, self._check_fetch_list(fetch_list))
         return stock(self, program, feed, fetch_list, *args, **kw)
 
     paddle.base.executor.Executor._run_pir_impl = run

@@ -19,9 +19,10 @@ from .job import Job
 from .mesh import Mesh, Sharding
 
 _NAMING_OPS = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
+_PARAMETERS = "_paddle_ext_parameters"
 
 # How `initialize` cut each tensor, by scope and name. Pieces of two cuts may have the same shape.
-_cuts: dict[tuple[int, str], tuple[Mesh | None, Sharding]] = {}
+_cuts: dict[int, dict[str, tuple[Mesh | None, Sharding]]] = {}
 
 
 class Stored:
@@ -46,8 +47,7 @@ class Stored:
                 dense = _variable(tensor.name).get_tensor()
                 dense._clear()  # or the piece would keep the memory of the whole
                 dense.set(piece, executor.place)
-        scope = paddle.static.global_scope().raw_address()
-        _cuts.update(((scope, name), cut) for name, cut in self._cuts.items())
+        _cuts.setdefault(paddle.static.global_scope().raw_address(), {}).update(self._cuts)
         if any(map(any, self._state.values())):
             _guard_executor()
 
@@ -66,9 +66,9 @@ class Stored:
         return [xxhash.xxh3_64_hexdigest(_host.view(t.name).reshape(-1).data) for t in self._state]
 
     def require_pieces(self) -> None:
-        scope = paddle.static.global_scope().raw_address()
+        cuts = _cuts.get(paddle.static.global_scope().raw_address(), {})
         for name, shape in self._shapes.items():
-            if _cuts.get((scope, name)) != self._cuts[name] or not _has_shape(name, shape):
+            if cuts.get(name) != self._cuts[name] or not _has_shape(name, shape):
                 raise RuntimeError(
                     f"the scope does not hold this plan's piece of '{name}'. Call plan.initialize "
                     "in place of running the startup program, and set weights with "
@@ -122,21 +122,32 @@ def _guard_executor() -> None:
 
 
 def _require_whole(program: _pir.Program, scope: Any) -> None:
-    address, created = scope.raw_address(), _created_by(program)
-    for op in program.global_block().ops:
-        if op.name() != "builtin.parameter":
+    cuts, parameters = _cuts.get(scope.raw_address(), {}), _parameters_read_by(program)
+    for name in sorted(cuts.keys() & parameters.keys()):
+        if cuts[name][0] is None or (variable := scope.find_var(name)) is None:
             continue
-        name = op.str_attr("parameter_name")
-        mesh, _ = _cuts.get((address, name), (None, ()))
-        if mesh is None or name in created or (variable := scope.find_var(name)) is None:
-            continue
-        held, wanted = list(variable.get_tensor().shape()), list(op.result(0).shape)
+        held, wanted = list(variable.get_tensor().shape()), parameters[name]
         if held != wanted:
             raise RuntimeError(
                 f"this program needs all of '{name}', {wanted}, but since plan.initialize the "
                 f"scope holds only this rank's piece, {held}. Use plan.run, with a second plan "
                 "for other results, or run the startup program to start afresh"
             )
+
+
+def _parameters_read_by(program: _pir.Program) -> dict[str, list[int]]:
+    """Their shapes. Kept with the program, as reading its ops may take longer than running them."""
+    size, shapes = getattr(program, _PARAMETERS, (None, {}))
+    if size != program.num_ops():
+        created = _created_by(program)
+        shapes = {
+            name: list(op.result(0).shape)
+            for op in program.global_block().ops
+            if op.name() == "builtin.parameter"
+            and (name := op.str_attr("parameter_name")) not in created
+        }
+        setattr(program, _PARAMETERS, (program.num_ops(), shapes))
+    return shapes
 
 
 def _variable(name: str) -> Any:
