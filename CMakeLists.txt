@@ -44,7 +44,11 @@ if(PADDLE_MAJOR EQUAL 2)
   target_sources(_native PRIVATE runtime/paddle2/no_pir.cc)
 else()
   target_sources(paddle_ext_runtime PRIVATE
-    runtime/gloo_network.cc runtime/host_allocator.cc runtime/pir_op.cc)
+    runtime/gloo_network.cc
+    runtime/host_allocator.cc
+    runtime/in_order.cc
+    runtime/pir_op.cc
+    runtime/redirect.cc)
   target_sources(_native PRIVATE runtime/python/pir.cc)
 endif()
 

@@ -8,6 +8,7 @@
 #include "paddle/fluid/pir/dialect/operator/ir/op_dialect.h"
 #include "paddle/fluid/pir/dialect/operator/utils/utils.h"
 #include "paddle/pir/include/core/builtin_op.h"
+#include "runtime/in_order.h"
 #include "runtime/paddle_symbols.h"
 #include "runtime/pir_attributes.h"
 #include "runtime/pir_build.h"
@@ -205,7 +206,9 @@ void Verify(const OpDef& op, const pir::Operation& operation) {
 
 void KeepInOrder(pir::Operation* operation) {
   operation->set_attribute(kOrderAttribute, Attr<int>::Make(kNoRing));
-  // The executor rebuilds `if` and `while` without their attributes, so nothing less orders those.
+  // That does not order an enclosing `if` or `while`. Failing the mark, only Paddle's flag does.
+  operation->set_attribute(kOutsideInOrderAttribute, Attr<bool>::Make(true));
+  if (HonourInOrderMarks()) return;
   const pir::Operation* parent = operation->GetParent() ? operation->GetParentOp() : nullptr;
   if (parent != nullptr && parent->name() != "builtin.module") {
     paddle_flags::FLAGS_new_executor_sequential_run = true;

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import itertools
 import re
+import subprocess
+import sys
 
 import paddle
 import pytest
@@ -23,7 +25,7 @@ from support.transformers import (
 import paddle_ext
 from paddle_ext import _pir
 from paddle_ext.passes import recompute_layers
-from paddle_ext.passes.recompute import detect, memory, plan, schedule
+from paddle_ext.passes.recompute import detect, memory, plan
 from paddle_ext.passes.recompute.graph import Graph
 
 SHAPE = (4, 64, WIDTH)
@@ -80,6 +82,36 @@ def test_the_forward_pass_leaves_as_much_less_as_predicted(policy):
     assert remaining < (0.2 if policy == "layer" else 0.4) * original
 
 
+@pytest.mark.usefixtures("pir_mode")
+@pytest.mark.parametrize("budget", [None, 1e12], ids=["every layer", "no layer"])
+def test_every_run_peaks_as_predicted_with_a_dynamic_length(budget):
+    x = batch(2, 256)
+    training = Training.of(lambda x: Stack(3)(x))
+    report = recompute_layers(training.main, budget=budget, feed_shapes={"x": x.shape})
+    training.start()
+    for _ in range(3):
+        peak = peak_bytes(lambda: training.step(x), runs=1)
+        assert peak == pytest.approx(report.peak_bytes, rel=0.05)
+
+
+DEEP = """
+import resource, sys, paddle, paddle_ext
+model = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(64, 4, 256), 24)
+if sys.argv[1] != "eager":
+    model = paddle_ext.to_static(model, recompute=sys.argv[1] == "recomputed")
+model(paddle.randn([4, 128, 64])).square().mean().backward()
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+@pytest.mark.slow
+def test_a_deep_models_first_step_peaks_lower_than_without_recompute():
+    def peak(mode):
+        return int(subprocess.check_output([sys.executable, "-c", DEEP, mode], timeout=300))
+
+    assert peak("recomputed") < min(peak("eager"), peak("traced"))
+
+
 @pytest.mark.slow  # and it needs a machine that is not overloaded
 @pytest.mark.usefixtures("pir_mode")
 @pytest.mark.parametrize(("policy", "share"), [("layer", 0.25), ("selective", 0.3)])
@@ -109,8 +141,7 @@ def test_the_peak_is_that_of_recompute_by_hand_and_as_predicted():
 
 @pytest.mark.usefixtures("pir_mode")
 @pytest.mark.parametrize("form", ["routed", slow("pre"), slow("post"), slow("parallel, one norm")])
-def test_releases_spare_every_value_that_is_fetched(form, monkeypatch):
-    monkeypatch.setattr(schedule, "_LARGE_BYTES", 1)
+def test_freeing_at_once_spares_every_value_that_is_fetched(form):
     training = Training.of(
         lambda x: Stack(2, form=form, dropout=0.2 * ("parallel" not in form))(x), (-1, 5, WIDTH)
     )
@@ -122,15 +153,13 @@ def test_releases_spare_every_value_that_is_fetched(form, monkeypatch):
 
     expected = results()
     recompute_layers(training.main)
-    assert training.count("ext_release") > 20
+    assert training.count("ext_copy_after") >= 2
     assert results() == expected
 
 
 @pytest.mark.usefixtures("pir_mode")
-def test_releases_pass_paddles_check_for_nan_and_inf(monkeypatch, request):
-    monkeypatch.setattr(schedule, "_LARGE_BYTES", 1)
+def test_a_recomputed_program_passes_paddles_check_for_nan_and_inf(request):
     training = Training.of(lambda x: Stack(1)(x), (2, 5, WIDTH))
-    # A release of what is fetched does not run in place.
     ops = [op for op in training.main.global_block().ops if op.name() == "pd_op.gelu_grad"]
     training.fetches += [op.result(0) for op in ops]
     expected = training.start().step(batch())
@@ -141,8 +170,7 @@ def test_releases_pass_paddles_check_for_nan_and_inf(monkeypatch, request):
     assert training.step(batch()) == expected
 
 
-def test_releases_keep_the_gradients_of_a_traced_model(monkeypatch):
-    monkeypatch.setattr(schedule, "_LARGE_BYTES", 1)
+def test_freeing_at_once_keeps_the_gradients_of_a_traced_model():
     results = []
     for recompute in (False, True):
         paddle.seed(0)

@@ -8,6 +8,7 @@
 #include "runtime/abi_check.h"
 #include "runtime/guard.h"
 #include "runtime/host_allocator.h"
+#include "runtime/in_order.h"
 #include "runtime/library.h"
 #include "runtime/meta.h"
 #include "runtime/paddle_symbols.h"
@@ -94,6 +95,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("load_library", LoadOps);
 #ifndef PADDLE_EXT_PADDLE2
   module.def("use_host_arena", UseHostArena);
+  module.def("honour_in_order_marks", HonourInOrderMarks);
+  module.attr("IN_ORDER") = kInOrderAttribute;
 #endif
 }
 

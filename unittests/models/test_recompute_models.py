@@ -6,7 +6,6 @@ from support.paddlenlp_models import token_ids
 from support.transformers import one_thread
 
 import paddle_ext
-from paddle_ext.passes.recompute import schedule
 
 
 @one_thread()
@@ -38,8 +37,7 @@ def test_every_layer_is_recomputed(family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recompute", [True, "selective"])
-def test_with_fused_norms_and_releases(family, recompute, monkeypatch):
-    monkeypatch.setattr(schedule, "_LARGE_BYTES", 1)
+def test_with_fused_norms(family, recompute):
     check(family, recompute)
 
 

@@ -234,22 +234,31 @@ def inside_while(condition, x):
     return paddle.static.nn.while_loop(lambda go, _: go, body, [paddle.assign(condition), x])[1]
 
 
+@pytest.mark.parametrize("inside", [(True, False), (False, True), (True, True)])
 @pytest.mark.parametrize(
-    ("mode", "enclosed"), [("pir", inside_if), ("pir", inside_while), ("old_ir", inside_while)]
+    ("mode", "enclosed"),
+    [
+        ("pir", inside_if),
+        ("pir", inside_while),
+        ("old_ir", inside_while),
+        ("translated", inside_while),
+    ],
 )
-def test_control_flow_keeps_program_order(mode, enclosed, request):
-    flag = "FLAGS_new_executor_sequential_run"
-    request.addfinalizer(lambda: paddle.set_flags({flag: False}))
+def test_control_flow_keeps_program_order(mode, enclosed, inside):
     session, value = Session(mode), np.ones((500, 500), "f")
     with session.build():
         x, condition = session.input("x", value), session.input("p", np.ones(1, bool))
         pair = [paddle.scale(x, 1.0), paddle.scale(x, 100.0)]
         for _ in range(50):
             pair[RANK % 2] = paddle.nn.functional.relu(pair[RANK % 2])
-        results = [enclosed(condition, pair[0]), collectives.all_reduced(pair[1])]
+        results = [
+            enclosed(condition, each) if is_inside else collectives.all_reduced(each)
+            for each, is_inside in zip(pair, inside, strict=True)
+        ]
     for _ in range(3):
         fetched = session.fetch(results, {"x": value, "p": np.ones(1, bool)})
         assert [result[0, 0] for result in fetched] == [SIZE, 100 * SIZE]
+    assert not any(paddle.get_flags("FLAGS_new_executor_sequential_run").values())
 
 
 def test_a_program_made_for_one_rank_is_refused():

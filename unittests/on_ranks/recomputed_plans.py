@@ -7,7 +7,6 @@ from support.ranks import SIZE
 
 import paddle_ext
 from paddle_ext import passes, sharding
-from paddle_ext.passes.recompute import schedule
 
 
 def fully_sharded(model):
@@ -29,12 +28,11 @@ def train(mark, recompute):
         losses = [plan.run(runner, gpt_batch(step))[0].tobytes() for step in range(3)]
         weights = [weight.tobytes() for weight in plan.state_dict().values()]
         ops = plan.program.global_block().ops
-        assert any(op.name() == "pd_op.ext_release" for op in ops) == recompute
-        calls = [op.name() for op in ops if op.has_attr("ring_id") and "ring_id:-1" not in str(op)]
+        assert any(op.name() == "pd_op.ext_copy_after" for op in ops) == recompute
+        calls = [op.name() for op in ops if op.has_attr("ring_id")]
         return losses, weights, calls
 
 
 @pytest.mark.parametrize("mark", [None, fully_sharded])
-def test_the_same_bits_from_the_same_collectives(mark, monkeypatch):
-    monkeypatch.setattr(schedule, "_LARGE_BYTES", 1)
+def test_the_same_bits_from_the_same_collectives(mark):
     assert train(mark, recompute=True) == train(mark, recompute=False)

@@ -15,6 +15,7 @@ from paddle.base import core, unique_name
 from paddle.base.framework import OpProtoHolder
 from paddle.base.proto import framework_pb2
 
+from . import old_ir_order
 from .schema import Attribute, Schema, Slot
 
 # Each attribute type's name in the old IR, and the setter that stores a value as exactly that.
@@ -106,8 +107,7 @@ def _infer_shape(op: Any, block: Any) -> None:
     if schema.native.collective:
         block.var(_ORDER.encode()).set_dtype(core.VarDesc.VarType.BOOL)
         op.set_output("Order", [_ORDER])
-        if block.parent >= 0:  # an enclosing `if` or `while` does not claim it
-            paddle.set_flags({"FLAGS_new_executor_sequential_run": True})
+        old_ir_order.claim_outside(block, _ORDER)
     for attribute in schema.attributes:
         if op.has_attr(attribute.name):
             continue

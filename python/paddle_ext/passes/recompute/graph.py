@@ -26,7 +26,6 @@ class Tensor:
     shape: tuple[int, ...] = ()  # -1 where unknown
     itemsize: int = 0  # 0 unless it is a dense tensor
     floating: bool = False
-    releasable: bool = False  # the executor would let a `release` op free it
     producer: Node | None = None
     readers: list[Node] = field(default_factory=list)  # of its elements, in program order
     given: bool = False  # a feed, a parameter or other state: it outlives the step
@@ -50,7 +49,7 @@ class Tensor:
         return -1 if self.producer is None else self.producer.position
 
     def twin(self) -> Tensor:
-        return Tensor(None, self.shape, self.itemsize, self.floating, self.releasable)
+        return Tensor(None, self.shape, self.itemsize, self.floating)
 
 
 @dataclass(eq=False, slots=True)
@@ -138,7 +137,6 @@ class Graph:
             tensor.itemsize = core.size_of_dtype(value.dtype)
             tensor.floating = "FLOAT" in value.dtype.name
             tensor.given |= value.persistable
-            tensor.releasable = _is_releasable(tensor.shape, value.dtype.name)
         return tensor
 
     def _note_aliases(self, node: Node) -> None:
@@ -148,9 +146,3 @@ class Graph:
             targets = self.opened(node.op.operand_source(operand))
             if len(targets) == 1 and (alias := self.find(node.op.result(result))):
                 alias.alias_of = targets[0].memory
-
-
-def _is_releasable(shape: tuple[int, ...], dtype: str) -> bool:
-    """Paddle runs an op in place only if no size is dynamic, or just the first of several."""
-    fixed = -1 not in shape[1:] and shape != (-1,)
-    return fixed and dtype in ("FLOAT16", "BFLOAT16", "FLOAT32", "FLOAT64", "UINT8")

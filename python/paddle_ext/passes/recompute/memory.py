@@ -31,18 +31,13 @@ class Timeline:
 def simulate(graph: Graph, plans: Sequence[Plan]) -> Timeline:
     """Runs the ops in program order, and frees each tensor after its last reader."""
     timeline = Timeline([0] * len(graph.nodes), [0] * len(graph.nodes))
-    frees_late = schedule.frees_late()
-    live = leaving = 0
+    live = 0
     for event in schedule.events_of(graph, plans):
         timeline.held[event.position] = live
         live += sum(tensor.nbytes for tensor in event.new)
         reuse = event.reused.nbytes if event.reused else 0
-        highest = live - reuse + leaving
-        timeline.highest[event.position] = max(timeline.highest[event.position], highest)
-        freed = sum(tensor.nbytes for tensor in event.freed)
-        live -= freed
-        if frees_late:
-            leaving = freed - reuse - sum(tensor.nbytes for tensor in event.released)
+        timeline.highest[event.position] = max(timeline.highest[event.position], live - reuse)
+        live -= sum(tensor.nbytes for tensor in event.freed)
     return timeline
 
 

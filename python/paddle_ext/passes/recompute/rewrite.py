@@ -11,7 +11,7 @@ import paddle
 from paddle_ext import _ext_ops, _pir
 
 from .. import _host_memory
-from . import replay, schedule
+from . import replay
 from .graph import Graph, Node, Tensor
 from .plan import Plan, Step
 
@@ -20,10 +20,13 @@ ADDED_KINDS = frozenset({"ext_copy_after", "ext_pack_mask"})
 
 def apply(graph: Graph, plans: Iterable[Plan]) -> None:
     plans = list(plans)
+    _host_memory.keep_compact()
+    # Apart, since `to_static` makes a program of each.
+    for part in (graph.forward, graph.backward):
+        _host_memory.run_in_order(node.op for node in reversed(part))
     steps = sorted((step for plan in plans for step in plan.steps), key=lambda step: step.before)
     if not steps:
         return
-    _host_memory.keep_compact()
     with _pir.inserting_before(graph.nodes[steps[0].before].op):
         for position, group in itertools.groupby(steps, key=lambda step: step.before):
             paddle.pir.set_insertion_point(graph.nodes[position].op)
@@ -33,36 +36,6 @@ def apply(graph: Graph, plans: Iterable[Plan]) -> None:
         for plan in plans:
             for reader, swaps in plan.swaps.items():
                 _redirect(reader, _mapping(swaps.items()))
-        _add_releases(schedule.events_of(graph, plans))
-
-
-def _add_releases(events: Iterable[schedule.Event]) -> None:
-    """Frees dead tensors before the next large one is allocated, and not some ops later."""
-    pending = False
-    for event in events:
-        if (
-            pending
-            and not event.kind.startswith("builtin.")
-            and any(map(schedule.is_large, event.new))
-        ):
-            _keep_in_order(_op_of(event))
-            pending = False
-        for tensor in event.released:
-            paddle.pir.set_insertion_point_after(_op_of(event))
-            _keep_in_order(_ext_ops.release(tensor.value).get_defining_op())
-            pending = True
-
-
-def _op_of(event: schedule.Event) -> _pir.Operation:
-    if isinstance(event.source, Node):
-        return event.source.op
-    return cast(_pir.Value, event.source.results[0].value).get_defining_op()
-
-
-def _keep_in_order(op: _pir.Operation) -> None:
-    """The executor keeps program order among ops with this attribute, whose value names no ring."""
-    if not op.has_attr("ring_id"):
-        op.set_int_attr("ring_id", -1)
 
 
 def _build(step: Step) -> list[_pir.Value]:

@@ -1,0 +1,33 @@
+"""Keeps one of `to_static`'s own steps from growing with the ops that recompute adds.
+
+After the backward pass is built, Paddle appends an op for each parameter and each gradient. To find
+the block's end, it lists all the ops every time: three seconds for 48 layers.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.jit.dy2static import pir_partial_program as stock
+
+from paddle_ext import _pir
+
+
+@functools.cache
+def count_ops_without_listing() -> None:
+    stock.ValuePreservePass.attach_preserved_name = staticmethod(_name)
+
+
+def _name(
+    value: _pir.Value, program: _pir.Program, names: Any, new_name: Callable[[], str]
+) -> str | None:
+    if stock.is_fake_value(value):
+        return None
+    if value not in names:
+        names[value], end = new_name(), len(program.global_block())
+        paddle.base.libpaddle.pir.append_shadow_output(program, value, names[value], end)
+    name: str = names[value]
+    return name
