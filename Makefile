@@ -55,6 +55,7 @@ bench: build $(VENV)/.has-finetune
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/sharded_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/passes.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/recompute.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/depth.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/partition.py
 	"$(BIN)/python" benchmarks/package_build.py
 	"$(BIN)/python" benchmarks/headline.py

@@ -1,5 +1,6 @@
 """How the executor runs a program that recompute has marked, and one that it has not."""
 
+import gc
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ def mebibytes(field):
 def freeing_threads_of(program, feed, scope):
     """How many the executor starts for it. With this flag, it starts no other threads."""
     flag = "FLAGS_enable_pir_in_executor_trace_run"
+    gc.collect()  # or large tensors might be freed meanwhile, and start the arena's thread
     executor, before = paddle.static.Executor(), set(THREADS.iterdir())
     paddle.set_flags({flag: True})
     try:
@@ -48,7 +50,7 @@ def test_a_long_program_is_analysed_in_little_memory():
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, expected = mebibytes("VmRSS"), np.ones(1)
     (found,) = paddle.static.Executor().run(program, {"x": expected}, [y])
-    assert mebibytes("VmHWM") - before < 60  # 250 without the mark
+    assert mebibytes("VmHWM") - before < 60  # 280 without the mark
     for _ in range(2500):
         expected = np.sin(expected)
     np.testing.assert_allclose(found, expected)

@@ -261,6 +261,16 @@ def test_control_flow_keeps_program_order(mode, enclosed, inside):
     assert not any(paddle.get_flags("FLAGS_new_executor_sequential_run").values())
 
 
+def test_an_old_ir_loops_gradient_keeps_its_place_too():
+    session = Session("old_ir")
+    with session.build():
+        x = session.input("x", np.ones(3, "f"), stop_gradient=False)
+        y = inside_while(session.input("p", np.ones(1, bool)), paddle.scale(x, 1.0))
+        paddle.static.gradients([collectives.all_reduced(y).mean()], [x])
+    ordered = [op.type for op in session.main.global_block().ops if "Order" in op.output_names]
+    assert (len(ordered), ordered[0], ordered[-1]) == (4, "while", "while_grad")
+
+
 def test_a_program_made_for_one_rank_is_refused():
     session, value = Session("pir"), np.ones(1, "f")
     alone = mock.patch.multiple(paddle.distributed, get_world_size=lambda: 1, get_rank=lambda: 0)
