@@ -11,20 +11,20 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static import pir_partial_program as stock
 
 from paddle_ext import _pir
 
 
 @functools.cache
 def count_ops_without_listing() -> None:
-    stock.ValuePreservePass.attach_preserved_name = staticmethod(_name)
+    owner = paddle.jit.dy2static.pir_partial_program.ValuePreservePass
+    owner.attach_preserved_name = staticmethod(_name)
 
 
 def _name(
     value: _pir.Value, program: _pir.Program, names: Any, new_name: Callable[[], str]
 ) -> str | None:
-    if stock.is_fake_value(value):
+    if paddle.pir.is_fake_value(value):
         return None
     if value not in names:
         names[value], end = new_name(), len(program.global_block())

@@ -11,7 +11,7 @@ import paddle
 from paddle_ext import _ext_ops, _pir
 
 from .. import _host_memory
-from . import replay
+from . import naming, replay
 from .graph import Graph, Node, Tensor
 from .plan import Plan, Step
 
@@ -27,6 +27,8 @@ def apply(graph: Graph, plans: Iterable[Plan]) -> None:
     steps = sorted((step for plan in plans for step in plan.steps), key=lambda step: step.before)
     if not steps:
         return
+    if graph.seeds:  # only a trace has those
+        naming.count_ops_without_listing()
     with _pir.inserting_before(graph.nodes[steps[0].before].op):
         for position, group in itertools.groupby(steps, key=lambda step: step.before):
             paddle.pir.set_insertion_point(graph.nodes[position].op)

@@ -11,7 +11,7 @@ import paddle
 
 from paddle_ext import _pir
 
-from . import boundaries, naming
+from . import boundaries
 from .graph import Graph
 from .report import RecomputeReport
 from .run import Settings, run
@@ -64,7 +64,6 @@ def recompute_traced(
     report = run(graph, spans, settings, advice)
     if not any(layer.recomputed for layer in report.layers):
         return report, forward_end
-    naming.count_ops_without_listing()
     last = graph.forward[-1].op.id()
     ops = program.global_block().ops
     forward_end = 1 + [op.id() for op in ops].index(last)
