@@ -10,6 +10,7 @@ import paddle
 from paddle.jit.dy2static import program_translator as stock
 
 from paddle_ext import _pir
+from paddle_ext._pir.isolate import copy_detached
 
 from .recompute import traced as recomputing
 from .tracing import dispatch, program, trees
@@ -160,4 +161,5 @@ class _ExportCache(stock.ProgramCache):  # type: ignore[misc]
         traced, runner = super()._build_once(cache_key)
         fuses = cache_key.kwargs[_OPTIONS].fuse_norms
         self._reports.append(Reports(program.fuse_norms(traced, runner) if fuses else None))
+        copy_detached(traced.main_program)
         return traced, runner

@@ -17,6 +17,7 @@ from paddle.jit.dy2static import program_translator as stock
 from paddle.jit.dy2static.function_spec import FunctionSpec
 
 from paddle_ext import _pir
+from paddle_ext._pir.isolate import copy_detached
 
 from .. import _host_memory, norms
 from ..recompute import traced as recomputing
@@ -57,6 +58,7 @@ class Program:
         """Runs the passes, and adds the backward pass if it trains."""
         if fuse:
             reports.fuse_norms = fuse_norms(self._traced, self._runner)
+        copy_detached(self.graph)
         hook = _AfterBackward(recompute, reports)
         self._runner.add_hooker(hook)
         self._runner.training = trains

@@ -6,25 +6,30 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import paddle
-from paddle.base import framework
 
 from paddle_ext import _pir
+from paddle_ext._pir import facts
+from paddle_ext._pir.writes import Writes
+
+# They write to operands without being in place by name.
+_UPDATE_STATISTICS = ("batch_norm", "spectral_norm")
 
 
-def is_written(value: _pir.Value) -> bool:
-    """Whether an op may overwrite it, or a view of it, or a list that holds it."""
-    for op in value.all_used_ops():
-        if op.name().endswith(("_", "batch_norm", "spectral_norm")):
-            return True
-        passes_on = op.name() == "builtin.combine" or op.name() in framework.stride_ops
-        if passes_on and any(map(is_written, _pir.outputs(op))):
-            return True
-    return False
+def are_written(program: _pir.Program, values: Iterable[_pir.Value]) -> list[bool]:
+    writes = Writes(list(_pir.walk(program.global_block())))
+    return [
+        writes.after(value, [value.get_defining_op()]) is not None
+        or any(_pir.kind(op) in _UPDATE_STATISTICS for op in value.all_used_ops())
+        for value in values
+    ]
 
 
-def communicates(program: _pir.Program) -> bool:
-    """Such a run cannot be repeated, as other ranks would not join it."""
-    return any(op.has_attr("ring_id") for op in _pir.walk(program.global_block()))
+def is_possible(program: _pir.Program) -> bool:
+    """Other ranks would not join a second collective, and an untagged kernel may do anything."""
+    return not any(
+        facts.communicates(op) or ((ours := facts.schema(op)) is not None and not ours.tag)
+        for op in _pir.walk(program.global_block())
+    )
 
 
 def prepare(tensors: Iterable[Any]) -> Callable[[], list[Any]]:

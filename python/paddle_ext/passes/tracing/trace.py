@@ -47,10 +47,10 @@ class Trace:
         trains = paddle.is_grad_enabled() and any(
             not tensor.stop_gradient for tensor in (*filter(is_tensor, call.leaves), *captured)
         )
-        self._refuse_what_differs(trains, guessed=sizes != call.opened(call.sizes, ints=False))
         values = (*self.program.inputs, *self.program.captured_values)
+        self._is_written = rollback.are_written(self.program.graph, values)
+        self._refuse_what_differs(trains, guessed=sizes != call.opened(call.sizes, ints=False))
         self._names = [value.name for value in values]
-        self._is_written = list(map(rollback.is_written, values))
         fed = zip(self._names, (call.leaves[index] for index in self._fed), strict=False)
         shapes = {name: leaf.shape for name, leaf in fed if is_tensor(leaf)}
         recompute = _for_sizes(options.recompute, call, sizes, shapes)
@@ -161,16 +161,16 @@ class Trace:
         """What Paddle traces without complaint, but then runs unlike eager mode."""
         if any(isinstance(layer, paddle.DataParallel) for layer in self._watch.layers.values()):
             raise UntraceableError("DataParallel averages gradients only in eager mode")
-        if self._assumes and rollback.communicates(self.program.graph):
-            raise UntraceableError("it both communicates and branches on a size")
+        if self._assumes and not rollback.is_possible(self.program.graph):
+            raise UntraceableError("it branches on a size, and has an op that cannot run twice")
         names = [tensor.name for tensor in self.program.captured]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise UntraceableError(f"two of its tensors have the name '{twice}'")
         if not trains:
             return
-        for value in self.program.inputs:
-            if not value.stop_gradient and any(_writes(op, value) for op in value.all_used_ops()):
+        for value in itertools.compress(self.program.inputs, self._is_written):
+            if not value.stop_gradient:
                 raise UntraceableError("it overwrites an argument that needs a gradient")
         weights = {_pir.key(x) for x in self.program.captured_values if not x.stop_gradient}
         for op in self.program.graph.global_block().ops:
@@ -228,7 +228,3 @@ def _is_same(first: Any, second: Any) -> bool:
     if trees.flatten(first, ones) != trees.flatten(second, others):
         return False
     return all(a is b for a, b in zip(ones, others, strict=True))
-
-
-def _writes(op: _pir.Operation, value: _pir.Value) -> bool:
-    return bool(op.name().endswith("_") and op.operand_source(0).is_same(value))

@@ -26,7 +26,7 @@ def is_possible(trace: Trace) -> bool:
     """A decomposed dropout draws other masks than eager mode's."""
     graph = trace.program.graph
     drops = any(_pir.kind(op) == "dropout" for op in _pir.walk(graph.global_block()))
-    return not rollback.communicates(graph) and not (drops and trace.program.is_decomposed)
+    return rollback.is_possible(graph) and not (drops and trace.program.is_decomposed)
 
 
 def run(trace: Trace, function: Any, call: Call, captured: list[Any]) -> tuple[Any, Any]:
