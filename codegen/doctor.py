@@ -7,6 +7,7 @@ import importlib.util
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -65,7 +66,21 @@ def report() -> bool:
         if finding.fix:
             print(_paragraph(f"{'':<8} {'  fix:':<14} ", finding.fix), flush=True)
         healthy &= finding.level != "error"
+    print("\nWhat paddle_ext changes in Paddle:")
+    for when, targets in _patches().items():
+        print(_paragraph("  ", f"{when}: {', '.join(targets)}"))
     return healthy
+
+
+def _patches() -> dict[str, dict[str, None]]:
+    """Read by its path, because importing paddle_ext may compile."""
+    package = importlib.util.find_spec("paddle_ext")
+    assert package is not None
+    assert package.origin is not None
+    by_time: dict[str, dict[str, None]] = {}
+    for patch in runpy.run_path(str(Path(package.origin).with_name("_patches.py")))["PATCHES"]:
+        by_time.setdefault(patch.when, {}).update(dict.fromkeys(patch.targets.split()))
+    return by_time
 
 
 def _paragraph(head: str, text: str) -> str:

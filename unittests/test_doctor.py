@@ -19,7 +19,9 @@ def examine(capsys):
 
     def run():
         status = main(["doctor"])
-        report = re.sub(r"\n +fix: +", " FIX ", capsys.readouterr().out)
+        findings, changes = capsys.readouterr().out.split("\n\n")
+        assert re.search(r"At import: OpDesc\.infer_shape, .*\n.*Layer\.__setattr__", changes)
+        report = re.sub(r"\n +fix: +", " FIX ", findings)
         rows = {line[9:23].strip(): (line[:8].strip(), line[24:]) for line in report.splitlines()}
         assert len(rows) == 7 + (rows["Registered ops"][0] == "ok")
         assert status == any(level == "error" for level, _ in rows.values())

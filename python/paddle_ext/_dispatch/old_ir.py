@@ -15,6 +15,8 @@ from paddle.base import core, unique_name
 from paddle.base.framework import OpProtoHolder
 from paddle.base.proto import framework_pb2
 
+from paddle_ext import _patches
+
 from . import old_ir_order
 from .schema import Attribute, Schema, Slot
 
@@ -181,5 +183,5 @@ def _get_grad_op_desc(
     return [grad_op], grad_to_var | {name + suffix: name for names in outputs for name in names}
 
 
-core.OpDesc.infer_shape = _infer_shape
-core.get_grad_op_desc = _get_grad_op_desc
+_patches.replace(core.OpDesc, "infer_shape", _infer_shape)
+_patches.replace(core, "get_grad_op_desc", _get_grad_op_desc)

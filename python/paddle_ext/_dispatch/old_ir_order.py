@@ -10,6 +10,8 @@ from typing import Any
 
 from paddle.base import core, framework
 
+from paddle_ext import _patches
+
 _SLOT = "Order"
 
 
@@ -43,4 +45,5 @@ def _move_claims_to_their_slot(name: str) -> None:
                 each.set_output(_SLOT, [name])
         return grad_ops, grad_to_var
 
-    core.OpDesc.set_block_attr, core.get_grad_op_desc = set_block_attr, get_grad_op_desc
+    _patches.replace(core.OpDesc, "set_block_attr", set_block_attr)
+    _patches.replace(core, "get_grad_op_desc", get_grad_op_desc)

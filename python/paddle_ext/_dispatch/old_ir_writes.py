@@ -7,6 +7,8 @@ from typing import Any
 
 from paddle.base import core
 
+from paddle_ext import _patches
+
 from . import old_ir
 from .in_place import overwritten_error
 from .schema import Schema
@@ -30,7 +32,7 @@ def guard_backward() -> None:
                 raise overwritten_error(op.type(), writers[name])
         return result
 
-    core.get_grad_op_desc = get_grad_op_desc
+    _patches.replace(core, "get_grad_op_desc", get_grad_op_desc)
 
 
 def require_no_write_through_views(program: Any) -> None:

@@ -12,6 +12,8 @@ import paddle
 from paddle.static.amp.amp_nn import update_loss_scaling
 from paddle.static.amp.decorator import OptimizerWithMixedPrecision
 
+from paddle_ext import _patches
+
 from .graph import as_optimizer
 
 
@@ -41,4 +43,6 @@ def patch() -> None:
                     stop_update=amp._optimizer._get_stop_update_var(),
                 )
 
-    OptimizerWithMixedPrecision._add_dynamic_loss_scaling = _add_dynamic_loss_scaling
+    _patches.replace(
+        OptimizerWithMixedPrecision, "_add_dynamic_loss_scaling", _add_dynamic_loss_scaling
+    )

@@ -13,13 +13,15 @@ import paddle
 from paddle.base.framework import OpProtoHolder
 from paddle.incubate import DistributedFusedLamb as StockLamb
 
+from paddle_ext import _patches
+
 from .graph import GraphTrainer
 from .lamb import DistributedFusedLamb
 
 
 def patch() -> None:
     if not OpProtoHolder.instance().has_op_proto("distributed_fused_lamb"):
-        StockLamb._apply_gradients_impl = _apply_gradients
+        _patches.replace(StockLamb, "_apply_gradients_impl", _apply_gradients)
 
 
 def _apply_gradients(stock: Any, params_grads: Sequence[tuple[Any, Any]]) -> list[Any]:

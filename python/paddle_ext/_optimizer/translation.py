@@ -12,12 +12,14 @@ from typing import Any
 
 import paddle
 
+from paddle_ext import _patches
+
 _UPDATE_OP = "ext_distributed_fused_lamb"
 
 
 def patch() -> None:
     for name in ("translate_to_pir", "translate_to_pir_with_param_map"):
-        setattr(paddle.pir, name, _without_gradient_parameters(getattr(paddle.pir, name)))
+        _patches.replace(paddle.pir, name, _without_gradient_parameters(getattr(paddle.pir, name)))
 
 
 def _without_gradient_parameters(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -13,7 +13,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from paddle_ext import _paddle
+from paddle_ext import _paddle, _patches
 from paddle_ext._dispatch import in_place, old_ir_writes
 
 from . import arguments, export, facts, isolate, views
@@ -40,7 +40,9 @@ def install() -> None:
     _wrap(paddle.base.executor, "_add_pir_fetch_ops", _add_fetch_ops)
     _wrap(paddle.static.pir_io, "pir_prune_with_input", _prune)
     _wrap(paddle.static.pir_io, "normalize_pir_program", _normalize)
-    paddle.static.io.normalize_pir_program = paddle.static.pir_io.normalize_pir_program
+    _patches.replace(
+        paddle.static.io, "normalize_pir_program", paddle.static.pir_io.normalize_pir_program
+    )
     if hasattr(paddle.pir.Value, "contiguous"):
         _wrap(paddle.pir.Value, "contiguous", _contiguous)
 
@@ -53,7 +55,7 @@ def _wrap(owner: Any, name: str, guard: Callable[..., Any]) -> None:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         return guard(stock, *args, **kwargs)
 
-    setattr(owner, name, guarded)
+    _patches.replace(owner, name, guarded)
 
 
 def _holds_write(program: Program) -> bool:
@@ -124,11 +126,12 @@ def _prune(stock: Any, program: Program, feed_vars: Any, target_vars: Any) -> No
         return
     module, kept = paddle.static.pir_io, export.needed_writes(program, feed_vars, target_vars)
     results = module.get_real_op_outputs
-    module.get_real_op_outputs = lambda op: target_vars if op.id() in kept else results(op)
-    try:
+
+    def claimed(op: Operation) -> Any:
+        return target_vars if op.id() in kept else results(op)
+
+    with _patches.replacing((module, "get_real_op_outputs", claimed)):
         stock(program, feed_vars, target_vars)
-    finally:
-        module.get_real_op_outputs = results
 
 
 def _append_backward_ops(
@@ -137,13 +140,11 @@ def _append_backward_ops(
     """It calls itself for the blocks of `if` and `while`."""
     if _differentiated or not any(map(_spoils_gradients, walk(block))):
         return stock(op, inputs, grads, block, *args, **kwargs)
-    call_vjp = core.call_vjp
     _differentiated.append(Writes(list(walk(block.program.global_block()))))
-    _wrap(core, "call_vjp", _call_vjp)
     try:
-        return stock(op, inputs, grads, block, *args, **kwargs)
+        with _patches.replacing((core, "call_vjp", functools.partial(_call_vjp, core.call_vjp))):
+            return stock(op, inputs, grads, block, *args, **kwargs)
     finally:
-        core.call_vjp = call_vjp
         _differentiated.clear()
 
 

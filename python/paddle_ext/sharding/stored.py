@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import xxhash
 
-from paddle_ext import _host, _pir
+from paddle_ext import _host, _patches, _pir
 from paddle_ext._host import Array
 from paddle_ext._pir.partitioned import is_of_a_rank
 
@@ -118,7 +118,7 @@ def _guard_executor() -> None:
             _require_whole(target, options.get("scope") or paddle.static.global_scope())
         return stock(self, program, *args, **options)
 
-    paddle.base.executor.Executor._run_pir_impl = run
+    _patches.replace(paddle.base.executor.Executor, "_run_pir_impl", run)
 
 
 def _require_whole(program: _pir.Program, scope: Any) -> None:

@@ -14,12 +14,11 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import paddle
 from paddle.jit import dy2static
 
-from paddle_ext import _pir
+from paddle_ext import _patches, _pir
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -83,10 +82,11 @@ class Assumptions:
 
         for function in (shape, branch):
             paddle.jit.not_to_static(function)
-        with (
-            mock.patch.multiple(dy2static, Shape=shape, IfElse=branch),
-            mock.patch.object(paddle.pir.Value, "__bool__", to_bool),
-            mock.patch.object(paddle._C_ops, "reshape", reshape),
+        with _patches.replacing(
+            (dy2static, "Shape", shape),
+            (dy2static, "IfElse", branch),
+            (paddle.pir.Value, "__bool__", to_bool),
+            (paddle._C_ops, "reshape", reshape),
         ):
             yield
 

@@ -10,13 +10,14 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import paddle
 from paddle.jit import dy2static
 from paddle.jit.dy2static import program_translator as stock
 from paddle.jit.dy2static.transformers.ifelse_transformer import IfElseTransformer
 from paddle.utils import inplace_utils
+
+from paddle_ext import _patches
 
 # Paddle's own cache of translated source must neither serve ours nor get them.
 _syntax_trees: dict[str, Any] = {}
@@ -48,9 +49,7 @@ def translating() -> Iterator[None]:
         (value, "numpy", _refusal("numpy()")),
         (value, "register_hook", _refusal("register_hook()")),
     ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, replacement in changes:
-            stack.enter_context(mock.patch.object(owner, name, replacement, create=True))
+    with _patches.replacing(*changes):
         yield
 
 

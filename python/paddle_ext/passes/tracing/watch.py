@@ -16,6 +16,8 @@ import numpy as np
 from paddle.jit.dy2static import program_translator as stock
 from paddle.nn import Layer
 
+from paddle_ext import _patches
+
 from . import state
 from .report import UntraceableError
 
@@ -92,18 +94,16 @@ class Watch:
             if type(value).__name__ != "WeakMethod":  # how Paddle 3.0 translates a `forward`
                 self.assigned[key] = value
 
-        cache = stock._FUNCTION_CACHE
-        translations = cache._converted_static_func_caches
         _current.watch = self
-        Layer.__getattribute__, Layer.__setattr__ = get, put
-        # Paddle's translations hold copies of a function's globals, which may be stale by now.
-        cache._converted_static_func_caches = _Translations(self)
         try:
-            yield
+            with _patches.replacing(
+                (Layer, "__getattribute__", get),
+                (Layer, "__setattr__", put),
+                # Paddle's translations hold copies of a function's globals, which may be stale.
+                (stock._FUNCTION_CACHE, "_converted_static_func_caches", _Translations(self)),
+            ):
+                yield
         finally:
-            cache._converted_static_func_caches = translations
-            del Layer.__getattribute__
-            Layer.__setattr__ = stock_set
             _current.watch = None
 
     def _meets(self, layer: Any) -> bool:
