@@ -75,13 +75,29 @@ PATCHES = [
     Patch(
         TRACING,
         "FunctionCache._code_to_ast_caches IfElseTransformer.visit_Call dy2static.AsDtype "
-        "inplace_utils.check_view_value Value.item Value.numpy Value.register_hook",
+        "Value.item Value.numpy Value.register_hook paddle.seed",
         "Paddle's translation would quietly change what these mean, so they raise instead.",
+    ),
+    Patch(
+        TRACING,
+        "Value.stop_gradient paddle.grad autograd.grad",
+        "Gradients must stop where they do in eager mode.",
     ),
     Patch(
         TRACING,
         "dy2static.Shape dy2static.IfElse Value.__bool__ _C_ops.reshape",
         "A size stays open in a model that branches on it.",
+    ),
+    Patch(
+        "While a converted model is traced or exported",
+        "inplace_utils.check_view_value Value.__setitem__",
+        "A write in place would be lost, or miss a view, so it raises instead.",
+    ),
+    Patch(
+        "While a converted model is traced or exported",
+        "Value.shape Value.__iter__ Value.__hash__ Value.__str__ Value.__format__ Value.__pow__ "
+        "Value.__rpow__",
+        "An open size must act as the int that it is in eager mode, or raise.",
     ),
     Patch(
         "While a program with a write of ours is differentiated or exported",
@@ -101,6 +117,11 @@ PATCHES = [
         "Paddle would run a whole program on one rank's pieces of the weights.",
     ),
     Patch(
+        "From the first trace that trains",
+        "eager.run_partial_grad",
+        "A second derivative through a trace would be wrong, so it raises.",
+    ),
+    Patch(
         "From the first recomputed trace",
         "ValuePreservePass.attach_preserved_name",
         "It lists all ops again for each parameter, which takes seconds in a deep model.",
@@ -111,7 +132,7 @@ PATCHES = [
         "Large CPU tensors come from a bounded arena, as glibc would keep many times their size.",
     ),
     Patch(
-        "From the first recomputed program on the CPU, or the first collective in PIR",
+        "From the first recomputed program on the CPU, or collective or random op in PIR",
         "PirDependencyBuilder::Build CreateInterpreterCoreGarbageCollector",
         "A program that we have marked runs in its written order, and frees each tensor at once.",
     ),

@@ -13,7 +13,7 @@ from paddle_ext import _pir
 from paddle_ext._pir.isolate import copy_detached
 
 from .recompute import traced as recomputing
-from .tracing import dispatch, program, trees
+from .tracing import dispatch, program, strict, trees
 from .tracing.call import Call, is_tensor
 from .tracing.report import Options, Reports
 
@@ -158,7 +158,8 @@ class _ExportCache(stock.ProgramCache):  # type: ignore[misc]
 
     def _build_once(self, cache_key: Any) -> tuple[Any, Any]:
         program.require_pir()
-        traced, runner = super()._build_once(cache_key)
+        with strict.keeping_values():
+            traced, runner = super()._build_once(cache_key)
         fuses = cache_key.kwargs[_OPTIONS].fuse_norms
         self._reports.append(Reports(program.fuse_norms(traced, runner) if fuses else None))
         copy_detached(traced.main_program)

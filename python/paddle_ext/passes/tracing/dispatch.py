@@ -75,6 +75,11 @@ class Dispatcher:
             assume = family.openness < _Openness.WITH_BRANCHES
             try:
                 trace = Trace(function, call, sizes, self._options, self._part, assume)
+                guessed = is_open(sizes) and sizes != call.opened(call.sizes, ints=False)
+                if guessed and not trial.is_possible(trace):
+                    family.openness = _Openness.NOTHING
+                    notes.append("with open sizes, it cannot be compared with eager mode")
+                    continue
                 result = _first_run(trace, function, call)
             except UntraceableError as error:
                 if not is_open(sizes):

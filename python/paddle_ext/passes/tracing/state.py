@@ -22,7 +22,7 @@ MISSING = object()
 _DEPTH, _LENGTH = 5, 1024
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
-_LIBRARIES = sys.stdlib_module_names | {"paddle", "paddle_ext"}
+LIBRARIES = sys.stdlib_module_names | {"paddle", "paddle_ext"}
 _WITHOUT_SETTINGS = sys.stdlib_module_names - {"argparse", "collections", "types"}
 
 
@@ -33,6 +33,7 @@ class State:
         self.tokens: list[Any] = []
         self.tensors: list[Any] = []
         self.containers: list[Any] = []
+        self.arrays: list[Any] = []
         self.by_identity: list[Any] = []  # kept, so that no other object gets their ids
         self._seen: dict[int, tuple[int, Any]] = {}
         for value in values:
@@ -53,16 +54,24 @@ class State:
             tokens.append((tuple(value.shape), value.dtype, value.stop_gradient))
         elif isinstance(value, (int, *trees.CONSTANTS)):
             tokens.append((kind, value))
+            if isinstance(value, type):
+                tokens.append(constants(value))
         elif isinstance(value, np.ndarray):
+            self.arrays.append(value)
             tokens.append((value.shape, value.dtype, hash(value.tobytes())))
         elif depth and (contents := self._contents(value)) is not None:
             self._seen[id(value)] = len(tokens), value
-            tokens.append((kind, len(contents)))
+            tokens.append((kind, len(contents), constants(kind)))
             for each in contents:
                 self.add(each, depth - 1)
         else:
-            self.by_identity.append(value)
-            tokens.append((object, id(value)))
+            self.add_identity(value)
+            if not isinstance(value, paddle.nn.Layer):
+                tokens.append(constants(kind))
+
+    def add_identity(self, value: Any) -> None:
+        self.by_identity.append(value)
+        self.tokens.append((object, id(value)))
 
     def _contents(self, value: Any) -> list[Any] | None:
         """None for what counts only by its identity."""
@@ -81,15 +90,29 @@ class State:
         if isinstance(value, slice):
             return [value.start, value.stop, value.step]
         if isinstance(value, types.FunctionType):
-            if _package(value) in _LIBRARIES:
+            if _package(value) in LIBRARIES:
                 return None
             return [value.__code__, *(value.__defaults__ or ()), *variables(value)]
         if _package(type(value)) in _WITHOUT_SETTINGS:
             return None
-        if not isinstance(attributes := getattr(value, "__dict__", None), dict) or not attributes:
-            return None
+        slots = [getattr(value, name, MISSING) for name in _slots(type(value))]
+        if not isinstance(attributes := getattr(value, "__dict__", None), dict):
+            return slots or None
         self.containers.append(attributes)
-        return [*attributes, *attributes.values()]
+        return [*attributes, *attributes.values(), *slots] or None
+
+
+def _slots(kind: type) -> list[str]:
+    own = (vars(each) for each in kind.__mro__ if "__slots__" in vars(each))
+    return [
+        n for table in own for n, x in table.items() if isinstance(x, types.MemberDescriptorType)
+    ]
+
+
+def constants(kind: type) -> list[tuple[type, str, Any]]:
+    """The numbers, strings and flags that a model's own class holds."""
+    own = (each for each in kind.__mro__ if _package(each) not in LIBRARIES)
+    return [(c, name, x) for c in own for name, x in vars(c).items() if type(x) in _PLAIN]
 
 
 def attribute(layer: Any, name: str) -> Any:
@@ -102,12 +125,14 @@ def attribute(layer: Any, name: str) -> Any:
 
 
 def variables(function: Any) -> Iterator[Any]:
-    """What it reads from its closure and its module, but for the functions defined there."""
+    """What it reads from its closure and its module. Of a function there, only which one it is."""
     yield from closure(function).values()
     for name in names(function.__code__, "LOAD_GLOBAL"):
         value = function.__globals__.get(name)
         if not isinstance(value, types.FunctionType) or value.__name__ == "<lambda>":
             yield value
+        else:
+            yield from (id(value), value.__code__)
 
 
 def closure(function: Any) -> Mapping[str, Any]:

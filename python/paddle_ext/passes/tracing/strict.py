@@ -1,12 +1,13 @@
 """Makes Paddle's translation raise where it would quietly change what a function means.
 
-It drops `.numpy()` and `register_hook`, takes `add_` for `add`, and keeps `.item()` and `float()`
-as tensors, through which gradients then flow.
+It drops `.numpy()` and `register_hook`, takes `add_` for `add` and a view for a copy, and keeps
+`.item()` and `float()` as tensors, through which gradients then flow. An open size is a tensor too.
 """
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -17,8 +18,13 @@ from paddle.jit.dy2static import program_translator as stock
 from paddle.jit.dy2static.transformers.ifelse_transformer import IfElseTransformer
 from paddle.utils import inplace_utils
 
-from paddle_ext import _patches
+from paddle_ext import _patches, _pir
+from paddle_ext._pir import facts
+from paddle_ext._pir.writes import lasts
 
+from .state import LIBRARIES
+
+_VIEWS = facts.RESHAPES | facts.SELECTIONS | {facts.DETACH}
 # Paddle's own cache of translated source must neither serve ours nor get them.
 _syntax_trees: dict[str, Any] = {}
 
@@ -44,13 +50,142 @@ def translating() -> Iterator[None]:
         (stock._FUNCTION_CACHE, "_code_to_ast_caches", _syntax_trees),
         (IfElseTransformer, "visit_Call", IfElseTransformer.generic_visit),
         (dy2static, "AsDtype", cast),
-        (inplace_utils, "check_view_value", _refusal("an in-place method such as add_()")),
+        (paddle, "seed", _refusal("paddle.seed()")),
         (value, "item", item),
         (value, "numpy", _refusal("numpy()")),
         (value, "register_hook", _refusal("register_hook()")),
     ]
-    with _patches.replacing(*changes):
+    with _patches.replacing(*changes), _gradients(), keeping_values():
         yield
+
+
+@contextlib.contextmanager
+def _gradients() -> Iterator[None]:
+    stock_stop, stock_grad = paddle.pir.Value.stop_gradient, paddle.grad
+
+    def set_stop(self: Any, stopped: bool) -> None:
+        """In a graph it also holds for earlier uses, and `to_tensor` sets it on its argument."""
+        if stopped and not self.stop_gradient:
+            if sys._getframe(1).f_code.co_name == "_to_tensor_static":
+                _refusal("to_tensor() of a tensor that needs a gradient")()
+            if _is_called_by_model() and (not self.use_empty() or lasts(self)):
+                _refusal("stop_gradient on a tensor that is in use")()
+        stock_stop.__set__(self, stopped)
+
+    def grad(*args: Any, **kwargs: Any) -> Any:
+        """A graph ignores `create_graph`."""
+        gradients = stock_grad(*args, **kwargs)
+        if inspect.signature(stock_grad).bind(*args, **kwargs).arguments.get("create_graph"):
+            return gradients
+        return [each if each is None else each.detach() for each in gradients]
+
+    for function in (set_stop, grad):
+        paddle.jit.not_to_static(function)
+    with _patches.replacing(
+        (paddle.pir.Value, "stop_gradient", property(stock_stop.__get__, set_stop)),
+        (paddle, "grad", grad),
+        (paddle.autograd, "grad", grad),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def keeping_values() -> Iterator[None]:
+    """The part that an export needs too."""
+    in_place = _refusal("an in-place method such as add_()")
+    with _patches.replacing((inplace_utils, "check_view_value", in_place)), _sizes(), _views():
+        yield
+
+
+@contextlib.contextmanager
+def _sizes() -> Iterator[None]:
+    value = paddle.pir.Value
+    stock_shape = value.shape
+    stock_power, stock_reflected = value.__pow__, value.__rpow__
+
+    def shape(self: Any) -> Any:
+        """Code that Paddle has not translated would see an open size as -1."""
+        sizes = stock_shape.__get__(self)
+        return dy2static.Shape(self) if _is_called_by_model() else sizes
+
+    def unless_a_number(name: str, use: str) -> tuple[Any, str, Any]:
+        stock_method = getattr(value, name)
+
+        def method(self: Any, *arguments: Any) -> Any:
+            if _is_called_by_model() and _is_whole_number(self):
+                _refusal(use)()
+            return stock_method(self, *arguments)
+
+        return value, name, paddle.jit.not_to_static(method)
+
+    def iterate(self: Any) -> Iterator[Any]:
+        """Python would index it for ever."""
+        if self.shape[0] < 0:
+            _refusal("a Python loop over an open size")()
+        return iter([self[index] for index in range(self.shape[0])])
+
+    def power(self: Any, exponent: Any) -> Any:
+        _require_whole_power(self, exponent)
+        return stock_power(self, exponent)
+
+    def reflected(self: Any, base: Any) -> Any:
+        _require_whole_power(base, self)
+        return stock_reflected(self, base)
+
+    for function in (shape, iterate, power, reflected):
+        paddle.jit.not_to_static(function)
+    with _patches.replacing(
+        (value, "shape", property(shape)),
+        (value, "__iter__", iterate),
+        unless_a_number("__hash__", "a number as the key of a dict or a set"),
+        unless_a_number("__str__", "a number as text"),
+        unless_a_number("__format__", "a number as text"),
+        (value, "__pow__", power),
+        (value, "__rpow__", reflected),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _views() -> Iterator[None]:
+    stock_set = paddle.pir.Value.__setitem__
+    stale: list[tuple[_pir.Value, int]] = []  # views of what was then written, and their readers
+
+    def set_item(self: Any, index: Any, new: Any) -> Any:
+        if (source := _pir.producer(self)) is not None and _pir.kind(source) in _VIEWS:
+            _refusal("an assignment to a view")()
+        views = [op.result(0) for op in self.all_used_ops() if _pir.kind(op) in _VIEWS]
+        result = stock_set(self, index, new)
+        stale.extend((view, len(view.all_used_ops())) for view in views)
+        return result
+
+    paddle.jit.not_to_static(set_item)
+    with _patches.replacing((paddle.pir.Value, "__setitem__", set_item)):
+        yield
+    # One that nothing reads may be a result.
+    if any(not 0 < len(view.all_used_ops()) <= readers for view, readers in stale):
+        _refusal("a view of a tensor that is then assigned to")()
+
+
+def _is_called_by_model() -> bool:
+    """Of the function that calls this."""
+    module = sys._getframe(2).f_globals.get("__name__", "")
+    return module.partition(".")[0] not in LIBRARIES
+
+
+def _is_whole_number(value: Any) -> bool:
+    if not isinstance(value, paddle.pir.Value):
+        return isinstance(value, int)
+    return bool(value.is_dense_tensor_type() and "INT" in value.dtype.name and value.ndim == 0)
+
+
+def _require_whole_power(base: Any, exponent: Any) -> None:
+    """In Python, a negative power of an int is a float."""
+    may_be_negative = isinstance(exponent, paddle.pir.Value) or (
+        isinstance(exponent, int) and exponent < 0
+    )
+    if may_be_negative and _is_whole_number(base) and _is_whole_number(exponent):
+        _refusal("a power of whole numbers")()
 
 
 def _require_whole_number(value: Any, call: str) -> None:
@@ -60,7 +195,7 @@ def _require_whole_number(value: Any, call: str) -> None:
 
 def _refusal(call: str) -> Any:
     def refuse(*_: Any) -> None:
-        raise NotImplementedError(f"{call} needs the tensor of eager mode")
+        raise NotImplementedError(f"{call} needs eager mode")
 
     paddle.jit.not_to_static(refuse)
     return refuse

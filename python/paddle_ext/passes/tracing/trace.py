@@ -19,7 +19,7 @@ from paddle.static import InputSpec
 from paddle_ext import _pir
 
 from ..recompute import traced as recomputing
-from . import rollback, strict, trees, unchanged
+from . import first_order, rollback, strict, trees, unchanged
 from .assume import Assumptions
 from .call import Call, Sizes, is_open, is_tensor
 from .program import Program
@@ -82,6 +82,7 @@ class Trace:
             outputs = self._run_and_confirm(call, inputs, captured)
         else:
             outputs = self.program.run(inputs, captured)
+        first_order.only(outputs)
         if self.program.read_again:
             named = zip(self._names, (*inputs, *captured), strict=True)
             unchanged.until_backward([x for n, x in named if n in self.program.read_again], outputs)
@@ -173,17 +174,24 @@ class Trace:
             if not value.stop_gradient:
                 raise UntraceableError("it overwrites an argument that needs a gradient")
         weights = {_pir.key(x) for x in self.program.captured_values if not x.stop_gradient}
-        for op in self.program.graph.global_block().ops:
+        for op in _pir.walk(self.program.graph.global_block()):
             if op.name() not in ("pd_op.if", "pd_op.while"):
                 continue
+            read = [x for each in _pir.nested(op) for x in _pir.inputs(each)]
+            # Paddle loses the gradients of some loops, and crashes on others.
+            if op.name() == "pd_op.while" and any(map(_needs_gradient, read)):
+                raise UntraceableError("gradients would flow through a loop")
             # The weights of a branch that is not taken would get gradients of zero, and so decay.
-            read = {_pir.key(x) for each in _pir.nested(op) for x in _pir.inputs(each)}
-            if op.name() == "pd_op.if" and read & weights:
+            if weights.intersection(map(_pir.key, read)):
                 raise UntraceableError("a tensor decides whether some weights are used")
             # Only results are compared with eager mode, so open sizes must leave gradients alone.
-            floats = (value for value in _pir.outputs(op) if "FLOAT" in value.dtype.name)
-            if guessed and not all(value.stop_gradient for value in floats):
+            if guessed and any(map(_needs_gradient, (*read, *_pir.outputs(op)))):
                 raise UntraceableError("gradients would flow through a branch or a loop")
+
+
+def _needs_gradient(value: _pir.Value) -> bool:
+    is_tensor_of_floats = value.is_dense_tensor_type() and "FLOAT" in value.dtype.name
+    return bool(is_tensor_of_floats and not value.stop_gradient)
 
 
 def translated(function: Any) -> Any:

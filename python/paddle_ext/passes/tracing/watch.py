@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import io
 import operator
+import pickle
 import random
 import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from . import state
 from .report import UntraceableError
 
 _STRUCTURE = ("_parameters", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _current = threading.local()
 
 
@@ -35,11 +38,15 @@ class Watch:
         self.layers: dict[int, Any] = {}
         self.assigned: dict[tuple[int, str], Any] = {}  # by a layer's id and an attribute's name
         self._read: dict[tuple[int, str], Any] = {}
+        self._methods: dict[tuple[int, str], Any] = {}
+        self._draws: dict[int, tuple[Any, Any]] = {}  # each generator, and its state
         self._shadowed: dict[tuple[int, str], Any] = {}
         self._new_layers: dict[int, Any] = {}
         self._functions: dict[Any, Any] = {}  # each with Paddle's translation of it
         self._before = state.State()
         self._copies: list[list[Any]] = []
+        self._array_copies: list[Any] = []
+        self._classes: dict[type, list[tuple[type, str, Any]]] = {}
         self._root = getattr(function, "__func__", function)
         for value in (self._root, *objects):
             self._remember(value)
@@ -49,6 +56,8 @@ class Watch:
         found = state.State((self._root, *objects))
         for (_, name), layer in self._read.items():
             found.add(state.attribute(layer, name))
+        for (_, name), layer in self._methods.items():
+            found.add_identity(state.attribute(layer, name))
         for function in self._functions:
             for value in state.variables(function):
                 found.add(value)
@@ -60,7 +69,7 @@ class Watch:
 
         Raises for any other change, which a trace would make only once.
         """
-        draws = random.getstate(), np.random.get_state()
+        self._note_generators([random, np.random])
         try:
             with self._intercepting():
                 yield
@@ -69,8 +78,14 @@ class Watch:
                 vars(self.layers[key])[name] = old
                 if old is state.MISSING:
                     del vars(self.layers[key])[name]
-            changes = [*self._restore_containers(), *_restore_draws(*draws), *self._other_changes()]
+            changes = [
+                *self._restore_containers(),
+                *self._restore_arrays_and_classes(),
+                *self._restore_draws(),
+                *self._other_changes(),
+            ]
             self._before, self._copies, self._new_layers = state.State(), [], {}
+            self._array_copies, self._classes = [], {}
         if changes:
             raise UntraceableError(changes[0])
 
@@ -115,6 +130,7 @@ class Watch:
                 self._new_layers[key] = layer
                 return False
             self.layers[key] = layer
+            self._note_class(type(layer))
             for name in _STRUCTURE:
                 self._note_read(layer, name)
         return True
@@ -124,13 +140,47 @@ class Watch:
             return
         value = state.attribute(layer, name)
         if value is getattr(type(layer), name, None) and hasattr(value, "__get__"):
-            return  # a method, or a property, whose own reads count
+            self._methods[key] = layer  # or a property. Its own reads count too.
+            return
         self._read[key] = layer
         self._remember(value)
 
     def _remember(self, value: Any) -> None:
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            raise UntraceableError("it reads an iterator that outlives the call")
+        self._note_class(value if isinstance(value, type) else type(value))
+        known = len(self._before.by_identity)
         self._before.add(value)
+        self._array_copies += [x.copy() for x in self._before.arrays[len(self._array_copies) :]]
+        self._note_generators(x for x in self._before.by_identity[known:] if type(x) in _GENERATORS)
         self._copies += map(_items, self._before.containers[len(self._copies) :])
+
+    def _note_class(self, kind: type) -> None:
+        if kind not in self._classes:
+            self._classes[kind] = state.constants(kind)
+
+    def _restore_arrays_and_classes(self) -> Iterator[str]:
+        for array, old in zip(self._before.arrays, self._array_copies, strict=True):
+            if array.tobytes() != old.tobytes():
+                array[...] = old
+                yield "it changes an array that outlives the call"
+        for constants in reversed(self._classes.values()):
+            for owner, name, old in constants:
+                if vars(owner).get(name) is not old:
+                    setattr(owner, name, old)
+                    yield f"it assigns to {owner.__name__}.{name}"
+
+    def _note_generators(self, generators: Iterable[Any]) -> None:
+        for generator in generators:
+            self._draws.setdefault(id(generator), (generator, _state_of(generator)[0]()))
+
+    def _restore_draws(self) -> Iterator[str]:
+        while self._draws:
+            generator, old = self._draws.popitem()[1]
+            get, put = _state_of(generator)
+            if pickle.dumps(get()) != pickle.dumps(old):
+                put(old)
+                yield "it draws random numbers from Python or NumPy"
 
     def _restore_containers(self) -> Iterator[str]:
         for container, old in zip(self._before.containers, self._copies, strict=True):
@@ -201,9 +251,11 @@ def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _restore_draws(python: Any, numpy: Any) -> Iterator[str]:
-    now: Any = np.random.get_state()
-    if random.getstate() != python or now[2:] != numpy[2:] or (now[1] != numpy[1]).any():
-        random.setstate(python)
-        np.random.set_state(numpy)
-        yield "it draws random numbers from Python or NumPy"
+def _state_of(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """What reads it, and what sets it."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return lambda: bits.state, functools.partial(setattr, bits, "state")
+    if hasattr(generator, "getstate"):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
