@@ -95,12 +95,13 @@ def test_every_run_peaks_as_predicted_with_a_dynamic_length(budget):
 
 
 DEEP = """
-import resource, sys, paddle, paddle_ext
+import sys, paddle, paddle_ext
 model = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(64, 4, 256), 24)
 if sys.argv[1] != "eager":
     model = paddle_ext.to_static(model, recompute=sys.argv[1] == "recomputed")
 model(paddle.randn([4, 128, 64])).square().mean().backward()
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+# getrusage would report the peak of the process that started this one.
+print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """
 
 

@@ -155,4 +155,5 @@ def names(code: types.CodeType, instruction: str) -> tuple[str, ...]:
 
 
 def _package(definition: Any) -> str:
-    return str(definition.__module__).partition(".")[0]
+    """Some of Paddle's native classes name no module."""
+    return str(getattr(definition, "__module__", "paddle")).partition(".")[0]
