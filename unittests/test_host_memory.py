@@ -152,14 +152,16 @@ def test_a_forked_process_neither_inherits_spare_pages_nor_gathers_its_own():
 
 
 GROWTH = """
-import resource, paddle, paddle_ext
+import paddle, paddle_ext
+def peak():  # getrusage would report that of the process that started this one
+    return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 layer = paddle.nn.TransformerEncoderLayer(128, 4, 512, dropout=0)
 model = paddle_ext.to_static(paddle.nn.TransformerEncoder(layer, 12))
 model(paddle.randn([2, 8, 128])).sin().mean().backward()
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
 for _ in range(6):
     model(paddle.randn([2, 512, 128])).sin().mean().backward()
-growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+growth = peak() - before
 print(1024 * growth / model.forward.reports[-1].recompute.peak_bytes_before)
 """
 
