@@ -32,8 +32,6 @@ void Preload(void (*kernel)(Parameters...)) {
 }
 
 struct Grid {
-  Grid(int blocks, int threads = kThreads) : blocks(blocks), threads(threads) {}
-
   int blocks;
   int threads;
 };
@@ -48,6 +46,12 @@ void Launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
   config.blockDim = dim3(grid.threads);
   config.stream = stream;
   Check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+template <typename... Parameters, typename... Arguments>
+void Launch(void (*kernel)(Parameters...), int blocks, Stream stream,
+            const Arguments&... arguments) {
+  Launch(kernel, Grid{blocks, kThreads}, stream, arguments...);
 }
 
 }  // namespace paddle_ext::gpu

@@ -60,8 +60,9 @@ class ColumnSums {
     const Cursor<Share::kCount> cursor{0};
     const bool in_memory = stretched() && block_sums_ != nullptr;
     auto& sums = sums_[pack];
-    if (in_memory)
+    if (in_memory) {
       sums = first_row ? typename Share::Values{} : cursor.Load(row() + share.Column(pack));
+    }
     for (size_t i = 0; i < sums.size(); ++i) sums[i] = fma(a[i], b[i], sums[i]);
     if (in_memory) cursor.Store(row() + share.Column(pack), sums);
   }
@@ -100,109 +101,136 @@ class ColumnSums {
   std::array<typename Share::Values, kPacks<T>> sums_{};
 };
 
+// One thread's part of the backward pass. A row is known by where it begins in x.
 template <typename T, bool kPlain>
-__global__ void __launch_bounds__(kMostThreads,
-                                  kPlain ? shapes::kBackwardResident / kMostThreads : 1)
-    NormBackwardKernel(Matrix matrix, norm::Settings<Widened<T>> settings, const T* x,
-                       Columns scale, const T* out_grad, T* x_grad, BlockSums block_sums) {
+struct Gradients {
   using Real = Widened<T>;
-  using Share = Share<T, kPacks<T>, kPlain>;
-  const Team team = matrix.team;
-  ColumnSums<T, kPlain> scale_sums(matrix, block_sums.scale);
-  ColumnSums<T, kPlain> bias_sums(matrix, block_sums.bias);
-  if constexpr (kPlain) {
+  using Share = gpu::Share<T, kPacks<T>, kPlain>;
+  using Values = typename Share::Values;
+  struct Inputs {
+    typename Share::Stored x, out_grad;
+  };
+
+  const Matrix& matrix;
+  const T* x;
+  Columns scale;
+  const T* out_grad;
+  T* x_grad;
+  ColumnSums<T, kPlain> scale_sums;
+  ColumnSums<T, kPlain> bias_sums;
+  Inputs held;
+
+  __device__ bool Exists(int64_t begin) const { return begin < matrix.rows * matrix.width; }
+
+  __device__ void KeepScale() const {
 #pragma unroll
     for (int pack = 0; pack < kPacks<T>; ++pack) {
-      const auto factors = Share(matrix, true).Load(scale, pack, 1);
+      const Values factors = Share(matrix, true).Load(scale, pack, 1);
       for (int i = 0; i < Share::kCount; ++i) OwnScale<T>(pack * Share::kCount + i) = factors[i];
     }
   }
-  const auto scale_of = [&](const Share& share, int pack) {
-    typename Share::Values factors;
+
+  __device__ Values Scale(const Share& share, int pack) const {
+    Values factors;
     if constexpr (kPlain) {
       for (int i = 0; i < Share::kCount; ++i) factors[i] = OwnScale<T>(pack * Share::kCount + i);
     } else {
       factors = share.Load(scale, pack, 1);
     }
     return factors;
-  };
+  }
 
-  // In elements of x.
-  const int64_t size = matrix.rows * matrix.width;
-  const int64_t turn = static_cast<int64_t>(gridDim.x) * team.count_in_block() * matrix.width;
-  const int64_t first_turn = int64_t{BlockIndex()} * team.count_in_block() * matrix.width;
-  const int in_block = team.index_in_block() * static_cast<int>(matrix.width);
-  struct Inputs {
-    typename Share::Stored x, out_grad;
-  };
-  const auto load = [&](const Share& share, int64_t begin) {
-    return Inputs{share.Load(x + begin), share.Load(out_grad + begin)};
-  };
-  const auto load_plain = [&](int64_t begin) { return load(Share(matrix, begin < size), begin); };
-  constexpr bool kEarly = kPlain && sizeof(Inputs) <= shapes::kBackwardEarlyBytes;
-  Inputs next;
-  if constexpr (kEarly) next = load_plain(first_turn + in_block);
+  __device__ Inputs Load(const Share& share, int64_t begin) const {
+    return {share.Load(x + begin), share.Load(out_grad + begin)};
+  }
+  __device__ Inputs Load(int64_t begin) const { return Load(Share(matrix, Exists(begin)), begin); }
 
-#pragma unroll 1
-  for (int64_t first = first_turn; first < size; first += turn) {
-    const int64_t begin = first + in_block;
-    const bool active = begin < size;
-    if constexpr (shapes::kBackwardLead > 0) {
-      const int64_t ahead = begin + (shapes::kBackwardLead + int{kEarly}) * turn;
-      Share::ForEach(matrix, ahead < size, [&](const Share& share) {
-        share.Prefetch(x + ahead);
-        share.Prefetch(out_grad + ahead);
-      });
-    }
-    Inputs held;
-    if constexpr (kEarly) {
-      held = next;
-      next = load_plain(begin + turn);
-    } else if constexpr (kPlain) {
-      held = load_plain(begin);
-    }
-
-    const norm::Row<Real> row = MeasureRow(team, settings, [&](const auto& offsets) {
-      std::array<Real, 4> sums{};
-      Share::ForEach(matrix, active, [&](const Share& share) {
-        if constexpr (!kPlain) held = load(share, begin);
-#pragma unroll
-        for (int pack = 0; pack < kPacks<T>; ++pack) {
-          const auto d = offsets(share, held.x[pack].values(), pack);
-          const auto incoming = held.out_grad[pack].values();
-          const auto factors = scale_of(share, pack);
-          for (int i = 0; i < Share::kCount; ++i) {
-            const Real g = incoming[i] * factors[i];
-            sums = {sums[0] + d[i], fma(d[i], d[i], sums[1]), sums[2] + g, fma(g, d[i], sums[3])};
-          }
-        }
-      });
-      return sums;
+  __device__ void Prefetch(int64_t begin) const {
+    Share::ForEach(matrix, Exists(begin), [&](const Share& share) {
+      share.Prefetch(x + begin);
+      share.Prefetch(out_grad + begin);
     });
+  }
 
-    Share::ForEach(matrix, active, [&](const Share& share) {
-      if (!kPlain && matrix.stretches > 1) held = load(share, begin);
+  // For MeasureRow.
+  template <typename Offsets>
+  __device__ std::array<Real, 4> AddUp(int64_t begin, const Offsets& offsets) {
+    std::array<Real, 4> sums{};
+    Share::ForEach(matrix, Exists(begin), [&](const Share& share) {
+      if constexpr (!kPlain) held = Load(share, begin);
+#pragma unroll
+      for (int pack = 0; pack < kPacks<T>; ++pack) {
+        const Values d = offsets(share, held.x[pack].values(), pack);
+        const Values incoming = held.out_grad[pack].values();
+        const Values factors = Scale(share, pack);
+        for (int i = 0; i < Share::kCount; ++i) {
+          const Real g = incoming[i] * factors[i];
+          sums = {sums[0] + d[i], fma(d[i], d[i], sums[1]), sums[2] + g, fma(g, d[i], sums[3])};
+        }
+      }
+    });
+    return sums;
+  }
+
+  __device__ void Write(int64_t begin, const norm::Row<Real>& row, bool first_row) {
+    Share::ForEach(matrix, Exists(begin), [&](const Share& share) {
+      if (!kPlain && matrix.stretches > 1) held = Load(share, begin);
 #pragma unroll
       for (int pack = 0; pack < kPacks<T>; ++pack) {
         if (!share.Has(pack)) break;
-        const auto incoming = held.out_grad[pack].values();
-        const auto factors = scale_of(share, pack);
-        auto normalized = held.x[pack].values();
-        typename Share::Values ones;
-        typename Share::Values gradient;
+        const Values incoming = held.out_grad[pack].values();
+        const Values factors = Scale(share, pack);
+        Values normalized = held.x[pack].values();
+        Values ones;
+        Values gradient;
         for (int i = 0; i < Share::kCount; ++i) {
           ones[i] = 1;
           normalized[i] = row.normalize.OfOffset(Offset(row.normalize.frame, normalized[i]));
           gradient[i] = row.Gradient(normalized[i], incoming[i] * factors[i]);
         }
         if (x_grad != nullptr) share.Store(x_grad + begin, pack, gradient);
-        scale_sums.Add(share, pack, first == first_turn, incoming, normalized);
-        bias_sums.Add(share, pack, first == first_turn, incoming, ones);
+        scale_sums.Add(share, pack, first_row, incoming, normalized);
+        bias_sums.Add(share, pack, first_row, incoming, ones);
       }
     });
   }
-  scale_sums.Finish();
-  bias_sums.Finish();
+};
+
+template <typename T, bool kPlain>
+__global__ void __launch_bounds__(kMostThreads,
+                                  kPlain ? shapes::kBackwardResident / kMostThreads : 1)
+    NormBackwardKernel(Matrix matrix, norm::Settings<Widened<T>> settings, const T* x,
+                       Columns scale, const T* out_grad, T* x_grad, BlockSums block_sums) {
+  Gradients<T, kPlain> own{
+      matrix, x, scale, out_grad, x_grad, {matrix, block_sums.scale}, {matrix, block_sums.bias},
+      {}};
+  if constexpr (kPlain) own.KeepScale();
+
+  // In elements of x.
+  const Team team = matrix.team;
+  const int64_t turn = static_cast<int64_t>(gridDim.x) * team.count_in_block() * matrix.width;
+  const int64_t first_turn = int64_t{BlockIndex()} * team.count_in_block() * matrix.width;
+  const int in_block = team.index_in_block() * static_cast<int>(matrix.width);
+  constexpr bool kEarly = kPlain && sizeof(own.held) <= shapes::kBackwardEarlyBytes;
+  constexpr int kLead = shapes::kBackwardLead;
+  decltype(own.held) next;  // NOLINT(misc-const-correctness): only some instances write it
+  if constexpr (kEarly) next = own.Load(first_turn + in_block);
+
+#pragma unroll 1
+  for (int64_t first = first_turn; own.Exists(first); first += turn) {
+    const int64_t begin = first + in_block;
+    if constexpr (kLead > 0) own.Prefetch(begin + (kLead + int{kEarly}) * turn);
+    if constexpr (kEarly) {
+      own.held = next;
+      next = own.Load(begin + turn);
+    } else if constexpr (kPlain) {
+      own.held = own.Load(begin);
+    }
+    const auto add_up = [&](const auto& offsets) { return own.AddUp(begin, offsets); };
+    own.Write(begin, MeasureRow(team, settings, add_up), first == first_turn);
+  }
+  own.scale_sums.Finish();
+  own.bias_sums.Finish();
 }
 
 // A block takes a warp's width of one gradient, the scale's first, and its warps share the rows.

@@ -40,6 +40,8 @@ REGISTERED = """
 import paddle, paddle_ext, yaml
 kernels = paddle.base.core._get_all_register_op_kernels("phi")
 for entry in yaml.safe_load(open("../ops.yaml")):
+    if "invoke" in entry:  # it runs another entry's kernel
+        continue
     name = entry.get("op") or entry["backward_op"]
     keys = kernels["ext_" + name.removesuffix("_")]
     gpu, cpu = ([key for key in keys if f"Place({place}" in key] for place in ("gpu", "cpu"))
