@@ -1,0 +1,87 @@
+"""The optimizer's methods that save and load its state."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from paddle_ext import _checkpoint, _host
+
+from . import lamb_dict
+from .dygraph import DygraphTrainer
+from .graph import GraphTrainer
+from .ranks import Ranks
+from .shard import Shard
+
+
+class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
+    _ranks: Ranks
+    _trainer: DygraphTrainer | GraphTrainer | None
+
+    def save(self, folder: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
+        """Saves weights and optimizer state, atomically. Every rank must call it.
+
+        With `model`, tensors are saved under its structured names, frozen weights and buffers too.
+        """
+        _checkpoint.save(Path(folder), self._shard(refresh=True), model, self._scheduler())
+
+    def load(self, folder: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
+        """Loads what `save` wrote, from any number of ranks. Every rank must call it.
+
+        With `model`, tensors match by its structured names; otherwise by position and shape. A
+        checkpoint that is damaged or does not fit raises, and leaves the live state untouched.
+        """
+        with _host.editing():
+            _checkpoint.load(Path(folder), self._shard(refresh=True), model, self._scheduler())
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's share of the state, under the keys of `paddle.optimizer.Lamb`."""
+        self._refuse_pieces("state_dict")
+        if self._ranks.nshards > 1:
+            warnings.warn(
+                f"this state_dict holds one of {self._ranks.nshards} shards. To resume, keep every "
+                "rank's own, or use optimizer.save and optimizer.load",
+                stacklevel=2,
+            )
+        # Laying the state out again is collective, and scripts call this on one rank only.
+        return lamb_dict.export(self._shard(refresh=self._ranks.size == 1), self._scheduler())
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes this rank's `state_dict`, or a whole one: a single process's or a stock Lamb's."""
+        self._refuse_pieces("set_state_dict")
+        with _host.editing():
+            shard = self._shard(refresh=True)
+            try:
+                apply = lamb_dict.plan_import(shard, self._scheduler(), state_dict)
+            except ValueError as error:
+                raise ValueError(f"cannot use this state_dict: {error}") from None
+            apply()
+
+    load_state_dict = set_state_dict
+
+    def _started(self) -> DygraphTrainer | GraphTrainer:
+        if self._trainer is None:
+            raise RuntimeError("there is no state yet: call minimize, and run the startup program")
+        return self._trainer
+
+    def _shard(self, *, refresh: bool) -> Shard:
+        trainer = self._started()
+        if refresh:
+            trainer.refresh()
+        return Shard(trainer.recipe, trainer.handles)
+
+    def _refuse_pieces(self, method: str) -> None:
+        if (part := self._started().recipe.part) and part.group_id is not None:
+            raise RuntimeError(
+                f"{method} cannot describe the pieces of partitioned parameters; "
+                "use optimizer.save and optimizer.load"
+            )
+
+    def _scheduler(self) -> LRScheduler | None:
+        return self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
