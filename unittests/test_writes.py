@@ -227,3 +227,43 @@ def test_export_of_a_training_program_leaves_out_the_writes_of_training(plugin):
         exported = paddle.static.normalize_program(session.main, [x], [out])
     ours = [op.name() for op in exported.global_block().ops if "probe" in op.name()]
     assert ours == ["pd_op.probe_bump_"]
+
+
+@pytest.mark.parametrize("runner", ["executor", "predictor", "translated"])
+def test_old_ir_export_keeps_the_writes_and_draws_of_inference(plugin, runner, tmp_path):
+    predictor = runner != "executor"
+    session, path = Session("old_ir"), str(tmp_path / "model")
+    with session.build():
+        x, label = session.input("x", X), session.input("label", X)
+        calls, early, seen, still = (session.parameter(X, trainable=False) for _ in range(4))
+        plugin.bump_(early)
+        out = paddle.add_n([x, calls, paddle.nn.functional.relu(early), seen])
+        noise = plugin.noisy(still)
+        plugin.bump_(calls)
+        plugin.plus_(seen, label)
+        kept = paddle.assign(x)
+        plugin.bump_(x)
+        out = paddle.add_n([out, x, kept])
+    session.start()
+    with session.build(), paddle.static.scope_guard(session.scope):
+        executor = paddle.static.Executor()
+        paddle.static.save_inference_model(path, [x], [out, noise], executor, program=session.main)
+        if predictor:
+            config = paddle.inference.Config(f"{path}.pdmodel", f"{path}.pdiparams")
+            config.enable_new_ir(runner == "translated")
+            config.enable_new_executor(runner == "translated")
+            served = paddle.inference.create_predictor(config)
+        else:
+            program, _, fetches = paddle.static.load_inference_model(path, executor)
+        draws = set()
+        for done in range(3):
+            if predictor:
+                served.get_input_handle("x").copy_from_cpu(X.copy())
+                served.run()
+                handles = map(served.get_output_handle, served.get_output_names())
+                found, drawn = (handle.copy_to_cpu() for handle in handles)
+            else:
+                found, drawn = executor.run(program, {"x": X.copy()}, fetches)
+            assert found.tolist() == (3 * X + 2 + 2 * done).tolist()
+            draws.add(drawn.tobytes())
+    assert len(draws) == 3

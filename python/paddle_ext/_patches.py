@@ -4,7 +4,8 @@
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 
@@ -32,7 +33,7 @@ PATCHES = [
         IMPORT,
         "RunnableProgram.clone RunnableProgram.apply_pir_program_pass pir_io.normalize_pir_program "
         "io.normalize_pir_program pir_io.pir_prune_with_input executor._add_pir_fetch_ops "
-        "executor._add_feed_fetch_ops",
+        "executor._add_feed_fetch_ops Program._prune_with_input",
         "Paddle's passes, its pruning and its views would miss a write by one of our ops.",
     ),
     Patch(
@@ -100,6 +101,11 @@ PATCHES = [
         "An open size must act as the int that it is in eager mode, or raise.",
     ),
     Patch(
+        "While a converted model is traced or exported",
+        "builtins.isinstance",
+        "A value of the graph must count as the `paddle.Tensor` that it is in eager mode.",
+    ),
+    Patch(
         "While a program with a write of ours is differentiated or exported",
         "libpaddle.call_vjp pir_io.get_real_op_outputs",
         "A gradient that needs overwritten values is refused, and an export keeps the write.",
@@ -119,7 +125,7 @@ PATCHES = [
     Patch(
         "From the first trace that trains",
         "eager.run_partial_grad",
-        "A second derivative through a trace would be wrong, so it raises.",
+        "A trace has no second derivative, and no gradient for its inner tensors, so these raise.",
     ),
     Patch(
         "From the first recomputed trace",
@@ -160,6 +166,17 @@ def _require_listed(name: str) -> None:
 def replace(owner: Any, name: str, replacement: Any) -> None:
     _require_listed(name)
     setattr(owner, name, replacement)
+
+
+def wrap(owner: Any, name: str, guard: Callable[..., Any]) -> None:
+    """`guard` takes Paddle's function before its arguments."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return guard(stock, *args, **kwargs)
+
+    replace(owner, name, guarded)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,11 @@
-"""Refuses what the old IR would get wrong about an in-place op, as it follows names alone."""
+"""Mends or refuses what the old IR gets wrong about an in-place op, as it follows names alone."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
 
+import paddle
 from paddle.base import core
 
 from paddle_ext import _patches
@@ -59,6 +60,33 @@ def require_no_write_through_views(program: Any) -> None:
             if block.var(other).persistable:
                 raise _missed_error(writer)
             missed[other] = writer
+
+
+def prune(stock: Any, program: Any, feeded_var_names: Any, targets: Any) -> Any:
+    """An export keeps only the ops that lead to a target, and the predictor folds constant ones."""
+    if not any(op.type in old_ir.schemas for op in program.global_block().ops):
+        return stock(program, feeded_var_names, targets)
+    feeds, targets = map(paddle.utils.flatten, (feeded_var_names, targets))
+    pruned = stock(program, feeds, targets + _lasting_writes(program, feeds))
+    block = pruned.global_block()
+    for op in block.ops:
+        if (schema := old_ir.schemas.get(op.type)) and (schema.in_place or schema.tag != "pure"):
+            op.desc.set_input("After", list(filter(block.has_var, feeds))[:1])
+    return pruned
+
+
+def _lasting_writes(program: Any, feeds: Iterable[str]) -> list[Any]:
+    """The ops that write to a feed or a persistable variable, and need no other input."""
+    block, found = program.global_block(), []
+    state = {*feeds, *(name for name, variable in block.vars.items() if variable.persistable)}
+    available = set(state)
+    for op in block.ops:
+        trains = op._is_backward_op() or op._is_optimize_op()
+        if not trains and available.issuperset(op.input_arg_names):
+            available.update(op.output_arg_names)
+            if not state.isdisjoint(_written(op.desc)[1]):
+                found.append(op)
+    return found
 
 
 def _views(op: Any) -> list[tuple[str, str]]:

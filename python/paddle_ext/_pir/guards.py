@@ -25,37 +25,27 @@ _differentiated: list[Writes] = []  # while the backward pass of a program with 
 
 def install() -> None:
     old_ir_writes.guard_backward()
-    _wrap(paddle.base.executor, "_add_feed_fetch_ops", _add_old_ir_fetch_ops)
+    _patches.wrap(paddle.base.executor, "_add_feed_fetch_ops", _add_old_ir_fetch_ops)
+    _patches.wrap(paddle.base.framework.Program, "_prune_with_input", old_ir_writes.prune)
     if _paddle.PADDLE2:
         return
     from paddle.jit.dy2static import program_translator
     from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer, RunnableProgram
 
-    _wrap(paddle.autograd.ir_backward, "append_backward_ops", _append_backward_ops)
+    _patches.wrap(paddle.autograd.ir_backward, "append_backward_ops", _append_backward_ops)
     if hasattr(program_translator, "show_op_callstack"):
-        _wrap(program_translator, "show_op_callstack", _refuse_write_to_view)
-    _wrap(RunnableProgram, "clone", _clone_traced)
-    _wrap(RunnableProgram, "apply_pir_program_pass", _apply_passes)
-    _wrap(PartialProgramLayer, "__init__", _init_traced)
-    _wrap(paddle.base.executor, "_add_pir_fetch_ops", _add_fetch_ops)
-    _wrap(paddle.static.pir_io, "pir_prune_with_input", _prune)
-    _wrap(paddle.static.pir_io, "normalize_pir_program", _normalize)
+        _patches.wrap(program_translator, "show_op_callstack", _refuse_write_to_view)
+    _patches.wrap(RunnableProgram, "clone", _clone_traced)
+    _patches.wrap(RunnableProgram, "apply_pir_program_pass", _apply_passes)
+    _patches.wrap(PartialProgramLayer, "__init__", _init_traced)
+    _patches.wrap(paddle.base.executor, "_add_pir_fetch_ops", _add_fetch_ops)
+    _patches.wrap(paddle.static.pir_io, "pir_prune_with_input", _prune)
+    _patches.wrap(paddle.static.pir_io, "normalize_pir_program", _normalize)
     _patches.replace(
         paddle.static.io, "normalize_pir_program", paddle.static.pir_io.normalize_pir_program
     )
     if hasattr(paddle.pir.Value, "contiguous"):
-        _wrap(paddle.pir.Value, "contiguous", _contiguous)
-
-
-def _wrap(owner: Any, name: str, guard: Callable[..., Any]) -> None:
-    """`guard` takes Paddle's function before its arguments."""
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        return guard(stock, *args, **kwargs)
-
-    _patches.replace(owner, name, guarded)
+        _patches.wrap(paddle.pir.Value, "contiguous", _contiguous)
 
 
 def _holds_write(program: Program) -> bool:
