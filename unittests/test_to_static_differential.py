@@ -1,6 +1,7 @@
-"""Random sequences of shapes, freezing, modes and accumulation, against eager mode."""
+"""Random sequences of shapes, freezing, modes, used results and accumulation, beside eager mode."""
 
 import contextlib
+import itertools
 import random
 
 import paddle
@@ -41,7 +42,7 @@ class Model(nn.Layer):
         if not self.traces_whole:
             x = x / x.abs().max().item()
         ramp = paddle.arange(x.shape[1]).astype("float32")
-        return self.layer(x, self.mask * ramp) + x.shape[1]
+        return self.layer(x, self.mask * ramp) + x.shape[1], x.tanh()
 
 
 def freeze(pair, choose):
@@ -85,7 +86,7 @@ def run(seed, calls):
     form = seed % 3 != 2, choose.random() < 0.5
     pair = Twins(lambda: Model(*form), recompute=choose.choice([True, True, "selective", False]))
     freeze(pair, choose)
-    waiting = []
+    waiting, parts = [], itertools.cycle([slice(1, 2), slice(1), slice(2)])
     for _ in range(calls):
         x = tensor(choose.randint(1, 3), choose.randint(1, 6), 4)
         learns = choose.random() < 0.85
@@ -96,7 +97,8 @@ def run(seed, calls):
         if choose.random() < 0.75:
             choose.shuffle(waiting)
             while waiting:
-                pair.backward(waiting.pop())
+                used = next(parts)
+                pair.backward([results[used] for results in waiting.pop()])
             choose.choice([freeze, freeze, switch_mode, set_attribute, update])(pair, choose)
     assert_close(*pair.both(lambda model: model.state_dict()))
     assert pair.converted.forward.get_traced_count() > 0

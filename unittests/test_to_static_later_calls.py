@@ -1,7 +1,9 @@
 """Differences from eager mode that a trace's first call cannot show."""
 
 import itertools
+import os
 import random
+import types
 from dataclasses import dataclass
 
 import numpy as np
@@ -245,3 +247,81 @@ def test_state_outside_the_layers_changes_once_in_each_call(function):
 
     pair = Twins(build, recompute=False)
     assert_close(*pair.both(lambda model: [model(tensor(2, 4)) for _ in range(4)]))
+
+
+def reverses_gradients(model, x):
+    def reverse(y):  # Paddle does not translate this one
+        return 2 * y.detach() - y if isinstance(y, paddle.Tensor) else y
+
+    y = model.linear(x)
+    return reverse(y) + (y.detach() if isinstance(y, (list, paddle.Tensor)) else y)
+
+
+def test_a_value_counts_as_a_tensor():
+    pair = twins(reverses_gradients)
+    pair.step(tensor(2, 4))
+    assert not pair.reports[0].not_traced
+
+
+def returns_views(model, x):
+    return x[0], model.cache.reshape([-1])
+
+
+def test_a_result_that_is_a_view_stays_one():
+    for model in twins(returns_views).models:
+        row, flat = model(x := tensor(2, 4))
+        row.zero_(), flat.fill_(3)
+        assert not x[0].any()
+        assert (model.cache == 3).all()
+
+
+settings = types.ModuleType("settings")
+settings.inner = types.ModuleType("settings.inner")
+settings.calls = 0
+
+
+def reads_modules(model, x):
+    return x * settings.scale + settings.inner.shift * float(os.environ.get("EXT_TEST_SHIFT", "1"))
+
+
+def counts_in_a_module(_, x):
+    settings.calls += 1
+    return x * 2
+
+
+def test_changes_to_modules_and_the_environment_are_seen(monkeypatch):
+    pair = twins(reads_modules)
+    for settings.scale, settings.inner.shift in [(2.0, 1.0), (3.0, 1.0), (3.0, 2.0)]:
+        pair.call(tensor(2, 4))
+    monkeypatch.setenv("EXT_TEST_SHIFT", "5")
+    pair.call(tensor(2, 4))
+    assert [each.not_traced for each in pair.reports] == [None] * 4
+
+
+def test_a_module_changes_once_in_each_call():
+    model = twins(counts_in_a_module).converted
+    for calls in range(settings.calls + 1, settings.calls + 4):
+        model(tensor(2, 4))
+        assert settings.calls == calls
+
+
+SCALE = 1.0
+
+
+def exported(model, x):
+    return model.linear(x) * (SCALE if isinstance(x, paddle.Tensor) else 0)
+
+
+def test_an_export_sees_tensors_and_todays_globals(tmp_path, monkeypatch):
+    pair = twins(exported)
+    for scale in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        paddle.jit.save(pair.converted, path := str(tmp_path / str(scale)), [InputSpec([2, 4])])
+        assert_close(paddle.jit.load(path)(tensor(2, 4)).detach(), pair.eager(tensor(2, 4)))
+
+
+@pytest.mark.parametrize("generator", [random, random.Random(0)])
+def test_an_export_that_would_keep_one_draw_is_refused(tmp_path, generator):
+    model = paddle_ext.to_static(Applies(drops_the_layer, generator=generator))
+    with pytest.raises(NotImplementedError, match="one draw"):
+        paddle.jit.save(model, str(tmp_path / "model"), [InputSpec([2, 4])])

@@ -122,8 +122,8 @@ def clips(_, x):
     return y
 
 
-def checks_the_type(_, x):
-    return x.sin() if isinstance(x, paddle.Tensor) else x
+def checks_the_mode(_, x):
+    return x.sin() if paddle.in_dynamic_mode() else x
 
 
 def skips(model, x):
@@ -138,7 +138,7 @@ def skips(model, x):
         (measures, "item"),
         (hooks, "register_hook"),
         (clips, "in-place method"),
-        (checks_the_type, "differ from eager mode"),
+        (checks_the_mode, "differ from eager mode"),
         (skips, "whether some weights are used"),
     ],
 )

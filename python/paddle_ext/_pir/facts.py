@@ -104,6 +104,11 @@ def in_place(op: Operation) -> dict[int, int]:
     return dict(paddle.base.libpaddle.pir.get_op_inplace_info(op)) if is_stock else {}
 
 
+def is_view(op: Operation | None) -> bool:
+    """Whether its result may be its first operand's memory in dygraph."""
+    return op is not None and (kind(op) == DETACH or kind(op) in RESHAPES | SELECTIONS)
+
+
 def is_our_write(op: Operation) -> bool:
     return (ours := schema(op)) is not None and ours.in_place
 

@@ -63,6 +63,10 @@ def outputs(op: Operation) -> list[Value]:
     return [value for value in op.results() if value.initialized()]
 
 
+def holds_floats(value: Value) -> bool:
+    return bool(value.is_dense_tensor_type() and "FLOAT" in value.dtype.name)
+
+
 def walk(block: Block) -> Iterator[Operation]:
     """Every op in program order, each before those of its sub-blocks."""
     for op in block.ops:

@@ -92,7 +92,7 @@ def note_contiguous(value: Value, may_be_written: bool) -> None:
     """In dygraph, `contiguous()` gives a strided tensor memory of its own from then on."""
     op = value.get_defining_op()
     source = op.operand_source(0).get_defining_op() if op and kind(op) == "builtin.split" else op
-    if source is None or kind(source) not in {facts.DETACH, *facts.RESHAPES, *facts.SELECTIONS}:
+    if source is None or not facts.is_view(source):
         return
     block = paddle.pir.get_current_insertion_point().block()
     if may_be_written and block == value.block and block.back().id() != source.id():

@@ -9,11 +9,11 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static import program_translator as stock
 
-from paddle_ext import _pir
+from paddle_ext import _patches, _pir
 from paddle_ext._pir.isolate import copy_detached
 
 from .recompute import traced as recomputing
-from .tracing import dispatch, program, strict, trees
+from .tracing import dispatch, draws, program, state, strict, trees
 from .tracing.call import Call, is_tensor
 from .tracing.report import Options, Reports
 
@@ -158,8 +158,20 @@ class _ExportCache(stock.ProgramCache):  # type: ignore[misc]
 
     def _build_once(self, cache_key: Any) -> tuple[Any, Any]:
         program.require_pir()
-        with strict.keeping_values():
+        generators = draws.Generators()
+        model = cache_key.class_instance
+        layers = model.sublayers(include_self=True) if isinstance(model, paddle.nn.Layer) else []
+        held = [value for layer in layers for value in vars(layer).values()]
+        generators.note(state.State([cache_key.function_spec.dygraph_function, *held]).by_identity)
+        # Paddle's earlier translations hold copies of a function's globals, which may be stale.
+        fresh = _patches.replacing((stock._FUNCTION_CACHE, "_converted_static_func_caches", {}))
+        with fresh, strict.keeping_values():
             traced, runner = super()._build_once(cache_key)
+        if generators.restore():
+            raise NotImplementedError(
+                f"the model cannot be exported: {draws.REASON}, and the program would keep one "
+                "draw for ever. Draw with Paddle's functions, or call eval() if that turns it off"
+            )
         fuses = cache_key.kwargs[_OPTIONS].fuse_norms
         self._reports.append(Reports(program.fuse_norms(traced, runner) if fuses else None))
         copy_detached(traced.main_program)

@@ -21,6 +21,7 @@ from paddle_ext._pir.isolate import copy_detached
 
 from .. import _host_memory, norms
 from ..recompute import traced as recomputing
+from . import unused
 from .report import Options, Reports, UntraceableError
 
 try:
@@ -48,6 +49,8 @@ class Program:
         self.captured_values: list[_pir.Value] = list(self._runner._param_values)
         self.is_decomposed = bool(self._runner._hookers)
         self.read_again: set[str] = set()  # names of the inputs and captures that must not change
+        self.reached: list[int] = []  # by each input and capture, as `unused` has it
+        self.used_inside: set[int] = set()  # the results that others are computed from
         self._gradient_types: list[Any] = []
         self._runner._train_program_id, self._runner._infer_program_id = next(_ids), next(_ids)
         self._runner._set_grad_type = self._note_gradient_types
@@ -59,6 +62,8 @@ class Program:
         if fuse:
             reports.fuse_norms = fuse_norms(self._traced, self._runner)
         copy_detached(self.graph)
+        if trains:
+            self._follow_gradients()
         hook = _AfterBackward(recompute, reports)
         self._runner.add_hooker(hook)
         self._runner.training = trains
@@ -76,34 +81,40 @@ class Program:
         raise UntraceableError(reason)
 
     def run(self, inputs: list[Any], captured: list[Any]) -> list[Any]:
-        for tensor, kind in zip(captured, self._gradient_types, strict=False):
-            # The backward pass needs the type, but setting it empties the gradient.
-            if kind is not None and tensor._grad_ivar() is None:
-                tensor._set_grad_type(kind)
-        self._runner._params = captured
-        # This entry runs the ops in program order on the caller's thread, as eager mode does. So
-        # random ops draw in the same order.
-        return list(self._runner.sot_call(self._runner._prepare_inputs(inputs)))
+        given = [*self._runner._prepare_inputs(inputs), *captured]
+        with unused.gating(given, self.reached) as results:
+            self._runner._params = given[len(inputs) :]
+            for tensor, kind in zip(self._runner._params, self._gradient_types, strict=False):
+                # The backward pass needs the type, but setting it empties the gradient.
+                if kind is not None and tensor._grad_ivar() is None:
+                    tensor._set_grad_type(kind)
+            # This entry runs the ops in program order on the caller's thread, as eager mode does.
+            # So random ops draw in the same order.
+            results += self._runner.sot_call(given[: len(inputs)])
+        self._runner._params = []
+        return results
 
     def count_waiting(self) -> int:
         """The calls whose backward pass is yet to come. Each has executors of its own."""
         scopes = itertools.chain.from_iterable(self._runner._scope_cache.values())
         return sum(not scope._can_reused for scope in scopes)
 
+    @property
+    def results(self) -> list[_pir.Value]:
+        return list(self._runner._outputs.var_list)
+
+    def _follow_gradients(self) -> None:
+        reached = unused.results_reached(self.graph, self.results)
+        self.reached = [reached[_pir.key(x)] for x in (*self.inputs, *self.captured_values)]
+        self.used_inside = {
+            index for index, x in enumerate(self.results) if reached[_pir.key(x)].bit_count() > 1
+        }
+
     def _without_gradient(self) -> str | None:
         """A weight that should get one, as a decomposed `batch_norm`'s may not."""
-        reached, waiting = set(), list(self._runner._outputs.var_list)
-        while waiting:
-            value = waiting.pop()
-            if _pir.key(value) in reached or (value.is_dense_tensor_type() and value.stop_gradient):
-                continue
-            reached.add(_pir.key(value))
-            if (op := _pir.producer(value)) is not None:
-                waiting += _pir.inputs(op)
-        for value, kind in zip(self.captured_values, self._gradient_types, strict=True):
-            if kind is None and _pir.key(value) in reached:
-                return str(value.name)
-        return None
+        reached = self.reached[len(self.inputs) :]
+        facts = zip(self.captured_values, self._gradient_types, reached, strict=True)
+        return next((str(x.name) for x, kind, results in facts if results and kind is None), None)
 
     def _note_gradient_types(self, _: Sequence[Any], program: Any) -> None:
         kinds = core.VarDesc.VarType
@@ -192,6 +203,7 @@ class _AfterBackward:
         forward_end: int,
         backward_start: int,
     ) -> tuple[Any, int, Any]:
+        unused.mask_zeros(program.global_block().ops[backward_start:], output_gradients)
         if self.settings is None:
             return program, forward_end, outputs
         self.is_running = True

@@ -1,10 +1,10 @@
-"""Refuses `create_graph` through a trace, whose gradients Paddle would take for constants."""
+"""Refuses the gradients that a trace cannot give: second ones, and those of its inner tensors."""
 
 from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from paddle.base import core
@@ -14,11 +14,22 @@ from paddle_ext import _patches
 _current = threading.local()
 
 
-def only(outputs: Sequence[Any]) -> None:
-    for output in outputs:
+def guard(outputs: Sequence[Any], used_inside: Container[int]) -> None:
+    """Call it after adding our own hooks."""
+    for index, output in enumerate(outputs):
         if not output.stop_gradient:
             _watch_paddle_grad()
             output.register_hook(_count)
+            if index in used_inside:
+                output.register_hook = output.retain_grads = _refuse_inner_gradient
+
+
+def _refuse_inner_gradient(*_: Any, **__: Any) -> None:
+    raise NotImplementedError(
+        "the model computes other results from this one, and paddle_ext.to_static does not expose "
+        "that part of its gradient. For register_hook, retain_grads or paddle.grad on it, call the "
+        "model after paddle.jit.enable_to_static(False)"
+    )
 
 
 def _count(_: Any) -> None:
@@ -30,6 +41,8 @@ def _watch_paddle_grad() -> None:
     stock = core.eager.run_partial_grad
 
     def run(outputs: Any, inputs: Any, grads: Any, retain: bool, create: bool, *rest: Any) -> Any:
+        if any(each.retain_grads is _refuse_inner_gradient for each in inputs):
+            _refuse_inner_gradient()
         before = getattr(_current, "passes", 0)
         gradients = stock(outputs, inputs, grads, retain, create, *rest)
         # Not from the hook: an error inside `paddle.grad` would break the trace's later calls.

@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import dis
 import functools
+import os
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _DEPTH, _LENGTH = 5, 1024
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 LIBRARIES = sys.stdlib_module_names | {"paddle", "paddle_ext"}
+_UNCHANGING = LIBRARIES | {"numpy"}
 _WITHOUT_SETTINGS = sys.stdlib_module_names - {"argparse", "collections", "types"}
 
 
@@ -69,6 +71,20 @@ class State:
             if not isinstance(value, paddle.nn.Layer):
                 tokens.append(constants(kind))
 
+    def add_module_attributes(self, names: Collection[str]) -> None:
+        """Of the modules met so far, and those that they lead to."""
+        seen = set()
+        for each in self.by_identity:  # it grows meanwhile
+            if not isinstance(each, types.ModuleType) or each in seen:
+                continue
+            seen.add(each)
+            if each is os and ("environ" in names or "getenv" in names):
+                self.tokens.append(dict(os.environ._data))  # type: ignore[attr-defined]
+            elif _is_the_models(each):
+                for value in [vars(each)[name] for name in names if name in vars(each)]:
+                    for part in _as_variable(value):
+                        self.add(part)
+
     def add_identity(self, value: Any) -> None:
         self.by_identity.append(value)
         self.tokens.append((object, id(value)))
@@ -109,9 +125,9 @@ def _slots(kind: type) -> list[str]:
     ]
 
 
-def constants(kind: type) -> list[tuple[type, str, Any]]:
-    """The numbers, strings and flags that a model's own class holds."""
-    own = (each for each in kind.__mro__ if _package(each) not in LIBRARIES)
+def constants(owner: Any) -> list[tuple[Any, str, Any]]:
+    """The numbers, strings and flags that a model's own class or module holds."""
+    own = filter(_is_the_models, owner.__mro__ if isinstance(owner, type) else [owner])
     return [(c, name, x) for c in own for name, x in vars(c).items() if type(x) in _PLAIN]
 
 
@@ -128,11 +144,18 @@ def variables(function: Any) -> Iterator[Any]:
     """What it reads from its closure and its module. Of a function there, only which one it is."""
     yield from closure(function).values()
     for name in names(function.__code__, "LOAD_GLOBAL"):
-        value = function.__globals__.get(name)
-        if not isinstance(value, types.FunctionType) or value.__name__ == "<lambda>":
-            yield value
-        else:
-            yield from (id(value), value.__code__)
+        yield from _as_variable(function.__globals__.get(name))
+
+
+def _as_variable(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, types.FunctionType) and value.__name__ != "<lambda>":
+        return id(value), value.__code__
+    return (value,)
+
+
+def attribute_names(code: types.CodeType) -> dict[str, None]:
+    reads = ("LOAD_ATTR", "LOAD_METHOD")
+    return dict.fromkeys(name for instruction in reads for name in names(code, instruction))
 
 
 def closure(function: Any) -> Mapping[str, Any]:
@@ -154,6 +177,11 @@ def names(code: types.CodeType, instruction: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(found))
 
 
+def _is_the_models(definition: Any) -> bool:
+    return _package(definition) not in _UNCHANGING
+
+
 def _package(definition: Any) -> str:
     """Some of Paddle's native classes name no module."""
-    return str(getattr(definition, "__module__", "paddle")).partition(".")[0]
+    attribute = "__name__" if isinstance(definition, types.ModuleType) else "__module__"
+    return str(getattr(definition, attribute, "paddle")).partition(".")[0]

@@ -6,6 +6,7 @@ It drops `.numpy()` and `register_hook`, takes `add_` for `add` and a view for a
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import inspect
 import sys
@@ -24,7 +25,6 @@ from paddle_ext._pir.writes import lasts
 
 from .state import LIBRARIES
 
-_VIEWS = facts.RESHAPES | facts.SELECTIONS | {facts.DETACH}
 # Paddle's own cache of translated source must neither serve ours nor get them.
 _syntax_trees: dict[str, Any] = {}
 
@@ -35,7 +35,7 @@ def translating() -> Iterator[None]:
     stock_item, stock_cast = value.item, dy2static.AsDtype
 
     def item(self: Any, *index: int) -> Any:
-        if not sys._getframe(1).f_globals["__name__"].startswith("paddle."):
+        if _is_called_by_model():
             _require_whole_number(self, "item()")
         return stock_item(self, *index)
 
@@ -93,8 +93,22 @@ def _gradients() -> Iterator[None]:
 def keeping_values() -> Iterator[None]:
     """The part that an export needs too."""
     in_place = _refusal("an in-place method such as add_()")
-    with _patches.replacing((inplace_utils, "check_view_value", in_place)), _sizes(), _views():
+    refusing = _patches.replacing((inplace_utils, "check_view_value", in_place))
+    with refusing, _types(), _sizes(), _views():
         yield
+
+
+def _types() -> contextlib.AbstractContextManager[None]:
+    """A model's test for `paddle.Tensor` gets eager mode's answer. A whole number may be a size."""
+    stock_test, value = isinstance, paddle.pir.Value
+    tensor = paddle.Tensor.__new__(paddle.Tensor)
+
+    def is_instance(candidate: Any, kinds: Any, /) -> bool:
+        if type(candidate) is value and stock_test(tensor, kinds) and _is_called_by_model():
+            return stock_test(candidate, kinds) or not _is_whole_number(candidate)
+        return stock_test(candidate, kinds)
+
+    return _patches.replacing((builtins, "isinstance", paddle.jit.not_to_static(is_instance)))
 
 
 @contextlib.contextmanager
@@ -152,9 +166,9 @@ def _views() -> Iterator[None]:
     stale: list[tuple[_pir.Value, int]] = []  # views of what was then written, and their readers
 
     def set_item(self: Any, index: Any, new: Any) -> Any:
-        if (source := _pir.producer(self)) is not None and _pir.kind(source) in _VIEWS:
+        if facts.is_view(_pir.producer(self)):
             _refusal("an assignment to a view")()
-        views = [op.result(0) for op in self.all_used_ops() if _pir.kind(op) in _VIEWS]
+        views = [op.result(0) for op in self.all_used_ops() if facts.is_view(op)]
         result = stock_set(self, index, new)
         stale.extend((view, len(view.all_used_ops())) for view in views)
         return result

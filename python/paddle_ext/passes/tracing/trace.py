@@ -17,9 +17,11 @@ from paddle.jit.dy2static.convert_call_func import convert_call
 from paddle.static import InputSpec
 
 from paddle_ext import _pir
+from paddle_ext._pir import facts
+from paddle_ext._pir.writes import lasts
 
 from ..recompute import traced as recomputing
-from . import first_order, rollback, strict, trees, unchanged
+from . import refusals, rollback, strict, trees, unchanged
 from .assume import Assumptions
 from .call import Call, Sizes, is_open, is_tensor
 from .program import Program
@@ -82,10 +84,10 @@ class Trace:
             outputs = self._run_and_confirm(call, inputs, captured)
         else:
             outputs = self.program.run(inputs, captured)
-        first_order.only(outputs)
         if self.program.read_again:
             named = zip(self._names, (*inputs, *captured), strict=True)
             unchanged.until_backward([x for n, x in named if n in self.program.read_again], outputs)
+        refusals.guard(outputs, self.program.used_inside)
         remaining = iter(outputs)
         made = [next(remaining) if each is None else each for each in self._made]
         result, assigned = trees.rebuild(self._results, [*call.leaves, *made])
@@ -168,6 +170,8 @@ class Trace:
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise UntraceableError(f"two of its tensors have the name '{twice}'")
+        if any(map(_is_view_of_given, self.program.results)):
+            raise UntraceableError("it returns a view of an argument, a weight or a buffer")
         if not trains:
             return
         for value in itertools.compress(self.program.inputs, self._is_written):
@@ -189,9 +193,16 @@ class Trace:
                 raise UntraceableError("gradients would flow through a branch or a loop")
 
 
+def _is_view_of_given(result: _pir.Value) -> bool:
+    """The caller would get a copy, which misses later writes."""
+    base = result
+    while facts.is_view(source := _pir.producer(base)):
+        base = source.operand_source(0)  # type: ignore[union-attr]
+    return base is not result and lasts(base)
+
+
 def _needs_gradient(value: _pir.Value) -> bool:
-    is_tensor_of_floats = value.is_dense_tensor_type() and "FLOAT" in value.dtype.name
-    return bool(is_tensor_of_floats and not value.stop_gradient)
+    return _pir.holds_floats(value) and not value.stop_gradient
 
 
 def translated(function: Any) -> Any:

@@ -1,7 +1,7 @@
 """Compares a trace with eager mode, at its first run and when one of its open sizes is first 1.
 
-In a trace a tensor is no `paddle.Tensor`, and an open size is a tensor, or -1 where Paddle has not
-translated the code. Python may then compute something else without raising.
+In a trace an open size is a tensor, or -1 where Paddle has not translated the code, and Paddle says
+that it is not in dygraph. Python may then compute something else without raising.
 """
 
 from __future__ import annotations

@@ -7,24 +7,20 @@ import functools
 import inspect
 import io
 import operator
-import pickle
-import random
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from paddle.jit.dy2static import program_translator as stock
 from paddle.nn import Layer
 
 from paddle_ext import _patches
 
-from . import state
+from . import draws, state
 from .report import UntraceableError
 
 _STRUCTURE = ("_parameters", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _current = threading.local()
 
 
@@ -39,15 +35,18 @@ class Watch:
         self.assigned: dict[tuple[int, str], Any] = {}  # by a layer's id and an attribute's name
         self._read: dict[tuple[int, str], Any] = {}
         self._methods: dict[tuple[int, str], Any] = {}
-        self._draws: dict[int, tuple[Any, Any]] = {}  # each generator, and its state
+        self._generators = draws.Generators()
         self._shadowed: dict[tuple[int, str], Any] = {}
         self._new_layers: dict[int, Any] = {}
         self._functions: dict[Any, Any] = {}  # each with Paddle's translation of it
+        self._attribute_names: dict[str, None] = {}  # that those functions read, of any object
         self._before = state.State()
         self._copies: list[list[Any]] = []
         self._array_copies: list[Any] = []
-        self._classes: dict[type, list[tuple[type, str, Any]]] = {}
+        self._classes: dict[Any, list[tuple[Any, str, Any]]] = {}  # and modules
         self._root = getattr(function, "__func__", function)
+        if inspect.isfunction(self._root):
+            self._attribute_names.update(state.attribute_names(self._root.__code__))
         for value in (self._root, *objects):
             self._remember(value)
 
@@ -61,6 +60,7 @@ class Watch:
         for function in self._functions:
             for value in state.variables(function):
                 found.add(value)
+        found.add_module_attributes(self._attribute_names)
         return found
 
     @contextlib.contextmanager
@@ -69,7 +69,6 @@ class Watch:
 
         Raises for any other change, which a trace would make only once.
         """
-        self._note_generators([random, np.random])
         try:
             with self._intercepting():
                 yield
@@ -81,7 +80,7 @@ class Watch:
             changes = [
                 *self._restore_containers(),
                 *self._restore_arrays_and_classes(),
-                *self._restore_draws(),
+                *([draws.REASON] if self._generators.restore() else []),
                 *self._other_changes(),
             ]
             self._before, self._copies, self._new_layers = state.State(), [], {}
@@ -152,10 +151,13 @@ class Watch:
         known = len(self._before.by_identity)
         self._before.add(value)
         self._array_copies += [x.copy() for x in self._before.arrays[len(self._array_copies) :]]
-        self._note_generators(x for x in self._before.by_identity[known:] if type(x) in _GENERATORS)
+        for each in (met := self._before.by_identity[known:]):
+            if isinstance(each, types.ModuleType):
+                self._note_class(each)
+        self._generators.note(met)
         self._copies += map(_items, self._before.containers[len(self._copies) :])
 
-    def _note_class(self, kind: type) -> None:
+    def _note_class(self, kind: Any) -> None:
         if kind not in self._classes:
             self._classes[kind] = state.constants(kind)
 
@@ -169,18 +171,6 @@ class Watch:
                 if vars(owner).get(name) is not old:
                     setattr(owner, name, old)
                     yield f"it assigns to {owner.__name__}.{name}"
-
-    def _note_generators(self, generators: Iterable[Any]) -> None:
-        for generator in generators:
-            self._draws.setdefault(id(generator), (generator, _state_of(generator)[0]()))
-
-    def _restore_draws(self) -> Iterator[str]:
-        while self._draws:
-            generator, old = self._draws.popitem()[1]
-            get, put = _state_of(generator)
-            if pickle.dumps(get()) != pickle.dumps(old):
-                put(old)
-                yield "it draws random numbers from Python or NumPy"
 
     def _restore_containers(self) -> Iterator[str]:
         for container, old in zip(self._before.containers, self._copies, strict=True):
@@ -222,6 +212,7 @@ class _Translations:
             self._watch._functions[plain] = None
             if plain.__name__ == "__getattribute__":  # its translation would call itself for ever
                 self._watch._functions[plain] = _untranslated(plain)
+            self._watch._attribute_names.update(state.attribute_names(plain.__code__))
             for value in state.variables(plain):
                 self._watch._remember(value)
         return self._watch._functions.get(plain) or default
@@ -249,13 +240,3 @@ def _own_names() -> frozenset[str]:
 
 def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _state_of(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
-    """What reads it, and what sets it."""
-    if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        return lambda: bits.state, functools.partial(setattr, bits, "state")
-    if hasattr(generator, "getstate"):
-        return generator.getstate, generator.setstate
-    return generator.get_state, generator.set_state
