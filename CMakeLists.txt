@@ -11,6 +11,7 @@ add_library(paddle_ext_runtime SHARED
   runtime/attributes.cc
   runtime/call.cc
   runtime/cpu_device.cc
+  runtime/gradient_routes.cc
   runtime/guard.cc
   runtime/kernel_registry.cc
   runtime/library.cc
@@ -82,6 +83,7 @@ set(op_sources
   ops/lamb_topology.cc
   ops/norms.cc
   ops/recompute.cc
+  ops/route_gradient.cc
   ops/writes.cc)
 paddle_ext_add_ops(ext SPECS ops.yaml SOURCES ${op_sources})
 target_link_libraries(ext_ops PRIVATE paddle_ext_kernels)

@@ -566,6 +566,23 @@
   inplace : (x -> out)
   traits : paddle::dialect::ForwardOnlyTrait
 
+- op : route_gradient
+  doc : |
+    Pass a leaf's gradient out of a trace of `paddle_ext.to_static`.
+
+    If the running backward pass has named a tensor for `slot`, the gradient is added to that, and
+    `rest` is a scalar of no meaning.
+  args : (Tensor gradient, int64_t slot)
+  output : Tensor(rest)
+  infer_meta :
+    outputs :
+      rest : like(gradient)
+  kernel :
+    func : route_gradient
+    dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+  traits : paddle::dialect::ForwardOnlyTrait
+
 # What paddle_ext.passes.recompute_layers adds to a program.
 
 - op : copy_after
@@ -648,8 +665,8 @@
   doc : |
     As `release_`, free the memory of `x` on the CPU at once. `out` has none.
 
-    The CPU's executor frees on a thread of its own, which may be several ops late. It turns
-    `release`, which does nothing, into `release_` if nothing reads or fetches `x` afterwards.
+    Recomputed programs that version 0.1.0 saved hold this op. The executor turns `release`, which
+    does nothing, into `release_` if nothing reads or fetches `x` afterwards.
     Under `FLAGS_check_nan_inf`, which reads both tensors, nothing is freed and `out` is `x`.
   args : (Tensor x)
   output : Tensor(out)

@@ -1,10 +1,13 @@
 """Differences from eager mode that a trace's first call cannot show."""
 
+import functools
 import itertools
-import os
+import queue
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from os import getenv
 
 import numpy as np
 import paddle
@@ -119,6 +122,20 @@ def scales_in_place(_, x):
     y = x * 1
     y.scale_(10.0)
     return y
+
+
+def returns_an_earlier_view(_, x):
+    y = x * 1
+    row = y[0]
+    total = row.sum()
+    y[0] = 7.0
+    return row, total
+
+
+def test_an_export_that_would_return_a_stale_view_is_refused(tmp_path):
+    model = paddle_ext.to_static(Applies(returns_an_earlier_view))
+    with pytest.raises(NotImplementedError, match="then assigned to"):
+        paddle.jit.save(model, str(tmp_path / "model"), [InputSpec([2, 4])])
 
 
 def test_an_export_that_would_lose_a_write_is_refused(tmp_path):
@@ -281,7 +298,7 @@ settings.calls = 0
 
 
 def reads_modules(model, x):
-    return x * settings.scale + settings.inner.shift * float(os.environ.get("EXT_TEST_SHIFT", "1"))
+    return x * settings.scale + settings.inner.shift * float(getenv("EXT_TEST_SHIFT", "1"))
 
 
 def counts_in_a_module(_, x):
@@ -293,8 +310,9 @@ def test_changes_to_modules_and_the_environment_are_seen(monkeypatch):
     pair = twins(reads_modules)
     for settings.scale, settings.inner.shift in [(2.0, 1.0), (3.0, 1.0), (3.0, 2.0)]:
         pair.call(tensor(2, 4))
-    monkeypatch.setenv("EXT_TEST_SHIFT", "5")
-    pair.call(tensor(2, 4))
+    for name in ("EXT_TEST_SHIFT", "EXT_TEST_UNREAD"):
+        monkeypatch.setenv(name, "5")
+        pair.call(tensor(2, 4))
     assert [each.not_traced for each in pair.reports] == [None] * 4
 
 
@@ -309,19 +327,100 @@ SCALE = 1.0
 
 
 def exported(model, x):
-    return model.linear(x) * (SCALE if isinstance(x, paddle.Tensor) else 0)
+    half, count = x.shape[0] / 2, (x > 0).sum()
+    kinds = [isinstance(each, paddle.Tensor) for each in (x, half, count)]
+    return model.linear(x) * (SCALE if kinds == [True, False, True] else 0)
 
 
 def test_an_export_sees_tensors_and_todays_globals(tmp_path, monkeypatch):
     pair = twins(exported)
     for scale in (2.0, 3.0):
         monkeypatch.setitem(globals(), "SCALE", scale)
-        paddle.jit.save(pair.converted, path := str(tmp_path / str(scale)), [InputSpec([2, 4])])
+        paddle.jit.save(pair.converted, path := str(tmp_path / str(scale)), [InputSpec([None, 4])])
         assert_close(paddle.jit.load(path)(tensor(2, 4)).detach(), pair.eager(tensor(2, 4)))
 
 
-@pytest.mark.parametrize("generator", [random, random.Random(0)])
-def test_an_export_that_would_keep_one_draw_is_refused(tmp_path, generator):
-    model = paddle_ext.to_static(Applies(drops_the_layer, generator=generator))
+GENERATOR, draw = random.Random(0), random.random
+
+
+def draws_from_a_global(_, x):
+    return x * GENERATOR.random()
+
+
+def draws_by_an_imported_name(_, x):
+    return x * draw()
+
+
+@pytest.mark.parametrize(
+    "function", [drops_the_layer, draws_from_a_global, draws_by_an_imported_name]
+)
+def test_an_export_that_would_keep_one_draw_is_refused(tmp_path, function):
+    model = paddle_ext.to_static(nn.Sequential(Applies(function, generator=random)))
     with pytest.raises(NotImplementedError, match="one draw"):
         paddle.jit.save(model, str(tmp_path / "model"), [InputSpec([2, 4])])
+
+
+def test_another_threads_draws_are_neither_blamed_nor_taken_back():
+    drawn = queue.SimpleQueue()
+
+    def load():
+        drawn.put((np.random.rand(), random.random()))
+
+    with ThreadPoolExecutor(1) as loader:
+        pair = twins(lambda model, x: loader.submit(load).result() or model.linear(x))
+        pair.call(tensor(2, 4))
+    assert not pair.reports[0].not_traced
+    assert len({*drawn.get(), *drawn.get(), *drawn.get()}) == 6
+
+
+def checks_its_input(model, x):
+    assert x.max() < 100, "the input is too large"
+    return model.linear(x)
+
+
+def test_an_error_in_a_later_call_is_eager_modes():
+    pair = twins(checks_its_input)
+    pair.step(tensor(2, 4))
+    with pytest.raises(AssertionError, match="the input is too large"):
+        pair.converted(tensor(2, 4) + 200)
+    pair.step(tensor(2, 4))
+    assert [each.not_traced for each in pair.reports] == [None]
+
+
+class Reaches(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4))
+
+    def forward(self, x):
+        return self.body[0](x / x.max().item())
+
+
+def test_a_sublayer_that_is_called_past_its_parent_is_traced():
+    pair = Twins(Reaches, recompute=False)
+    for _ in range(2):
+        pair.step(tensor(2, 4))
+    assert [each.part for each in pair.reports if not each.not_traced] == ["body.0"]
+
+
+class Logger:
+    def __init__(self):
+        self.warning = functools.partial(self.__call__, 30)
+
+    def __call__(self, level, text):
+        print(level, text)
+
+    @functools.cache  # noqa: B019
+    def once(self, *arguments):
+        self.warning(*arguments)
+
+
+def logs(model, x):
+    model.logger.once("text")
+    return model.linear(x)
+
+
+def test_a_model_that_logs_as_paddlenlps_do_is_traced():
+    pair = twins(logs, logger=Logger())
+    pair.step(tensor(2, 4))
+    assert not pair.reports[0].not_traced

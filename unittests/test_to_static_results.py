@@ -1,6 +1,8 @@
 """Gradients of a call that has several results, of which a loss may use any."""
 
 import itertools
+import subprocess
+import sys
 
 import paddle
 import pytest
@@ -67,3 +69,112 @@ def test_the_gradient_of_a_result_is_whole_or_refused():
         results[1].retain_grads()
     twins.backward([found[:2], expected[:2]])
     assert_close(found[1].grad, expected[1].grad)
+
+
+def test_paddle_grad_takes_any_of_the_leaves():
+    found = []
+    for model in Twins(Heads).models:
+        x = tensor(2, 3, 8)
+        x.stop_gradient = False
+        wanted = [x, model.pooler.bias, model.table.weight]
+        found.append(paddle.grad(model(x)[1].square().sum(), wanted, allow_unused=True))
+    assert_close(*found)
+    assert found[0][2] is None
+
+
+def test_a_hook_behind_an_unused_result_is_not_called():
+    twins = Twins(Heads)
+    for hooked in (False, True):
+        if hooked:
+            twins.both(lambda model: model.pooler.weight.register_hook(lambda g: g * 2))
+        twins.backward([each[:1] for each in twins.call(tensor(2, 3, 8))])
+    twins.backward([each[:2] for each in twins.call(tensor(2, 3, 8))])
+    assert "has a hook" in twins.reports[-1].not_traced
+
+
+def test_a_sparse_embedding_keeps_its_sparse_gradient():
+    for model in Twins(
+        lambda: nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.LayerNorm(4))
+    ).models:
+        model(paddle.arange(3)).square().sum().backward()
+        assert model[0].weight.grad.is_selected_rows()
+
+
+class Head(nn.Layer):
+    """Paddle would compute the loss and the sum in the memory of the logits."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 6)
+
+    def forward(self, x, labels):
+        logits, other = self.linear(x), self.linear(-x)
+        loss = nn.functional.cross_entropy(logits.reshape([-1, 6]), labels.flatten())
+        count = (labels > 0).astype("float32").sum()
+        if count > 0:
+            loss = loss / count
+        return loss, logits, other + x.sum(), other
+
+
+def batch(length):
+    return tensor(2, length, 4), paddle.full([2, length], length % 3, "int64")
+
+
+def test_a_result_that_the_model_reads_again_is_not_overwritten(tmp_path):
+    twins = Twins(Head, recompute=False)
+    for length in range(2, 9):
+        twins.step(*batch(length))
+    assert twins.converted.forward.get_traced_count() == 2
+    assert not twins.reports[-1].not_traced
+    paddle.jit.save(twins.converted, path := str(tmp_path / "model"))
+    (loaded := paddle.jit.load(path)).train()
+    assert_close(list(loaded(*batch(8))), list(twins.eager(*batch(8))))
+
+
+class Wide(nn.Layer):
+    """Its weights are large enough to be added to their `grad` during the backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(512, 512), nn.Linear(512, 512)
+        self.shift = self.create_parameter([512, 512])
+
+    def forward(self, x):
+        return self.second(self.first(x).tanh()) @ (self.first.weight + self.shift) / 16
+
+
+def clears(**options):
+    return lambda model: model.clear_gradients(**options)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda model: None,
+        clears(set_to_zero=True),
+        clears(set_to_zero=False),
+        lambda model: model.second.weight.register_hook(lambda g: g.clip(-0.1, 0.1)),
+        lambda model: paddle.grad(model(tensor(2, 512)).sum(), model.parameters()),
+    ],
+    ids=["nothing", "zeroed", "dropped", "a hook", "paddle.grad"],
+)
+def test_large_gradients_accumulate_as_in_eager_mode(between):
+    twins = Twins(Wide, recompute=False)
+    for _ in range(3):
+        calls = [twins.call(tensor(2, 512, seed=seed)) for seed in range(2)]
+        pairs = zip(*calls, twins.models, strict=True)
+        twins.backward([[a, b, model.second.weight / 8] for a, b, model in pairs])
+        twins.both(between)
+
+
+def test_a_backward_pass_holds_no_second_copy_of_the_gradients():
+    code = """
+import paddle, paddle_ext
+layers = [paddle.nn.Linear(1024, 1024) for _ in range(16)]
+model = paddle_ext.to_static(paddle.nn.Sequential(*layers))
+for _ in range(2):
+    model(paddle.ones([1, 1024])).sum().backward()
+print(paddle.base.core.host_memory_stat_peak_value("Allocated", 0) >> 22)
+"""
+    weights = int(subprocess.check_output([sys.executable, "-c", code], timeout=200))
+    assert 32 <= weights < 40  # not 48

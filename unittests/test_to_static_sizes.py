@@ -205,7 +205,7 @@ def test_a_function_that_changes_its_argument_or_an_outer_variable_does_so_at_ev
 
 @paddle.jit.not_to_static
 def by_rows(_, x):
-    return x.sin() + x / (x.shape[0] if isinstance(x.shape[0], int) else 1)
+    return x.sin() + x / (x.shape[0] if type(x.shape[0]) is int else 1)
 
 
 def branches(model, x):

@@ -267,3 +267,13 @@ def test_old_ir_export_keeps_the_writes_and_draws_of_inference(plugin, runner, t
             assert found.tolist() == (3 * X + 2 + 2 * done).tolist()
             draws.add(drawn.tobytes())
     assert len(draws) == 3
+
+
+def test_old_ir_export_refuses_a_lasting_write_in_a_branch(plugin):
+    session = Session("old_ir")
+    with session.build():
+        x, calls = session.input("x", X), session.parameter(X, trainable=False)
+        out = paddle.add_n([x, calls])
+        paddle.static.nn.cond(paddle.mean(x).astype("bool"), lambda: (plugin.bump_(calls), None)[1])
+        with pytest.raises(NotImplementedError, match=r"bump changes .* inside a branch"):
+            paddle.static.normalize_program(session.main, [x], [out])

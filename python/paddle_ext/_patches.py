@@ -1,4 +1,4 @@
-"""Everything that paddle_ext changes in Paddle. A function can be replaced only if it stands here.
+"""Everything that paddle_ext changes in Paddle. Only names that stand here can be replaced.
 
 `paddle-ext doctor` reads this file by its path, so it imports neither Paddle nor the package.
 """
@@ -70,9 +70,10 @@ PATCHES = [
     ),
     Patch(
         TRACING,
-        "Layer.__getattribute__ Layer.__setattr__ FunctionCache._converted_static_func_caches",
-        "A trace must know which attributes and globals it has read or changed.",
+        "Layer.__getattribute__ Layer.__setattr__ _Environ.__getitem__",
+        "A trace must know which attributes and environment variables it has read or changed.",
     ),
+    Patch(TRACING, "pir_partial_program.grad", "Gradients reach their weights as in eager mode."),
     Patch(
         TRACING,
         "FunctionCache._code_to_ast_caches IfElseTransformer.visit_Call dy2static.AsDtype "
@@ -102,8 +103,13 @@ PATCHES = [
     ),
     Patch(
         "While a converted model is traced or exported",
-        "builtins.isinstance",
-        "A value of the graph must count as the `paddle.Tensor` that it is in eager mode.",
+        "builtins.isinstance dy2static.Shape",
+        "A value of the graph must count as the tensor or the number that it is in eager mode.",
+    ),
+    Patch(
+        "While a converted model is traced or exported",
+        "random.__class__ FunctionCache._converted_static_func_caches",
+        "A graph must keep neither a draw of Python's or NumPy's, nor an old value of a global.",
     ),
     Patch(
         "While a program with a write of ours is differentiated or exported",

@@ -3,9 +3,11 @@
 
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "runtime/abi_check.h"
+#include "runtime/gradient_routes.h"
 #include "runtime/guard.h"
 #include "runtime/host_allocator.h"
 #include "runtime/in_order.h"
@@ -56,6 +58,16 @@ py::dict LoadOps(const std::string& path) {
   return ops;
 }
 
+void RouteGradients(const py::dict& sums) {
+  GradientRoutes& routes = TheGradientRoutes();
+  const std::scoped_lock lock(routes.mutex);
+  for (const auto& [slot, sum] : sums) {
+    const auto key = slot.cast<int64_t>();
+    routes.sums.erase(key);
+    if (!sum.is_none()) routes.sums[key] = paddle::pybind::UnSafeGetTensorFromPyObject(sum.ptr());
+  }
+}
+
 // Kernels run on threads that may not wait for the GIL, so the main thread warns a moment later.
 void WarnInPython(const std::string& message) {
   const auto warn = [](void* text) {
@@ -93,6 +105,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<GradientsOf>(module, "GradientsOf", py::module_local()).def(py::init<py::object>());
   BindDevices(&module);
   module.def("load_library", LoadOps);
+  module.def("route_gradients", RouteGradients);
 #ifndef PADDLE_EXT_PADDLE2
   module.def("use_host_arena", UseHostArena);
   module.def("honour_in_order_marks", HonourInOrderMarks);

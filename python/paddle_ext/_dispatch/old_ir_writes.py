@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import paddle
@@ -64,13 +64,14 @@ def require_no_write_through_views(program: Any) -> None:
 
 def prune(stock: Any, program: Any, feeded_var_names: Any, targets: Any) -> Any:
     """An export keeps only the ops that lead to a target, and the predictor folds constant ones."""
-    if not any(op.type in old_ir.schemas for op in program.global_block().ops):
+    if not any(op.type in old_ir.schemas for block in program.blocks for op in block.ops):
         return stock(program, feeded_var_names, targets)
     feeds, targets = map(paddle.utils.flatten, (feeded_var_names, targets))
     pruned = stock(program, feeds, targets + _lasting_writes(program, feeds))
     block = pruned.global_block()
     for op in block.ops:
-        if (schema := old_ir.schemas.get(op.type)) and (schema.in_place or schema.tag != "pure"):
+        schemas = (old_ir.schemas.get(each.type) for each in _with_nested(op))
+        if any(schema and (schema.in_place or schema.tag != "pure") for schema in schemas):
             op.desc.set_input("After", list(filter(block.has_var, feeds))[:1])
     return pruned
 
@@ -84,9 +85,24 @@ def _lasting_writes(program: Any, feeds: Iterable[str]) -> list[Any]:
         trains = op._is_backward_op() or op._is_optimize_op()
         if not trains and available.issuperset(op.input_arg_names):
             available.update(op.output_arg_names)
-            if not state.isdisjoint(_written(op.desc)[1]):
+            for each in _with_nested(op):
+                writer, written = _written(each.desc)
+                if writer is None or state.isdisjoint(written):
+                    continue
+                if each is not op:  # the predictor would drop the block once it has translated it
+                    raise NotImplementedError(
+                        f"{writer.native.name} changes a parameter or an input inside a branch or "
+                        "a loop, which an export of the old IR can lose. Use PIR"
+                    )
                 found.append(op)
     return found
+
+
+def _with_nested(op: Any) -> Iterator[Any]:
+    yield op
+    if op.has_attr("sub_block"):
+        for inner in op.block.program.block(op._block_attr_id("sub_block")).ops:
+            yield from _with_nested(inner)
 
 
 def _views(op: Any) -> list[tuple[str, str]]:

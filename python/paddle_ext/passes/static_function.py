@@ -9,16 +9,14 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static import program_translator as stock
 
-from paddle_ext import _patches, _pir
-from paddle_ext._pir.isolate import copy_detached
+from paddle_ext import _pir
 
 from .recompute import traced as recomputing
-from .tracing import dispatch, draws, program, state, strict, trees
+from .tracing import dispatch, trees
 from .tracing.call import Call, is_tensor
-from .tracing.report import Options, Reports
+from .tracing.export import ExportCache
+from .tracing.report import OPTIONS, Options, Reports
 
-# Paddle hands its keyword arguments on to each copy of a function, and to each trace.
-_OPTIONS = "paddle_ext_options"
 # It differs between versions, and Paddle 3.0 refuses the later one on the CPU.
 _STOCK_BACKEND = inspect.signature(paddle.jit.to_static).parameters["backend"].default
 
@@ -67,7 +65,7 @@ def to_static(
         if full_graph:
             converted = result.forward if isinstance(result, paddle.nn.Layer) else result
             converted.__class__ = _StaticFunction
-            converted._kwargs[_OPTIONS] = Options(fuse_norms, settings, dict(converted._kwargs))
+            converted._kwargs[OPTIONS] = Options(fuse_norms, settings, dict(converted._kwargs))
             converted._start()
         return result
 
@@ -84,8 +82,8 @@ class _StaticFunction(stock.ASTStaticFunction):  # type: ignore[misc]
 
     def _start(self) -> None:
         self.reports: list[Reports] = []
-        self._dispatcher = dispatch.Dispatcher(self._kwargs[_OPTIONS], self.reports)
-        self._program_cache = _ExportCache(self.reports)
+        self._dispatcher = dispatch.Dispatcher(self._kwargs[OPTIONS], self.reports)
+        self._program_cache = ExportCache(self.reports)
         self._last_call: tuple[trees.Tree, list[Any]] | None = None
         self._inspected: Any = None
 
@@ -149,30 +147,3 @@ class _Like:
         tensor = paddle.empty(self._shape, self._dtype)
         tensor.stop_gradient = self._frozen
         return tensor
-
-
-class _ExportCache(stock.ProgramCache):  # type: ignore[misc]
-    def __init__(self, reports: list[Reports]) -> None:
-        super().__init__()
-        self._reports = reports
-
-    def _build_once(self, cache_key: Any) -> tuple[Any, Any]:
-        program.require_pir()
-        generators = draws.Generators()
-        model = cache_key.class_instance
-        layers = model.sublayers(include_self=True) if isinstance(model, paddle.nn.Layer) else []
-        held = [value for layer in layers for value in vars(layer).values()]
-        generators.note(state.State([cache_key.function_spec.dygraph_function, *held]).by_identity)
-        # Paddle's earlier translations hold copies of a function's globals, which may be stale.
-        fresh = _patches.replacing((stock._FUNCTION_CACHE, "_converted_static_func_caches", {}))
-        with fresh, strict.keeping_values():
-            traced, runner = super()._build_once(cache_key)
-        if generators.restore():
-            raise NotImplementedError(
-                f"the model cannot be exported: {draws.REASON}, and the program would keep one "
-                "draw for ever. Draw with Paddle's functions, or call eval() if that turns it off"
-            )
-        fuses = cache_key.kwargs[_OPTIONS].fuse_norms
-        self._reports.append(Reports(program.fuse_norms(traced, runner) if fuses else None))
-        copy_detached(traced.main_program)
-        return traced, runner

@@ -20,7 +20,7 @@ from paddle.jit import dy2static
 
 from paddle_ext import _patches, _pir
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -39,6 +39,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "logical_or": lambda a, b: bool(a or b),
     "logical_not": operator.not_,
 }
+ARITHMETIC = (*_OPERATORS, "cast", "scale", "full_like")
 
 
 class Assumptions:
@@ -138,7 +139,7 @@ class Assumptions:
             return None
         if (kind := _pir.kind(op)) == "full":
             return op.attrs()["value"]
-        if kind not in (*_ARITHMETIC, "cast", "scale", "full_like"):
+        if kind not in ARITHMETIC:
             return None
         operands = [self._evaluate(each) for each in _pir.inputs(op)]
         if None in operands:
@@ -147,4 +148,4 @@ class Assumptions:
             return int(operands[0]) if "INT" in value.dtype.name else operands[0]
         if kind == "scale":
             return operands[0] * operands[1] + op.attrs()["bias"]
-        return operands[1] if kind == "full_like" else _ARITHMETIC[kind](*operands)
+        return operands[1] if kind == "full_like" else _OPERATORS[kind](*operands)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from paddle_ext import _pir
 
 from . import state, trial
 from .call import Call, Sizes, is_open, merged
+from .program import describe
 from .report import MisfitError, Options, Reports, UntraceableError
 from .trace import Trace, translated
 from .watch import is_watching
@@ -53,6 +54,7 @@ class Dispatcher:
         self._families: dict[Hashable, _Family] = {}
         self._seen: dict[Hashable, Sizes] = {}
         self._parts: dict[nn.Layer, Any] = {}
+        self._idle: set[nn.Layer] = set()  # the parts that no call has used yet
         self._reported: set[str] = set()
         self._attempts = self._in_a_row = 0
 
@@ -62,8 +64,17 @@ class Dispatcher:
             if call.fits(trace.sizes) and (captured := trace.captures(call)) is not None:
                 if self._part and trace.program.count_waiting() >= MAX_WAITING:
                     return function(*args, **kwargs)
-                with contextlib.suppress(MisfitError):
+                try:
                     return self._run_again(trace, function, call, captured)
+                except MisfitError:
+                    continue
+                except Exception as error:
+                    if not trace.leaves_no_mark():
+                        raise
+                    failure = f"a call failed in its trace: {describe(error)}"
+                result = function(*args, **kwargs)  # whose error has the model's message and line
+                self._report(failure)
+                return result
 
         # Nothing is noted before the call succeeds, as the fault may lie with its arguments.
         family = dataclasses.replace(family)
@@ -156,9 +167,10 @@ class Dispatcher:
     def _parts_converted(self, function: Any, call: Call) -> Iterator[None]:
         """Only while the call lasts, so that saving and copying see the model as it was."""
         with contextlib.ExitStack() as stack:
-            for name, layer in _parts_of(function, call, self._part):
+            for name, layer in _parts_of(function, call, self._part, self._idle):
                 if layer not in self._parts:
-                    self._parts[layer] = self._converted(name)
+                    self._parts[layer] = self._converted(name, layer)
+                    self._idle.add(layer)
                 own = vars(layer)
                 if "forward" in own:
                     stack.callback(own.__setitem__, "forward", own["forward"])
@@ -168,7 +180,7 @@ class Dispatcher:
                 functools.update_wrapper(own["forward"], own["forward"].args[0], updated=())
             yield
 
-    def _converted(self, name: str) -> Any:
+    def _converted(self, name: str, layer: nn.Layer) -> Any:
         options = self._options
         if options.recompute:  # these describe the whole model
             settings = dataclasses.replace(options.recompute, budget=None, feed_shapes=None)
@@ -176,6 +188,7 @@ class Dispatcher:
         dispatcher = Dispatcher(options, self._reports, name)
 
         def part(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._idle.discard(layer)
             if is_inside_trace():
                 return inline(function)(*args, **kwargs)
             return dispatcher(function, Call(args, kwargs), args, kwargs)
@@ -209,25 +222,34 @@ def inline(function: Any) -> Any:
     return function if paddle.in_dynamic_mode() else translated(function)
 
 
-def _parts_of(function: Any, call: Call, prefix: str) -> Iterator[tuple[str, nn.Layer]]:
+def _parts_of(
+    function: Any, call: Call, prefix: str, idle: set[nn.Layer]
+) -> Iterable[tuple[str, nn.Layer]]:
     """A method's are its layer's sublayers, and a function's the layers that it can see."""
     owner = getattr(function, "__self__", None)
+    children: Iterable[tuple[str, nn.Layer]] = ()
     if isinstance(owner, nn.Layer):
-        yield from _worth_tracing(owner.named_children(), prefix)
+        children = owner.named_children()
     elif not prefix:
         seen = state.State([function, *call.objects]).by_identity
-        layers = dict.fromkeys(each for each in seen if isinstance(each, nn.Layer))
-        yield from _worth_tracing(((layer.full_name(), layer) for layer in layers), prefix)
+        children = ((each.full_name(), each) for each in seen if isinstance(each, nn.Layer))
+    names = {layer: name for name, layer in _worth_tracing(children, prefix, idle)}
+    return [(name, layer) for layer, name in names.items()]
 
 
-def _worth_tracing(children: Any, prefix: str) -> Iterator[tuple[str, nn.Layer]]:
+def _worth_tracing(
+    children: Iterable[tuple[str, nn.Layer]], prefix: str, idle: set[nn.Layer]
+) -> Iterator[tuple[str, nn.Layer]]:
     for name, layer in children:
         path = f"{prefix}.{name}" if prefix else name
         if isinstance(layer.forward, (StaticFunction, functools.partial)):
             continue  # converted already
-        if getattr(layer.forward, "__func__", None) is nn.Layer.forward:  # a mere container
-            yield from _worth_tracing(layer.named_children(), path)
-        elif layer._sub_layers or isinstance(layer, nn.LayerNorm):
+        is_container = getattr(layer.forward, "__func__", None) is nn.Layer.forward
+        if is_container or layer in idle:  # the model may reach past it, to its sublayers
+            yield from _worth_tracing(layer.named_children(), path, idle)
+        if is_container:
+            continue
+        if layer._sub_layers or isinstance(layer, nn.LayerNorm):
             yield path, layer
         elif not type(layer).forward.__module__.startswith("paddle."):
             yield path, layer  # Paddle's other plain layers are one op, which no pass improves

@@ -1,22 +1,50 @@
-"""Finds out whether code has drawn from a generator of Python's or NumPy's."""
+"""Keeps a trace from holding one draw of a generator of Python's or NumPy's."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import random
-from collections.abc import Callable, Iterable
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+
+from paddle_ext import _patches
+
+from .state import is_called_by_model
 
 REASON = "it draws random numbers from Python or NumPy"
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
+@contextlib.contextmanager
+def refusing_global_ones() -> Iterator[None]:
+    """Their states would not tell, as a DataLoader's thread may draw from them meanwhile."""
+    tracing = threading.get_ident()
+
+    class Guarded(types.ModuleType):
+        def __getattribute__(self, name: str) -> Any:
+            value = super().__getattribute__(name)
+            if callable(value) and threading.get_ident() == tracing and is_called_by_model():
+                raise NotImplementedError(f"{REASON}, and a graph would keep one draw")
+            return value
+
+    with contextlib.ExitStack() as stack:
+        for module in (random, np.random):
+            stack.callback(_patches.replace, module, "__class__", type(module))
+            _patches.replace(module, "__class__", Guarded)
+        yield
+
+
 class Generators:
+    """Those that the model holds."""
+
     def __init__(self) -> None:
-        self._states = {id(each): (each, _access(each)[0]()) for each in (random, np.random)}
+        self._states: dict[int, tuple[Any, Any]] = {}
 
     def note(self, objects: Iterable[Any]) -> None:
         for each in objects:

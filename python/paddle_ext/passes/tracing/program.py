@@ -12,17 +12,18 @@ from typing import Any
 
 import paddle
 from paddle.base import core
-from paddle.jit.dy2static import origin_info
+from paddle.jit.dy2static import origin_info, pir_partial_program
 from paddle.jit.dy2static import program_translator as stock
 from paddle.jit.dy2static.function_spec import FunctionSpec
 
-from paddle_ext import _pir
+from paddle_ext import _patches, _pir
 from paddle_ext._pir.isolate import copy_detached
 
 from .. import _host_memory, norms
 from ..recompute import traced as recomputing
 from . import unused
-from .report import Options, Reports, UntraceableError
+from .report import MisfitError, Options, Reports, UntraceableError
+from .routes import Routes
 
 try:
     from paddle.jit.dy2static import parameter_recorder
@@ -49,7 +50,8 @@ class Program:
         self.captured_values: list[_pir.Value] = list(self._runner._param_values)
         self.is_decomposed = bool(self._runner._hookers)
         self.read_again: set[str] = set()  # names of the inputs and captures that must not change
-        self.reached: list[int] = []  # by each input and capture, as `unused` has it
+        self._reached: list[int] = []  # by each input and capture, as `unused` has it
+        self._routes = Routes()
         self.used_inside: set[int] = set()  # the results that others are computed from
         self._gradient_types: list[Any] = []
         self._runner._train_program_id, self._runner._infer_program_id = next(_ids), next(_ids)
@@ -64,16 +66,18 @@ class Program:
         copy_detached(self.graph)
         if trains:
             self._follow_gradients()
-        hook = _AfterBackward(recompute, reports)
+        hook = _AfterBackward(recompute, reports, self._routes)
         self._runner.add_hooker(hook)
         self._runner.training = trains
         try:
-            self._runner.program  # noqa: B018
+            with _patches.replacing((pir_partial_program, "grad", hook.differentiate)):
+                self._runner.program  # noqa: B018
         except Exception as error:
             if hook.is_running:
                 raise
             reason = describe(error)
         else:
+            _keep_results(self._runner.program.program_name_attr)
             self.read_again = hook.read_again
             if not (lost := trains and self._without_gradient()):
                 return
@@ -82,16 +86,17 @@ class Program:
 
     def run(self, inputs: list[Any], captured: list[Any]) -> list[Any]:
         given = [*self._runner._prepare_inputs(inputs), *captured]
-        with unused.gating(given, self.reached) as results:
-            self._runner._params = given[len(inputs) :]
-            for tensor, kind in zip(self._runner._params, self._gradient_types, strict=False):
-                # The backward pass needs the type, but setting it empties the gradient.
-                if kind is not None and tensor._grad_ivar() is None:
-                    tensor._set_grad_type(kind)
-            # This entry runs the ops in program order on the caller's thread, as eager mode does.
-            # So random ops draw in the same order.
-            results += self._runner.sot_call(given[: len(inputs)])
-        self._runner._params = []
+        backward = self._routes.admit(given)
+        self._runner._params = given[len(inputs) :]
+        for tensor, kind in zip(self._runner._params, self._gradient_types, strict=False):
+            # The backward pass needs the type, but setting it empties the gradient.
+            if kind is not None and tensor._grad_ivar() is None:
+                tensor._set_grad_type(kind)
+        # This entry runs the ops in program order on the caller's thread, as eager mode does. So
+        # random ops draw in the same order.
+        results = list(self._runner.sot_call(given[: len(inputs)]))
+        self._runner._params = []  # the gates hold this call's leaves
+        backward.watch(results)
         return results
 
     def count_waiting(self) -> int:
@@ -105,14 +110,15 @@ class Program:
 
     def _follow_gradients(self) -> None:
         reached = unused.results_reached(self.graph, self.results)
-        self.reached = [reached[_pir.key(x)] for x in (*self.inputs, *self.captured_values)]
+        self._reached = [reached[_pir.key(x)] for x in (*self.inputs, *self.captured_values)]
+        self._routes = Routes(self._reached)
         self.used_inside = {
             index for index, x in enumerate(self.results) if reached[_pir.key(x)].bit_count() > 1
         }
 
     def _without_gradient(self) -> str | None:
         """A weight that should get one, as a decomposed `batch_norm`'s may not."""
-        reached = self.reached[len(self.inputs) :]
+        reached = self._reached[len(self.inputs) :]
         facts = zip(self.captured_values, self._gradient_types, reached, strict=True)
         return next((str(x.name) for x, kind, results in facts if results and kind is None), None)
 
@@ -126,6 +132,11 @@ class Program:
         ]
 
 
+def _keep_results(names: dict[str, list[str]]) -> None:
+    """Paddle would overwrite a result of which the backward pass needs only the shape."""
+    names["no_need_buffers"] = [x for x in names["no_need_buffers"] if x not in names["fo"]]
+
+
 def require_pir() -> None:
     if not paddle.base.framework.use_pir_api():
         raise RuntimeError("paddle_ext.to_static needs PIR, but FLAGS_enable_pir_api is off")
@@ -136,17 +147,20 @@ def fuse_norms(traced: Any, runner: Any) -> norms.FusionReport:
     program, keep = traced.main_program, runner._outputs.var_list
     # Not `fuse_norms`, which would raise for a function that calls `paddle.grad` itself.
     report = norms.rewrite(program, norms.find_norms(program, keep), keep)
+    replace_results(traced, runner, lambda each: _pir.current(program, each))
+    return report
+
+
+def replace_results(traced: Any, runner: Any, new: Callable[[_pir.Value], _pir.Value]) -> None:
     traced.outputs = paddle.utils.map_structure(
-        lambda each: _pir.current(program, each) if isinstance(each, paddle.pir.Value) else each,
-        traced.outputs,
+        lambda each: new(each) if isinstance(each, paddle.pir.Value) else each, traced.outputs
     )
     runner._outputs = type(runner._outputs)(traced.outputs)
-    return report
 
 
 def describe(error: BaseException) -> str:
     """Its first line, and the last line of the user's code that it came through."""
-    if isinstance(error, UntraceableError):
+    if isinstance(error, (UntraceableError, MisfitError)):
         return str(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = ": ".join([type(error).__name__, *lines[:1]])
@@ -173,7 +187,11 @@ def _trace(function: Callable[..., Any], specs: list[Any], options: Options) -> 
     paddle.jit.not_to_static(flat)
     key = stock.CacheKey(FunctionSpec(flat), [specs], {}, None, **options.stock)
     try:
-        built: tuple[Any, Any] = stock.ProgramCache()._build_once(key)
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "Tensor do not have 'place'"
+            )  # from Paddle's own code
+            built: tuple[Any, Any] = stock.ProgramCache()._build_once(key)
     except Exception as error:
         reasons.append(describe(error))
     else:
@@ -188,8 +206,14 @@ class _AfterBackward:
 
     settings: recomputing.Settings | None
     reports: Reports
+    routes: Routes
+    gradients: list[Any] = field(default_factory=list)  # Paddle reads this list after the hook
     read_again: set[str] = field(default_factory=set)
     is_running: bool = False
+
+    def differentiate(self, **arguments: Any) -> list[Any]:
+        self.gradients = paddle.autograd.ir_backward.grad(**arguments)
+        return self.gradients
 
     def before_append_backward(self, program: _pir.Program, outputs: Any) -> tuple[Any, Any]:
         return program, outputs
@@ -203,18 +227,26 @@ class _AfterBackward:
         forward_end: int,
         backward_start: int,
     ) -> tuple[Any, int, Any]:
+        seeds = backward_start - forward_end
         unused.mask_zeros(program.global_block().ops[backward_start:], output_gradients)
-        if self.settings is None:
-            return program, forward_end, outputs
+        if self.settings is not None:
+            forward_end = self._recompute(program, self.settings, forward_end, output_gradients)
+        if backward := program.global_block().ops[forward_end + seeds :]:
+            self.routes.insert(self.gradients, backward)
+        return program, forward_end, outputs
+
+    def _recompute(
+        self, program: _pir.Program, settings: recomputing.Settings, forward_end: int, seeds: Any
+    ) -> int:
         self.is_running = True
         with warnings.catch_warnings() if self.reports.part else contextlib.nullcontext():
             if self.reports.part:  # most parts are no transformer layer
                 warnings.filterwarnings("ignore", "recompute found no transformer layer")
             self.reports.recompute, forward_end, self.read_again = recomputing.recompute_traced(
-                program, self.settings, forward_end, output_gradients
+                program, settings, forward_end, seeds
             )
         self.is_running = False
-        return program, forward_end, outputs
+        return forward_end
 
     def after_infer(self, program: Any) -> Any:
         return program

@@ -24,6 +24,10 @@ def guard(outputs: Sequence[Any], used_inside: Container[int]) -> None:
                 output.register_hook = output.retain_grads = _refuse_inner_gradient
 
 
+def is_in_paddle_grad() -> bool:
+    return getattr(_current, "is_in_grad", False)
+
+
 def _refuse_inner_gradient(*_: Any, **__: Any) -> None:
     raise NotImplementedError(
         "the model computes other results from this one, and paddle_ext.to_static does not expose "
@@ -43,8 +47,12 @@ def _watch_paddle_grad() -> None:
     def run(outputs: Any, inputs: Any, grads: Any, retain: bool, create: bool, *rest: Any) -> Any:
         if any(each.retain_grads is _refuse_inner_gradient for each in inputs):
             _refuse_inner_gradient()
-        before = getattr(_current, "passes", 0)
-        gradients = stock(outputs, inputs, grads, retain, create, *rest)
+        before, was_in_grad = getattr(_current, "passes", 0), is_in_paddle_grad()
+        _current.is_in_grad = True
+        try:
+            gradients = stock(outputs, inputs, grads, retain, create, *rest)
+        finally:
+            _current.is_in_grad = was_in_grad
         # Not from the hook: an error inside `paddle.grad` would break the trace's later calls.
         if create and getattr(_current, "passes", 0) != before:
             raise NotImplementedError(

@@ -8,13 +8,16 @@ from typing import Any
 from .. import norms
 from ..recompute import traced as recomputing
 
+# Paddle hands its keyword arguments on to each copy of a function, and to each trace.
+OPTIONS = "paddle_ext_options"
+
 
 class UntraceableError(Exception):
     """No trace can stand in for this call. The message says why."""
 
 
 class MisfitError(Exception):
-    """A trace with open sizes is right for some sizes, but not for this call's."""
+    """A trace is right for some calls, as for some of its open sizes, but not for this one."""
 
 
 @dataclass(frozen=True)

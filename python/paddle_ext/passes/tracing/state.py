@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dis
 import functools
-import os
 import sys
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -23,8 +22,8 @@ MISSING = object()
 _DEPTH, _LENGTH = 5, 1024
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
-LIBRARIES = sys.stdlib_module_names | {"paddle", "paddle_ext"}
-_UNCHANGING = LIBRARIES | {"numpy"}
+_LIBRARIES = sys.stdlib_module_names | {"paddle", "paddle_ext"}
+_UNCHANGING = _LIBRARIES | {"numpy"}
 _WITHOUT_SETTINGS = sys.stdlib_module_names - {"argparse", "collections", "types"}
 
 
@@ -78,9 +77,7 @@ class State:
             if not isinstance(each, types.ModuleType) or each in seen:
                 continue
             seen.add(each)
-            if each is os and ("environ" in names or "getenv" in names):
-                self.tokens.append(dict(os.environ._data))  # type: ignore[attr-defined]
-            elif _is_the_models(each):
+            if _is_the_models(each):
                 for value in [vars(each)[name] for name in names if name in vars(each)]:
                     for part in _as_variable(value):
                         self.add(part)
@@ -101,12 +98,15 @@ class State:
             return None  # a layer's attributes count one by one, as they are read
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
+        if isinstance(value, types.BuiltinMethodType):
+            is_bound = not isinstance(value.__self__, (types.ModuleType, type(None)))
+            return [value.__name__, value.__self__] if is_bound else None
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, slice):
             return [value.start, value.stop, value.step]
         if isinstance(value, types.FunctionType):
-            if _package(value) in LIBRARIES:
+            if _package(value) in _LIBRARIES:
                 return None
             return [value.__code__, *(value.__defaults__ or ()), *variables(value)]
         if _package(type(value)) in _WITHOUT_SETTINGS:
@@ -175,6 +175,12 @@ def names(code: types.CodeType, instruction: str) -> tuple[str, ...]:
         if isinstance(inner, types.CodeType):
             found += names(inner, instruction)
     return tuple(dict.fromkeys(found))
+
+
+def is_called_by_model() -> bool:
+    """Of the function that calls this."""
+    module = sys._getframe(2).f_globals.get("__name__", "")
+    return module.partition(".")[0] not in _LIBRARIES
 
 
 def _is_the_models(definition: Any) -> bool:

@@ -6,11 +6,10 @@ It drops `.numpy()` and `register_hook`, takes `add_` for `add` and a view for a
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import paddle
@@ -23,19 +22,20 @@ from paddle_ext import _patches, _pir
 from paddle_ext._pir import facts
 from paddle_ext._pir.writes import lasts
 
-from .state import LIBRARIES
+from . import draws, kinds
+from .state import is_called_by_model
 
 # Paddle's own cache of translated source must neither serve ours nor get them.
 _syntax_trees: dict[str, Any] = {}
 
 
 @contextlib.contextmanager
-def translating() -> Iterator[None]:
+def translating(ints: Iterable[_pir.Value]) -> Iterator[None]:
     value = paddle.pir.Value
     stock_item, stock_cast = value.item, dy2static.AsDtype
 
     def item(self: Any, *index: int) -> Any:
-        if _is_called_by_model():
+        if is_called_by_model():
             _require_whole_number(self, "item()")
         return stock_item(self, *index)
 
@@ -55,7 +55,7 @@ def translating() -> Iterator[None]:
         (value, "numpy", _refusal("numpy()")),
         (value, "register_hook", _refusal("register_hook()")),
     ]
-    with _patches.replacing(*changes), _gradients(), keeping_values():
+    with _patches.replacing(*changes), _gradients(), keeping_values(ints):
         yield
 
 
@@ -68,7 +68,7 @@ def _gradients() -> Iterator[None]:
         if stopped and not self.stop_gradient:
             if sys._getframe(1).f_code.co_name == "_to_tensor_static":
                 _refusal("to_tensor() of a tensor that needs a gradient")()
-            if _is_called_by_model() and (not self.use_empty() or lasts(self)):
+            if is_called_by_model() and (not self.use_empty() or lasts(self)):
                 _refusal("stop_gradient on a tensor that is in use")()
         stock_stop.__set__(self, stopped)
 
@@ -90,25 +90,12 @@ def _gradients() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeping_values() -> Iterator[None]:
-    """The part that an export needs too."""
+def keeping_values(ints: Iterable[_pir.Value] = ()) -> Iterator[Container[int]]:
+    """The part that an export needs too. Yields the keys of the views that have missed a write."""
     in_place = _refusal("an in-place method such as add_()")
     refusing = _patches.replacing((inplace_utils, "check_view_value", in_place))
-    with refusing, _types(), _sizes(), _views():
-        yield
-
-
-def _types() -> contextlib.AbstractContextManager[None]:
-    """A model's test for `paddle.Tensor` gets eager mode's answer. A whole number may be a size."""
-    stock_test, value = isinstance, paddle.pir.Value
-    tensor = paddle.Tensor.__new__(paddle.Tensor)
-
-    def is_instance(candidate: Any, kinds: Any, /) -> bool:
-        if type(candidate) is value and stock_test(tensor, kinds) and _is_called_by_model():
-            return stock_test(candidate, kinds) or not _is_whole_number(candidate)
-        return stock_test(candidate, kinds)
-
-    return _patches.replacing((builtins, "isinstance", paddle.jit.not_to_static(is_instance)))
+    with refusing, draws.refusing_global_ones(), kinds.answering(ints), _sizes(), _views() as stale:
+        yield stale
 
 
 @contextlib.contextmanager
@@ -120,13 +107,13 @@ def _sizes() -> Iterator[None]:
     def shape(self: Any) -> Any:
         """Code that Paddle has not translated would see an open size as -1."""
         sizes = stock_shape.__get__(self)
-        return dy2static.Shape(self) if _is_called_by_model() else sizes
+        return dy2static.Shape(self) if is_called_by_model() else sizes
 
     def unless_a_number(name: str, use: str) -> tuple[Any, str, Any]:
         stock_method = getattr(value, name)
 
         def method(self: Any, *arguments: Any) -> Any:
-            if _is_called_by_model() and _is_whole_number(self):
+            if is_called_by_model() and _is_whole_number(self):
                 _refusal(use)()
             return stock_method(self, *arguments)
 
@@ -161,30 +148,25 @@ def _sizes() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _views() -> Iterator[None]:
+def _views() -> Iterator[Container[int]]:
     stock_set = paddle.pir.Value.__setitem__
-    stale: list[tuple[_pir.Value, int]] = []  # views of what was then written, and their readers
+    stale: dict[int, tuple[_pir.Value, int]] = {}  # each with its readers until the write
 
     def set_item(self: Any, index: Any, new: Any) -> Any:
         if facts.is_view(_pir.producer(self)):
             _refusal("an assignment to a view")()
         views = [op.result(0) for op in self.all_used_ops() if facts.is_view(op)]
         result = stock_set(self, index, new)
-        stale.extend((view, len(view.all_used_ops())) for view in views)
+        for view in views:
+            stale.setdefault(_pir.key(view), (view, len(view.all_used_ops())))
         return result
 
     paddle.jit.not_to_static(set_item)
     with _patches.replacing((paddle.pir.Value, "__setitem__", set_item)):
-        yield
+        yield stale
     # One that nothing reads may be a result.
-    if any(not 0 < len(view.all_used_ops()) <= readers for view, readers in stale):
+    if any(not 0 < len(view.all_used_ops()) <= readers for view, readers in stale.values()):
         _refusal("a view of a tensor that is then assigned to")()
-
-
-def _is_called_by_model() -> bool:
-    """Of the function that calls this."""
-    module = sys._getframe(2).f_globals.get("__name__", "")
-    return module.partition(".")[0] not in LIBRARIES
 
 
 def _is_whole_number(value: Any) -> bool:

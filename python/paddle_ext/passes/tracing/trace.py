@@ -51,7 +51,8 @@ class Trace:
         )
         values = (*self.program.inputs, *self.program.captured_values)
         self._is_written = rollback.are_written(self.program.graph, values)
-        self._refuse_what_differs(trains, guessed=sizes != call.opened(call.sizes, ints=False))
+        guessed = sizes != call.opened(call.sizes, ints=False)
+        self._refuse_what_differs(trains, may_branch_on_sizes=guessed and not assume)
         self._names = [value.name for value in values]
         fed = zip(self._names, (call.leaves[index] for index in self._fed), strict=False)
         shapes = {name: leaf.shape for name, leaf in fed if is_tensor(leaf)}
@@ -100,6 +101,10 @@ class Trace:
         for (layer, name), value in assigned.items():
             setattr(self._watch.layers[layer], name, value)
 
+    def leaves_no_mark(self) -> bool:
+        """Whether a call may run again after it has failed halfway."""
+        return not any(self._is_written) and rollback.is_possible(self.program.graph)
+
     def written(self, call: Call, captured: list[Any]) -> list[Any]:
         given = (*(call.leaves[index] for index in self._fed), *captured)
         written = filter(is_tensor, itertools.compress(given, self._is_written))
@@ -136,14 +141,16 @@ class Trace:
     def _record(
         self, function: Any, call: Call, assumptions: Assumptions | None, inputs: list[_pir.Value]
     ) -> list[_pir.Value]:
-        leaves = list(call.leaves)
+        leaves, ints = list(call.leaves), []
         for index, value in zip(self._fed, inputs, strict=True):
-            if assumptions and not is_tensor(leaves[index]):
-                assumptions.learn(value, leaves[index])
+            if not is_tensor(leaves[index]):
+                ints.append(value)
+                if assumptions:
+                    assumptions.learn(value, leaves[index])
             leaves[index] = value
         args, kwargs = arguments = trees.rebuild(call.tree, leaves)
         deciding = assumptions.deciding() if assumptions else contextlib.nullcontext()
-        with self._watch.running(), strict.translating(), deciding:
+        with self._watch.running(), strict.translating(ints), deciding:
             result = translated(function)(*args, **kwargs)
         if not _is_same(arguments, trees.rebuild(call.tree, leaves)):
             raise UntraceableError("it changes a list, a dict or a dataclass that it is given")
@@ -160,7 +167,7 @@ class Trace:
         self._assumes = confirmation is not None
         return [*outputs, confirmation] if self._assumes else outputs
 
-    def _refuse_what_differs(self, trains: bool, guessed: bool) -> None:
+    def _refuse_what_differs(self, trains: bool, may_branch_on_sizes: bool) -> None:
         """What Paddle traces without complaint, but then runs unlike eager mode."""
         if any(isinstance(layer, paddle.DataParallel) for layer in self._watch.layers.values()):
             raise UntraceableError("DataParallel averages gradients only in eager mode")
@@ -179,6 +186,9 @@ class Trace:
                 raise UntraceableError("it overwrites an argument that needs a gradient")
         weights = {_pir.key(x) for x in self.program.captured_values if not x.stop_gradient}
         for op in _pir.walk(self.program.graph.global_block()):
+            is_sparse = op.name() == "pd_op.embedding" and op.attrs()["sparse"]
+            if is_sparse and _needs_gradient(op.operand_source(1)):
+                raise UntraceableError("a sparse embedding would get a dense gradient")
             if op.name() not in ("pd_op.if", "pd_op.while"):
                 continue
             read = [x for each in _pir.nested(op) for x in _pir.inputs(each)]
@@ -189,7 +199,7 @@ class Trace:
             if weights.intersection(map(_pir.key, read)):
                 raise UntraceableError("a tensor decides whether some weights are used")
             # Only results are compared with eager mode, so open sizes must leave gradients alone.
-            if guessed and any(map(_needs_gradient, (*read, *_pir.outputs(op)))):
+            if may_branch_on_sizes and any(map(_needs_gradient, (*read, *_pir.outputs(op)))):
                 raise UntraceableError("gradients would flow through a branch or a loop")
 
 

@@ -6,6 +6,7 @@ that it is not in dygraph. Python may then compute something else without raisin
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,12 @@ def run(trace: Trace, function: Any, call: Call, captured: list[Any]) -> tuple[A
     except Exception as error:
         reason = describe(error)
     else:
-        if expected is None or (
-            _agree(found, expected) and all(map(_is_close, changeable, afterwards))
-        ):
+        differences = (
+            () if expected is None else _differences(found, expected, changeable, afterwards)
+        )
+        if (first := next(iter(differences), None)) is None:
             return found
-        reason = "its results differ from eager mode's"
+        reason = f"its results differ from eager mode's, {first}"
     restore()
     raise UntraceableError(reason)
 
@@ -66,12 +68,17 @@ def _changeable(trace: Trace, call: Call, captured: list[Any]) -> list[Any]:
     return list({id(tensor): tensor for tensor in found if tensor._is_initialized()}.values())
 
 
-def _agree(found: Any, expected: Any) -> bool:
+def _differences(found: Any, expected: Any, changed: list[Any], right: list[Any]) -> Iterator[str]:
     ones: list[Any] = []
     others: list[Any] = []
     if trees.flatten(found, ones) != trees.flatten(expected, others):
-        return False
-    return all(map(_is_close, ones, others))
+        yield "in their structure or their constants"
+    for index, pair in enumerate(zip(ones, others, strict=True)):
+        if not _is_close(*pair):
+            yield f"in result {index} when they are flattened"
+    for tensor, wanted in zip(changed, right, strict=True):
+        if not _is_close(tensor, wanted):
+            yield f"in what they leave in '{tensor.name}'"
 
 
 def _is_close(found: Any, expected: Any) -> bool:

@@ -1,24 +1,18 @@
-"""Keeps the results that a loss does not use out of the backward pass, as eager mode does.
+"""Follows which of a trace's results each gradient comes from. A set of them is an int, a bit each.
 
-A trace is one node of the autograd graph. Paddle gives that node zeros for such a result. Weights
-behind it would get gradients of zero, and so decay, and a zero times an infinite derivative would
-spoil the gradients of the others. A set of results is an int here, with a bit for each.
+Paddle gives zeros for a result that the loss does not use, and a zero times an infinite derivative
+would spoil the gradients of the others.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import paddle
 
 from paddle_ext import _pir
-
-from .report import MisfitError
 
 
 def results_reached(program: _pir.Program, results: Sequence[_pir.Value]) -> dict[int, int]:
@@ -58,57 +52,6 @@ def mask_zeros(backward: Sequence[_pir.Operation], seeds: Sequence[_pir.Value]) 
             if sources[_pir.key(value)] not in (0, together) and _pir.holds_floats(value):
                 with _pir.inserting_before(op):
                     operand.set_source(value.masked_fill(are_zero(sources[_pir.key(value)]), 0))
-
-
-@contextlib.contextmanager
-def gating(given: list[Any], reached: Sequence[int]) -> Iterator[list[Any]]:
-    """Around a run, which must take `given` as this leaves it, and add its results to the list."""
-    everything, partly = functools.reduce(int.__or__, reached, 0), []
-    for index, behind in enumerate(reached):
-        if behind == everything or given[index].stop_gradient:
-            continue
-        if not behind:
-            given[index] = given[index].detach()
-        elif given[index].is_leaf:
-            partly.append(index)
-        else:  # the node that made it would crash on a missing gradient
-            raise MisfitError("only some of its results depend on a tensor that it is given")
-    results: list[Any] = []
-    if not partly:
-        yield results
-        return
-    gate = _Gate([reached[index] for index in partly])
-    for index, view in zip(partly, _Gated.apply(gate, *(given[i] for i in partly)), strict=True):
-        given[index] = view
-    yield results
-    for index, result in enumerate(results):
-        if not result.stop_gradient:
-            result.register_hook(functools.partial(gate.note, 1 << index))
-
-
-@dataclass
-class _Gate:
-    reached: list[int]  # by each leaf
-    used: int = 0
-
-    def note(self, result: int, gradient: Any) -> None:
-        if gradient is not None:
-            self.used |= result
-
-
-class _Gated(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """A leaf that passes through it gets a gradient only from results that got one."""
-
-    @staticmethod
-    def forward(context: Any, gate: _Gate, *leaves: Any) -> Any:
-        context.gate = gate
-        # Paddle would take a detached tensor for one that was changed in place.
-        return [paddle._C_ops.view_shape(x.contiguous(), x.shape) for x in leaves]
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> Any:
-        pairs = zip(gradients, context.gate.reached, strict=True)
-        return tuple(gradient if context.gate.used & each else None for gradient, each in pairs)
 
 
 def _read_by(op: _pir.Operation) -> Iterator[_pir.Value]:

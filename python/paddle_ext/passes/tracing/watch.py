@@ -7,6 +7,7 @@ import functools
 import inspect
 import io
 import operator
+import os
 import threading
 import types
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,7 @@ class Watch:
         self._new_layers: dict[int, Any] = {}
         self._functions: dict[Any, Any] = {}  # each with Paddle's translation of it
         self._attribute_names: dict[str, None] = {}  # that those functions read, of any object
+        self._environment: dict[str, None] = {}  # the names of the variables that were read
         self._before = state.State()
         self._copies: list[list[Any]] = []
         self._array_copies: list[Any] = []
@@ -61,6 +63,7 @@ class Watch:
             for value in state.variables(function):
                 found.add(value)
         found.add_module_attributes(self._attribute_names)
+        found.tokens += map(os.environ.get, self._environment)
         return found
 
     @contextlib.contextmanager
@@ -91,6 +94,7 @@ class Watch:
     @contextlib.contextmanager
     def _intercepting(self) -> Iterator[None]:
         own_names, stock_set = _own_names(), Layer.__setattr__
+        stock_variable = os._Environ.__getitem__
 
         def get(layer: Any, name: str) -> Any:
             if name not in own_names and self._meets(layer):
@@ -108,11 +112,17 @@ class Watch:
             if type(value).__name__ != "WeakMethod":  # how Paddle 3.0 translates a `forward`
                 self.assigned[key] = value
 
+        def read_variable(environment: Any, name: Any) -> Any:
+            if is_watching() and environment is os.environ:
+                self._environment[name] = None
+            return stock_variable(environment, name)
+
         _current.watch = self
         try:
             with _patches.replacing(
                 (Layer, "__getattribute__", get),
                 (Layer, "__setattr__", put),
+                (os._Environ, "__getitem__", read_variable),
                 # Paddle's translations hold copies of a function's globals, which may be stale.
                 (stock._FUNCTION_CACHE, "_converted_static_func_caches", _Translations(self)),
             ):
@@ -210,7 +220,8 @@ class _Translations:
         plain = _plain(function)
         if inspect.isfunction(plain) and plain not in self._watch._functions:
             self._watch._functions[plain] = None
-            if plain.__name__ == "__getattribute__":  # its translation would call itself for ever
+            # Translated, the first would call itself for ever, and the second lose its `*args`.
+            if plain.__name__ == "__getattribute__" or hasattr(function, "cache_info"):
                 self._watch._functions[plain] = _untranslated(plain)
             self._watch._attribute_names.update(state.attribute_names(plain.__code__))
             for value in state.variables(plain):
@@ -224,8 +235,10 @@ class _Translations:
 
 def _untranslated(function: Any) -> Any:
     """A copy, since Paddle marks what it takes for a translation."""
-    parts = function.__code__, function.__globals__, None, None, function.__closure__
-    return types.FunctionType(*parts)
+    parts = function.__globals__, None, function.__defaults__, function.__closure__
+    copy = types.FunctionType(function.__code__, *parts)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def _plain(function: Any) -> Any:

@@ -1,0 +1,30 @@
+#include <memory>
+#include <mutex>
+
+#include "generated/ops.h"
+#include "paddle/phi/api/include/api.h"
+#include "runtime/gradient_routes.h"
+
+namespace ext_ops {
+
+template <typename T, typename Context>
+void RouteGradientKernel(const Context& dev_ctx, const phi::DenseTensor& gradient, int64_t slot,
+                         phi::DenseTensor* rest) {
+  paddle_ext::GradientRoutes& routes = paddle_ext::TheGradientRoutes();
+  const std::scoped_lock lock(routes.mutex);
+  const auto route = routes.sums.extract(slot);
+  if (route.empty()) {
+    rest->ShareDataWith(gradient);
+    return;
+  }
+  paddle::experimental::add_(route.mapped(),
+                             paddle::Tensor(std::make_shared<phi::DenseTensor>(gradient)));
+  // Paddle would replace a tensor that has no memory with zeros of the full size.
+  rest->clear();
+  rest->Resize(common::make_ddim({}));
+  dev_ctx.template Alloc<T>(rest);
+}
+
+PADDLE_EXT_INSTANTIATE_BOTH(RouteGradientKernel);
+
+}  // namespace ext_ops

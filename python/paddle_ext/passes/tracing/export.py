@@ -1,0 +1,62 @@
+"""The traces that `jit.save` takes, which keep Paddle's handling of attributes and buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+from paddle.jit.dy2static import program_translator as stock
+
+from paddle_ext import _patches, _pir
+from paddle_ext._pir.isolate import copy_detached
+
+from . import draws, program, state, strict
+from .report import OPTIONS, Reports
+
+
+class ExportCache(stock.ProgramCache):  # type: ignore[misc]
+    def __init__(self, reports: list[Reports]) -> None:
+        super().__init__()
+        self._reports = reports
+
+    def _build_once(self, cache_key: Any) -> tuple[Any, Any]:
+        program.require_pir()
+        translations, model = _Translations(), cache_key.class_instance
+        for layer in model.sublayers(True) if isinstance(model, paddle.nn.Layer) else ():
+            translations.note(vars(layer).values())
+        # Paddle's earlier translations hold copies of a function's globals, which may be stale.
+        fresh = (stock._FUNCTION_CACHE, "_converted_static_func_caches", translations)
+        with _patches.replacing(fresh), strict.keeping_values() as stale_views:
+            traced, runner = super()._build_once(cache_key)
+        if translations.generators.restore():
+            raise NotImplementedError(f"{draws.REASON}, and a graph would keep one draw")
+        if any(_pir.key(each) in stale_views for each in runner._outputs.var_list):
+            raise NotImplementedError(
+                "a view of a tensor that is then assigned to needs eager mode"
+            )
+        fuses = cache_key.kwargs[OPTIONS].fuse_norms
+        self._reports.append(Reports(program.fuse_norms(traced, runner) if fuses else None))
+        copy_detached(traced.main_program)
+        with _pir.inserting_after(traced.main_program.global_block().back()):
+            program.replace_results(traced, runner, _unshared)
+        return traced, runner
+
+
+def _unshared(result: _pir.Value) -> _pir.Value:
+    """When a loaded model trains, Paddle may overwrite a result that another op reads."""
+    return paddle.assign(result) if _pir.holds_floats(result) and not result.use_empty() else result
+
+
+class _Translations(dict[Any, Any]):
+    """Also notes the generators that the translated functions can reach."""
+
+    def __init__(self) -> None:
+        self.generators = draws.Generators()
+
+    def note(self, values: Iterable[Any]) -> None:
+        self.generators.note(state.State(values).by_identity)
+
+    def __setitem__(self, function: Any, translated: Any) -> None:
+        self.note([getattr(function, "__func__", function)])
+        super().__setitem__(function, translated)

@@ -1,0 +1,142 @@
+"""Hands a trace's gradients to its leaves as eager mode does.
+
+A trace is one node of the autograd graph, which returns a gradient for every leaf at its end. That
+would hold a second copy of all gradients, and give zeros to the weights behind an unused result, so
+that they decay. Here a large gradient is added to its `grad` at once, and an unused one is dropped.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+
+from paddle_ext import _ext_ops, _native, _pir
+
+from . import refusals
+from .report import MisfitError
+
+_LARGE = 1 << 18  # elements. A gate costs about as much time as adding this many.
+_slots = itertools.count()
+
+
+class Routes:
+    def __init__(self, reached: Sequence[int] = ()) -> None:
+        """`reached` has the results behind each input and capture, as `unused` gives them."""
+        self._reached = reached
+        everything = functools.reduce(int.__or__, reached, 0)
+        self._partly = {i for i, behind in enumerate(reached) if behind not in (0, everything)}
+        self._slots: dict[int, int] = {}  # by position in `reached`
+
+    def insert(self, gradients: list[Any], backward: Sequence[_pir.Operation]) -> None:
+        """Replaces the large ones among the gradients, which are in the order of `reached`."""
+        ops = {op.id(): op for op in backward}
+        for index, gradient in enumerate(gradients):
+            if gradient is None or not _pir.holds_floats(gradient):
+                continue
+            if min(gradient.shape, default=0) > 0 and math.prod(gradient.shape) >= _LARGE:
+                self._slots[index] = slot = next(_slots)
+                with _pir.inserting_after(ops.get(gradient.get_defining_op().id(), backward[-1])):
+                    gradients[index] = _ext_ops.route_gradient(gradient, slot)
+
+    def admit(self, given: list[Any]) -> Pass:
+        """Before a run, which must take `given` as this leaves it."""
+        for index, behind in enumerate(self._reached):
+            if not behind and not given[index].stop_gradient:
+                given[index] = given[index].detach()
+        summed = {index: given[index] for index in self._slots if _can_take_sums(given[index])}
+        backward = Pass(self._slots, summed)
+        partly = self._droppable(given)
+        for index in partly.union(summed):
+            needs = self._reached[index] if index in partly else -1
+            given[index] = _Gate.apply(given[index], backward, needs)
+        backward.is_needed = bool(partly or self._slots)
+        return backward
+
+    def _droppable(self, given: list[Any]) -> set[int]:
+        """Raises if a missing gradient would reach code that eager mode does not run at all."""
+        if not self._partly:
+            return set()
+        if any(not given[index].is_leaf or _has_hooks(given[index]) for index in self._partly):
+            raise MisfitError(
+                "only some of its results depend on a tensor that has a hook or a history"
+            )
+        if (wrapper := _data_parallel()) is None:
+            return {index for index in self._partly if 0 not in given[index].shape}
+        if wrapper.find_unused_parameters:
+            raise MisfitError("DataParallel must see which weights each of its results uses")
+        return set()  # it needs a gradient for each weight, and averages into that
+
+
+@dataclass
+class Pass:
+    """The backward pass of one call."""
+
+    slots: dict[int, int]
+    summed: dict[int, Any]  # the leaves whose gradients may be added at once
+    is_needed: bool = False
+    used: int = 0  # the results that got a gradient
+
+    def watch(self, results: Sequence[Any]) -> None:
+        for index, result in enumerate(results if self.is_needed else ()):
+            if not result.stop_gradient:
+                result.register_hook(functools.partial(self._start, 1 << index))
+
+    def _start(self, result: int, gradient: Any) -> None:
+        """Paddle calls the hooks of all results just before the pass."""
+        if gradient is None:
+            return
+        if not self.used:
+            sums = dict.fromkeys(self.slots.values())
+            for index, leaf in () if refusals.is_in_paddle_grad() else self.summed.items():
+                if _can_take_sums(leaf):
+                    leaf._unset_fake_empty()  # or the next gradient would replace the sum
+                    sums[self.slots[index]] = leaf._grad_ivar()
+            _native.route_gradients(sums)
+        self.used |= result
+
+
+class _Gate(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """Between a leaf and the trace's node, which cannot itself return no gradient."""
+
+    @staticmethod
+    def forward(context: Any, leaf: Any, backward: Pass, needs: int) -> Any:
+        context.facts = leaf.ndim, backward, needs
+        # Paddle would take a detached tensor for one that was changed in place.
+        return paddle._C_ops.view_shape(leaf.contiguous(), leaf.shape)
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        rank, backward, needs = context.facts
+        return gradient if gradient.ndim == rank and backward.used & needs else None
+
+
+def _can_take_sums(tensor: Any) -> bool:
+    """Whether autograd would do nothing with its gradient but add it to `grad`."""
+    if tensor.stop_gradient or not tensor.is_leaf or (total := tensor._grad_ivar()) is None:
+        return False
+    can_add = tensor.element_size() >= 4 or not tensor.place.is_cpu_place()
+    return can_add and total.is_dense() and total.dtype == tensor.dtype and not _has_hooks(tensor)
+
+
+def _has_hooks(leaf: Any) -> bool:
+    """Paddle does not list a tensor's hooks, but it numbers them. All but our probes count."""
+    number = leaf._register_grad_hook(print)
+    leaf._remove_grad_hook(number)
+    probes = vars(leaf).get("paddle_ext_probes", 0) if number else 0
+    leaf.paddle_ext_probes = probes + 1
+    return bool(number != probes)
+
+
+def _data_parallel() -> Any:
+    """The wrapper through which this call came, if any."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    code = paddle.DataParallel.forward.__code__
+    return next((frame.f_locals["self"] for frame in frames if frame.f_code is code), None)
