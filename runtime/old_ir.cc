@@ -10,11 +10,10 @@
 #include "runtime/paddle_symbols.h"
 
 namespace paddle_ext {
-namespace {
 
-// A custom op with no slots: it only puts the name in the old IR's registry. A custom op's own
-// slots could not be lists unless in place, and would carry suffixes such as @VECTOR.
-void RegisterShell(const std::string& type) {
+// A custom op with no slots. A custom op's own slots could not be lists unless in place, and would
+// carry suffixes such as @VECTOR.
+void RegisterOldIrType(const std::string& type) {
   // Through the builder, because the size of OpMetaInfo depends on the wheel's build flags.
   paddle::OpMetaInfoBuilder(std::string(type), 0)
       .SetKernelFn([](paddle::CustomOpKernelContext*) {
@@ -32,8 +31,6 @@ void RegisterShell(const std::string& type) {
   paddle::framework::RegisterOperatorWithMetaInfo(*infos, nullptr);
 }
 
-}  // namespace
-
 void RegisterOldIrOp(const OpDef& op) {
   phi::KernelSignature signature(op.type.c_str());
   for (const SlotDef& slot : op.inputs) signature.input_names.push_back(slot.legacy_name);
@@ -41,7 +38,7 @@ void RegisterOldIrOp(const OpDef& op) {
   for (const SlotDef& slot : op.outputs) signature.output_names.push_back(slot.legacy_name);
   phi::OpUtilsMap::Instance().InsertArgumentMappingFn(
       op.type, [signature](const phi::ArgumentMappingContext&) { return signature; });
-  RegisterShell(op.type);
+  RegisterOldIrType(op.type);
 }
 
 }  // namespace paddle_ext

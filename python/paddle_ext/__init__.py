@@ -18,6 +18,7 @@ from paddle_ext._ext_ops import (
 )
 from paddle_ext._optimizer import static_amp as _static_amp
 from paddle_ext._optimizer import stock as _stock
+from paddle_ext._optimizer import stock_ops as _stock_ops
 from paddle_ext._optimizer import translation as _translation
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
 from paddle_ext._packages import load_ops
@@ -27,6 +28,7 @@ from paddle_ext._pir import guards as _guards
 _guards.install()
 _static_amp.patch()
 _stock.patch()
+_stock_ops.patch()
 _translation.patch()
 
 __version__ = "0.1.0"

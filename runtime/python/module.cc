@@ -11,6 +11,7 @@
 #include "runtime/in_order.h"
 #include "runtime/library.h"
 #include "runtime/meta.h"
+#include "runtime/old_ir.h"
 #include "runtime/paddle_symbols.h"
 #include "runtime/python/devices.h"
 #include "runtime/python/interrupt.h"
@@ -93,6 +94,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<GradientsOf>(module, "GradientsOf", py::module_local()).def(py::init<py::object>());
   BindDevices(&module);
   module.def("load_library", LoadOps);
+  module.def("register_old_ir_type", RegisterOldIrType);
 #ifndef PADDLE_EXT_PADDLE2
   module.def("use_host_arena", UseHostArena);
   module.def("honour_in_order_marks", HonourInOrderMarks);

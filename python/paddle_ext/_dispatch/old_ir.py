@@ -96,7 +96,7 @@ def _meta(variable: Any) -> tuple[list[int], int]:
     return variable.shape(), int(variable.dtype())
 
 
-def _set_attribute(op: Any, attribute: Attribute, value: Any) -> None:
+def set_attribute(op: Any, attribute: Attribute, value: Any) -> None:
     getattr(op, _ATTRIBUTE_TYPES[attribute.type][1])(attribute.name, value)
 
 
@@ -115,7 +115,7 @@ def _infer_shape(op: Any, block: Any) -> None:
             continue
         if attribute.default is None:
             raise ValueError(f"{schema.native.name}: the attribute {attribute.name} is missing")
-        _set_attribute(op, attribute, attribute.default)
+        set_attribute(op, attribute, attribute.default)
 
     def variables(slot: Slot, names: dict[str, list[str]]) -> list[Any]:
         return [block.find_var_recursive(name.encode()) for name in names.get(slot.legacy_name, ())]
@@ -163,7 +163,7 @@ def _get_grad_op_desc(
     for slot, (kind, index) in zip(backward.op.inputs, backward.sources, strict=True):
         grad_op.set_input(slot.legacy_name, sides[kind][index])
     for attribute in backward.op.attributes:
-        _set_attribute(grad_op, attribute, op.attr(attribute.name))
+        set_attribute(grad_op, attribute, op.attr(attribute.name))
 
     # A gradient that nobody wants goes to a spare name, unless the kernel can do without it.
     grad_to_var = {}

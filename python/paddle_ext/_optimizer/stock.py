@@ -10,17 +10,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import paddle
-from paddle.base.framework import OpProtoHolder
 from paddle.incubate import DistributedFusedLamb as StockLamb
 
-from paddle_ext import _patches
+from paddle_ext import _paddle, _patches
 
 from .graph import GraphTrainer
 from .lamb import DistributedFusedLamb
 
 
 def patch() -> None:
-    if not OpProtoHolder.instance().has_op_proto("distributed_fused_lamb"):
+    if not _paddle.PADDLE2:
         _patches.replace(StockLamb, "_apply_gradients_impl", _apply_gradients)
 
 

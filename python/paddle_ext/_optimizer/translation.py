@@ -1,7 +1,8 @@
 """Makes a program with our optimizer runnable as it comes out of `paddle.pir.translate_to_pir`.
 
-The translator adds a `set_parameter` for each of the optimizer's persistent gradients. The executor
-then takes the main program for a startup program and cannot fetch from it.
+Paddle's own LAMB ops become ours first. The translator then adds a `set_parameter` for each of the
+optimizer's persistent gradients, with which the executor would take the main program for a startup
+program and could not fetch from it.
 """
 
 from __future__ import annotations
@@ -14,17 +15,20 @@ import paddle
 
 from paddle_ext import _patches
 
+from . import stock_ops
+
 _UPDATE_OP = "ext_distributed_fused_lamb"
 
 
 def patch() -> None:
     for name in ("translate_to_pir", "translate_to_pir_with_param_map"):
-        _patches.replace(paddle.pir, name, _without_gradient_parameters(getattr(paddle.pir, name)))
+        _patches.replace(paddle.pir, name, _mended(getattr(paddle.pir, name)))
 
 
-def _without_gradient_parameters(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _mended(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(stock)
     def translate(legacy_program: Any) -> Any:
+        legacy_program = stock_ops.with_our_ops(legacy_program)
         result = stock(legacy_program)
         program = result[0] if isinstance(result, tuple) else result
         block = legacy_program.block(0)

@@ -13,7 +13,7 @@ from paddle_ext_codegen.builder.cache import build_key
 from paddle_ext_codegen.builder.cmake import run_cmake
 
 FILES = "init_op update_op optimizer mixed_precision views checkpoint state_dict translation norms"
-FILES += " recompute_ops self_check"
+FILES += " recompute_ops self_check stock_ops"
 ONE_RANK = ["cuda/behind_paddle/launches.py", *(f"test_{name}.py" for name in FILES.split())]
 
 
