@@ -10,6 +10,7 @@ add_library(paddle_ext_runtime SHARED
   runtime/abi_check.cc
   runtime/attributes.cc
   runtime/call.cc
+  runtime/caller.cc
   runtime/cpu_device.cc
   runtime/guard.cc
   runtime/kernel_registry.cc

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "kernels/errors.h"
+#include "runtime/caller.h"
 #include "runtime/gloo_network.h"
 
 namespace paddle_ext {
@@ -44,6 +45,7 @@ std::map<int, Group>& Groups() {
 
 void DefineGroup(int group_id, int parent_id, std::vector<int> members, std::vector<int> names) {
   const auto lock = Lock();
+  FollowCallersIntoExecutors();
   Groups().try_emplace(group_id, Group{parent_id, std::move(members), std::move(names), nullptr});
 }
 
@@ -57,6 +59,7 @@ comm::HostGroup* GroupCommunicator(int group_id) {
   if (Groups().count(group_id) == 0) {  // as for a program that was loaded
     std::vector<int> everyone(SizeOfGlooGroup(group_id));
     std::iota(everyone.begin(), everyone.end(), 0);
+    FollowCallersIntoExecutors();
     Groups()[group_id] = {group_id, everyone, everyone, nullptr};
   }
   Group& group = Groups()[group_id];
@@ -64,6 +67,7 @@ comm::HostGroup* GroupCommunicator(int group_id) {
     group.on_host =
         std::make_unique<comm::HostGroup>(MakeGlooNetwork(group.parent_id, group.members, group_id),
                                           group.names, &CollectiveSettings());
+    if (group_id == kAllRanks) group.on_host->ReserveForMainThread();
   }
   return group.on_host.get();
 }

@@ -7,6 +7,8 @@
 
 namespace paddle_ext {
 
+constexpr int kAllRanks = 0;  // the id of Paddle's default group
+
 // Unless it exists, makes a group of those ranks of Paddle's group `parent_id` that are `members`.
 // `names` are their ranks in the job, for messages. Nothing is communicated.
 void DefineGroup(int group_id, int parent_id, std::vector<int> members, std::vector<int> names);

@@ -28,8 +28,17 @@ def test_a_fault_that_nobody_has_seen_fails_the_job(tmp_path):
 
 @ON_HOST
 def test_three_ranks(tmp_path):
-    files = [f"collective_{name}.py" for name in ("values", "graphs", "stress", "faults")]
-    assert_passed(*run_on_ranks(3, tmp_path, *files))
+    files = [
+        f"collective_{name}.py" for name in ("values", "graphs", "stress", "faults", "callers")
+    ]
+    assert_passed(*run_on_ranks(3, tmp_path, *files, "stock_ops.py"))
+
+
+@pytest.mark.slow
+@ON_HOST
+@pytest.mark.parametrize("hosts", [[[0, 1]], [[0, 2], [1]]], ids=["one_host", "two_hosts"])
+def test_threads_on_a_default_group_that_is_still_unused(tmp_path, hosts):
+    assert_passed(0, run_on_hosts(hosts, tmp_path, "first_calls.py", shm_options="size=64m"))
 
 
 @ON_HOST

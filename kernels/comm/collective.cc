@@ -24,7 +24,7 @@ Enum Parse(const char* what, const Names& names, const std::string& name) {
   Fail(what, " must be one of ", known, ", got '", name, "'");
 }
 
-std::string Describe(const Collective& call, bool with_route) {
+std::string Describe(const Collective& call) {
   std::string text = Concat(Name(call.kind), "(", kElements[static_cast<int>(call.element)], "[");
   for (int axis = 0; axis < call.ndim; ++axis)
     text += Concat(axis > 0 ? ", " : "", call.dims[axis]);
@@ -35,7 +35,15 @@ std::string Describe(const Collective& call, bool with_route) {
     text += Concat(", joined along ", +call.concat_axis);
   }
   text += call.gradient_of != 0 ? Concat(") for the gradient of call ", +call.gradient_of) : ")";
-  return with_route ? Concat(text, " by the route ", Name(call.route)) : text;
+  if (call.purpose == Purpose::kOptimizer) text += " for the optimizer";
+  return text;
+}
+
+// With what else sets it apart from `other`.
+std::string Contrast(const Collective& call, const Collective& other) {
+  const std::string text = Describe(call);
+  if (call.thread != other.thread) return text + " from another thread";
+  return text == Describe(other) ? Concat(text, " by the route ", Name(call.route)) : text;
 }
 
 }  // namespace
@@ -79,10 +87,16 @@ std::string DescribeMismatch(const std::vector<Collective>& calls, const std::ve
   std::string text;
   for (auto call = calls.begin(); call != calls.end(); ++call) {
     if (*call == common || std::find(calls.begin(), call, *call) != call) continue;
-    const bool only_route = Describe(*call, false) == Describe(common, false);
-    text += Concat(callers(*call), " called ", Describe(*call, only_route), ", ");
+    text += Concat(callers(*call), " called ", Contrast(*call, common), ", ");
   }
-  return Concat(text, "but ", callers(common), " called ", Describe(common, false));
+  text += Concat("but ", callers(common), " called ", Describe(common));
+  const auto is_other_thread = [&](const Collective& call) { return call.thread != common.thread; };
+  if (std::any_of(calls.begin(), calls.end(), is_other_thread)) {
+    text +=
+        ". Threads that share a group reach it in no order that the ranks agree on, so give each "
+        "thread a group of its own";
+  }
+  return text;
 }
 
 }  // namespace paddle_ext::comm

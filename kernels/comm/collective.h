@@ -14,6 +14,8 @@ namespace paddle_ext::comm {
 
 enum class Kind : uint8_t { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kBroadcast };
 enum class Route : uint8_t { kOneShot, kTwoShot, kHierarchical, kPaddle };
+// NOLINTNEXTLINE(performance-enum-size): it fills the room beside `thread`
+enum class Purpose : uint32_t { kProgram, kOptimizer };
 
 struct Collective {
   static constexpr int kMostDims = 9;  // as in Paddle
@@ -26,6 +28,8 @@ struct Collective {
   uint8_t split_axis = 0;   // along which reduce_scatter and all_to_all cut the input
   uint8_t concat_axis = 0;  // along which all_gather and all_to_all join the output
   uint8_t gradient_of = 0;  // in a backward pass, the mark of the call that it differentiates
+  Purpose purpose = Purpose::kProgram;
+  uint32_t thread = 0;                    // set by the communicator, as in callers.h
   std::array<int64_t, kMostDims> dims{};  // of the input
 
   // On a flat input.

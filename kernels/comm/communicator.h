@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "kernels/comm/callers.h"
 #include "kernels/comm/collective.h"
 #include "kernels/span.h"
 
@@ -19,24 +20,41 @@ class Communicator {
   // Both tensors are contiguous, and do not overlap except as in the three functions below.
   virtual void Run(const comm::Collective& call, const void* input, void* output) = 0;
 
+  // These three are the optimizer's, and never pair with a call of the program's own.
   void AllReduce(Span buffer, Reduction reduction) {
-    Run(comm::Collective::Of(comm::Kind::kAllReduce, buffer, reduction), buffer.data, buffer.data);
+    RunForOptimizer(comm::Collective::Of(comm::Kind::kAllReduce, buffer, reduction), buffer.data,
+                    buffer.data);
   }
   // `buffer` is size() equal parts, of which rank r supplies part r.
   void AllGather(Span buffer) {
     const Span own = buffer.Part(rank() * (buffer.size / size()), buffer.size / size());
-    Run(comm::Collective::Of(comm::Kind::kAllGather, own), own.data, buffer.data);
+    RunForOptimizer(comm::Collective::Of(comm::Kind::kAllGather, own), own.data, buffer.data);
   }
   // From the first rank.
   void Broadcast(Span buffer) {
-    Run(comm::Collective::Of(comm::Kind::kBroadcast, buffer), buffer.data, buffer.data);
+    RunForOptimizer(comm::Collective::Of(comm::Kind::kBroadcast, buffer), buffer.data, buffer.data);
   }
 
   // Counts from 1 to 255 and again, alike on all ranks. Autograd's order follows each rank's own
   // graph, so a gradient shows its forward call's mark, lest it meet another call of equal shape.
   int NextMark() { return static_cast<int>(marks_++ % 255) + 1; }
 
+  // Before its first call.
+  void ReserveForMainThread() { callers_.ReserveForMainThread(); }
+
+ protected:
+  // By one thread at a time, and even for a call that fails, so that ranks count threads alike.
+  comm::Collective Sign(const comm::Collective& call, const comm::Caller& caller) {
+    return callers_.Sign(call, caller);
+  }
+
  private:
+  void RunForOptimizer(comm::Collective call, const void* input, void* output) {
+    call.purpose = comm::Purpose::kOptimizer;
+    Run(call, input, output);
+  }
+
+  comm::Callers callers_;
   std::atomic<uint64_t> marks_{0};
 };
 

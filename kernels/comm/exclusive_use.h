@@ -1,28 +1,51 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <stdexcept>
+#include <thread>
 
+#include "kernels/comm/host/settings.h"
 #include "kernels/errors.h"
 
 namespace paddle_ext::comm {
 
-// Of a group. A call that is refused here has sent nothing.
+// Of a group. A second thread waits for its turn, as refusing it on this rank alone would leave its
+// peers waiting. A call that is refused here has sent nothing.
 class ExclusiveUse {
  public:
-  explicit ExclusiveUse(std::atomic<bool>* busy) : busy_(*busy) {
-    if (busy_.exchange(true, std::memory_order_acquire)) {
-      Fail<std::runtime_error>(
-          "another collective is in progress on this group, and concurrent calls have no order "
-          "that all ranks agree on. Give each thread a group of its own");
-    }
+  using User = std::atomic<std::thread::id>;
+
+  ExclusiveUse(User* user, const Settings& settings) : user_(*user) {
+    if (!TryToTake()) Wait(settings);
   }
-  ~ExclusiveUse() { busy_.store(false, std::memory_order_release); }
+  ~ExclusiveUse() { user_.store({}, std::memory_order_release); }
   ExclusiveUse(const ExclusiveUse&) = delete;
   ExclusiveUse& operator=(const ExclusiveUse&) = delete;
 
  private:
-  std::atomic<bool>& busy_;
+  bool TryToTake() {
+    std::thread::id nobody;
+    return user_.compare_exchange_strong(nobody, std::this_thread::get_id(),
+                                         std::memory_order_acquire, std::memory_order_relaxed);
+  }
+
+  // The call ahead has a deadline, so this needs none.
+  void Wait(const Settings& settings) {
+    if (user_.load(std::memory_order_relaxed) == std::this_thread::get_id()) {
+      Fail<std::runtime_error>(
+          "another collective is in progress on this group, and this call has interrupted it. Do "
+          "not use the group in a signal handler");
+    }
+    for (const auto since = Clock::now(); !TryToTake();) {
+      if (settings.interrupted != nullptr && settings.interrupted(since)) {
+        Fail<std::runtime_error>("interrupted while waiting for another thread's collective");
+      }
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+  }
+
+  User& user_;
 };
 
 }  // namespace paddle_ext::comm

@@ -140,10 +140,11 @@ class GpuDevice final : public Device {
     auto& groups = Registry::Instance().groups;
     if (const auto found = groups.find(group_id); found != groups.end()) return &found->second;
     auto nccl = TakeNccl(group_id);  // NOLINT(misc-const-correctness): it is moved
-    return &groups
-                .try_emplace(group_id, std::move(nccl), GroupNames(group_id), &CollectiveSettings(),
-                             stream_)
-                .first->second;
+    const auto added = groups.try_emplace(group_id, std::move(nccl), GroupNames(group_id),
+                                          &CollectiveSettings(), stream_);
+    gpu::GpuGroup* group = &added.first->second;
+    if (group_id == kAllRanks) group->ReserveForMainThread();
+    return group;
   }
 
   // From Paddle's pool, which hands it out again only to work that comes later on the stream.

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "kernels/errors.h"
+#include "runtime/caller.h"
 #include "runtime/device.h"
 #include "runtime/gpu/nccl.h"
 #include "runtime/places.h"
@@ -57,6 +58,16 @@ std::pair<std::string, std::string> ExplainRoute(Gpu gpu, int group_id, const st
   return {comm::Name(route), reason};
 }
 
+comm::Caller IdentifyThread() {
+  // An executor's thread must not wait for the GIL, which the program's own may be holding.
+  if (PyGILState_GetThisThreadState() == nullptr) return {};
+  const py::gil_scoped_acquire acquire;
+  const py::object found = py::module_::import("paddle_ext._threads").attr("identify")();
+  if (found.is_none()) return {};
+  const auto [thread, pool] = found.cast<std::pair<uint32_t, uint32_t>>();
+  return {thread, pool};
+}
+
 void* Pointer(uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
@@ -74,6 +85,9 @@ void BindDevices(py::module_* module) {
   comm::Settings& settings = CollectiveSettings();
   settings.warn = Warn;
   settings.interrupted = IsInterrupted;
+  settings.caller = CurrentCaller;
+  IdentifyCallersWith(IdentifyThread);
+  module->def("call_for_optimizer", CallForOptimizer);
   module->def("define_group", DefineGroup);
 #ifdef PADDLE_EXT_WITH_GPU
   module->def("make_nccl_id", [] { return py::bytes(MakeNcclId()); });

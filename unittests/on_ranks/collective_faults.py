@@ -5,7 +5,6 @@ import re
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import numpy as np
@@ -163,23 +162,24 @@ def test_a_signal_that_the_program_handles_does_not_end_the_wait(group):
     assert seen == [True]
 
 
-def test_concurrent_call_is_refused_and_harms_nothing(group):
+def test_a_signal_handler_cannot_use_the_group_whose_wait_it_interrupts(group):
+    refusals = []
+
+    def handler(*_):
+        with pytest.raises(RuntimeError, match="another collective is in progress") as refusal:
+            meet(group)
+        refusals.append(refusal)
+        meet()
+
     if RANK != 0:
         meet()
         meet(group)
         return
-    with ThreadPoolExecutor(2) as pool:
-        calls = [pool.submit(meet, group) for _ in range(2)]
-        refused = next(as_completed(calls))
-        meet()
-    assert "another collective is in progress" in str(refused.exception())
-    assert [call.exception() for call in calls if call is not refused] == [None]
-
-
-def test_threads_with_a_group_each():
-    groups = [fresh_group() for _ in range(3)]
-    with ThreadPoolExecutor(len(groups)) as pool:
-        list(pool.map(lambda group: [meet(group) for _ in range(200)], groups))
+    previous = signal.signal(signal.SIGUSR1, handler)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    meet(group)
+    signal.signal(signal.SIGUSR1, previous)
+    assert refusals
 
 
 def test_forked_child_is_refused(group):

@@ -1,6 +1,5 @@
 #include "kernels/comm/host/group.h"
 
-#include "kernels/comm/exclusive_use.h"
 #include "kernels/comm/host/algorithms.h"
 #include "kernels/comm/host/hierarchy.h"
 #include "kernels/cpu/denormals.h"
@@ -12,9 +11,9 @@ HostGroup::HostGroup(std::unique_ptr<Network> network, std::vector<int> names, S
     : network_(std::move(network)), names_(std::move(names)), settings_(settings) {}
 
 void HostGroup::Run(const Collective& call, const void* input, void* output) {
-  const ExclusiveUse use(&busy_);
+  const ExclusiveUse use(&user_, *settings_);
+  Collective routed = Sign(call, settings_->caller());
   Connect();
-  Collective routed = call;
   routed.route = router_.Choose(call, settings_->forced_route);
   // Paddle's executors flush denormals on their threads, and other callers do not.
   const cpu::DenormalMode keep(cpu::Denormals::kKeep);
@@ -22,7 +21,7 @@ void HostGroup::Run(const Collective& call, const void* input, void* output) {
 }
 
 Route HostGroup::Explain(const Collective& call, std::string* reason) {
-  const ExclusiveUse use(&busy_);
+  const ExclusiveUse use(&user_, *settings_);
   Connect();
   return router_.Choose(call, settings_->forced_route, reason);
 }

@@ -1,12 +1,12 @@
 // A communicator over host memory. It routes each call, and after an error refuses all others.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "kernels/comm/communicator.h"
+#include "kernels/comm/exclusive_use.h"
 #include "kernels/comm/host/connections.h"
 
 namespace paddle_ext::comm {
@@ -36,7 +36,7 @@ class HostGroup final : public Communicator {
   Connections connections_;
   Router router_;
 
-  std::atomic<bool> busy_{false};
+  ExclusiveUse::User user_{std::thread::id()};
   std::string failure_;
 };
 

@@ -2,9 +2,11 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <optional>
 #include <string>
 
+#include "kernels/comm/callers.h"
 #include "kernels/comm/collective.h"
 
 namespace paddle_ext::comm {
@@ -24,6 +26,7 @@ struct Settings {
   void (*warn)(const std::string& message) = nullptr;
   // Whether the user wants a wait that began at `since` to end.
   bool (*interrupted)(Clock::time_point since) = nullptr;
+  std::function<Caller()> caller = [] { return Caller{}; };
 };
 
 }  // namespace paddle_ext::comm

@@ -6,7 +6,6 @@
 #include <thread>
 #include <utility>
 
-#include "kernels/comm/exclusive_use.h"
 #include "kernels/gpu/comm/launches.h"
 #include "kernels/gpu/comm/peers.h"
 #include "kernels/gpu/comm/vendor_route.h"
@@ -103,36 +102,36 @@ GpuGroup::~GpuGroup() {
 }
 
 void GpuGroup::Run(const Collective& call, const void* input, void* output) {
-  const comm::ExclusiveUse use(&busy_);
+  const comm::ExclusiveUse use(&user_, *settings_);
   RequireOwnDevice();
   RequireValid(call, size());
   RefuseGraphCapture("a collective", stream_);
+  Collective routed = Sign(call, settings_->caller());
   Guard([&] { Connect(); });
-  Collective routed = call;
   routed.route = Choose(call, nullptr);
   Guard([&] { Dispatch(routed, input, output); });
 }
 
 Route GpuGroup::Explain(const Collective& call, std::string* reason) {
-  const comm::ExclusiveUse use(&busy_);
+  const comm::ExclusiveUse use(&user_, *settings_);
   RequireOwnDevice();
   Guard([&] { Connect(); });
   return Choose(call, reason);
 }
 
 void GpuGroup::SetStream(Stream stream) {
-  const comm::ExclusiveUse use(&busy_);
+  const comm::ExclusiveUse use(&user_, *settings_);
   RequireOwnDevice();
   stream_ = stream;
 }
 
 void GpuGroup::Synchronize() {
-  const comm::ExclusiveUse use(&busy_);
+  const comm::ExclusiveUse use(&user_, *settings_);
   Guard([&] { Wait(); });
 }
 
 void GpuGroup::Close() {
-  const comm::ExclusiveUse use(&busy_);
+  const comm::ExclusiveUse use(&user_, *settings_);
   if (closed_) return;
   try {
     if (failure_.empty()) Guard([&] { Wait(); });

@@ -1,13 +1,13 @@
 // A communicator over device memory. Including this needs no CUDA header.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "kernels/comm/communicator.h"
+#include "kernels/comm/exclusive_use.h"
 #include "kernels/comm/host/settings.h"
 #include "kernels/comm/router.h"
 #include "kernels/gpu/comm/vendor.h"
@@ -82,7 +82,7 @@ class GpuGroup final : public Communicator {
   GroupCapacity capacity_;
   std::unique_ptr<Connection> connection_;
 
-  std::atomic<bool> busy_{false};
+  comm::ExclusiveUse::User user_{std::thread::id()};
   std::string failure_;
   bool closed_ = false;
 };

@@ -99,6 +99,27 @@ def test_calls_are_compared_without_peer_access_too(on_ranks):
     on_ranks(3, mistaken_peer_elsewhere)
 
 
+def other_caller(rank, route):
+    if route is None:
+        emulator.deny_peer_access()
+    for caller, sign in [((7, False), "from another thread"), ((1, True), "for the optimizer")]:
+        rank.settings.force(None)
+        rank.settings.call_as(1, False)
+        group = connected(rank)
+        rank.settings.force(route)
+        rank.vendor.stuck = route is not None
+        if rank.index == 2:
+            rank.settings.call_as(*caller)
+        output = all_reduce(rank, group, ONES)
+        assert_spoiled(group, [output], rf"rank 12 called all_reduce\(.*\) {sign}, {OTHERS}")
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("route", ["one_shot", "two_shot", "paddle", None])
+def test_an_equal_call_from_another_thread_or_the_optimizer(on_ranks, route):
+    on_ranks(3, other_caller, route)
+
+
 def departed_peer(rank):
     group = connected(rank)
     if rank.index == 0:

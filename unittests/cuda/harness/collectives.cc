@@ -68,6 +68,10 @@ void BindCollectives(py::module_& module) {
       .def(py::init())
       .def("set_timeout", [](comm::Settings& self, double value) { self.timeout_seconds = value; })
       .def("interruptibly", Interruptibly)
+      .def("call_as",
+           [](comm::Settings& self, uint32_t thread, bool for_optimizer) {
+             self.caller = [=] { return comm::Caller{thread, 0, for_optimizer}; };
+           })
       .def("force", [](comm::Settings& self, const std::optional<std::string>& route) {
         self.forced_route = route ? std::optional(comm::ParseRoute(*route)) : std::nullopt;
       });
