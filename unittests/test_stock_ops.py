@@ -61,7 +61,8 @@ def test_the_program_itself_keeps_the_stock_types():
     run = Run("old_ir", randoms(0), cls=UnpatchedLamb).train([1])
     paddle.pir.translate_to_pir(run.main.desc)
     assert "distributed_fused_lamb_init" in op_types(run.startup)
-    assert op_types(reloaded(run.main))[-1] == "distributed_fused_lamb"
+    with run.running():
+        assert op_types(reloaded(run.main))[-1] == "distributed_fused_lamb"
 
 
 @both_irs
