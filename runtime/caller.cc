@@ -26,7 +26,7 @@ const PaddleFunction& StockAddTask() {
   return function;
 }
 
-void AddTask(void* queue, const void* kind, std::function<void()> task) {
+void AddTask(const void* queue, const void* kind, std::function<void()> task) {
   // An executor's thread counts as the main one anyway, so most programs' tasks stay as they are.
   if (const comm::Caller caller = ThisThread(); caller.thread != comm::Caller::kMainThread) {
     task = [caller, run = std::move(task)] {
