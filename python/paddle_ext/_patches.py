@@ -59,6 +59,12 @@ PATCHES = [
     ),
     Patch(
         IMPORT,
+        "OpProtoHolder.op_proto_map executor._add_feed_fetch_ops pir.translate_to_pir "
+        "pir.translate_to_pir_with_param_map",
+        "A program may hold Paddle's own LAMB ops, and ours run in their place.",
+    ),
+    Patch(
+        IMPORT,
         "DistributedFusedLamb._apply_gradients_impl",
         "Paddle 3 has removed the op that its own class appends, so that step is handed to ours.",
     ),
@@ -110,6 +116,16 @@ PATCHES = [
         "pir_io.normalize_pir_program io.normalize_pir_program Program.clone Program._prune "
         "Program._prune_with_input libpaddle.serialize_pir_program",
         "A value that a user still holds is replaced, where Paddle would drop it in silence.",
+    ),
+    Patch(
+        "From the first stock LAMB op that accumulates gradients",
+        "_StandaloneExecutor.__init__",
+        "No startup program creates the sums, which Paddle's kernel would allocate itself.",
+    ),
+    Patch(
+        "From the first use of a group of several ranks",
+        "AsyncWorkQueue::AddTask",
+        "A collective in a graph must know which thread runs that graph.",
     ),
     Patch(
         "From the first `plan.initialize`",

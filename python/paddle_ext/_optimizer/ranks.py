@@ -77,13 +77,13 @@ class Ranks:
         return self._sum(values if self.rank < self.nshards else np.zeros_like(values))
 
     def _sum(self, values: Array) -> Array:
-        with dygraph():
+        with dygraph(), _groups.for_optimizer():
             tensor = paddle.to_tensor(values)
             return _read(_ext_ops.all_reduce_(tensor, "sum", self.ring_ids[0], self.size))
 
     def _all_gather(self, values: Array) -> Array:
         """A row for each rank."""
-        with dygraph():
+        with dygraph(), _groups.for_optimizer():
             row = paddle.to_tensor(values[None])
             return _read(_ext_ops.all_gather(row, 0, self.ring_ids[0], self.size))
 
