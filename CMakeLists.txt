@@ -10,6 +10,7 @@ add_library(paddle_ext_runtime SHARED
   runtime/abi_check.cc
   runtime/attributes.cc
   runtime/call.cc
+  runtime/caller.cc
   runtime/cpu_device.cc
   runtime/gradient_routes.cc
   runtime/guard.cc

@@ -13,6 +13,7 @@
 #include "runtime/in_order.h"
 #include "runtime/library.h"
 #include "runtime/meta.h"
+#include "runtime/old_ir.h"
 #include "runtime/paddle_symbols.h"
 #include "runtime/python/devices.h"
 #include "runtime/python/interrupt.h"
@@ -106,6 +107,7 @@ PYBIND11_MODULE(_native, module) {
   BindDevices(&module);
   module.def("load_library", LoadOps);
   module.def("route_gradients", RouteGradients);
+  module.def("register_old_ir_type", RegisterOldIrType);
 #ifndef PADDLE_EXT_PADDLE2
   module.def("use_host_arena", UseHostArena);
   module.def("honour_in_order_marks", HonourInOrderMarks);

@@ -117,7 +117,10 @@ def _describe(name, value):
         api[name] = {"includes": sorted({*fields, *(n for n in vars(value) if n[0] != "_")})}
     elif value is paddle_ext.DistributedFusedLamb:  # users create no other
         api[name] = {"signature": signature(value)}
-    for member in (n for n in vars(value) if n[0] != "_" and not dataclasses.is_dataclass(value)):
+    own = (
+        n for base in value.__mro__ if base.__module__.startswith("paddle_ext") for n in vars(base)
+    )
+    for member in (n for n in own if n[0] != "_" and not dataclasses.is_dataclass(value)):
         api |= _describe(f"{name}.{member}", getattr(value, member))
     return api
 
