@@ -19,6 +19,7 @@ from typing import Any
 import paddle
 
 from paddle_ext import _ext_ops, _native, _pir
+from paddle_ext._pir.writes import LIST, items
 
 from . import refusals
 from .report import MisfitError
@@ -37,14 +38,16 @@ class Routes:
 
     def insert(self, gradients: list[Any], backward: Sequence[_pir.Operation]) -> None:
         """Replaces the large ones among the gradients, which are in the order of `reached`."""
-        ops = {op.id(): op for op in backward}
+        ops, replaced = {op.id(): op for op in backward}, []
         for index, gradient in enumerate(gradients):
             if gradient is None or not _pir.holds_floats(gradient):
                 continue
             if min(gradient.shape, default=0) > 0 and math.prod(gradient.shape) >= _LARGE:
                 self._slots[index] = slot = next(_slots)
                 with _pir.inserting_after(ops.get(gradient.get_defining_op().id(), backward[-1])):
-                    gradients[index] = _ext_ops.route_gradient(gradient, slot)
+                    gradients[index] = _ext_ops.route_gradient(_summed_in_place(gradient), slot)
+                replaced.append(gradient)
+        _pir.erase_unused(replaced, lambda op: _pir.kind(op) in ("add_n", LIST))
 
     def admit(self, given: list[Any]) -> Pass:
         """Before a run, which must take `given` as this leaves it."""
@@ -118,12 +121,24 @@ class _Gate(paddle.autograd.PyLayer):  # type: ignore[misc]
         return gradient if gradient.ndim == rank and backward.used & needs else None
 
 
+def _summed_in_place(gradient: _pir.Value) -> _pir.Value:
+    """For a weight with several uses. `add` can overwrite a term, and `add_n` cannot."""
+    op = gradient.get_defining_op()
+    if _pir.kind(op) != "add_n" or not _can_add(gradient.dtype):
+        return gradient
+    return functools.reduce(paddle.add, items(op.operand_source(0)))
+
+
+def _can_add(dtype: Any) -> bool:
+    return dtype in (paddle.float32, paddle.float64) or paddle.get_device() != "cpu"
+
+
 def _can_take_sums(tensor: Any) -> bool:
     """Whether autograd would do nothing with its gradient but add it to `grad`."""
     if tensor.stop_gradient or not tensor.is_leaf or (total := tensor._grad_ivar()) is None:
         return False
-    can_add = tensor.element_size() >= 4 or not tensor.place.is_cpu_place()
-    return can_add and total.is_dense() and total.dtype == tensor.dtype and not _has_hooks(tensor)
+    fits = total.is_dense() and total.dtype == tensor.dtype and _can_add(total.dtype)
+    return fits and not _has_hooks(tensor)
 
 
 def _has_hooks(leaf: Any) -> bool:
