@@ -16,9 +16,7 @@ from .writes import Writes, targets
 
 
 def watch(layer: Any) -> None:
-    """`layer` is a `PartialProgramLayer`, which Paddle runs through this method."""
-    if (stock := getattr(type(layer), "call_run_impl_with_hook", None)) is None:
-        return
+    """`layer` is a `PartialProgramLayer`."""
     ops = list(walk(layer._origin_main_program.global_block()))
     writes = Writes(ops)
     writers = {
@@ -32,8 +30,8 @@ def watch(layer: Any) -> None:
     if not written:
         return
 
-    def run(self: Any, inputs: Sequence[Any], parameters: Sequence[Any], *others: Any) -> Any:
-        given = [*inputs, *parameters]
+    def run(self: Any, entry: Any, inputs: Sequence[Any]) -> Any:
+        given = [*inputs, *self._params]
         tensors = list(given)
         for index in _overlapping(given) & written.keys():
             if not written[index].optimizer:  # whose tensors are views of its buffers, by design
@@ -44,7 +42,11 @@ def watch(layer: Any) -> None:
         for index in written:
             if given[index]._is_initialized() and not given[index].is_contiguous():
                 tensors[index] = given[index].clone().contiguous()
-        results = stock(self, tensors[: len(inputs)], tensors[len(inputs) :], *others)
+        parameters, self._params = self._params, tensors[len(inputs) :]
+        try:
+            results = entry(self, tensors[: len(inputs)])
+        finally:
+            self._params = parameters
         for index, schema in written.items():
             if tensors[index] is not given[index]:
                 values = _host.view(tensors[index])
@@ -54,7 +56,12 @@ def watch(layer: Any) -> None:
                 given[index]._bump_inplace_version()  # an earlier op's gradient may need it
         return results
 
-    layer.__class__ = type(type(layer).__name__, (type(layer),), {"call_run_impl_with_hook": run})
+    stock = type(layer)
+    entries = {
+        "__call__": lambda self, inputs: run(self, stock.__call__, self._prepare_inputs(inputs)),
+        "sot_call": lambda self, inputs: run(self, stock.sot_call, inputs),
+    }
+    layer.__class__ = type(stock.__name__, (stock,), entries)
 
 
 def _overlapping(tensors: Sequence[Any]) -> set[int]:

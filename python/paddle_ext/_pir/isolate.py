@@ -308,6 +308,6 @@ def _scattered(whole: Value, places: Value, values: Value) -> Value:
         # Scatter the elements' numbers instead, and pick the elements by those.
         count = paddle.numel(whole)
         numbers = paddle.arange(count + paddle.numel(values), dtype="int64")
-        picks = paddle.scatter(numbers[:count], flat[1], numbers[count:])
+        picks = paddle.scatter(numbers[:count], flat[1], numbers[count:].reshape(flat[1].shape))
         return paddle.index_select(paddle.concat([flat[0], flat[2]]), picks)
     return paddle.scatter(*flat)
