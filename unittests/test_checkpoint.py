@@ -188,7 +188,8 @@ def test_files_are_plain_safetensors_and_json(tmp_path):
     run = Run("dygraph", randoms(0, dtypes), dtypes).train([1])
     for _ in range(2):
         run.optimizer.save(tmp_path)
-    assert len([path for path in tmp_path.rglob("*") if path.is_file()]) == 2
+    files = sorted(path.name for path in tmp_path.rglob("*") if path.is_file())
+    assert files == ["manifest.json", "rank-00000.safetensors", "save.lock"]
     assert json.loads((tmp_path / "manifest.json").read_text())["version"] == 1
     tensors = dict(safetensors.deserialize(shard_file(tmp_path).read_bytes()))
     assert (tensors["weight/3"]["dtype"], tensors["weight/3"]["shape"]) == ("BF16", [90, 101])
@@ -369,6 +370,8 @@ def test_kill_before_or_after_any_system_call_of_a_save(tmp_path):
         loaded.append(run.state()[-1])
         assert_same(run.state(), states[loaded[-1]])
         run.optimizer.save(folder)
-        assert len(list(folder.iterdir())) == 2  # the next save clears what the dead one left
+        assert (
+            len(list(folder.glob("shards-*"))) == 1
+        )  # the next save clears what the dead one left
     assert loaded == sorted(loaded)
     assert min(loaded.count(1), loaded.count(2)) > 10

@@ -47,21 +47,26 @@ def outline(handle: Any) -> tuple[tuple[int, ...], str]:
     return tuple(dense.shape()), dtype_name(dense._dtype())
 
 
-def view(handle: Any, last: int | None = None) -> Array:
-    """The tensor, or the `last` elements of a vector. A name is looked up in the global scope.
+def view(handle: Any, elements: slice | None = None) -> Array:
+    """The tensor, or these consecutive `elements` of it. A name is looked up in the global scope.
 
     On the CPU this is the memory itself. From a GPU it is a copy, read-only outside `editing`.
+    Elements of a strided tensor are always a copy.
     """
     dense = _dense(handle)
-    dtype = numpy_dtype(dtype_name(dense._dtype()))
-    shape = tuple(dense.shape()) if last is None else (last,)
+    dtype, shape = numpy_dtype(dtype_name(dense._dtype())), tuple(dense.shape())
     if 0 in shape:
-        return np.empty(shape, dtype)
-    address = dense._ptr() + (0 if last is None else dense._numel() - last) * dtype.itemsize
-    strides, extent = None, math.prod(shape)
+        return np.empty(shape if elements is None else 0, dtype)
+    address, strides, extent = dense._ptr(), None, math.prod(shape)
     if not isinstance(handle, str) and not handle.is_contiguous():
+        if elements is not None:
+            return view(handle).reshape(-1)[elements]
         strides = tuple(step * dtype.itemsize for step in handle.get_strides())
         extent = 1 + sum((n - 1) * s for n, s in zip(shape, handle.get_strides(), strict=True))
+    elif elements is not None:
+        if not (chosen := range(extent)[elements]):
+            return np.empty(0, dtype)
+        address, shape, extent = address + chosen[0] * dtype.itemsize, (len(chosen),), len(chosen)
 
     owner = _paddle.alias(dense)  # keeps the memory alive even if the tensor moves on
     read_only = False

@@ -68,6 +68,12 @@ PATCHES = [
         "It can only raise for an optimizer that finds overflows itself.",
     ),
     Patch(
+        IMPORT,
+        "Model.save Model.load ModelCheckpoint.on_train_begin ModelCheckpoint._is_save "
+        "ModelCheckpoint.on_epoch_end ModelCheckpoint.on_train_end",
+        "They would keep only the first rank's shard of our optimizer, and in PIR not load it.",
+    ),
+    Patch(
         TRACING,
         "Layer.__getattribute__ Layer.__setattr__ FunctionCache._converted_static_func_caches",
         "A trace must know which attributes and globals it has read or changed.",

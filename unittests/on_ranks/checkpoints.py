@@ -1,13 +1,20 @@
 import contextlib
+import ctypes
 import itertools
 import os
 
+from types import SimpleNamespace
+
+import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
 from support import reference
 from support.modes import Run, assert_same, batch, mixed, ours, randoms
+from support.stale_folders import cached_absence
 from support.ranks import RANK, SIZE, all_but_the_first, assert_weights, grads_of
+
+from paddle_ext import _host
 
 
 def train(run, steps):
@@ -70,7 +77,7 @@ def test_each_rank_gets_its_own_buffers_back(folder):
 
 def test_damage_that_one_rank_finds_is_refused_on_all(folder):
     Run("dygraph", randoms(0)).train([1]).optimizer.save(folder)
-    if RANK == 0:  # the end of a file holds moments, which only their owner reads
+    if RANK == 0:  # only its owner reads the end of a file
         with max(folder.glob("shards-*/*")).open("r+b") as file:
             file.seek(-4, os.SEEK_END)
             file.write(b"oops")
@@ -106,7 +113,7 @@ def test_interrupt_on_one_rank_just_before_the_commit_loses_nothing(folder, monk
 
     def interrupted(ranks, value):
         result = gather(ranks, value)
-        if next(calls) == 5 and RANK == 1:  # the ranks have just agreed to commit
+        if next(calls) == 6 and RANK == 1:  # the ranks have just agreed to commit
             raise KeyboardInterrupt
         return result
 
@@ -119,6 +126,54 @@ def test_interrupt_on_one_rank_just_before_the_commit_loses_nothing(folder, monk
     loaded = Run("dygraph", randoms(9))
     loaded.optimizer.load(folder)
     assert_same(loaded.state(), run.state())
+
+
+def test_each_rank_gets_its_own_generators_back(folder):
+    optimizer = Run("dygraph", randoms(0)).optimizer
+    paddle.seed(RANK)
+    optimizer.save(folder)
+    drawn = paddle.rand([4]).numpy()
+    paddle.seed(99)
+    optimizer.load(folder)
+    assert_same([paddle.rand([4]).numpy()], [drawn])
+
+
+def test_ranks_that_have_cached_the_absence_of_what_others_make(folder, monkeypatch):
+    first, second = Run("dygraph", randoms(0)).train([1]), Run("dygraph", randoms(9))
+    with monkeypatch.context() as patch:
+        cached_absence(patch, folder.parent)
+        assert not folder.exists()
+        dist.barrier()
+        first.optimizer.save(folder / "nested")
+        first.train([2]).optimizer.save(folder / "nested")
+        second.optimizer.load(folder / "nested")
+    assert_same(second.state(), first.state())
+
+
+def test_from_a_gpu_a_save_copies_little_more_than_it_writes(folder, monkeypatch):
+    """The host's memory stands in for a GPU's."""
+    dtypes, copied = mixed("float16"), []
+    first, second = (
+        Run("dygraph", randoms(seed, dtypes), dtypes, gradient_accumulation_steps=2)
+        for seed in (0, 9)
+    )
+    train(first, range(2))
+
+    def copy(gpu, target, source, size):
+        copied.append(size)
+        ctypes.memmove(target, source, size)
+
+    with monkeypatch.context() as patch:
+        if paddle.get_device() == "cpu":
+            patch.setattr(_host, "_devices", SimpleNamespace(gpu_of=lambda place: 0))
+            patch.setattr(_host, "_native", SimpleNamespace(download=copy, upload=copy))
+        first.optimizer.save(folder)
+        staged = sum(copied)
+        train(first, [2]).optimizer.save(folder)
+        second.optimizer.load(folder)
+    # A moment, a master and a half weight take 14 bytes between them.
+    assert staged <= 14 * sum(np.size(weight) for weight in randoms(0)) / SIZE + 4096
+    assert_same(train(second, [3]).state(), train(first, [3]).state())
 
 
 def test_partial_state_dict_warns():

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import paddle
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
 from paddle_ext import _host
-from paddle_ext._optimizer.part import Box, Region
+from paddle_ext._optimizer.part import Box, Part, Region
 from paddle_ext._optimizer.shard import Piece, Shard
+
+_Records = Mapping[int, dict[str, Any]]  # by index into the manifest's tensors
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,26 @@ class Entry:
         return math.prod(self.shape)
 
     def describe(self) -> dict[str, Any]:
-        shape = self.whole_shape
-        return {"name": self.name, "shape": shape, "dtype": self.dtype, "group": self.group}
+        piece = self.piece
+        return {
+            "name": self.name,
+            "shape": self.whole_shape,
+            "dtype": self.dtype,
+            "group": self.group,
+            "beta_pows": piece and [piece.beta1_pow.item(), piece.beta2_pow.item()],
+        }
+
+    def as_whole(self, *, is_copy: bool) -> Entry:
+        """As a tensor of its own, whatever it may be a piece of."""
+        everything = tuple((0, size) for size in self.shape)
+        return replace(self, region=Region(self.shape, everything, is_copy))
 
 
 def live_entries(shard: Shard, model: Any) -> list[Entry]:
     """The optimizer's parameters in order, then the rest of the model."""
     if model is not None and not hasattr(model, "named_sublayers"):
         raise TypeError(f"model must be a paddle.nn.Layer, got a {type(model).__name__}")
-    while isinstance(model, paddle.DataParallel):
+    while isinstance(model, (paddle.DataParallel, MetaParallelBase)):
         model = model._layers
     # A hook, such as amp.decorate's for save_dtype, would hand out copies.
     tensors = {} if model is None else model.state_dict(use_hook=False)
@@ -71,9 +85,15 @@ def live_entries(shard: Shard, model: Any) -> list[Entry]:
         )
     for handle, (name, _) in named.items():
         entries.append(Entry(handle, name, *_host.outline(handle), None, None, handle in buffers))
-    if part := shard.recipe.part:  # whose ranks compute as one device does, and so never differ
-        return [replace(e, is_buffer=False, region=part.regions.get(e.handle)) for e in entries]
+    if part := shard.recipe.part:
+        return [_in_part(entry, part) for entry in entries]
     return entries
+
+
+def _in_part(entry: Entry, part: Part) -> Entry:
+    in_graph = isinstance(entry.handle, str)  # whose ranks compute as one device, and never differ
+    entry = replace(entry, region=part.regions.get(entry.handle if in_graph else entry.handle.name))
+    return replace(entry, is_buffer=entry.is_buffer and not in_graph and entry.box is None)
 
 
 def _buffers(model: Any, saved: Iterable[Any]) -> set[Any]:
@@ -85,11 +105,18 @@ def _buffers(model: Any, saved: Iterable[Any]) -> set[Any]:
     return {_host.handle_of(t) for t in (*model.buffers(), *statistics) if id(t) in persistent}
 
 
-def match(live: Sequence[Entry], saved: Sequence[dict[str, Any]]) -> list[int]:
-    """For each live entry, the index of its saved one."""
+def match(
+    live: Sequence[Entry], records: Sequence[dict[str, Any]], rank: int, all_names: set[str | None]
+) -> list[tuple[Entry, int]]:
+    """Each live entry with the index of its saved one. `all_names` are those of all ranks."""
+    saved = {i: record for i, record in enumerate(records) if rank in record.get("ranks", [rank])}
     by_name = live[0].name is not None
-    indices = _match_names(live, saved) if by_name else _match_positions(live, saved)
-    for position, (entry, index) in enumerate(zip(live, indices, strict=True)):
+    indices = _match_names(live, saved, all_names) if by_name else _match_positions(live, saved)
+    pairs = [
+        (entry.as_whole(is_copy=False) if "ranks" in saved[index] else entry, index)
+        for entry, index in zip(live, indices, strict=True)
+    ]
+    for position, (entry, index) in enumerate(pairs):
         label = f"'{entry.name}'" if by_name else f"parameters[{position}]"
         record = saved[index]
         if (list(entry.whole_shape), entry.dtype) != (record["shape"], record["dtype"]):
@@ -102,17 +129,17 @@ def match(live: Sequence[Entry], saved: Sequence[dict[str, Any]]) -> list[int]:
                 f"{label} is in group {entry.group}, but was saved in group {record['group']}. "
                 "To change the grouping, save and load with model="
             )
-    return indices
+    return pairs
 
 
-def _match_names(live: Sequence[Entry], saved: Sequence[dict[str, Any]]) -> list[int]:
-    if saved[0]["name"] is None:
+def _match_names(live: Sequence[Entry], saved: _Records, all_names: set[str | None]) -> list[int]:
+    if any(record["name"] is None for record in saved.values()):
         raise ValueError("it was saved without model=, so it has no names; load it without model=")
-    indices = {record["name"]: index for index, record in enumerate(saved)}
+    indices = {record["name"]: index for index, record in saved.items()}
     names = {entry.name for entry in live}
     for odd, problem in (
         (names - indices.keys(), "lacks"),
-        (indices.keys() - names, "has an extra"),
+        (indices.keys() - all_names, "has an extra"),
     ):
         if odd:
             more = f" (and {len(odd) - 1} more)" if len(odd) > 1 else ""
@@ -120,14 +147,14 @@ def _match_names(live: Sequence[Entry], saved: Sequence[dict[str, Any]]) -> list
     return [indices[entry.name] for entry in live]
 
 
-def _match_positions(live: Sequence[Entry], saved: Sequence[dict[str, Any]]) -> list[int]:
-    count = sum(record["group"] is not None for record in saved)
-    if count != len(live):
-        raise ValueError(f"it has {count} parameters, but the optimizer has {len(live)}")
-    if count < len(saved):
+def _match_positions(live: Sequence[Entry], saved: _Records) -> list[int]:
+    indices = [index for index, record in saved.items() if record["group"] is not None]
+    if len(indices) != len(live):
+        raise ValueError(f"it has {len(indices)} parameters, but the optimizer has {len(live)}")
+    if others := [record["name"] for record in saved.values() if record["group"] is None]:
         warnings.warn(
-            f"'{saved[count]['name']}' and the checkpoint's other {len(saved) - count - 1} tensors "
+            f"'{others[0]}' and the checkpoint's other {len(others) - 1} tensors "
             "that only the model knows are not loaded; pass model= to load them",
             stacklevel=2,
         )
-    return list(range(count))
+    return indices

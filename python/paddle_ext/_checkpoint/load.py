@@ -16,24 +16,50 @@ import numpy as np
 
 from paddle_ext import _host
 from paddle_ext._host import Array
-from paddle_ext._optimizer import schedule
+from paddle_ext._optimizer import generators, schedule
+from paddle_ext._optimizer.controls import Controls
 from paddle_ext._optimizer.part import Box
 from paddle_ext._optimizer.shard import Piece, Shard
 
-from . import boxes, manifest
+from . import boxes, folders, manifest
 from .entries import Entry, live_entries, match
+from .progress import Progress
 from .tensor_file import Reader
 
 _LARGE = 1 << 20
 
 
-def load(folder: Path, shard: Shard, model: Any, scheduler: Any) -> None:
+def load(folder: Path, shard: Shard, model: Any, controls: Controls) -> None:
+    """Takes no lock, so that it works on a read-only disk and never holds up a training job.
+
+    A save may therefore remove the files that it is about to read. It then starts again.
+    """
     ranks = shard.recipe.everyone
-    with ExitStack() as open_files:
-        plan = ranks.together(lambda: _Plan(folder, shard, model, scheduler, open_files))
-        if len(set(ranks.gather(plan.identity))) > 1:
+    live = ranks.together(lambda: live_entries(shard, model))
+    names = [entry.name for entry in live]
+    all_names = set().union(*ranks.gather(names)) if shard.recipe.part else set(names)
+
+    def read_manifest() -> tuple[dict[str, Any], list[str]]:
+        content = ranks.together(lambda: manifest.read(folder))
+        return content, ranks.gather(manifest.shards_name(content))
+
+    def attempt(content: dict[str, Any], seen: list[str]) -> None:
+        if len(set(seen)) > 1:
             raise ValueError(f"the ranks see different checkpoints in {folder}")
-        plan.apply()
+        with ExitStack() as resources:
+            plan = _Plan(folder, content, shard, resources)
+            ranks.together(lambda: plan.prepare(live, all_names, controls))
+            ranks.together(plan.apply)
+
+    content, seen = read_manifest()
+    while True:
+        try:
+            return attempt(content, seen)
+        except Exception:
+            content, now = read_manifest()
+            if now == seen:
+                raise
+            seen = now
 
 
 @dataclass(frozen=True)
@@ -46,12 +72,14 @@ class _Read:
 
 class _Plan:
     def __init__(
-        self, folder: Path, shard: Shard, model: Any, scheduler: Any, open_files: ExitStack
+        self, folder: Path, content: dict[str, Any], shard: Shard, resources: ExitStack
     ) -> None:
-        self._folder, self._shard, self._open_files = folder, shard, open_files
-        self._content = manifest.read(folder)
-        self._files = self._content["files"]
-        self.identity: str = self._files[0]["name"]
+        self._folder, self._content, self._shard = folder, content, shard
+        self._resources = resources
+        self._files = content["files"]
+        self._rank = shard.recipe.everyone.rank
+        self._generators: Array | None = None
+        self._progress = resources.enter_context(Progress(f"Loading {folder}", 0, self._rank))
         self._readers: dict[int, Reader] = {}
         self._reads: list[_Read] = []
         self._recuts: list[tuple[int, str, boxes.Stretch, boxes.Stretch, Array]] = []
@@ -59,19 +87,27 @@ class _Plan:
         self._untrained: list[Piece] = []
         self._dropped_moments = 0
         self._holders: dict[str, list[int]] = defaultdict(list)
+
+    def prepare(self, live: list[Entry], all_names: set[str | None], controls: Controls) -> None:
+        folder = self._folder
+        folders.refresh(folder / manifest.shards_name(self._content))
         for rank, file in enumerate(self._files):
             _check_size(folder / file["name"], file["size"])
             for key in file["ranges"]:
                 self._holders[key].append(rank)
-
-        live = live_entries(shard, model)
         try:
-            shard.check_counters(self._content["counters"])
-            for entry, index in zip(live, match(live, self._content["tensors"]), strict=True):
+            self._shard.check_counters(self._content["counters"])
+            self._check_layout()
+            for entry, index in match(live, self._content["tensors"], self._rank, all_names):
                 self._plan_entry(entry, index)
-            self._restore_scheduler = self._plan_scheduler(scheduler)
+            self._restore_scheduler = self._plan_scheduler(controls.scheduler)
+            self._restore_controls = controls.plan_restore(self._content.get("controls"))
         except ValueError as error:
             raise ValueError(f"cannot load {folder}: {error}") from None
+        self._plan_generators()
+        self._progress.total = sum(  # all is verified, and then read
+            self._reader(read.rank).size_of(read.key) + read.target.nbytes for read in self._reads
+        ) + sum(2 * self._reader(rank).size_of(key) for rank, key, *_ in self._recuts)
         self._for_each_read(lambda reader, read: reader.verify(read.key))
         for rank, key, *_ in self._recuts:
             self._reader(rank).verify(key)
@@ -84,6 +120,7 @@ class _Plan:
 
     def apply(self) -> None:
         self._restore_scheduler()
+        self._restore_controls()
         self._for_each_read(
             lambda reader, read: reader.read_into(read.key, read.first, read.target)
         )
@@ -96,6 +133,23 @@ class _Plan:
         for piece in self._untrained:
             self._shard.reset(piece)
         self._shard.restore_counters(self._content["counters"])
+        if self._generators is not None:
+            generators.restore(self._generators.tobytes())
+
+    def _check_layout(self) -> None:
+        private = [record for record in self._content["tensors"] if "ranks" in record]
+        if private and not self._same_layout():
+            what = f"'{name}'" if (name := private[0]["name"]) else "without model=, a position"
+            raise ValueError(
+                f"{what} stood for another tensor in each stage or expert, so it loads only on "
+                f"{len(self._files)} ranks that divide the model as they did"
+            )
+
+    def _plan_generators(self) -> None:
+        if self._same_layout() and manifest.GENERATORS in self._files[self._rank]["tensors"]:
+            size = self._reader(self._rank).size_of(manifest.GENERATORS)
+            self._generators = np.empty(size, np.uint8)
+            self._reads.append(_Read(self._rank, manifest.GENERATORS, 0, self._generators))
 
     def _for_each_read(self, action: Callable[[Reader, _Read], None]) -> None:
         """Large reads overlap on a few threads, which pays for reading everything twice."""
@@ -129,9 +183,8 @@ class _Plan:
         holders = self._holders[f"weight/{index}"]
         if beta_pows is None and not any(self._box(rank, index) for rank in holders):
             # Each has all of it, and a buffer may differ between them.
-            rank = self._shard.recipe.ranks.rank
-            own = self._same_ranks() and rank in holders and not self._shard.recipe.part
-            holders = [rank] if own else holders[:1]
+            own = entry.is_buffer and self._same_ranks() and self._rank in holders
+            holders = [self._rank] if own else holders[:1]
         self._assemble("weight", index, entry, holders, 0, weight.reshape(-1))
 
         if (piece := entry.piece) is None:
@@ -148,15 +201,13 @@ class _Plan:
             self._plan_accumulated(piece, f"accumulated/{index}")
 
     def _plan_accumulated(self, piece: Piece, key: str) -> None:
-        assert piece.accumulated is not None
         assert piece.accumulated_any is not None
-        rank = self._shard.recipe.everyone.rank
-        saved = rank in self._holders[key]
+        sums, saved = piece.accumulated(), self._rank in self._holders[key]
         self._assignments.append((piece.accumulated_any, saved))
         if not saved:
-            self._assignments.append((piece.accumulated, 0))
-        elif self._reader(rank).size_of(key) == piece.accumulated.nbytes:
-            self._reads.append(_Read(rank, key, 0, piece.accumulated))
+            self._assignments.append((sums, 0))
+        elif self._reader(self._rank).size_of(key) == sums.nbytes:
+            self._reads.append(_Read(self._rank, key, 0, sums))
         else:
             raise ValueError("its half-done accumulation has another use_master_acc_grad")
 
@@ -187,12 +238,17 @@ class _Plan:
         return box and tuple(map(tuple, box))
 
     def _same_ranks(self) -> bool:
-        return len(self._files) == self._shard.recipe.ranks.size
+        return len(self._files) == self._shard.recipe.everyone.size
+
+    def _same_layout(self) -> bool:
+        saved, now = self._content["counters"], self._shard.counters()
+        return self._same_ranks() and saved.get("partition") == now.get("partition")
 
     def _reader(self, rank: int) -> Reader:
         if rank not in self._readers:
-            reader = Reader(self._folder / self._files[rank]["name"], self._files[rank])
-            self._readers[rank] = self._open_files.enter_context(closing(reader))
+            file = self._files[rank]
+            reader = Reader(self._folder / file["name"], file, self._progress.update)
+            self._readers[rank] = self._resources.enter_context(closing(reader))
         return self._readers[rank]
 
 

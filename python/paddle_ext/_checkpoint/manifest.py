@@ -9,13 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from . import folders
 from .tensor_file import checksum
 
 NAME = "manifest.json"
 FORMAT = "paddle_ext.checkpoint"
 # For pieces of tensors. A release that knows no boxes refuses it, where it would misread them.
 PARTITIONED_FORMAT = f"{FORMAT}.partitioned"
+PER_RANK_FORMAT = f"{FORMAT}.per_rank"  # likewise, for tensors that belong to some ranks only
+_FORMATS = (FORMAT, PARTITIONED_FORMAT, PER_RANK_FORMAT)
 VERSION = 1
+GENERATORS = "generators"  # a key of each rank's file
 
 
 def _plain(value: Any) -> Any:
@@ -30,19 +34,20 @@ def _canonical(content: Any) -> str:
     return json.dumps(content, separators=(",", ":"), default=_plain)
 
 
-def sync_folder(folder: Path) -> None:
-    """Makes the names in it survive a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def shards_name(content: dict[str, Any]) -> str:
+    """No two saves have the same."""
+    return str(content["files"][0]["name"].partition("/")[0])
+
+
+def _format(content: dict[str, Any]) -> str:
+    if any("ranks" in record for record in content["tensors"]):
+        return PER_RANK_FORMAT
+    return PARTITIONED_FORMAT if any("boxes" in file for file in content["files"]) else FORMAT
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
     text = _canonical(content)
-    name = PARTITIONED_FORMAT if any("boxes" in file for file in content["files"]) else FORMAT
-    head = {"format": name, "version": VERSION, "checksum": checksum(text.encode())}
+    head = {"format": _format(content), "version": VERSION, "checksum": checksum(text.encode())}
     with path.open("x", encoding="utf-8") as file:
         file.write(f'{_canonical(head)[:-1]},"content":{text}}}\n')
         file.flush()
@@ -57,13 +62,14 @@ def is_foreign(folder: Path) -> bool:
 
 def read(folder: Path) -> dict[str, Any]:
     path = folder / NAME
+    folders.refresh(folder)
     try:
         document = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(f"{folder} holds no checkpoint: {path} is missing") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is corrupt or truncated: {error}") from None
-    if not isinstance(document, dict) or document.get("format") not in (FORMAT, PARTITIONED_FORMAT):
+    if not isinstance(document, dict) or document.get("format") not in _FORMATS:
         raise ValueError(f"{path} is not the manifest of a paddle_ext checkpoint")
     version = document.get("version")
     if isinstance(version, int) and version > VERSION:

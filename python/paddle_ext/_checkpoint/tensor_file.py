@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ import numpy as np
 import xxhash
 
 from paddle_ext._host import Array
+
+Advance = Callable[[int], object]  # is told how many more bytes are done
 
 _DTYPES = {
     "bool": "BOOL",
@@ -41,7 +43,7 @@ def _bytes_of(values: Array) -> Array:
     return values.reshape(-1).view(np.uint8)
 
 
-def write(path: Path, tensors: Mapping[str, Array]) -> dict[str, Any]:
+def write(path: Path, tensors: Mapping[str, Array], advance: Advance) -> dict[str, Any]:
     """Returns the record that a Reader needs. The data is on the disk by then."""
     header, size = {}, 0
     # Widest first, so that every tensor is aligned.
@@ -64,7 +66,7 @@ def write(path: Path, tensors: Mapping[str, Array]) -> dict[str, Any]:
             for begin in range(0, data.size, _CHUNK):
                 chunk = data[begin : begin + _CHUNK].data
                 digest.update(chunk)
-                file.write(chunk)
+                advance(file.write(chunk))
             checksums[key] = digest.hexdigest()
         file.flush()
         os.fsync(file.fileno())
@@ -72,8 +74,8 @@ def write(path: Path, tensors: Mapping[str, Array]) -> dict[str, Any]:
 
 
 class Reader:
-    def __init__(self, path: Path, record: Mapping[str, Any]) -> None:
-        self._path = path
+    def __init__(self, path: Path, record: Mapping[str, Any], advance: Advance) -> None:
+        self._path, self._advance = path, advance
         self._checksums: Mapping[str, str] = record["tensors"]
         self._start, header_checksum = record["header"]
         self._file = path.open("rb", buffering=0)
@@ -112,3 +114,4 @@ class Reader:
             if count == 0:
                 raise ValueError(f"{self._path} is truncated")
             done += count
+            self._advance(count)

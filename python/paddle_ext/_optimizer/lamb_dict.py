@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,21 @@ from paddle_ext import _host
 from paddle_ext._host import Array
 
 from . import schedule
+from .controls import Controls
 from .shard import Piece, Shard
 
 _OURS = "distributed_fused_lamb"  # holds what Lamb has no key for
 _SCHEDULER = "LR_Scheduler"
 _FORMAT = 1
+_PROGRESS = ("nranks", "step", "skipped_steps", "accumulated_steps", "grad_norm")
 _POWS = {"beta1_pow_acc": "beta1_pow", "beta2_pow_acc": "beta2_pow"}
 
 
-def export(shard: Shard, scheduler: Any) -> dict[str, Any]:
+def export(shard: Shard, controls: Controls) -> dict[str, Any]:
     """Copies of this rank's share. A piece of a parameter is flat; a whole one has its shape."""
-    counters = shard.counters()
+    counters, scheduler = shard.counters(), controls.scheduler
     ours = {"format": _FORMAT, "rank": shard.recipe.ranks.rank, "ranges": {}, **counters}
+    ours["controls"] = controls.describe()
     result: dict[str, Any] = {_OURS: ours}
     if scheduler is not None:
         result[_SCHEDULER], ours["scheduler"] = scheduler.state_dict(), schedule.omitted(scheduler)
@@ -33,7 +36,7 @@ def export(shard: Shard, scheduler: Any) -> dict[str, Any]:
         shape = piece.member.shape if piece.is_whole else (-1,)
         if not piece.is_whole:
             ours["ranges"][name] = [piece.begin, piece.end]
-        stem = name if piece.master is None else f"{name}_fp32_master_0"
+        stem = _stem(name, has_master=piece.master is not None)
         for kind, attribute in _POWS.items():
             result[f"{stem}_{kind}_0"] = _copy(getattr(piece, attribute))
         result[f"{stem}_moment1_0"] = _copy(piece.moment1.reshape(shape))
@@ -41,18 +44,14 @@ def export(shard: Shard, scheduler: Any) -> dict[str, Any]:
         if piece.master is not None:
             master = _copy(_current_master(piece.master, piece.weight()).reshape(shape), stem)
             result.setdefault("master_weights", {})[name] = master
-        if (
-            counters["accumulated_steps"]
-            and piece.accumulated_any
-            and piece.accumulated is not None
-        ):
-            ours.setdefault("accumulated", {})[name] = _copy(_host.widen(piece.accumulated))
+        if counters["accumulated_steps"] and piece.accumulated_any:
+            ours.setdefault("accumulated", {})[name] = _copy(_host.widen(piece.accumulated()))
     return result
 
 
-def plan_import(shard: Shard, scheduler: Any, state: Mapping[str, Any]) -> Callable[[], None]:
+def plan_import(shard: Shard, controls: Controls, state: Mapping[str, Any]) -> Callable[[], None]:
     """Checks everything, and returns the function that then changes the state."""
-    pieces = _by_name(shard)
+    pieces, scheduler = _by_name(shard), controls.scheduler
     found = _accumulators(state, {member.name for member in shard.recipe.members})
     ours = state.get(_OURS) or _stock_counters(shard, found)
     if ours["format"] > _FORMAT:
@@ -67,9 +66,10 @@ def plan_import(shard: Shard, scheduler: Any, state: Mapping[str, Any]) -> Calla
             saved = {**found[name], "master": state.get("master_weights", {}).get(name)}
             copies += _copies(piece, saved, ours["ranges"].get(name))
         sums = ours.get("accumulated", {}).get(name)
-        if sums is not None and piece.accumulated is not None and piece.accumulated_any is not None:
-            values = _floats(f"the accumulated gradient of '{name}'", sums, piece.accumulated.size)
-            copies.append((piece.accumulated, _host.narrow(values, piece.accumulated.dtype)))
+        if sums is not None and piece.accumulated_any is not None:
+            target = piece.accumulated()
+            values = _floats(f"the accumulated gradient of '{name}'", sums, target.size)
+            copies.append((target, _host.narrow(values, target.dtype)))
             copies.append((piece.accumulated_any, np.array(True)))
 
     restore_scheduler = None
@@ -77,7 +77,10 @@ def plan_import(shard: Shard, scheduler: Any, state: Mapping[str, Any]) -> Calla
         extras = ours.get("scheduler", {})
         restore_scheduler = schedule.plan_restore(scheduler, state[_SCHEDULER], extras)
 
+    restore_controls = controls.plan_restore(ours.get("controls"))
+
     def apply() -> None:
+        restore_controls()
         if restore_scheduler is not None:
             restore_scheduler()
         for piece in pieces.values():
@@ -87,6 +90,43 @@ def plan_import(shard: Shard, scheduler: Any, state: Mapping[str, Any]) -> Calla
         shard.restore_counters(ours)
 
     return apply
+
+
+def is_ours(state: Mapping[str, Any]) -> bool:
+    return _OURS in state
+
+
+def world_size(state: Mapping[str, Any]) -> int:
+    return int(state[_OURS]["nranks"])
+
+
+def join(states: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
+    """A whole dict for `rank`, from the dicts of all ranks of one save, which hold arrays."""
+    marks = {repr([state[_OURS][key] for key in _PROGRESS]) for state in states}
+    if len(marks) > 1:
+        raise ValueError("the ranks' files are from different saves")
+    whole = dict(states[rank % len(states)])
+    cut = {name for state in states for name in state[_OURS]["ranges"]}
+
+    def joined(name: str, pieces: Iterable[Any]) -> Array:
+        spans = [state[_OURS]["ranges"].get(name) for state in states]
+        # Another node repeats the same spans, and a rank that has no span has everything.
+        by_span = {tuple(span or ()): piece for span, piece in zip(spans, pieces, strict=True)}
+        return np.concatenate([np.ravel(by_span[span]) for span in sorted(by_span)])
+
+    masters, ranges = dict(whole.get("master_weights", {})), {}
+    for name in cut:
+        stem = _stem(name, has_master=name in masters)
+        for key in (f"{stem}_moment1_0", f"{stem}_moment2_0"):
+            whole[key] = joined(name, (state[key] for state in states))
+            ranges[name] = [0, whole[key].size]
+        if name in masters:
+            masters[name] = joined(name, (state["master_weights"][name] for state in states))
+    return {**whole, "master_weights": masters, _OURS: {**whole[_OURS], "ranges": ranges}}
+
+
+def _stem(name: str, *, has_master: bool) -> str:
+    return f"{name}_fp32_master_0" if has_master else name
 
 
 def _by_name(shard: Shard) -> dict[str, Piece]:

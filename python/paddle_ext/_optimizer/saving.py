@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from paddle.optimizer.lr import LRScheduler
 
 from paddle_ext import _checkpoint, _host
 
-from . import lamb_dict
+from . import lamb_dict, sharded_dict, trainers
+from .controls import Controls
 from .dygraph import DygraphTrainer
 from .graph import GraphTrainer
 from .ranks import Ranks
@@ -24,33 +24,63 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
     _ranks: Ranks
     _trainer: DygraphTrainer | GraphTrainer | None
 
-    def save(self, folder: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
-        """Saves weights and optimizer state, atomically. Every rank must call it.
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        model: paddle.nn.Layer | None = None,
+        scaler: paddle.amp.GradScaler | None = None,
+    ) -> None:
+        """Saves weights, optimizer state and random generators, atomically. Every rank must call it.
 
         With `model`, tensors are saved under its structured names, frozen weights and buffers too.
+        With `scaler`, so is its dynamic loss scale.
         """
-        _checkpoint.save(Path(folder), self._shard(refresh=True), model, self._scheduler())
+        _checkpoint.save(Path(folder), self._shard(refresh=True), model, Controls(self, scaler))
 
-    def load(self, folder: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
+    def load(
+        self,
+        folder: str | os.PathLike[str],
+        model: paddle.nn.Layer | None = None,
+        scaler: paddle.amp.GradScaler | None = None,
+    ) -> None:
         """Loads what `save` wrote, from any number of ranks. Every rank must call it.
 
         With `model`, tensors match by its structured names; otherwise by position and shape. A
         checkpoint that is damaged or does not fit raises, and leaves the live state untouched.
         """
         with _host.editing():
-            _checkpoint.load(Path(folder), self._shard(refresh=True), model, self._scheduler())
+            _checkpoint.load(Path(folder), self._shard(refresh=True), model, Controls(self, scaler))
+
+    def attach(self, trainer: Any) -> None:
+        """Makes a Trainer of PaddleNLP or PaddleFormers save and resume through `save` and `load`.
+
+        Every rank must call it, before `trainer.train()`.
+        """
+        trainers.Attachment(self, trainer)
+
+    def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """This rank's share, for `paddle.distributed.save_state_dict` and `load_state_dict`.
+
+        It takes `model.sharded_state_dict()`. The tensors are views of the live state, in dygraph.
+        """
+        trainer = self._started()
+        if not isinstance(trainer, DygraphTrainer):
+            raise RuntimeError("sharded_state_dict is for dygraph; use optimizer.save and load")
+        shard = self._shard(refresh=trainer.recipe.everyone.size == 1)
+        return sharded_dict.export(shard, trainer.handles, model_sharded_state_dict)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's share of the state, under the keys of `paddle.optimizer.Lamb`."""
-        self._refuse_pieces("state_dict")
+        recipe = self._started().recipe
+        trainers.refuse_unattached(is_whole=recipe.ranks.nshards == 1 and recipe.part is None)
+        state = self._own_state()
         if self._ranks.nshards > 1:
             warnings.warn(
                 f"this state_dict holds one of {self._ranks.nshards} shards. To resume, keep every "
                 "rank's own, or use optimizer.save and optimizer.load",
                 stacklevel=2,
             )
-        # Laying the state out again is collective, and scripts call this on one rank only.
-        return lamb_dict.export(self._shard(refresh=self._ranks.size == 1), self._scheduler())
+        return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes this rank's `state_dict`, or a whole one: a single process's or a stock Lamb's."""
@@ -58,12 +88,17 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         with _host.editing():
             shard = self._shard(refresh=True)
             try:
-                apply = lamb_dict.plan_import(shard, self._scheduler(), state_dict)
+                apply = lamb_dict.plan_import(shard, Controls(self), state_dict)
             except ValueError as error:
                 raise ValueError(f"cannot use this state_dict: {error}") from None
             apply()
 
     load_state_dict = set_state_dict
+
+    def _own_state(self) -> dict[str, Any]:
+        self._refuse_pieces("state_dict")
+        # Laying the state out again is collective, and scripts call this on one rank only.
+        return lamb_dict.export(self._shard(refresh=self._ranks.size == 1), Controls(self))
 
     def _started(self) -> DygraphTrainer | GraphTrainer:
         if self._trainer is None:
@@ -82,6 +117,3 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
                 f"{method} cannot describe the pieces of partitioned parameters; "
                 "use optimizer.save and optimizer.load"
             )
-
-    def _scheduler(self) -> LRScheduler | None:
-        return self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None

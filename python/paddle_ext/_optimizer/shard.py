@@ -27,8 +27,11 @@ class Piece:
     # These cover the whole parameter.
     beta1_pow: Array
     beta2_pow: Array
-    accumulated: Array | None
-    accumulated_any: Array | None
+    accumulated_any: Array | None  # None without gradient accumulation
+    sums: tuple[Any, slice]  # where `accumulated` finds them
+    # Where the piece lies in the state's buffers.
+    in_moments: slice
+    in_masters: slice
 
     @property
     def is_whole(self) -> bool:
@@ -40,14 +43,19 @@ class Piece:
 
     def weight(self) -> Array:
         """For reading: it is a copy if the parameter is strided."""
-        return _host.view(self.member.handle).reshape(-1)[self.begin : self.end]
+        return _host.view(self.member.handle, slice(self.begin, self.end))
+
+    def accumulated(self) -> Array:
+        """This rank's sum for the whole parameter, which leaves a GPU only when asked for."""
+        return _host.view(*self.sums)
 
 
 class Shard:
     def __init__(self, recipe: Recipe, handles: Mapping[str, Any]) -> None:
         self.recipe = recipe
-        self._arrays = {k: _host.view(v) for k, v in handles.items() if k not in FLAT_BUFFERS}
-        self.pieces = self._cut(handles["fp32_fused_param"])  # by position among all members
+        unsharded = (*FLAT_BUFFERS, "fp32_acc_fused_grad", "fp16_acc_fused_grad")
+        self._arrays = {k: _host.view(v) for k, v in handles.items() if k not in unsharded}
+        self.pieces = self._cut(handles)  # by position among all members
 
     def counters(self) -> dict[str, Any]:
         """The state that belongs to no parameter, as plain values."""
@@ -89,8 +97,7 @@ class Shard:
             self._arrays["acc_step"][:] = saved["accumulated_steps"]
         change = self._arrays["global_scale"].item() / saved["loss_scale"]
         if saved["accumulated_steps"] and change != 1:
-            for name in {"fp32_acc_fused_grad", "fp16_acc_fused_grad"} & self._arrays.keys():
-                sums = self._arrays[name]
+            for sums in map(Piece.accumulated, self.pieces.values()):
                 sums[:] = _host.narrow(_host.widen(sums) * change, sums.dtype)
 
     def reset(self, piece: Piece) -> None:
@@ -99,16 +106,22 @@ class Shard:
         piece.beta1_pow[:] = self.recipe.settings.beta1
         piece.beta2_pow[:] = self.recipe.settings.beta2
         if piece.master is not None:
-            piece.master[:] = _host.widen(piece.weight())
-        if piece.accumulated is not None and piece.accumulated_any is not None:
-            piece.accumulated[:] = piece.accumulated_any[:] = 0
+            # Viewed whole, as a load has it: on a GPU, another view would be another copy.
+            weight = _host.view(piece.member.handle).reshape(-1)
+            piece.master[:] = _host.widen(weight[piece.begin : piece.end])
+        if piece.accumulated_any is not None:
+            piece.accumulated()[:] = piece.accumulated_any[:] = 0
 
-    def _cut(self, flat: Any) -> dict[int, Piece]:
+    def _cut(self, handles: Mapping[str, Any]) -> dict[int, Piece]:
         arrays, ranks = self._arrays, self.recipe.ranks
         offsets = arrays["fused_param_offsets"].tolist()
         starts = dict(zip(arrays["param_order"].tolist(), offsets, strict=False))
         fp32_size = offsets[sum(not member.half for member in self.recipe.trained)]
-        masters = _host.view(flat, last=offsets[-1] - fp32_size)
+        # A graph keeps only the masters of that buffer, so they are counted from its end.
+        half_shard = (offsets[-1] - fp32_size) // ranks.nshards
+        flat = handles["fp32_fused_param"]
+        own = math.prod(_host.outline(flat)[0]) - (ranks.nshards - ranks.shard) * half_shard
+        masters = _host.view(flat, slice(own, own + half_shard))
         positions = [i for i, member in enumerate(self.recipe.members) if member.trained]
 
         pieces = {}
@@ -121,17 +134,20 @@ class Shard:
             begin, end = (min(max(edge, 0), numel) for edge in (first, first + shard_size))
             at = max(group_start // ranks.nshards + begin - first, 0)
             moments, one = slice(at, at + end - begin), slice(index, index + 1)
-            sums = arrays.get("fp16_acc_fused_grad" if member.half else "fp32_acc_fused_grad")
+            sums = handles.get("fp16_acc_fused_grad" if member.half else "fp32_acc_fused_grad")
+            master = max(begin - first, 0)
             pieces[positions[index]] = Piece(
                 member,
                 begin,
                 end,
                 arrays["moment1"][moments],
                 arrays["moment2"][moments],
-                masters[start - fp32_size :][begin:end] if member.half else None,
+                masters[master:][: end - begin] if member.half else None,
                 arrays["beta1_pow"][one],
                 arrays["beta2_pow"][one],
-                None if sums is None else sums[start - group_start :][:numel],
                 None if sums is None else arrays["acc_has_grad"][one],
+                (sums, slice(start - group_start, start - group_start + numel)),
+                moments,
+                slice(own + master, own + master + end - begin),
             )
         return pieces

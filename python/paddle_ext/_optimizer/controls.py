@@ -1,0 +1,92 @@
+"""What a run changes besides its tensors: the learning rate and the loss scale."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+from paddle.optimizer.lr import LRScheduler
+
+from paddle_ext import _host
+
+
+@dataclass(frozen=True)
+class Controls:
+    optimizer: Any
+    scaler: Any = None  # a GradScaler
+
+    @property
+    def scheduler(self) -> LRScheduler | None:
+        rate = self.optimizer._learning_rate
+        return rate if isinstance(rate, LRScheduler) else None
+
+    def describe(self) -> dict[str, Any]:
+        """As plain values. `schedule` describes the scheduler."""
+        if not isinstance(self.scaler, (paddle.amp.AmpScaler, type(None))):
+            raise TypeError(f"scaler must be a paddle.amp.GradScaler, got {self.scaler!r}")
+        scaler = self.scaler.state_dict() if self._scales_in_dygraph() else {}
+        return {
+            "rates": None if self.scheduler else [self._first_rate(), self.optimizer.get_lr()],
+            "scale": [_host.view(handle).item() for handle in self._scale_handles()],
+            "scale_is_variable": self._scale_is_variable(),
+            "scaler": {key: np.asarray(value).item() for key, value in scaler.items()},
+        }
+
+    def plan_restore(self, saved: Mapping[str, Any] | None) -> Callable[[], None]:
+        """What the script has chosen anew stays: another first rate, or a number as the scale."""
+        now = self.describe()
+        if saved is None:
+            return lambda: None
+        if saved["scale_is_variable"]:
+            takes_scale = now["scale_is_variable"]
+        else:  # a graph's fixed scale is built into its loss
+            takes_scale = self.optimizer._scale is None and paddle.in_dynamic_mode()
+        handles = self._scale_handles() if takes_scale else []
+
+        def restore() -> None:
+            if saved["rates"] and now["rates"]:
+                first, last = saved["rates"]
+                if last != first or first == self._first_rate():
+                    self._set_rate(last)
+            for handle, value in zip(handles, saved["scale"], strict=False):
+                _host.view(handle)[...] = value
+            if saved["scaler"] and now["scaler"]:
+                scale = np.array([saved["scaler"]["scale"]])
+                self.scaler.load_state_dict({**saved["scaler"], "scale": scale})
+
+        return restore
+
+    def _first_rate(self) -> float:
+        return float(self.optimizer._settings.learning_rate)
+
+    def _set_rate(self, rate: float) -> None:
+        if rate == self.optimizer.get_lr():
+            return
+        self.optimizer._learning_rate = rate
+        for variable in self.optimizer._learning_rate_map.values():  # a graph reads it there
+            _host.view(_host.handle_of(variable))[...] = rate
+
+    def _scales_in_dygraph(self) -> bool:
+        return self.scaler is not None and paddle.in_dynamic_mode()
+
+    def _scale_is_variable(self) -> bool:
+        return not isinstance(self.optimizer._scale, (float, type(None)))
+
+    def _scale_handles(self) -> list[Any]:
+        """The scale and, if a graph adjusts it, its counts of good and bad steps."""
+        scale, handles = self.optimizer._scale, [self.optimizer._trainer.handles["global_scale"]]
+        if not self._scale_is_variable() or isinstance(scale, core.eager.Tensor):
+            return handles
+        if isinstance(scale, paddle.static.Variable):
+            for op in scale.block.ops:
+                if op.type == "update_loss_scaling" and scale.name in op.input_arg_names:
+                    handles += [*op.input("InGoodSteps"), *op.input("InBadSteps")]
+        else:
+            for op in scale.all_used_ops():
+                if op.name() == "pd_op.update_loss_scaling_":
+                    handles += [count.name for count in op.operands_source()[3:5]]
+        return handles

@@ -1,0 +1,60 @@
+"""Paddle's own savers: paddle.Model, and the distributed checkpoint."""
+
+import paddle
+import paddle.distributed as dist
+import pytest
+from support.fitting import Fitting
+from support.modes import Run, assert_same, mixed, randoms
+from support.ranks import RANK, SIZE, grads_of, meet
+
+
+@pytest.mark.parametrize(("dtype", "accumulate"), [("float32", 1), ("bfloat16", 2)])
+def test_fit_resumes_with_the_losses_of_the_unbroken_run(dtype, accumulate, folder):
+    paddle.seed(RANK)
+    first, second = (
+        Fitting("dygraph", dtype, gradient_accumulation_steps=accumulate, alignment=alignment)
+        for alignment in (128, 4)
+    )
+    unbroken = first.fit(epochs=2, save_dir=str(folder) if RANK == 0 else None)
+    second.call("load", str(folder / "0"))
+    assert_same(second.fit(), unbroken[3:])
+
+
+def test_model_save_on_one_rank_waits_for_nobody(folder):
+    run = Fitting("dygraph")
+    if RANK == 0:
+        run.call("save", str(folder / "alone"))
+        run.call("load", str(folder / "alone"), reset_optimizer=True)
+    meet()
+    with pytest.raises(FileNotFoundError, match=r"Model\.save must be called on every rank"):
+        run.call("load", str(folder / "alone"))
+
+
+def test_files_of_different_saves_are_refused(folder):
+    run = Fitting("dygraph")
+    run.fit(save_dir=str(folder))
+    run.fit()
+    if RANK == SIZE - 1:
+        run.call("save", str(folder / "final"))
+    meet()
+    with pytest.raises(ValueError, match="files are from different saves"):
+        run.call("load", str(folder / "final"))
+
+
+def test_sharded_state_dict_resumes(folder):
+    def both(run):
+        weights = {
+            f"w{i}": dist.ShardedWeight(f"w{i}", p, shape := tuple(p.shape), shape, (0,) * p.ndim)
+            for i, p in enumerate(run.params)
+        }
+        return {**weights, **run.optimizer.sharded_state_dict(weights)}
+
+    dtypes = mixed("bfloat16")
+    first, second = (Run("dygraph", randoms(seed, dtypes), dtypes) for seed in (0, 9))
+    first.step(grads_of(RANK, 0, dtypes))
+    # Paddle needs a GPU to load what another rank has saved.
+    dist.save_state_dict(both(first), str(folder), save_replicas=True)
+    dist.load_state_dict(both(second), str(folder))
+    for run in (first, second):
+        run.step(grads_of(RANK, 1, dtypes))
+    assert_same(second.state(), first.state())

@@ -1,0 +1,156 @@
+"""A real Trainer saves and resumes. models/test_trainers.py names the library."""
+
+import os
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed import fleet
+from support.modes import assert_same
+from support.ranks import RANK, SIZE, meet
+from support.trainer_libraries import import_library
+
+import paddle_ext
+
+LIBRARY = os.environ["TRAINER_LIBRARY"]
+trainers, models = import_library(LIBRARY)
+IS_FORMERS = LIBRARY == "paddleformers"
+FORMATS = ["plain", "unified_checkpoint", *["flex_checkpoint"] * IS_FORMERS]
+ROWS = list(np.random.default_rng(0).integers(3, 48, (32, 6)))
+
+fleet.init(is_collective=True)  # as TrainingArguments does, unless the ranks have met already
+
+
+class LossLog(trainers.TrainerCallback):
+    def __init__(self):
+        self.losses = {}
+
+    def on_log(self, args, state, control, logs, **_):
+        if "loss" in logs:
+            self.losses[state.global_step] = logs["loss"]
+
+
+def format_options(name):
+    if not IS_FORMERS:
+        return {"unified_checkpoint": name == "unified_checkpoint"}
+    if name == "flex_checkpoint":
+        return {}  # the default
+    name = {"plain": "sharding_io"}.get(name, name)
+    formats = {"save_checkpoint_format": name, "load_checkpoint_format": name}
+    return {**formats, "save_to_hf": False, "convert_from_hf": False}
+
+
+def build(folder, checkpoint_format, *, seed=0, cls=paddle_ext.DistributedFusedLamb, **options):
+    arguments = trainers.TrainingArguments(
+        output_dir=str(folder),
+        max_steps=5,
+        save_steps=2,
+        logging_steps=1,
+        per_device_train_batch_size=2,
+        device="cpu",
+        report_to=["none"],
+        disable_tqdm=True,
+        remove_unused_columns=False,
+        seed=1,
+        sharding="",
+        amp_master_grad=False,
+        **format_options(checkpoint_format),
+        **options,
+    )
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    eager = {"_attn_implementation": "eager", "fuse_rms_norm": False} if IS_FORMERS else {}
+    paddle.seed(seed)
+    with paddle.utils.unique_name.guard():
+        config = models.LlamaConfig(
+            vocab_size=48, num_hidden_layers=1, num_key_value_heads=2, **sizes, **eager
+        )
+        model = models.LlamaForCausalLM(config)
+    dropout = paddle.nn.Dropout(0.2)
+    embedding = next(layer for layer in model.sublayers() if isinstance(layer, paddle.nn.Embedding))
+    embedding.register_forward_post_hook(lambda layer, inputs, output: dropout(output))
+    rate = paddle.optimizer.lr.StepDecay(0.05, 1, 0.8)
+    return trainers.Trainer(
+        model=model,
+        args=arguments,
+        train_dataset=ROWS,
+        data_collator=lambda rows: {
+            key: paddle.to_tensor(np.stack(rows)) for key in ("input_ids", "labels")
+        },
+        optimizers=(cls(rate, parameters=model.parameters()), rate),
+    )
+
+
+def train(trainer, resume_from=None, *, attach=True, steps=(3, 4, 5)):
+    """The losses of those steps, and the last weights."""
+    if attach:
+        trainer.optimizer.attach(trainer)
+    trainer.add_callback(log := LossLog())
+    with paddle.utils.unique_name.guard():
+        trainer.train(resume_from_checkpoint=resume_from and str(resume_from))
+    meet()
+    losses = np.array([log.losses[step] for step in steps])
+    return [losses, *(param.numpy() for param in trainer.model.parameters())]
+
+
+@pytest.mark.parametrize("checkpoint_format", FORMATS)
+def test_resumes_as_the_unbroken_run(checkpoint_format, folder):
+    unbroken = train(build(folder / "first", checkpoint_format))
+    resumed = build(folder / "second", checkpoint_format, seed=9)
+    assert_same(train(resumed, folder / "first/checkpoint-2"), unbroken)
+
+
+@pytest.mark.parametrize("checkpoint_format", FORMATS)
+def test_without_attach_it_resumes_or_fails_at_the_first_save(checkpoint_format, folder):
+    is_flex = checkpoint_format == "flex_checkpoint"
+    options = {"replicate_saved_into_local": True} if is_flex else {}
+    first = build(folder / "first", checkpoint_format, **options)
+    if is_flex or (checkpoint_format, SIZE) == ("plain", 1):
+        unbroken = train(first, attach=False)
+        resumed = build(folder / "second", checkpoint_format, seed=9)
+        assert_same(train(resumed, folder / "first/checkpoint-2", attach=False), unbroken)
+        return
+    first.args.max_steps = 2  # so the ranks that are not asked have nothing left to wait for
+    if RANK == 0:
+        with pytest.raises(RuntimeError, match=r"Call optimizer\.attach\(trainer\)"):
+            first.train()
+    else:
+        first.train()
+    meet()
+
+
+@pytest.mark.skipif(IS_FORMERS, reason="on one rank its sampler seeds Paddle anew in each epoch")
+@pytest.mark.parametrize("steps_in_epoch", [2, 3])
+def test_resumes_at_the_end_of_an_epoch_and_within_a_later_one(steps_in_epoch, folder):
+    def start(name, seed):
+        trainer = build(folder / name, "plain", seed=seed)
+        trainer.train_dataset = ROWS[: 2 * SIZE * steps_in_epoch]
+        return trainer
+
+    unbroken = train(start("first", 0), steps=[5])
+    assert_same(train(start("second", 9), folder / "first/checkpoint-4", steps=[5]), unbroken)
+
+
+def test_the_only_checkpoint_is_not_rotated_away_before_the_next_is_whole(folder, monkeypatch):
+    trainer = build(folder, "plain", save_total_limit=1)
+    save = trainer.optimizer.save
+
+    def save_once(*arguments):
+        if trainer.state.global_step > 2:
+            raise OSError("the disk is full")
+        save(*arguments)
+
+    monkeypatch.setattr(trainer.optimizer, "save", save_once)
+    with pytest.raises(OSError, match="the disk is full"):
+        train(trainer)
+    meet()
+    resumed = train(build(folder / "second", "plain", seed=9), folder / "checkpoint-2")
+    assert_same(resumed, train(build(folder / "unbroken", "plain")))
+
+
+def test_a_run_of_stock_lamb_is_taken_over(folder):
+    def lamb(rate, parameters):
+        return paddle.optimizer.Lamb(rate, parameters=parameters, always_adapt=True)
+
+    stock = train(build(folder / "first", "plain", cls=lamb), attach=False)
+    ours = train(build(folder / "second", "plain", seed=9), folder / "first/checkpoint-2")
+    np.testing.assert_allclose(ours[0], stock[0], rtol=1e-4)
