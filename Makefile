@@ -29,7 +29,7 @@ test-full: build $(VENV)/.has-test $(VENV)/.has-test-full $(VENV)/.has-finetune
 test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda
 	"$(BIN)/python" -m pytest unittests/cuda/without_gpu $(ARGS)
 
-# The passes on PaddleNLP's models, which stay out of .venv.
+# The models and Trainers of PaddleNLP and PaddleFormers, which stay out of .venv.
 # They bring an older huggingface-hub, which lacks the pytest plugin that the newer one announces.
 test-models: build $(VENV)/.has-test build/models/.installed
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/models "$(BIN)/python" -m pytest unittests/models $(ARGS)

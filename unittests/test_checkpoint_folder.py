@@ -56,7 +56,10 @@ def test_a_saver_that_cannot_get_the_lock_raises_and_changes_nothing(tmp_path, m
     monkeypatch.setattr(folders, "_LOCK_SECONDS", 0)
 
     def save_meanwhile():
-        with ThreadPoolExecutor(1) as other_job, pytest.raises(filelock.Timeout, match="save.lock"):
+        with (
+            ThreadPoolExecutor(1) as other_job,
+            pytest.raises(filelock.Timeout, match=r"save\.lock"),
+        ):
             other_job.submit(trained(1, 2).optimizer.save, tmp_path).result(60)
 
     before_the_first(monkeypatch, manifest, "write", save_meanwhile)

@@ -14,6 +14,18 @@ def test_resumes_with_the_losses_of_the_unbroken_run(native_mode, accumulate, tm
     assert_same(second.fit(), unbroken[3:])
 
 
+@pytest.mark.parametrize("mode", ["dygraph", "old_ir"])
+def test_what_paddles_own_save_wrote_still_loads(mode, tmp_path):
+    first, second = Fitting(mode), Fitting(mode)
+    first.fit()
+    with first.running():
+        paddle.Model.save.__wrapped__(first.model, str(tmp_path / "stock"))
+        saved = first.model._optimizer.grad_norm
+    second.call("load", str(tmp_path / "stock"))
+    with second.running():
+        assert second.model._optimizer.grad_norm == saved > 0
+
+
 @pytest.mark.parametrize("option", ["reset_optimizer", "skip_mismatch"])
 def test_only_the_weights_can_be_loaded(option, tmp_path):
     first, second = Fitting("dygraph"), Fitting("dygraph")

@@ -2,7 +2,6 @@ import contextlib
 import ctypes
 import itertools
 import os
-
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,8 +10,8 @@ import paddle.distributed as dist
 import pytest
 from support import reference
 from support.modes import Run, assert_same, batch, mixed, ours, randoms
-from support.stale_folders import cached_absence
 from support.ranks import RANK, SIZE, all_but_the_first, assert_weights, grads_of
+from support.stale_folders import cached_absence
 
 from paddle_ext import _host
 

@@ -30,6 +30,16 @@ def test_model_save_on_one_rank_waits_for_nobody(folder):
         run.call("load", str(folder / "alone"))
 
 
+def test_the_first_ranks_file_is_enough_where_nothing_is_sharded(folder):
+    first, second = (Fitting("dygraph", nproc_per_node=1) for _ in range(2))
+    first.fit()
+    if RANK == 0:
+        first.call("save", str(folder / "alone"))
+    meet()
+    second.call("load", str(folder / "alone"))
+    assert second.model._optimizer.grad_norm == first.model._optimizer.grad_norm > 0
+
+
 def test_files_of_different_saves_are_refused(folder):
     run = Fitting("dygraph")
     run.fit(save_dir=str(folder))

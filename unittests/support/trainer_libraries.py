@@ -16,7 +16,7 @@ _UNUSED = {
 
 
 def import_library(name):
-    """Its `trainer` and `transformers` modules. A process can have only one of the two libraries."""
+    """Its `trainer` and `transformers` modules. A process can have only one library."""
     for variable in ("PPNLP_HOME", "PF_HOME"):  # or importing makes folders in the home directory
         os.environ.setdefault(variable, f"{tempfile.gettempdir()}/{name}-{os.getuid()}")
     absent = {unused for unused in _UNUSED[name].split() if not importlib.util.find_spec(unused)}

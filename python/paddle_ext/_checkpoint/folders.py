@@ -21,7 +21,7 @@ def lock(folder: Path) -> FileLock:
 
 
 def refresh(folder: Path) -> None:
-    """Shows what other hosts made in it. NFS caches even a name's absence, until its folder is opened."""
+    """Shows what other hosts made. NFS caches a name's absence until its folder is opened."""
     folder = folder.absolute()
     for step in (*reversed(folder.parents), folder):
         with suppress(OSError):  # it may be missing or unlistable; what needs it will say so

@@ -26,9 +26,12 @@ class Controls:
 
     def describe(self) -> dict[str, Any]:
         """As plain values. `schedule` describes the scheduler."""
-        if not isinstance(self.scaler, (paddle.amp.AmpScaler, type(None))):
-            raise TypeError(f"scaler must be a paddle.amp.GradScaler, got {self.scaler!r}")
-        scaler = self.scaler.state_dict() if self._scales_in_dygraph() else {}
+        scaler = {}
+        if self.scaler is not None:
+            if not isinstance(self.scaler, paddle.amp.AmpScaler):
+                raise TypeError(f"scaler must be a paddle.amp.GradScaler, got {self.scaler!r}")
+            if paddle.in_dynamic_mode():  # a graph has it in its variables
+                scaler = self.scaler.state_dict()
         return {
             "rates": None if self.scheduler else [self._first_rate(), self.optimizer.get_lr()],
             "scale": [_host.view(handle).item() for handle in self._scale_handles()],
@@ -69,9 +72,6 @@ class Controls:
         self.optimizer._learning_rate = rate
         for variable in self.optimizer._learning_rate_map.values():  # a graph reads it there
             _host.view(_host.handle_of(variable))[...] = rate
-
-    def _scales_in_dygraph(self) -> bool:
-        return self.scaler is not None and paddle.in_dynamic_mode()
 
     def _scale_is_variable(self) -> bool:
         return not isinstance(self.optimizer._scale, (float, type(None)))

@@ -117,6 +117,8 @@ def _read_all(stem: Path) -> list[Any]:
         return []
     files = [_file(stem, rank) for rank in range(1, lamb_dict.world_size(first))]
     if missing := [file for file in files if not Path(file).exists()]:
+        if lamb_dict.is_whole(first):
+            return [first]
         raise FileNotFoundError(
             f"{missing[0]} is missing: Model.save must be called on every rank. "
             "Pass reset_optimizer=True to load only the weights"

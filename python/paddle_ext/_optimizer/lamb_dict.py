@@ -96,6 +96,10 @@ def is_ours(state: Mapping[str, Any]) -> bool:
     return _OURS in state
 
 
+def is_whole(state: Mapping[str, Any]) -> bool:
+    return not state[_OURS]["ranges"]
+
+
 def world_size(state: Mapping[str, Any]) -> int:
     return int(state[_OURS]["nranks"])
 

@@ -30,7 +30,7 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         model: paddle.nn.Layer | None = None,
         scaler: paddle.amp.GradScaler | None = None,
     ) -> None:
-        """Saves weights, optimizer state and random generators, atomically. Every rank must call it.
+        """Saves weights, optimizer state and generators, atomically. Every rank must call it.
 
         With `model`, tensors are saved under its structured names, frozen weights and buffers too.
         With `scaler`, so is its dynamic loss scale.

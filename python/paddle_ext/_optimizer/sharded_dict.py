@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import paddle
+from paddle.utils import dlpack
 
 from .shard import Shard
 
@@ -19,14 +20,14 @@ def export(shard: Shard, handles: Mapping[str, Any], weights: Mapping[str, Any])
             "sharded_state_dict cannot hold a half-done gradient accumulation; use optimizer.save"
         )
     names: dict[str, str] = {}
-    for name in sorted(weights):
-        names.setdefault(weights[name].local_tensor.name, name)  # a tied one by its first name
+    for key in sorted(weights):
+        names.setdefault(weights[key].local_tensor.name, key)  # a tied one by its first name
     states = [_replicated(f"distributed_fused_lamb.{kind}", handles[kind]) for kind in _COUNTERS]
     for index, piece in enumerate(shard.pieces.values()):
         if (name := names.get(piece.member.name)) is None:
             raise ValueError(f"the model's sharded_state_dict lacks '{piece.member.name}'")
         for kind in ("beta1_pow", "beta2_pow"):
-            power = handles[kind]._slice(index, index + 1)
+            power = _view(handles[kind], slice(index, index + 1))
             states.append(_replicated(f"{name}.{kind}_acc_0", power))
         if piece.begin == piece.end:
             continue
@@ -35,7 +36,7 @@ def export(shard: Shard, handles: Mapping[str, Any], weights: Mapping[str, Any])
             buffers["w_0"] = ("fp32_fused_param", piece.in_masters)
         weight = weights[name]
         for suffix, (kind, where) in buffers.items():
-            values = handles[kind]._slice(where.start, where.stop)
+            values = _view(handles[kind], where)
             if piece.is_whole:
                 values.get_tensor()._set_dims(list(weight.local_shape))
             states.append(
@@ -50,6 +51,11 @@ def export(shard: Shard, handles: Mapping[str, Any], weights: Mapping[str, Any])
                 )
             )
     return {state.key: state for state in states}
+
+
+def _view(buffer: Any, where: slice) -> Any:
+    """Through DLPack, because Paddle copies the whole buffer each time it saves a slice of it."""
+    return dlpack.from_dlpack(dlpack.to_dlpack(buffer._slice(where.start, where.stop)))
 
 
 def _replicated(key: str, vector: Any) -> Any:
