@@ -333,6 +333,7 @@ def test_full_disk_keeps_the_previous_checkpoint(tmp_path):
 KILLED_SAVES = """
 import os, shutil, signal, sys
 from support.modes import Run, randoms
+CHANGE_NOTHING = {"fspath", "fstat", "getcwd", "getpid", "lstat", "scandir", "stat"}
 root, run = sys.argv[1], Run("dygraph", randoms(0)).train([1])
 run.optimizer.save(f"{root}/old")
 run.train([2])
@@ -341,7 +342,9 @@ for point in range(1000):
     if (child := os.fork()) == 0:
         left = [point]
         def die_on_time(frame, event, function):
-            if event[:2] == "c_" and (function.__module__ == "posix" or "write" in repr(function)):
+            if event[:2] != "c_" or function.__name__ in CHANGE_NOTHING:
+                return
+            if function.__module__ == "posix" or "write" in repr(function):
                 left[0] -= 1
                 if left[0] < 0:
                     os.kill(os.getpid(), signal.SIGKILL)
