@@ -1,5 +1,7 @@
 """Four ranks."""
 
+import json
+
 import numpy as np
 import pytest
 from support import reference
@@ -57,7 +59,8 @@ def test_overflow_on_one_node_skips_on_both_with_half_accumulation_and_clipping_
 def test_checkpoint_holds_one_copy_and_loads_on_any_sharding(folder):
     dtypes = mixed("bfloat16")
     Run("dygraph", randoms(0, dtypes), dtypes, nproc_per_node=2).train([1]).optimizer.save(folder)
-    assert [file.stat().st_size > 100 for file in sorted(folder.glob("shards-*/*"))] == [1, 1, 0, 0]
+    files = json.loads((folder / "manifest.json").read_text())["content"]["files"]
+    assert [list(file["tensors"]) == ["generators"] for file in files] == [0, 0, 1, 1]
     run, expected = Run("pir", randoms(9, dtypes), dtypes), reference.Lamb(randoms(0, dtypes))
     run.call("load", folder)
     for seed in (1, 2):
