@@ -18,7 +18,14 @@ ON_A_SQUARE_MESH = [
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_training(ranks, tmp_path):
-    files = ["training.py", "checkpoints.py", "partitioned_norms.py", *["mesh.py"] * (ranks == 2)]
+    files = [
+        "training.py",
+        "checkpoints.py",
+        "savers.py",
+        "unlike_parts.py",
+        "partitioned_norms.py",
+        *["mesh.py"] * (ranks == 2),
+    ]
     assert_passed(*run_on_ranks(ranks, tmp_path, *files))
 
 

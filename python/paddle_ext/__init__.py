@@ -16,6 +16,7 @@ from paddle_ext._ext_ops import (
     layer_norm,
     rms_norm,
 )
+from paddle_ext._optimizer import hapi as _hapi
 from paddle_ext._optimizer import static_amp as _static_amp
 from paddle_ext._optimizer import stock as _stock
 from paddle_ext._optimizer import translation as _translation
@@ -25,6 +26,7 @@ from paddle_ext._pir import guards as _guards
 
 # Each mends something in Paddle that could only raise, or that concerns only our ops.
 _guards.install()
+_hapi.patch()
 _static_amp.patch()
 _stock.patch()
 _translation.patch()
