@@ -64,7 +64,8 @@
 
     Gradients are reduced over the ranks, each rank updates its shard, and all receive the new
     parameters. If any gradient is not finite, `found_inf` is set on every rank and the parameters
-    and the state stay as they were.
+    and the state stay as they were. They also do if the ranks differ in their rate, their settings
+    or a sample of their weights, and then every rank raises.
     When accumulating, only every `acc_steps`-th call updates; the others report `stop_update`.
   args : (Tensor[] param, Tensor[] grad, Tensor fp32_fused_param, Tensor fp32_fused_grad,
     Tensor fp16_fused_param, Tensor fp16_fused_grad, Tensor moment1, Tensor moment2,
@@ -103,10 +104,7 @@
     clip_after_allreduce : Whether to clip the reduced gradient, or each rank's own.
     ring_ids : Ids of process groups. The first has all ranks. To shard within nodes, the second is
       this rank's node (-1 if it is alone there), and the third, for a hierarchical reduction, is
-      the ranks with the same place in their nodes. If the parameters are pieces of larger ones,
-      "all ranks" are the replicas of these pieces. A fourth group then has one rank from each part
-      of the model, and norms span it. After it come the indices of the parameters whose gradient
-      an earlier rank of that group holds too.
+      the ranks with the same place in their nodes.
     acc_steps : How many calls' gradients are summed for each update.
     use_master_param_norm : Whether a half parameter's norm is its master's or its own.
     use_master_acc_grad : Whether `fp16_acc_fused_grad` is float32, or half like the gradients.
@@ -119,12 +117,13 @@
     weight_decays : A decay for each parameter, in place of `weight_decay` and the init op's marks.
     adopt_grad : Whether a gradient outside the flat buffer is made a view of it, which pays off when
       the next gradient is written to the same tensor. Otherwise it stays as it is.
-  output : Tensor(fp32_fused_param_out), Tensor(fp16_fused_param_out), Tensor(moment1_out),
+  output : &lamb_outputs
+    Tensor(fp32_fused_param_out), Tensor(fp16_fused_param_out), Tensor(moment1_out),
     Tensor(moment2_out), Tensor(beta1_pow_out), Tensor(beta2_pow_out),
     Tensor[](param_out){param.size()}, Tensor[](grad_out){grad.size()}, Tensor(found_inf),
     Tensor(step), Tensor(fp32_acc_fused_grad), Tensor(fp16_acc_fused_grad), Tensor(acc_step),
     Tensor(stop_update), Tensor(acc_has_grad), Tensor(grad_norm), Tensor(skipped_steps)
-  infer_meta :
+  infer_meta : &lamb_infer_meta
     func : LambInferMeta
     param : [param, grad, lr_ratios, weight_decays]
     checks :
@@ -162,27 +161,81 @@
     data_type : moment1
     dtypes : float32
     devices : cpu, gpu
-    host : fused_param_offsets, fp32_shard_fused_param_offsets, fp16_shard_fused_param_offsets,
+    host : &lamb_host
+      fused_param_offsets, fp32_shard_fused_param_offsets, fp16_shard_fused_param_offsets,
       param_info, param_order, acc_step, stop_update
   data_transform :
     skip_transform : param, grad
-  optional : fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
+  optional : &lamb_optional
+    fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
     fp32_acc_fused_grad, fp16_acc_fused_grad, acc_step, acc_has_grad, skip_update, grad_norm,
     skipped_steps
-  inplace : (fp32_fused_param -> fp32_fused_param_out), (fp16_fused_param -> fp16_fused_param_out),
+  inplace : &lamb_inplace
+    (fp32_fused_param -> fp32_fused_param_out), (fp16_fused_param -> fp16_fused_param_out),
     (moment1 -> moment1_out), (moment2 -> moment2_out), (beta1_pow -> beta1_pow_out),
     (beta2_pow -> beta2_pow_out), (param -> param_out), (grad -> grad_out), (step -> step),
     (fp32_acc_fused_grad -> fp32_acc_fused_grad), (fp16_acc_fused_grad -> fp16_acc_fused_grad),
     (acc_step -> acc_step), (acc_has_grad -> acc_has_grad), (grad_norm -> grad_norm),
     (skipped_steps -> skipped_steps)
-  intermediate : fp32_fused_param_out, fp16_fused_param_out, moment1_out, moment2_out,
+  intermediate : &lamb_intermediate
+    fp32_fused_param_out, fp16_fused_param_out, moment1_out, moment2_out,
     beta1_pow_out, beta2_pow_out, param_out, grad_out, acc_has_grad, grad_norm, skipped_steps
-  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait,
+  traits : &lamb_traits
+    pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait,
     paddle_ext::OptimizerTrait
   python :
     name : distributed_fused_lamb
     positional : param, grad
   legacy_names : camel_case
+
+- op : distributed_fused_lamb_part_
+  doc : |
+    Take the step of `distributed_fused_lamb` on one part of a model.
+
+    The ranks of `ring_ids` are the replicas of that part. Norms and the check for overflow span all
+    parts. The arguments up to `adopt_grad` are those of `distributed_fused_lamb`.
+  args : (Tensor[] param, Tensor[] grad, Tensor fp32_fused_param, Tensor fp32_fused_grad,
+    Tensor fp16_fused_param, Tensor fp16_fused_grad, Tensor moment1, Tensor moment2,
+    Tensor beta1_pow, Tensor beta2_pow, Tensor fused_param_offsets,
+    Tensor fp32_shard_fused_param_offsets, Tensor fp16_shard_fused_param_offsets, Tensor param_info,
+    Tensor param_order, Tensor learning_rate, Tensor global_scale, Tensor step,
+    Tensor fp32_acc_fused_grad, Tensor fp16_acc_fused_grad, Tensor acc_step, Tensor acc_has_grad,
+    Tensor skip_update, Tensor grad_norm, Tensor skipped_steps,
+    float beta1 = 0.9f, float beta2 = 0.999f, float epsilon = 1.0e-6f,
+    float max_global_grad_norm = -1.0f, float weight_decay = 0.01f,
+    bool clip_after_allreduce = true, int[] ring_ids = {0}, int acc_steps = 1,
+    bool use_master_param_norm = true, bool use_master_acc_grad = true,
+    bool is_grad_scaled_by_nranks = true, int rank = 0, int nranks = 1,
+    bool use_hierarchical_allreduce = false, float[] lr_ratios = {}, float[] weight_decays = {},
+    bool adopt_grad = false, int part_group_id = -1, int[] model_params = {}, int[] copies = {},
+    str phase = "")
+  arg_docs :
+    part_group_id : The id of a process group with one rank from each part, or -1 if there is no
+      other part.
+    model_params : For each parameter of the whole model, the index in `param` of this rank's piece
+      of it, or -1. By default every part has a piece of each, in order.
+    copies : The indices in `param` of the pieces that an earlier part holds too. The gradient's
+      norm leaves them out.
+    phase : Cuts a step in two, so that it can span several states. "measure" reduces the gradients
+      and writes their norm to `grad_norm`. "update" finishes the step with the norm that it finds
+      there, and must not follow a call that reported `stop_update`.
+  output : *lamb_outputs
+  infer_meta : *lamb_infer_meta
+  kernel :
+    func : distributed_fused_lamb_part
+    data_type : moment1
+    dtypes : float32
+    devices : cpu, gpu
+    host : *lamb_host
+  data_transform :
+    skip_transform : param, grad
+  optional : *lamb_optional
+  inplace : *lamb_inplace
+  intermediate : *lamb_intermediate
+  traits : *lamb_traits
+  python :
+    name : distributed_fused_lamb_part
+    positional : param, grad
 
 - op : broadcast_parameters_
   doc : |

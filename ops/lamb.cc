@@ -1,4 +1,6 @@
 #include <array>
+#include <cstring>
+#include <string>
 #include <utility>
 
 #include "generated/ops.h"
@@ -115,6 +117,24 @@ std::vector<Member> LocateTensors(const std::array<FlatTensors, 2>& flat, const 
   return strays;
 }
 
+lamb::Phase ParsePhase(const std::string& name, const DenseTensor* grad_norm) {
+  if (name.empty()) return lamb::Phase::kWhole;
+  if (name != "measure" && name != "update") {
+    paddle_ext::Fail("phase must be '', 'measure' or 'update', got '", name, "'");
+  }
+  RequireBuffer("grad_norm", grad_norm, DataType::FLOAT32, 1);
+  return name == "measure" ? lamb::Phase::kMeasure : lamb::Phase::kUpdate;
+}
+
+uint64_t HashAll(uint64_t hash, const std::vector<float>& values) {
+  for (const float value : values) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, &value, sizeof(bits));
+    hash = lamb::Hash(hash, bits);
+  }
+  return hash;
+}
+
 // Loss scaling skips a few steps in a row while it looks for its scale. This many is trouble.
 void WarnIfStuck(lamb::Range skipped_in_a_row) {
   constexpr int64_t kFirstWarning = 20;
@@ -123,15 +143,14 @@ void WarnIfStuck(lamb::Range skipped_in_a_row) {
     paddle_ext::Warn(
         paddle_ext::Concat("LAMB has skipped ", count,
                            " steps in a row because the gradients are not finite. "
-                           "The model is not training: check the loss and its scale, and do not "
-                           "wrap float16 parameters in DataParallel on the CPU."));
+                           "The model is not training: check the loss and its scale."));
   }
 }
 
 }  // namespace
 
 template <typename T, typename Context>
-void DistributedFusedLambKernel(
+void DistributedFusedLambPartKernel(
     const Context& dev_ctx, const std::vector<const DenseTensor*>& param,
     const std::vector<const DenseTensor*>& grad, const OptionalTensor& /*fp32_fused_param*/,
     const OptionalTensor& fp32_fused_grad, const OptionalTensor& /*fp16_fused_param*/,
@@ -150,16 +169,18 @@ void DistributedFusedLambKernel(
     const std::vector<int>& ring_ids, int acc_steps, bool use_master_param_norm,
     bool use_master_acc_grad, bool is_grad_scaled_by_nranks, int rank, int nranks,
     bool use_hierarchical_allreduce, const std::vector<float>& lr_ratios,
-    const std::vector<float>& weight_decays, bool adopt_grad, DenseTensor* fp32_fused_param_out,
-    DenseTensor* fp16_fused_param_out, DenseTensor* moment1_out, DenseTensor* moment2_out,
-    DenseTensor* beta1_pow_out, DenseTensor* beta2_pow_out, std::vector<DenseTensor*> param_out,
-    std::vector<DenseTensor*> grad_out, DenseTensor* found_inf, DenseTensor* step_out,
-    DenseTensor* fp32_acc_fused_grad_out, DenseTensor* fp16_acc_fused_grad_out,
-    DenseTensor* acc_step_out, DenseTensor* stop_update, DenseTensor* acc_has_grad_out,
-    DenseTensor* grad_norm_out, DenseTensor* skipped_steps_out) {
+    const std::vector<float>& weight_decays, bool adopt_grad, int part_group_id,
+    const std::vector<int>& model_params, const std::vector<int>& copies, const std::string& phase,
+    DenseTensor* fp32_fused_param_out, DenseTensor* fp16_fused_param_out, DenseTensor* moment1_out,
+    DenseTensor* moment2_out, DenseTensor* beta1_pow_out, DenseTensor* beta2_pow_out,
+    std::vector<DenseTensor*> param_out, std::vector<DenseTensor*> grad_out, DenseTensor* found_inf,
+    DenseTensor* step_out, DenseTensor* fp32_acc_fused_grad_out,
+    DenseTensor* fp16_acc_fused_grad_out, DenseTensor* acc_step_out, DenseTensor* stop_update,
+    DenseTensor* acc_has_grad_out, DenseTensor* grad_norm_out, DenseTensor* skipped_steps_out) {
   RequireDistinctParams(param);
   const auto device = paddle_ext::DeviceOf(dev_ctx);
-  const LambGroups groups(device.get(), ring_ids, rank, nranks, use_hierarchical_allreduce);
+  const LambGroups groups(device.get(), ring_ids, rank, nranks, use_hierarchical_allreduce,
+                          part_group_id);
   const lamb::Layout layout = ReadLayout({fused_param_offsets, fp32_shard_fused_param_offsets,
                                           fp16_shard_fused_param_offsets, param_info, param_order},
                                          param, groups.shard(), groups.nshards());
@@ -198,7 +219,8 @@ void DistributedFusedLambKernel(
                      clip_after_allreduce,
                      is_grad_scaled_by_nranks,
                      use_master_param_norm,
-                     acc_steps};
+                     acc_steps,
+                     ParsePhase(phase, grad_norm_out)};
   problem.nranks = nranks;
   problem.nshards = groups.nshards();
   problem.groups = GroupBuffersOf(layout, flat, moment1_out, moment2_out);
@@ -216,16 +238,66 @@ void DistributedFusedLambKernel(
   problem.grad_norm = DataOf<float>(grad_norm_out);
   problem.skipped_steps = DataOf<int64_t>(skipped_steps_out);
   problem.params = PlaceParams(layout, param, lr_ratios, weight_decays, weight_decay);
-  groups.DescribePart(&problem);
+  groups.DescribePart(model_params, copies, &problem);
+  if (nranks > 1) {
+    const uint64_t shared = HashAll(0, {beta1, beta2, epsilon, max_global_grad_norm, weight_decay});
+    problem.settings_hash = HashAll(HashAll(shared, lr_ratios), weight_decays);
+  }
 
   const auto strays = LocateTensors(flat, {param, std::move(param_out)},
                                     {grad, std::move(grad_out)}, adopt_grad, &problem);
   const auto backend = device->MakeLambBackend(problem);
-  Adopt(device.get(), strays);
+  // The first phase has copied them, and their places now hold the reduced gradients.
+  if (problem.options.phase != lamb::Phase::kUpdate) Adopt(device.get(), strays);
   lamb::Step(problem, backend.get(), groups.topology());
   WarnIfStuck(device->NewlySkipped(problem));
 }
 
+template <typename T, typename Context>
+void DistributedFusedLambKernel(
+    const Context& dev_ctx, const std::vector<const DenseTensor*>& param,
+    const std::vector<const DenseTensor*>& grad, const OptionalTensor& fp32_fused_param,
+    const OptionalTensor& fp32_fused_grad, const OptionalTensor& fp16_fused_param,
+    const OptionalTensor& fp16_fused_grad, const DenseTensor& moment1, const DenseTensor& moment2,
+    const DenseTensor& beta1_pow, const DenseTensor& beta2_pow,
+    const DenseTensor& fused_param_offsets, const DenseTensor& fp32_shard_fused_param_offsets,
+    const DenseTensor& fp16_shard_fused_param_offsets, const DenseTensor& param_info,
+    const DenseTensor& param_order, const DenseTensor& learning_rate,
+    const DenseTensor& global_scale, const DenseTensor& step,
+    const OptionalTensor& fp32_acc_fused_grad, const OptionalTensor& fp16_acc_fused_grad,
+    const OptionalTensor& acc_step, const OptionalTensor& acc_has_grad,
+    const OptionalTensor& skip_update, const OptionalTensor& grad_norm,
+    const OptionalTensor& skipped_steps, float beta1, float beta2, float epsilon,
+    float max_global_grad_norm, float weight_decay, bool clip_after_allreduce,
+    const std::vector<int>& ring_ids, int acc_steps, bool use_master_param_norm,
+    bool use_master_acc_grad, bool is_grad_scaled_by_nranks, int rank, int nranks,
+    bool use_hierarchical_allreduce, const std::vector<float>& lr_ratios,
+    const std::vector<float>& weight_decays, bool adopt_grad, DenseTensor* fp32_fused_param_out,
+    DenseTensor* fp16_fused_param_out, DenseTensor* moment1_out, DenseTensor* moment2_out,
+    DenseTensor* beta1_pow_out, DenseTensor* beta2_pow_out, std::vector<DenseTensor*> param_out,
+    std::vector<DenseTensor*> grad_out, DenseTensor* found_inf, DenseTensor* step_out,
+    DenseTensor* fp32_acc_fused_grad_out, DenseTensor* fp16_acc_fused_grad_out,
+    DenseTensor* acc_step_out, DenseTensor* stop_update, DenseTensor* acc_has_grad_out,
+    DenseTensor* grad_norm_out, DenseTensor* skipped_steps_out) {
+  // Programs of version 0.1 describe a part at the end of ring_ids.
+  const bool is_part = ring_ids.size() > 3;
+  const int part_group_id = is_part ? ring_ids[3] : -1;
+  const std::vector<int> copies(is_part ? ring_ids.begin() + 4 : ring_ids.end(), ring_ids.end());
+  DistributedFusedLambPartKernel<T>(
+      dev_ctx, param, grad, fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
+      moment1, moment2, beta1_pow, beta2_pow, fused_param_offsets, fp32_shard_fused_param_offsets,
+      fp16_shard_fused_param_offsets, param_info, param_order, learning_rate, global_scale, step,
+      fp32_acc_fused_grad, fp16_acc_fused_grad, acc_step, acc_has_grad, skip_update, grad_norm,
+      skipped_steps, beta1, beta2, epsilon, max_global_grad_norm, weight_decay,
+      clip_after_allreduce, ring_ids, acc_steps, use_master_param_norm, use_master_acc_grad,
+      is_grad_scaled_by_nranks, rank, nranks, use_hierarchical_allreduce, lr_ratios, weight_decays,
+      adopt_grad, part_group_id, {}, copies, "", fp32_fused_param_out, fp16_fused_param_out,
+      moment1_out, moment2_out, beta1_pow_out, beta2_pow_out, std::move(param_out),
+      std::move(grad_out), found_inf, step_out, fp32_acc_fused_grad_out, fp16_acc_fused_grad_out,
+      acc_step_out, stop_update, acc_has_grad_out, grad_norm_out, skipped_steps_out);
+}
+
+PADDLE_EXT_INSTANTIATE_BOTH(DistributedFusedLambPartKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(DistributedFusedLambKernel);
 
 }  // namespace ext_ops

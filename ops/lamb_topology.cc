@@ -1,18 +1,45 @@
 #include "ops/lamb_topology.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "kernels/errors.h"
 
 namespace ext_ops {
+namespace {
 
 using paddle_ext::Fail;
 
-LambGroups::LambGroups(paddle_ext::Device* device, const std::vector<int>& ring_ids, int rank,
-                       int nranks, bool hierarchical) {
-  // These ride in ring_ids, because a saved program has no value for a newer attribute.
-  if (ring_ids.size() > 3) {
-    topology_.parts = device->Group(ring_ids[3]);
-    copies_.assign(ring_ids.begin() + 4, ring_ids.end());
+void RequireParam(const char* list, int index, size_t count) {
+  if (index < 0 || static_cast<size_t>(index) >= count) {
+    Fail(list, " lists param[", index, "], but len(param) = ", count);
   }
+}
+
+// The inverse of `model_params`.
+std::vector<int> ModelIndices(const std::vector<int>& model_params, size_t count) {
+  constexpr int kAbsent = -1;
+  std::vector<int> indices(count, kAbsent);
+  if (model_params.empty()) std::iota(indices.begin(), indices.end(), 0);
+  for (size_t model_index = 0; model_index < model_params.size(); ++model_index) {
+    const int index = model_params[model_index];
+    if (index == kAbsent) continue;
+    RequireParam("model_params", index, count);
+    if (indices[index] != kAbsent) Fail("model_params lists param[", index, "] twice");
+    indices[index] = static_cast<int>(model_index);
+  }
+  if (const auto missing = std::find(indices.begin(), indices.end(), kAbsent);
+      missing != indices.end()) {
+    Fail("model_params does not list param[", missing - indices.begin(), "]");
+  }
+  return indices;
+}
+
+}  // namespace
+
+LambGroups::LambGroups(paddle_ext::Device* device, const std::vector<int>& ring_ids, int rank,
+                       int nranks, bool hierarchical, int part_group_id) {
+  if (part_group_id >= 0) topology_.parts = device->Group(part_group_id);
   if (nranks == 1) return;
   if (ring_ids.empty()) Fail("ring_ids is empty, but nranks = ", nranks);
   topology_.world = topology_.shards = device->Group(ring_ids[0]);
@@ -36,20 +63,25 @@ LambGroups::LambGroups(paddle_ext::Device* device, const std::vector<int>& ring_
   }
 }
 
-void LambGroups::DescribePart(paddle_ext::lamb::Problem* problem) const {
+void LambGroups::DescribePart(const std::vector<int>& model_params, const std::vector<int>& copies,
+                              paddle_ext::lamb::Problem* problem) const {
   if (topology_.parts == nullptr) return;
   if (problem->options.max_grad_norm > 0 && !problem->options.clip_after_reduce) {
-    Fail("ring_ids[3] partitions the model, which needs clip_after_allreduce = true");
+    Fail("a part of a model needs clip_after_allreduce = true");
   }
-  problem->partitioned = true;
-  std::vector<bool> is_copy(problem->params.size());
-  for (const int index : copies_) {
-    if (index < 0 || static_cast<size_t>(index) >= is_copy.size()) {
-      Fail("ring_ids lists param[", index, "] as a copy, but len(param) = ", is_copy.size());
-    }
+  const size_t count = problem->params.size();
+  const std::vector<int> model_indices = ModelIndices(model_params, count);
+  std::vector<bool> is_copy(count);
+  for (const int index : copies) {
+    RequireParam("copies", index, count);
     is_copy[index] = true;
   }
-  for (paddle_ext::lamb::Param& param : problem->params) param.copy = is_copy[param.index];
+  for (paddle_ext::lamb::Param& param : problem->params) {
+    param.copy = is_copy[param.index];
+    param.model_index = model_indices[param.index];
+  }
+  problem->partition = {topology_.parts->rank(), topology_.parts->size(),
+                        static_cast<int64_t>(std::max(count, model_params.size()))};
 }
 
 }  // namespace ext_ops

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <numeric>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "kernels/cpu/convert.h"
@@ -30,6 +31,13 @@ constexpr int64_t kMostKept = int64_t{3} << 20;
 Span Part(Span span, Range range) { return span.Part(range.begin, range.size()); }
 
 void Zero(Span span) { std::memset(span.data, 0, span.bytes()); }
+
+template <typename Bits>
+Bits BitsAt(const void* values, int64_t index) {
+  Bits bits = 0;
+  std::memcpy(&bits, static_cast<const Bits*>(values) + index, sizeof(bits));
+  return bits;
+}
 
 // The loops prefetch along their arrays, but gradients outside the flat buffer lie far apart.
 void PrefetchStart(Span span) {
@@ -65,13 +73,13 @@ class KeptUpdates {
 class CpuBackend final : public lamb::Backend {
  public:
   CpuBackend(const lamb::Problem& problem, Machine machine)
-      : problem_(problem), options_(problem.options), machine_(machine), loops_(machine.loops()) {
-    if (!std::isfinite(*problem.learning_rate)) {
-      Fail("learning_rate must be finite, got learning_rate = ", *problem.learning_rate);
-    }
-    if (!std::isfinite(*problem.loss_scale) || *problem.loss_scale <= 0) {
-      Fail("global_scale must be positive and finite, got global_scale = ", *problem.loss_scale);
-    }
+      : problem_(problem),
+        options_(problem.options),
+        layout_(problem.measure_layout()),
+        machine_(machine),
+        loops_(machine.loops()) {
+    // Among several ranks, one that raised now would leave the others waiting.
+    if (problem.alone()) RequireUsableScalars();
   }
 
   void Accumulate(bool replace) override {
@@ -121,30 +129,41 @@ class CpuBackend final : public lamb::Backend {
 
   Span MeasureGrads() override {
     const auto piece = [&](const Param& param) {
-      if (param.copy) return Span{};
+      if (param.copy || options_.phase == lamb::Phase::kUpdate) return Span{};
       return problem_.nranks > 1 || HasLocalGrad(param) ? GradPiece(param) : Span{};
     };
     const double squares = reduced_squares_ ? *reduced_squares_ : SumSquares(piece);
-    measures_.resize(1 + problem_.params.size());
+    measures_.resize(layout_.size());
     measures_[0] = SkipRequested() ? std::numeric_limits<double>::infinity() : squares;
     for (const Param& param : problem_.params) {
-      measures_[1 + param.index] = HasLocalGrad(param) ? 1 : 0;
+      measures_[layout_.HasGrad(param)] = HasLocalGrad(param) ? 1 : 0;
     }
+    if (!problem_.alone()) WriteMarks();
     return {measures_.data(), static_cast<int64_t>(measures_.size()), Element::kFloat64};
   }
 
-  Span Update() override {
+  void Decide() override {
+    const lamb::Difference difference = layout_.MarksIn(measures_.data()).Compare();
+    RequireUsableScalars();
+    if (difference != lamb::Difference::kNone) Fail(Describe(difference));
     ChooseGradScale();
+  }
+
+  Span Update() override {
     if (*problem_.found_inf) return {};
 
+    const bool is_cut = problem_.partition.is_cut();
+    if (is_cut) split_norms_.resize(problem_.partition.model_size);
     std::vector<const Param*> small;
     KeptUpdates kept;
     for (const Param& param : problem_.params) {
       if (!HasGrad(param)) continue;
       const int64_t size = Piece(param).size();
       if (problem_.IsSplit(param)) {
-        split_.push_back(&param);
-        split_norms_.push_back(UpdateMoments(param, nullptr));
+        const size_t slot = is_cut ? param.model_index : split_norms_.size();
+        if (!is_cut) split_norms_.emplace_back();
+        split_.emplace_back(&param, slot);
+        split_norms_[slot] = UpdateMoments(param, nullptr);
       } else if (size > kBlock) {
         float* direction = kept.Reserve(size);
         UpdateWeights(param, direction, UpdateMoments(param, direction));
@@ -165,7 +184,7 @@ class CpuBackend final : public lamb::Backend {
       skipped[1] = *problem_.found_inf ? skipped[1] + 1 : 0;
     }
     if (*problem_.found_inf) return;
-    for (size_t i = 0; i < split_.size(); ++i) UpdateWeights(*split_[i], nullptr, split_norms_[i]);
+    for (const auto& [param, slot] : split_) UpdateWeights(*param, nullptr, split_norms_[slot]);
 
     const DenormalMode flush(Denormals::kFlush);
     const auto advance = [&](int64_t index) {
@@ -183,13 +202,37 @@ class CpuBackend final : public lamb::Backend {
   }
 
  private:
+  void RequireUsableScalars() const {
+    if (!std::isfinite(*problem_.learning_rate)) {
+      Fail("learning_rate must be finite, got learning_rate = ", *problem_.learning_rate);
+    }
+    if (!std::isfinite(*problem_.loss_scale) || *problem_.loss_scale <= 0) {
+      Fail("global_scale must be positive and finite, got global_scale = ", *problem_.loss_scale);
+    }
+  }
+
+  void WriteMarks() {
+    double weights = 0;
+    for (const Param& param : problem_.params) {
+      const void* values = problem_.GroupOf(param).weights.data;
+      weights += lamb::HashSample(param.index, param.elements, [&](int64_t at) -> uint64_t {
+        return param.half ? BitsAt<uint16_t>(values, at) : BitsAt<uint32_t>(values, at);
+      });
+    }
+    const uint64_t settings = lamb::Hash(lamb::Hash(problem_.settings_hash, *problem_.step),
+                                         BitsAt<uint32_t>(problem_.loss_scale, 0));
+    layout_.MarksIn(measures_.data())
+        .Write(problem_.partition.part, BitsAt<uint32_t>(problem_.learning_rate, 0), settings,
+               weights);
+  }
+
   bool SkipRequested() const { return problem_.skip_update != nullptr && *problem_.skip_update; }
 
   bool HasLocalGrad(const Param& param) const {
     return problem_.accumulating() ? problem_.accumulated_any[param.index] : param.grad != nullptr;
   }
   // On any rank.
-  bool HasGrad(const Param& param) const { return measures_[1 + param.index] > 0; }
+  bool HasGrad(const Param& param) const { return measures_[layout_.HasGrad(param)] > 0; }
 
   // The gradient of this call.
   Span OwnGrad(const Param& param) const {
@@ -253,7 +296,8 @@ class CpuBackend final : public lamb::Backend {
     const double squares =
         measures_[0] * static_cast<double>(problem_.nshards) / static_cast<double>(problem_.nranks);
     double scale = RankFactor() / *problem_.loss_scale;
-    const double norm = scale * std::sqrt(squares);
+    const double norm =
+        options_.phase == lamb::Phase::kUpdate ? *problem_.grad_norm : scale * std::sqrt(squares);
     if (options_.max_grad_norm > 0 && options_.clip_after_reduce) {
       scale *= std::min(1.0, options_.max_grad_norm / (norm + 1e-6));
     } else if (options_.max_grad_norm > 0 && problem_.nranks == 1) {
@@ -313,14 +357,14 @@ class CpuBackend final : public lamb::Backend {
 
   const lamb::Problem& problem_;
   const lamb::Options& options_;
+  lamb::MeasureLayout layout_;
   Machine machine_;
   const Loops& loops_;
 
   std::optional<double> reduced_squares_;
-  // The gradient's sum of squares, then for each parameter how many ranks have a gradient for it.
   std::vector<double> measures_;
   float grad_scale_ = 1;
-  std::vector<const Param*> split_;
+  std::vector<std::pair<const Param*, size_t>> split_;  // each with the place of its norms
   std::vector<SquaredNorms> split_norms_;
 };
 

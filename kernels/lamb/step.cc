@@ -30,25 +30,34 @@ void Reduce(Span grads, const GroupBuffers& group, Backend* backend, const Topol
   }
 }
 
-}  // namespace
-
-void Step(const Problem& problem, Backend* backend, const Topology& topology) {
-  *problem.stop_update = false;
+// Returns false in the middle of an accumulation.
+bool CollectGrads(const Problem& problem, Backend* backend, const Topology& topology) {
   if (problem.accumulating()) {
     const int steps = problem.options.accumulation_steps;
     backend->Accumulate(/*replace=*/*problem.calls % steps == 0);
-    *problem.stop_update = ++*problem.calls % steps != 0;
-    if (*problem.stop_update) return;
+    if (++*problem.calls % steps != 0) return false;
   }
+  // Another part may have a gradient for its piece of a parameter that has none here.
+  if (!problem.alone()) backend->PrepareReduce();
   if (topology.world != nullptr) {
-    backend->PrepareReduce();
     for (const GroupBuffers& group : problem.groups) {
       Reduce(problem.Reduced(group), group, backend, topology);
     }
   }
+  return true;
+}
+
+}  // namespace
+
+void Step(const Problem& problem, Backend* backend, const Topology& topology) {
+  const Phase phase = problem.options.phase;
+  *problem.stop_update = phase != Phase::kUpdate && !CollectGrads(problem, backend, topology);
+  if (*problem.stop_update) return;
   const Span measures = backend->MeasureGrads();
   AllReduce(topology.world, measures, Reduction::kSum);
   AllReduce(topology.parts, measures, Reduction::kSum);
+  backend->Decide();
+  if (phase == Phase::kMeasure) return;
   const Span norms = backend->Update();
   AllReduce(topology.shards, norms, Reduction::kSum);
   AllReduce(topology.parts, norms, Reduction::kSum);

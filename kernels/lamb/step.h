@@ -8,10 +8,19 @@
 #include <vector>
 
 #include "kernels/comm/communicator.h"
+#include "kernels/lamb/agreement.h"
 #include "kernels/lamb/layout.h"
 #include "kernels/span.h"
 
 namespace paddle_ext::lamb {
+
+// A step over several states, which differ in their replicas, is cut in two where it needs the norm
+// of all their gradients.
+enum class Phase : uint8_t {
+  kWhole,
+  kMeasure,  // ends with the norm of this state's reduced gradients in `grad_norm`
+  kUpdate,   // goes on from there, with the norm that it finds in `grad_norm`
+};
 
 struct Options {
   float beta1 = 0.9F;
@@ -22,6 +31,7 @@ struct Options {
   bool grad_scaled_by_nranks = false;
   bool use_master_norm = true;
   int accumulation_steps = 1;
+  Phase phase = Phase::kWhole;
 };
 
 // The flat buffers of the fp32 or of the half parameters. Those of an empty group are empty.
@@ -44,15 +54,45 @@ struct Param {
   float rate = 1;  // multiplies the learning rate
   float decay = 0;
   bool copy = false;  // of what another part of the model holds, and counts in the gradient's norm
+  int model_index = 0;  // in a partitioned model, of the parameter that this is a piece of
+};
+
+// Which part of a model some replicas hold; see Topology::parts.
+struct Partition {
+  int64_t part = 0;
+  int64_t nparts = 1;
+  int64_t model_size = 0;  // how many parameters the whole model has
+
+  constexpr bool is_cut() const { return nparts > 1; }
+};
+
+// Where each number lies among those that Backend::MeasureGrads returns: the gradient's sum of
+// squares, for each parameter of the model how many ranks have a gradient for it, and the marks.
+struct MeasureLayout {
+  Partition partition;
+  int64_t nranks = 1;
+  int64_t param_count = 0;
+
+  constexpr int64_t HasGrad(const Param& param) const {
+    return 1 + (partition.is_cut() ? param.model_index : param.index);
+  }
+  constexpr int64_t first_mark() const {
+    return 1 + (partition.is_cut() ? partition.model_size : param_count);
+  }
+  constexpr int64_t size() const { return first_mark() + Marks::Size(partition.nparts); }
+  constexpr Marks MarksIn(double* measures) const {
+    return {measures + first_mark(), nranks, partition.nparts};
+  }
 };
 
 // Everything that a step reads and writes. Pointers are in the back end's memory, unless noted.
 struct Problem {
   Options options;
   int64_t nranks = 1;
-  int64_t nshards = 1;        // fewer than the ranks when each node holds all of the state
-  bool partitioned = false;   // these ranks hold one part of the model; see Topology::parts
-  std::vector<Param> params;  // in layout order, the same on every rank
+  int64_t nshards = 1;  // fewer than the ranks when each node holds all of the state
+  Partition partition;
+  std::vector<Param> params;   // in layout order, the same on every replica
+  uint64_t settings_hash = 0;  // of the host's settings that replicas must have in common
   std::array<GroupBuffers, 2> groups;
 
   float* beta1_pow = nullptr;
@@ -74,6 +114,11 @@ struct Problem {
   int64_t* skipped_steps = nullptr;  // in all, and in a row
 
   bool accumulating() const { return options.accumulation_steps > 1; }
+  // Whether no other rank adds to the measures.
+  bool alone() const { return nranks == 1 && !partition.is_cut(); }
+  MeasureLayout measure_layout() const {
+    return {partition, nranks, static_cast<int64_t>(params.size())};
+  }
   const GroupBuffers& GroupOf(const Param& param) const { return groups[param.half ? 1 : 0]; }
   // The buffer that is reduced over ranks.
   Span Reduced(const GroupBuffers& group) const {
@@ -83,7 +128,7 @@ struct Problem {
   bool IsSplit(const Param& param) const {
     // Even a copy: parts differ in layout, and only a common sum gives them the same bits. Copies
     // multiply both norms alike, which leaves their ratio.
-    if (partitioned) return true;
+    if (partition.is_cut()) return true;
     const int64_t shard_size = GroupOf(param).shard.size();
     return param.elements.begin / shard_size != (param.elements.end - 1) / shard_size;
   }
@@ -104,8 +149,10 @@ class Backend {
   virtual int64_t PieceBytes() const { return std::numeric_limits<int64_t>::max(); }
   // It is then shown this rank's part of each piece, which it may measure in place of its shard.
   virtual void NoteReduced(const GroupBuffers& /*group*/, Range /*part*/) {}
-  // Returns the shard's sum of squares, and which parameters have a gradient here.
+  // Returns this rank's terms of the measures; see MeasureLayout.
   virtual Span MeasureGrads() = 0;
+  // Finds the gradient's norm, and whether the step is taken. Ranks that differ get an error.
+  virtual void Decide() = 0;
   // Updates the shard's moments, and the weights of parameters that it holds whole. Returns its
   // share of the squared norms of the split ones.
   virtual Span Update() = 0;
@@ -119,7 +166,7 @@ struct Topology {
   Communicator* shards = nullptr;    // the ranks that hold one copy of the state between them
   Communicator* replicas = nullptr;  // those with the same shard; set to reduce in two stages
   // In a partitioned model, the ranks in this one's place in every part. A parameter is then a
-  // piece of a larger one, and the three groups above are replicas of one part.
+  // piece of a larger one or all of it, and the three groups above are replicas of one part.
   Communicator* parts = nullptr;
 };
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "kernels/errors.h"
+#include "kernels/lamb/agreement.h"
 
 namespace paddle_ext::gpu {
 
@@ -22,6 +23,9 @@ void LambAlarm::ThrowIfRaised() {
   }
   if (cause == Cause::kLossScale) {
     Fail("global_scale must be positive and finite, got global_scale = ", value, kWhen);
+  }
+  if (cause == Cause::kRanksDiffer) {
+    Fail(Describe(static_cast<lamb::Difference>(value_bits)), ". This was found", kWhen);
   }
 }
 

@@ -7,10 +7,11 @@
 namespace paddle_ext::gpu {
 
 // The learning rate and the loss scale are on the device, where nothing can throw. A step that
-// finds one unusable is skipped on every rank, as after an overflow, and raises this alarm.
+// finds one unusable, or finds that the ranks differ, is skipped on every rank, as after an
+// overflow, and raises this alarm.
 class LambAlarm {
  public:
-  enum class Cause : uint8_t { kNone, kLearningRate, kLossScale };
+  enum class Cause : uint8_t { kNone, kLearningRate, kLossScale, kRanksDiffer };
 
   // One word, so that the host never sees half of it.
   static constexpr uint64_t Encode(Cause cause, uint32_t value_bits) {

@@ -24,13 +24,16 @@ class GpuBackend final : public lamb::Backend {
   }
 
   Span MeasureGrads() override {
-    SquareGrads(plan_, Extent::kShard, stream_);
+    if (plan_.options.phase != lamb::Phase::kUpdate) SquareGrads(plan_, Extent::kShard, stream_);
     MeasureShard(plan_, stream_);
-    return {plan_.measures, 1 + int64_t{plan_.param_count}, Element::kFloat64};
+    return {plan_.measures, plan_.measure_layout.size(), Element::kFloat64};
+  }
+
+  void Decide() override {
+    if (!plan_.alone()) DecideStep(plan_, stream_);
   }
 
   Span Update() override {
-    if (!plan_.alone()) DecideStep(plan_, stream_);
     UpdateMoments(plan_, stream_);
     SumNorms(plan_, stream_);
     return {plan_.norms, 2 * int64_t{plan_.split_count}, Element::kFloat64};

@@ -41,13 +41,46 @@ __device__ double LocalClipFactor(const LambPlan& plan, double squares) {
   return fmin(1.0, limit / (RankFactor(plan) * sqrt(squares) + 1e-6));
 }
 
-// Only thread 0 gets the total.
+// Of the calling thread's tiles.
 __device__ double SumTileSquares(const LambPlan& plan, Extent extent) {
   double sum = 0;
   for (int tile = ThreadIndex(); tile < plan.TilingOf(extent).tiles; tile += kThreads) {
     sum += plan.tile_squares[tile];
   }
-  return BlockSum<1>({sum})[0];
+  return sum;
+}
+
+// Of the calling thread's parameters.
+__device__ double HashWeights(const LambPlan& plan) {
+  double sum = 0;
+  for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
+    const lamb::Param& param = plan.params[position];
+    const void* values = plan.GroupOf(param).weights.data;
+    sum += lamb::HashSample(param.index, param.elements, [&](int64_t at) -> uint64_t {
+      return param.half ? static_cast<const uint16_t*>(values)[at]
+                        : static_cast<const uint32_t*>(values)[at];
+    });
+  }
+  return sum;
+}
+
+// Leaves zeros for the parts and parameters that other ranks hold.
+__device__ void ClearSums(const LambPlan& plan) {
+  for (int i = ThreadIndex(); i < plan.measure_layout.size(); i += kThreads) plan.measures[i] = 0;
+  for (int slot = ThreadIndex(); slot < plan.split_count; slot += kThreads) plan.norms[slot] = {};
+  __syncthreads();  // other threads write this rank's own
+}
+
+// Raises the alarm if they do not, unless this rank has a complaint that says more.
+__device__ bool RanksAgree(const LambPlan& plan) {
+  if (plan.alone()) return true;
+  const lamb::Difference difference = plan.measure_layout.MarksIn(plan.measures).Compare();
+  if (difference == lamb::Difference::kNone) return true;
+  if (ComplaintAboutScalars(plan) == 0) {
+    TellHost(&plan.alarm->complaint,
+             LambAlarm::Encode(LambAlarm::Cause::kRanksDiffer, static_cast<uint32_t>(difference)));
+  }
+  return false;
 }
 
 // Returns whether the step is taken.
@@ -56,7 +89,9 @@ __device__ bool JudgeGrads(const LambPlan& plan) {
   const double squares =
       plan.measures[0] * static_cast<double>(plan.nshards) / static_cast<double>(plan.nranks);
   double scale = RankFactor(plan) / *plan.loss_scale;
-  const double norm = scale * sqrt(squares);
+  double norm = scale * sqrt(squares);
+  if (!RanksAgree(plan)) norm = std::numeric_limits<double>::infinity();
+  if (plan.options.phase == lamb::Phase::kUpdate && isfinite(norm)) norm = *plan.grad_norm;
   if (plan.options.max_grad_norm > 0 && plan.options.clip_after_reduce) {
     scale *= fmin(1.0, plan.options.max_grad_norm / (norm + 1e-6));
   } else if (plan.clips_before_reduce() && plan.nranks == 1) {
@@ -66,6 +101,7 @@ __device__ bool JudgeGrads(const LambPlan& plan) {
   *plan.grad_scale = static_cast<float>(scale);
   *plan.found_inf = !taken;
   if (plan.grad_norm != nullptr) *plan.grad_norm = static_cast<float>(norm);
+  if (plan.options.phase == lamb::Phase::kMeasure) return false;
   if (plan.skipped_steps != nullptr) {
     plan.skipped_steps[0] += taken ? 0 : 1;
     plan.skipped_steps[1] = taken ? 0 : plan.skipped_steps[1] + 1;
@@ -86,7 +122,8 @@ __device__ void Decide(const LambPlan& plan) {
   for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
     const int64_t index = plan.params[position].index;
     const int64_t power = plan.shared_beta_pow ? 0 : index;
-    const bool updated = taken && plan.measures[1 + index] > 0;
+    const bool updated =
+        taken && plan.measures[plan.measure_layout.HasGrad(plan.params[position])] > 0;
     plan.steps[position] = {updated, 1 / (1 - plan.beta1_pow[power]),
                             1 / sqrtf(1 - plan.beta2_pow[power]), 0};
     if (updated && !plan.shared_beta_pow) AdvanceBetaPowers(plan, index);
@@ -103,24 +140,32 @@ __device__ void SizeStep(const LambPlan& plan, int position, SquaredNorms norms)
 }
 
 __global__ void __launch_bounds__(kThreads) LocalClipKernel(const __grid_constant__ LambPlan plan) {
-  const double squares = SumTileSquares(plan, Extent::kWhole);
+  const double squares = BlockSum<1>({SumTileSquares(plan, Extent::kWhole)})[0];
   if (ThreadIndex() == 0) {
     *plan.local_clip_factor = static_cast<float>(LocalClipFactor(plan, squares));
   }
 }
 
 __global__ void __launch_bounds__(kThreads) MeasureKernel(const __grid_constant__ LambPlan plan) {
-  const double squares = SumTileSquares(plan, Extent::kShard);
+  if (plan.measure_layout.partition.is_cut()) ClearSums(plan);
+  const bool measured = plan.options.phase != lamb::Phase::kUpdate;
+  const auto [squares, weights] = BlockSum<2>(
+      {measured ? SumTileSquares(plan, Extent::kShard) : 0, plan.alone() ? 0 : HashWeights(plan)});
   if (ThreadIndex() == 0) {
     const uint64_t complaint = ComplaintAboutScalars(plan);
     if (complaint != 0) TellHost(&plan.alarm->complaint, complaint);
     // The sum over ranks takes an infinity to all of them.
     const bool refused = complaint != 0 || SkipRequested(plan);
     plan.measures[0] = refused ? std::numeric_limits<double>::infinity() : squares;
+    const uint64_t settings =
+        lamb::Hash(lamb::Hash(plan.settings_hash, *plan.step), __float_as_uint(*plan.loss_scale));
+    plan.measure_layout.MarksIn(plan.measures)
+        .Write(plan.measure_layout.partition.part, __float_as_uint(*plan.learning_rate), settings,
+               weights);
   }
   for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
     const lamb::Param& param = plan.params[position];
-    plan.measures[1 + param.index] = HasLocalGrad(plan, param) ? 1 : 0;
+    plan.measures[plan.measure_layout.HasGrad(param)] = HasLocalGrad(plan, param) ? 1 : 0;
   }
   if (plan.alone()) Decide(plan);
 }

@@ -22,7 +22,11 @@ std::vector<int> NormSlots(const lamb::Problem& problem, int split_count) {
   int next_split = 0;
   int next_whole = split_count;
   for (const Param& param : problem.params) {
-    slots.push_back(problem.IsSplit(param) ? next_split++ : next_whole++);
+    if (problem.partition.is_cut()) {
+      slots.push_back(param.model_index);
+    } else {
+      slots.push_back(problem.IsSplit(param) ? next_split++ : next_whole++);
+    }
   }
   return slots;
 }
@@ -35,7 +39,8 @@ LambPlan PlanLamb(const lamb::Problem& problem, LambAlarm::Words* alarm, Workspa
   plan.options = problem.options;
   plan.nranks = problem.nranks;
   plan.nshards = problem.nshards;
-  plan.partitioned = problem.partitioned;
+  plan.measure_layout = problem.measure_layout();
+  plan.settings_hash = problem.settings_hash;
   plan.groups = problem.groups;
   plan.beta1_pow = problem.beta1_pow;
   plan.beta2_pow = problem.beta2_pow;
@@ -51,8 +56,10 @@ LambPlan PlanLamb(const lamb::Problem& problem, LambAlarm::Words* alarm, Workspa
 
   plan.alarm = alarm;
   plan.param_count = static_cast<int>(params.size());
-  plan.split_count = static_cast<int>(std::count_if(
-      params.begin(), params.end(), [&](const Param& param) { return problem.IsSplit(param); }));
+  const auto is_split = [&](const Param& param) { return problem.IsSplit(param); };
+  plan.split_count = static_cast<int>(problem.partition.is_cut()
+                                          ? problem.partition.model_size
+                                          : std::count_if(params.begin(), params.end(), is_split));
 
   plan.params = workspace->Stage(params);
   plan.norm_slots = workspace->Stage(NormSlots(problem, plan.split_count));
@@ -60,12 +67,12 @@ LambPlan PlanLamb(const lamb::Problem& problem, LambAlarm::Words* alarm, Workspa
   plan.shard_tiling = StageTiling(plan, params, Extent::kShard, workspace);
 
   plan.tile_squares = workspace->Reserve<double>(plan.whole_tiling.tiles);
-  plan.measures = workspace->Reserve<double>(1 + plan.param_count);
+  plan.measures = workspace->Reserve<double>(plan.measure_layout.size());
   plan.local_clip_factor = workspace->Reserve<float>(1);
   plan.grad_scale = workspace->Reserve<float>(1);
   plan.steps = workspace->Reserve<ParamStep>(plan.param_count);
   plan.tile_norms = workspace->Reserve<SquaredNorms>(plan.shard_tiling.tiles);
-  plan.norms = workspace->Reserve<SquaredNorms>(plan.param_count);
+  plan.norms = workspace->Reserve<SquaredNorms>(std::max(plan.param_count, plan.split_count));
   return plan;
 }
 

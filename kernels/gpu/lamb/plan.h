@@ -32,7 +32,8 @@ struct LambPlan {
   lamb::Options options;
   int64_t nranks;
   int64_t nshards;
-  bool partitioned;
+  lamb::MeasureLayout measure_layout;
+  uint64_t settings_hash;
   std::array<lamb::GroupBuffers, 2> groups;
   float* beta1_pow;
   float* beta2_pow;
@@ -48,7 +49,7 @@ struct LambPlan {
 
   LambAlarm::Words* alarm;
   int param_count;
-  int split_count;
+  int split_count;  // in a partitioned model, all of its parameters
 
   // Uploaded, and like `steps` in layout order.
   const lamb::Param* params;
@@ -58,7 +59,6 @@ struct LambPlan {
 
   // Written by one kernel for the next.
   double* tile_squares;
-  // The gradient's sum of squares, then for each parameter how many ranks have a gradient for it.
   double* measures;
   float* local_clip_factor;
   float* grad_scale;
@@ -68,7 +68,7 @@ struct LambPlan {
 
   constexpr bool accumulating() const { return options.accumulation_steps > 1; }
   // Whether no other rank adds to the measures.
-  constexpr bool alone() const { return nranks == 1 && !partitioned; }
+  constexpr bool alone() const { return nranks == 1 && !measure_layout.partition.is_cut(); }
   constexpr bool clips_before_reduce() const {
     return options.max_grad_norm > 0 && !options.clip_after_reduce;
   }

@@ -3,71 +3,80 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import paddle
-from paddle.base import core, framework
+from paddle.base import core
 
-from paddle_ext import _devices, _host, _native
+from paddle_ext import _devices, _groups, _host
 
-from . import state
-from .members import Groups, rate_reader
+from . import data_parallel, flat_state, placement, state
+from .flat_state import FlatState, JointShard
+from .fleet import Grid
+from .members import Groups, Member
 from .ranks import Ranks
 from .settings import Settings
 from .shard import Shard
 
 
 class DygraphTrainer:
-    def __init__(self, settings: Settings, ranks: Ranks, groups: Groups) -> None:
-        assert groups.parameters is not None
-        self._groups = groups
-        self._params = groups.parameters
+    """Has one state, and a second for experts, whose replicas are fewer than the others'."""
+
+    def __init__(
+        self, settings: Settings, ranks: Ranks, parent: _groups.Group, grid: Grid, groups: Groups
+    ) -> None:
+        self._settings, self._groups, self._grid = settings, groups, grid
+        self._everyone = ranks
         self._rate = math.nan
         self._rate_tensor = None
-        self._build(settings, ranks, [not param.stop_gradient for param in self._params])
+        members = ranks.together(lambda: self._members(trained_before=set()))
+        recipes = placement.recipes(settings, ranks, parent, grid, members)
+        self._states = ranks.together(lambda: _create(recipes))
+        for recipe in recipes:  # last, so that a bad argument leaves the weights as they were
+            flat_state.broadcast(recipe)
+        self._has_experts = self.recipe.part is not None and any(
+            ranks.gather(any(flat.recipe.experts for flat in self._states))
+        )
+        self.set_scale(self.handles["global_scale"])
+        self._watch(members)
 
-    def _build(self, settings: Settings, ranks: Ranks, trained: list[bool]) -> None:
-        pairs = list(zip(self._params, trained, strict=True))
-        members = tuple(self._groups.member(param, trained=flag) for param, flag in pairs)
-        _refuse_frozen_aliases(pairs)
-        recipe = state.Recipe(settings, ranks, members)
-        with _beside(self._params[0]):
-            self.handles, init = state.create(recipe, self._params, [None] * sum(trained))
-        self.recipe = recipe
-        self._trained = [param for param, flag in pairs if flag]
-        self._rates = rate_reader(recipe.trained, self._trained)
-        self._frozen = [param for param, flag in pairs if not flag]
-        self._grad_views = init.grad_out or []
+    @property
+    def recipe(self) -> state.Recipe:
+        return self._states[0].recipe
 
-    def step(
-        self, rate: float, clip_norm: float | None, skip: Any, grads: dict[Any, Any] | None
-    ) -> Any:
+    @property
+    def handles(self) -> Mapping[str, Any]:
+        return self._states[0].handles
+
+    def shard(self) -> Shard:
+        shards = [flat.shard() for flat in self._states]
+        return shards[0] if len(shards) == 1 else JointShard(shards)
+
+    def set_scale(self, scale: Any) -> None:
+        for flat in self._states:
+            flat.handles["global_scale"] = scale
+
+    def follow(self, settings: Settings, groups: Groups) -> None:
+        """The next step takes these up, because that may need all ranks."""
+        self._settings, self._groups, self._is_stale = settings, groups, True
+
+    def step(self, rate: float, skip: Any, grads: dict[Any, Any] | None) -> Any:
         """Returns found_inf. `grads` replaces the parameters' own gradients."""
-        if not all(param.stop_gradient for param in self._frozen):
+        if self._is_stale or not all(param.stop_gradient for param in self._frozen):
             self.refresh()
         if grads is not None and (foreign := grads.keys() - set(self._params)):
             raise ValueError(f"'{foreign.pop().name}' is not among the optimizer's parameters")
-        if clip_norm != self.recipe.settings.clip_norm:
-            self.recipe = replace(
-                self.recipe, settings=replace(self.recipe.settings, clip_norm=clip_norm)
-            )
         if rate != self._rate:
             self._rate, self._rate_tensor = rate, self.scalar(rate, "float32")
-        try:
-            return self._update(skip, grads)
-        except TypeError:
-            # The op looks at every dtype anyway, and changes nothing before it has.
-            if not self.refresh():
-                raise
-        return self._update(skip, grads)
+        if self._has_experts:
+            return self._step_with_experts(skip, grads)
+        return self._update(0, grads, skip_update=skip).found_inf
 
     def scalar(self, value: float, dtype: str) -> Any:
         """On the device of the state."""
-        with _beside(self.handles["moment1"]):
+        with flat_state.beside(self.handles["moment1"]):
             return paddle.full([1], value, dtype)
 
     def flag(self, value: Any) -> Any:
@@ -78,96 +87,125 @@ class DygraphTrainer:
                 return value
         return self.scalar(bool(value), "bool")
 
-    def _update(self, skip: Any, grads: dict[Any, Any] | None) -> Any:
-        params = self._trained
-        return state.update(
-            self.recipe,
-            params,
-            _native.GradientsOf(params) if grads is None else [grads.get(p) for p in params],
-            self._rates(),
-            **self.handles,
-            learning_rate=self._rate_tensor,
-            skip_update=skip,
-            # Where the reduction overwrites views, every `p.grad` must get the mean alike.
-            adopt_grad=grads is None and self.recipe.reduces_in_place,
-        ).found_inf
-
     def refresh(self) -> bool:
-        """Lays the state out again if a parameter was unfrozen or cast, and says whether it did."""
-        old = self.recipe
-        pairs = list(zip(old.members, self._params, strict=True))
-        trained = [member.trained or not param.stop_gradient for member, param in pairs]
-        if trained == [member.trained for member in old.members] and all(
-            member.dtype == _host.dtype_name(param.dtype) for member, param in pairs
-        ):
-            return False
-        before, scale = Shard(old, self.handles), self.handles["global_scale"]
-        if before.counters()["accumulated_steps"]:
-            raise RuntimeError("a parameter was unfrozen or cast during a gradient accumulation")
-        self._build(old.settings, old.ranks, trained)
-        self.handles["global_scale"] = scale
-        with _host.editing():
-            _carry_over(before, Shard(self.recipe, self.handles))
-        return True
+        """Follows the groups and the parameters, and says whether that took a new layout."""
+        trained = {id(m.handle) for flat in self._states for m in flat.recipe.trained}
+        members = self._members(trained)
+        self._require_placed(members)
+        moved = False
+        for index, flat in enumerate(self._states):
+            recipe = replace(flat.recipe, settings=self._settings).with_members(members)
+            if flat.fits(recipe):
+                flat.follow(recipe)
+            else:
+                self._states[index], moved = flat.laid_out_for(recipe), True
+        self._watch(members)
+        return moved
 
     def clear_grad(self, set_to_zero: bool) -> None:
-        for param in self._frozen if set_to_zero else self._params:
+        for param in self._without_state() if set_to_zero else self._params:
             if not param.stop_gradient:
                 param.clear_gradient(set_to_zero)
         if set_to_zero:
-            _zero_in_place(self._trained, self._grad_views)
+            for flat in self._states:
+                flat.zero_grads()
+
+    @property
+    def _params(self) -> list[Any]:
+        assert self._groups.parameters is not None
+        return self._groups.parameters
+
+    def _without_state(self) -> list[Any]:
+        if not self._is_stale:
+            return self._frozen
+        trained = {id(m.handle) for flat in self._states for m in flat.recipe.trained}
+        return [param for param in self._params if id(param) not in trained]
+
+    def _members(self, trained_before: set[int]) -> list[Member]:
+        members = [
+            self._groups.member(
+                param, trained=id(param) in trained_before or not param.stop_gradient
+            )
+            for param in self._params
+        ]
+        _refuse_frozen_aliases(members)
+        return members
+
+    def _watch(self, members: Sequence[Member]) -> None:
+        self._frozen = [m.handle for m in members if not m.trained and 0 not in m.shape]
+        self._is_stale = False
+        if len(self._grid.replicas) > 1:
+            averaged = [m.handle for m in members if m.trained and not m.expert]
+            data_parallel.take_over(self, averaged, self._grid.replicas)
+
+    def _require_placed(self, members: Sequence[Member]) -> None:
+        """Who holds what is settled once, as a later change may reach only one stage."""
+        if self._everyone.size == 1:
+            return
+        known = {id(member.handle): member for member in self.recipe.members}
+        kinds = {flat.recipe.experts for flat in self._states}
+        for member in members:
+            is_own = self.recipe.part is not None or member.expert or member.distributed
+            if (is_own and id(member.handle) not in known) or (
+                member.trained and member.expert not in kinds
+            ):
+                raise ValueError(
+                    f"'{member.name}' cannot start training now, because ranks hold different "
+                    "stages, pieces or experts. Build a new optimizer, and use save and load"
+                )
+
+    def _update(self, index: int, grads: dict[Any, Any] | None, **inputs: Any) -> state.Updated:
+        try:
+            return self._states[index].update(grads, learning_rate=self._rate_tensor, **inputs)
+        except TypeError:
+            # The op looks at every dtype anyway, and changes nothing before it has.
+            if not self.refresh():
+                raise
+        return self._states[index].update(grads, learning_rate=self._rate_tensor, **inputs)
+
+    def _step_with_experts(self, skip: Any, grads: dict[Any, Any] | None) -> Any:
+        """Measures each state's gradients, and then updates all with the norm of the whole."""
+        scales = [self._scale_of(flat.recipe) for flat in self._states]
+
+        def run(phase: str) -> Any:
+            for index, scale in enumerate(scales):
+                result = self._update(
+                    index, grads, phase=phase, global_scale=scale, skip_update=skip
+                )
+            return result.found_inf
+
+        steps = self._settings.gradient_accumulation_steps
+        if steps > 1 and (self.handles["acc_step"].item() + 1) % steps:
+            return run("measure")  # which only accumulates
+        self._everyone.together(lambda: run("measure"))
+        own = [(f.recipe.experts, _host.view(f.handles["grad_norm"]).item()) for f in self._states]
+        norms = dict(pair for pairs in self._everyone.gather(own) for pair in pairs)
+        for flat in self._states:
+            with _host.editing():
+                _host.view(flat.handles["grad_norm"])[:] = math.hypot(*norms.values())
+        return run("update")
+
+    def _scale_of(self, recipe: state.Recipe) -> Any:
+        """An expert's gradient already adds up the losses of the ranks that sent it tokens."""
+        senders = len(self._grid.replicas) / recipe.ranks.size
+        scale = self.handles["global_scale"]
+        return scale if senders == 1 or self._settings.is_grad_scaled_by_nranks else scale * senders
 
 
-def _beside(tensor: Any) -> Any:
-    """A context in which new tensors go to this one's device, which may not be the default."""
-    gpu = _devices.gpu_of(tensor.place) if tensor._is_initialized() else _devices.current_gpu()
-    if gpu == _devices.current_gpu():
-        return nullcontext()
-    return framework._dygraph_place_guard(
-        paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
-    )
+def _create(recipes: Sequence[state.Recipe]) -> list[FlatState]:
+    """With nothing at all to train, the first recipe raises."""
+    return [FlatState(recipe) for recipe in [r for r in recipes if r.trained] or recipes[:1]]
 
 
-def _refuse_frozen_aliases(pairs: Sequence[tuple[Any, bool]]) -> None:
+def _refuse_frozen_aliases(members: Sequence[Member]) -> None:
     """A trained parameter moves into the flat buffer, and would leave its alias behind."""
-    held = [(p.data_ptr(), p, trained) for p, trained in pairs if p._is_initialized() and p.size]
-    moving = {address: param for address, param, trained in held if trained}
-    for address, param, trained in held:
-        if not trained and address in moving:
+    held = [
+        (m.handle.data_ptr(), m) for m in members if m.handle._is_initialized() and m.handle.size
+    ]
+    moving = {address: member for address, member in held if member.trained}
+    for address, member in held:
+        if not member.trained and address in moving:
             raise ValueError(
-                f"'{param.name}' shares its memory with '{moving[address].name}'. "
+                f"'{member.name}' shares its memory with '{moving[address].name}'. "
                 "Tie them by using one parameter in both places"
             )
-
-
-def _zero_in_place(params: Sequence[Any], views: Sequence[Any]) -> None:
-    """Makes each gradient a zeroed view of the flat buffer, which backward then adds to.
-
-    A parameter that never had a gradient still has none, so that the step leaves it alone.
-    """
-    for param, view, grad in zip(params, views, core.eager.get_all_grads(params), strict=True):
-        if grad is None:
-            continue
-        if not (grad.is_dense() and grad.data_ptr() == view.data_ptr()):
-            if param.dtype != view.dtype:
-                param.clear_gradient(False)
-                continue
-            # A tensor of its own, because clear_gradient takes the memory from the one it is given.
-            fresh = paddle.empty([0], view.dtype)
-            fresh.get_tensor()._share_data_with(view.get_tensor())
-            param.clear_gradient(False)
-            param._copy_gradient_from(fresh)
-        param._zero_grads()
-
-
-def _carry_over(before: Shard, after: Shard) -> None:
-    """Shards have moved, so each parameter's state is put together and cut again, one at a time."""
-    for position, old in before.pieces.items():
-        new = after.pieces[position]
-        new.beta1_pow[:], new.beta2_pow[:] = old.beta1_pow, old.beta2_pow
-        for name, source in old.sharded().items():
-            if (target := new.sharded().get(name)) is not None:
-                whole = np.zeros(math.prod(old.member.shape), np.float32)
-                whole[old.begin : old.end] = source
-                target[:] = after.recipe.ranks.sum_over_shards(whole)[new.begin : new.end]
-    after.restore_counters(before.counters())

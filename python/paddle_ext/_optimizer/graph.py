@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import static
 from paddle.base import core, unique_name
@@ -16,10 +18,11 @@ from paddle_ext import _ext_ops, _host, _pir
 from paddle_ext._paddle import identity
 
 from . import coalesced, state
-from .members import Groups, by_parameter, rate_reader
+from .members import Groups, Member, by_parameter, rate_reader
 from .part import Part
 from .ranks import Ranks
 from .settings import Settings
+from .shard import Shard
 
 _HOST_STATE = _ext_ops._distributed_fused_lamb_op.schema.host_inputs
 
@@ -48,8 +51,12 @@ class GraphTrainer:
             return not param.stop_gradient and (param.name in grads or may_get_one)
 
         members = tuple(groups.member(param, trained=is_trained(param)) for param in params)
+        if part is None and ranks.size > 1:
+            _refuse_own_parameters(members)
         if pieces:
-            members = tuple(replace(m, shape=tuple(pieces[m.name].shape)) for m in members)
+            members = tuple(
+                replace(m, shape=tuple(pieces[m.name].shape), expert=False) for m in members
+            )
         self.recipe = state.Recipe(settings, ranks, members, part)
         self._pieces = pieces or {}
         self._params = [p for p, member in zip(params, members, strict=True) if member.trained]
@@ -60,7 +67,12 @@ class GraphTrainer:
     def append(self, learning_rate: Any, scale: Any, skip: Any) -> Any:
         """`scale` is None, a number or a variable. Returns the update op's outputs."""
         with _in_startup():
-            tensors, init = state.create(self.recipe, self._in_the_startup_program(), None)
+            pairs = list(zip(self.recipe.members, self._in_the_startup_program(), strict=True))
+            init = state.initialise(self.recipe, [p for m, p in pairs if m.trained], None)
+            # After init, which changes no value, so that a bad argument leaves the weights alone.
+            views = iter(init.param_out)
+            state.broadcast(self.recipe, [next(views) if m.trained else p for m, p in pairs])
+            tensors = state.complete(self.recipe, init)
             self.masters = init.master_param_out
             _keep_only_tails(tensors)
             if isinstance(scale, float):
@@ -85,6 +97,26 @@ class GraphTrainer:
         """A graph's parameters cannot change."""
         return False
 
+    def shard(self) -> Shard:
+        return Shard(self.recipe, self.handles)
+
+    def master_of(self, name: str, scope: Any) -> Any:
+        """A view of a half parameter's master, or None. Outside this rank's shard it is stale."""
+        trained = self.recipe.trained
+        index = next((i for i, m in enumerate(trained) if m.name == name and m.half), None)
+        if index is None:
+            return None
+        order, offsets, masters = (
+            scope.find_var(self.handles[kind]).get_tensor()
+            for kind in ("param_order", "fused_param_offsets", "fp32_fused_param")
+        )
+        starts = np.array(offsets).tolist()
+        # Only the buffer's tail is kept, so its elements are counted from the end.
+        begin = starts[np.array(order).tolist().index(index)] - starts[-1] + masters.shape()[0]
+        master = masters._slice(begin, begin + math.prod(trained[index].shape))
+        master._set_dims(trained[index].shape)
+        return master
+
     def _in_the_startup_program(self) -> list[Any]:
         names = [member.name for member in self.recipe.members]
         if self._pieces:  # which are in the scope by the time that it runs
@@ -92,6 +124,15 @@ class GraphTrainer:
             return [op.result(0) for op in readers]
         needed = [m.trained or self.recipe.ranks.size > 1 for m in self.recipe.members]
         return _initial_values(names, needed)
+
+
+def _refuse_own_parameters(members: Sequence[Member]) -> None:
+    for member in members:
+        if member.expert or member.distributed:
+            raise ValueError(
+                f"'{member.name}' is marked {'no_sync' if member.expert else 'is_distributed'}, "
+                "which works only in dygraph. In a static graph, use sharding.partition"
+            )
 
 
 def parameters_in_order() -> list[Any]:

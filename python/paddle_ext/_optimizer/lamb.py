@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import paddle
@@ -15,14 +16,23 @@ from paddle.base.layer_helper import LayerHelper
 from paddle.framework import in_dynamic_mode, in_pir_mode
 from paddle.optimizer.lr import LRScheduler
 
-from paddle_ext import _host
+from paddle_ext import _groups, _host
 from paddle_ext._to_static import outside_graph
 
-from . import graph, ranks, settings
+from . import fleet, graph, ranks, settings
 from .dygraph import DygraphTrainer
 from .members import Groups, by_parameter
 from .part import Part
 from .saving import Saving
+
+
+def _setting(name: str, check: Callable[[str, Any], float]) -> property:
+    """An attribute of Paddle's Lamb that scripts assign to between steps."""
+
+    def assign(optimizer: DistributedFusedLamb, value: Any) -> None:
+        optimizer._change(replace(optimizer._settings, **{name: check(name, value)}))
+
+    return property(lambda optimizer: getattr(optimizer._settings, name), assign)
 
 
 class DistributedFusedLamb(Saving):
@@ -54,11 +64,16 @@ class DistributedFusedLamb(Saving):
             on each such node.
         use_hierarchical_allreduce: With `nproc_per_node`, reduces within each node first.
         name: Unused, as in Paddle.
-        group: The ranks that train together. By default, all of them.
+        group: The ranks that train together. By default all of them, as fleet divides them.
     """
 
     # Tells paddle.static.amp to hand over the loss scale and to read `_found_inf`.
     _supports_check_nan_inf = True
+
+    _lamb_weight_decay = _setting("lamb_weight_decay", settings.number)
+    _beta1 = _setting("beta1", settings.beta)
+    _beta2 = _setting("beta2", settings.beta)
+    _epsilon = _setting("epsilon", partial(settings.number, minimum=0))
 
     def __init__(
         self,
@@ -100,10 +115,21 @@ class DistributedFusedLamb(Saving):
         )
         if parameters is None and in_dynamic_mode():
             raise ValueError("parameters is required in dygraph; pass model.parameters()")
+        self._exclude_from_weight_decay_fn = exclude_from_weight_decay_fn
         self._groups = Groups(parameters, self._settings, exclude_from_weight_decay_fn)
         # The base class sees one plain list: it would turn a group's decay into a regularizer.
         super().__init__(learning_rate, self._groups.parameters, grad_clip=grad_clip, name=name)
+        self._param_groups = self._groups.entries
         hierarchical = flag("use_hierarchical_allreduce", use_hierarchical_allreduce)
+        _groups.resolve(group)  # which checks it
+        self._grid = fleet.grid(group)
+        if self._grid.cuts_model:
+            if not in_dynamic_mode():
+                raise ValueError(
+                    "fleet's mp_degree and pp_degree work only in dygraph. In a static graph, use "
+                    "sharding.partition"
+                )
+            group = None  # norms span all parts
         self._ranks = ranks.connect(group, nproc_per_node, hierarchical)
 
         self._scale: Any = None
@@ -111,7 +137,11 @@ class DistributedFusedLamb(Saving):
         self._stop_update: Any = None
         self._trainer: DygraphTrainer | graph.GraphTrainer | None = None
         if in_dynamic_mode():
-            self._trainer = DygraphTrainer(self._settings, self._ranks, self._groups)
+            self._trainer = DygraphTrainer(
+                self._settings, self._ranks, _groups.resolve(group), self._grid, self._groups
+            )
+            if paddle.distributed.get_world_size() > 1:
+                fleet.patch(DistributedFusedLamb)
         elif is_grad_scaled_by_nranks is None and self._ranks.size > 1 and not in_pir_mode():
             warnings.warn(
                 "gradients are averaged over the ranks, where paddle.incubate.DistributedFusedLamb "
@@ -150,6 +180,7 @@ class DistributedFusedLamb(Saving):
         """As for Paddle's optimizers. In a static graph, it can be called once."""
         if not in_dynamic_mode():
             self._require_unused()  # before the program gets a second backward pass
+        self._follow_changes()
         return super().minimize(loss, startup_program, parameters, no_grad_set)
 
     def apply_gradients(self, params_grads: Sequence[tuple[Any, Any]]) -> list[Any]:
@@ -158,11 +189,45 @@ class DistributedFusedLamb(Saving):
             self._step(by_parameter(params_grads))
             return []
         self._require_unused()
-        self._settings = replace(self._settings, clip_norm=settings.clip_norm(self._grad_clip))
+        self._follow_changes()
         params = self._parameter_list or graph.parameters_in_order()
         return self._append(
             graph.GraphTrainer(self._settings, self._ranks, self._groups, params, params_grads)
         )
+
+    def _add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Every rank must add the same."""
+        entries = self._param_groups or []
+        if entries and not isinstance(entries[0], Mapping):
+            entries = [{"params": entries}]
+        self._change(self._settings, [*entries, param_group])
+
+    def _follow_changes(self) -> None:
+        """Scripts change the clip, the groups and the exclusion in place."""
+        clip_norm = settings.clip_norm(self._grad_clip)
+        if clip_norm != self._settings.clip_norm or not self._groups.describes(
+            self._param_groups, self._exclude_from_weight_decay_fn
+        ):
+            self._change(replace(self._settings, clip_norm=clip_norm))
+
+    def _change(self, new: settings.Settings, entries: list[Any] | None = None) -> None:
+        if isinstance(self._trainer, graph.GraphTrainer):
+            raise RuntimeError("in a static graph, change settings and groups before minimize")
+        groups = Groups(entries or self._param_groups, new, self._exclude_from_weight_decay_fn)
+        groups.require_all_of(self._groups)
+        self._settings, self._groups = new, groups
+        self._parameter_list, self._param_groups = groups.parameters, groups.entries
+        if self._trainer is not None:
+            self._trainer.follow(new, groups)
+
+    def _get_parameter(self, name: str, scope: Any = None) -> tuple[Any, Any]:
+        """In a static graph, a parameter's tensor and its master's, which is None for float32."""
+        if not isinstance(trainer := self._started(), graph.GraphTrainer):
+            raise RuntimeError("_get_parameter is for a static graph")
+        scope = static.global_scope() if scope is None else scope
+        if (variable := scope.find_var(name)) is None:
+            raise ValueError(f"the scope has no parameter '{name}'. Run the startup program first")
+        return variable.get_tensor(), trainer.master_of(name, scope)
 
     def _require_unused(self) -> None:
         if self._trainer is not None:
@@ -173,6 +238,7 @@ class DistributedFusedLamb(Saving):
 
     def _require_partitionable(self) -> None:
         self._require_unused()
+        self._follow_changes()
         if not self._ranks.nshards == self._ranks.size == paddle.distributed.get_world_size():
             raise ValueError(
                 "the mesh decides which ranks train together, so leave out the optimizer's group "
@@ -193,7 +259,6 @@ class DistributedFusedLamb(Saving):
         self._ranks = replicas
         self._settings = replace(
             self._settings,
-            clip_norm=settings.clip_norm(self._grad_clip),
             clip_after_allreduce=True,
             is_grad_scaled_by_nranks=True,
         )
@@ -225,7 +290,7 @@ class DistributedFusedLamb(Saving):
             scale = settings.number("scale", scale)
         if isinstance(self._trainer, DygraphTrainer):
             tensor = self._trainer.scalar(scale, "float32") if isinstance(scale, float) else scale
-            self._trainer.handles["global_scale"] = tensor
+            self._trainer.set_scale(tensor)
         elif self._trainer is not None:
             raise RuntimeError("set the loss scale before minimize")
         self._scale = scale
@@ -239,9 +304,8 @@ class DistributedFusedLamb(Saving):
         trainer, skip = self._dygraph("step"), None
         if found is not None and found is not self._found_inf:
             skip = trainer.flag(found)
-        self._found_inf = trainer.step(
-            self.get_lr(), settings.clip_norm(self._grad_clip), skip, grads
-        )
+        self._follow_changes()
+        self._found_inf = trainer.step(self.get_lr(), skip, grads)
         self._set_auxiliary_var("found_inf", self._found_inf)
 
     def _dygraph(self, method: str) -> DygraphTrainer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_, itemgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,6 +41,14 @@ class Member:
     trained: bool
     decayed: bool
     rate: float  # multiplies the learning rate; as it was when the state was laid out
+    expert: bool  # marked `no_sync`: ranks with other data hold other ones
+    distributed: bool  # marked `is_distributed`: other tensor-parallel ranks hold the rest
+
+    @property
+    def role(self) -> str:
+        """What replicas must agree on, besides its shape and dtype."""
+        decay = self.group.decay if self.decayed else "none"
+        return f"decay {decay}, rate {self.rate}" if self.trained else "frozen"
 
     @property
     def half(self) -> bool:
@@ -55,21 +63,49 @@ class Groups:
         self._default = Group(0, None, settings.lamb_weight_decay, _exclusion(exclude))
         self._by_key: dict[object, Group] = {}  # a dygraph tensor hashes by identity
         self.parameters: list[Any] | None = None
+        self.entries: list[Any] | None = None  # the optimizer's `_param_groups`
+        self._seen: list[Any] | None = None
         if parameters is None:
             return
         entries = _as_list("parameters", parameters)
-        if not entries or not isinstance(entries[0], Mapping):
-            entries = [{"params": entries}]
+        is_plain = not entries or not isinstance(entries[0], Mapping)
+        groups = [{"params": entries}] if is_plain else list(map(_editable, entries))
         self.parameters = []
-        for index, entry in enumerate(entries):
+        for index, entry in enumerate(groups):
             group = self._read_group(index, entry)
             params = entry["params"]
-            for param in _as_list("params", [params] if isinstance(params, TENSORS) else params):
+            if not isinstance(params, list):
+                entry["params"] = _as_list(
+                    "params", [params] if isinstance(params, TENSORS) else params
+                )
+            for param in entry["params"]:
                 self._add(param, group, self.parameters)
         if not self.parameters:
             raise ValueError("parameters is empty")
+        self.entries = entries if is_plain else groups
+        self._seen = None if is_plain else _contents(groups)
+
+    def describes(self, entries: Any, exclude: Exclusion) -> bool:
+        """Whether these are still what was read. Every step asks."""
+        if exclude is not self._default.exclude:
+            return False
+        if entries is None or entries is not self.entries:
+            return entries is self.entries
+        if self._seen is None:
+            return len(entries) == len(self._by_key)
+        now = _contents(entries)
+        return len(now) == len(self._seen) and all(map(is_, now, self._seen))
+
+    def require_all_of(self, earlier: Groups) -> None:
+        if lost := [key for key in earlier._by_key if key not in self._by_key]:
+            raise ValueError(
+                f"'{getattr(lost[0], 'name', lost[0])}' was taken out of the optimizer's "
+                "parameters. Freeze it instead. fleet's own sharding optimizers do this too, and "
+                "are not needed: DistributedFusedLamb shards its state itself"
+            )
 
     def member(self, param: Any, *, trained: bool) -> Member:
+        trained = trained and 0 not in param.shape
         group = self._by_key.get(_host.handle_of(param), self._default)
         if trained:
             self._refuse_unsupported(param)
@@ -82,6 +118,8 @@ class Groups:
             trained=trained,
             rate=_rate_source(group, param).optimize_attr["learning_rate"],
             decayed=trained and not (group.exclude is not None and group.exclude(param)),
+            expert=bool(getattr(param, "no_sync", False)),
+            distributed=bool(getattr(param, "is_distributed", False)),
         )
 
     def _add(self, param: Any, group: Group, parameters: list[Any]) -> None:
@@ -165,6 +203,19 @@ def _rate_source(group: Group, param: Any) -> Any:
     return SimpleNamespace(
         optimize_attr={"learning_rate": 1.0 if group.rate is None else group.rate}
     )
+
+
+def _editable(entry: Any) -> Any:
+    """A dict stays the caller's own, as in Paddle's optimizers, so that changes to it are seen."""
+    return dict(entry) if isinstance(entry, Mapping) and not isinstance(entry, dict) else entry
+
+
+def _contents(entries: list[Any]) -> list[Any]:
+    """Objects that are replaced if the groups change."""
+    contents: list[Any] = []
+    for entry in entries:
+        contents += (*entry, *entry.values(), *entry["params"])
+    return contents
 
 
 def _exclusion(function: Any) -> Exclusion:

@@ -1,4 +1,4 @@
-"""The part of a partitioned model that a rank trains."""
+"""Who holds what of a model. The partitioner and fleet's hybrid parallelism both say it so."""
 
 from __future__ import annotations
 
@@ -17,11 +17,14 @@ class Region:
     whole: tuple[int, ...]
     box: Box
     is_copy: bool  # an earlier part holds the same piece
+    index: int = 0  # of the tensor among the model's; experts are counted by themselves
+    replicas: tuple[int, ...] | None = None  # among everyone, if not the optimizer's own ranks
 
 
 @dataclass(frozen=True)
 class Part:
     everyone: Ranks  # of all parts; the optimizer's own ranks are the replicas of this one
     group_id: int | None  # has one rank from each part; None if there is only one
-    regions: Mapping[str, Region]  # by name in the scope
+    regions: Mapping[str, Region]  # by the parameter's name
     layout: str  # equal for two jobs that cut a model alike
+    model_size: int  # how many tensors all parts have, of the kind that this one trains

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import paddle
 
 from paddle_ext import _ext_ops
-from paddle_ext._groups import ALONE
 
 from .members import Member
 from .part import Part
@@ -18,6 +17,7 @@ from .ranks import Ranks
 from .settings import Settings
 
 _VIEWS = ("param_out", "master_param_out", "grad_out")
+Updated = _ext_ops.DistributedFusedLambResult | _ext_ops.DistributedFusedLambPartResult
 FLAT_BUFFERS = ("fp32_fused_param", "fp32_fused_grad", "fp16_fused_param", "fp16_fused_grad")
 
 
@@ -29,6 +29,17 @@ class Recipe:
     ranks: Ranks
     members: tuple[Member, ...]
     part: Part | None = None
+    experts: bool = False  # they have other replicas than the rest, and so a recipe of their own
+
+    def covers(self, member: Member) -> bool:
+        return self.part is None or member.expert == self.experts
+
+    def with_members(self, members: Sequence[Member]) -> Recipe:
+        """Those that another recipe covers keep their positions, but are not trained here."""
+        own = (
+            member if self.covers(member) else replace(member, trained=False) for member in members
+        )
+        return replace(self, members=tuple(own))
 
     @property
     def everyone(self) -> Ranks:
@@ -36,12 +47,17 @@ class Recipe:
         return self.part.everyone if self.part else self.ranks
 
     @cached_property
-    def ring_ids(self) -> tuple[int, ...]:
+    def other_parts(self) -> dict[str, Any]:
+        """Who holds what, as the update op takes it."""
         if self.part is None or self.part.group_id is None:
-            return self.ranks.ring_ids
-        regions, (replicas,) = self.part.regions, self.ranks.ring_ids
-        copies = [i for i, member in enumerate(self.trained) if regions[member.name].is_copy]
-        return (replicas, replicas, ALONE, self.part.group_id, *copies)
+            return {}
+        regions = [self.part.regions[member.name] for member in self.trained]
+        held = {region.index: index for index, region in enumerate(regions)}
+        return {
+            "part_group_id": self.part.group_id,
+            "model_params": [held.get(index, -1) for index in range(self.part.model_size)],
+            "copies": [index for index, region in enumerate(regions) if region.is_copy],
+        }
 
     @cached_property
     def trained(self) -> list[Member]:
@@ -56,39 +72,43 @@ class Recipe:
         return [member.group.decay if member.decayed else 0.0 for member in self.trained]
 
 
-def create(
+def initialise(
     recipe: Recipe, params: Sequence[Any], grads: Sequence[Any] | None
-) -> tuple[dict[str, Any], _ext_ops.DistributedFusedLambInitResult]:
-    """The state by the update op's argument names, and the init op's outputs.
-
-    `params` has a tensor for every member, and `grads` one for every trained member.
-    """
-    settings, ranks, trained = recipe.settings, recipe.ranks, recipe.trained
-    if not trained:
+) -> _ext_ops.DistributedFusedLambInitResult:
+    """The lists follow the trained members."""
+    settings = recipe.settings
+    if not recipe.trained:
         raise ValueError("parameters has nothing to train: all are frozen or get no gradient")
-    initialise = partial(
-        _ext_ops.distributed_fused_lamb_init,
-        [param for member, param in zip(recipe.members, params, strict=True) if member.trained],
+    return _ext_ops.distributed_fused_lamb_init(
+        params,
         grads,
         beta1=settings.beta1,
         beta2=settings.beta2,
-        apply_weight_decay=[int(member.decayed) for member in trained],
+        apply_weight_decay=[int(member.decayed) for member in recipe.trained],
         alignment=settings.alignment,
-        rank=ranks.shard,
-        nranks=ranks.nshards,
+        rank=recipe.ranks.shard,
+        nranks=recipe.ranks.nshards,
         use_global_beta_pow=False,
     )
-    init = ranks.together(initialise) if paddle.in_dynamic_mode() else initialise()
-    # After init, which changes no value, so that a bad argument leaves the weights as they were.
-    if ranks.size > 1:
-        frozen = [p for member, p in zip(recipe.members, params, strict=True) if not member.trained]
-        _ext_ops.broadcast_parameters_(
-            [*init.param_out, *frozen],
-            [*map(_role, trained), *["frozen"] * len(frozen)],
-            settings.describe(),
-            ranks.ring_ids[0],
-        )
 
+
+def broadcast(recipe: Recipe, params: Sequence[Any]) -> None:
+    """Gives the replicas the first one's weights. `params` has a tensor for every member."""
+    if recipe.ranks.size == 1:
+        return
+    pairs = [(m, p) for m, p in zip(recipe.members, params, strict=True) if recipe.covers(m)]
+    pairs.sort(key=lambda pair: not pair[0].trained)  # numbered as in the other ops' errors
+    _ext_ops.broadcast_parameters_(
+        [param for _, param in pairs],
+        [member.role for member, _ in pairs],
+        recipe.settings.describe(),
+        recipe.ranks.ring_ids[0],
+    )
+
+
+def complete(recipe: Recipe, init: _ext_ops.DistributedFusedLambInitResult) -> dict[str, Any]:
+    """The state by the update op's argument names."""
+    settings, trained = recipe.settings, recipe.trained
     state = {k: v for k, v in init._asdict().items() if v is not None and k not in _VIEWS}
     state["grad_norm"] = filled([1], "float32")
     state["skipped_steps"] = filled([2], "int64")
@@ -99,7 +119,7 @@ def create(
             if (flat := state.get(f"{group}_fused_grad")) is not None:
                 dtype = "float32" if settings.use_master_acc_grad else flat.dtype
                 state[f"{group}_acc_fused_grad"] = filled(flat.shape, dtype)
-    return state, init
+    return state
 
 
 def filled(shape: Sequence[int], dtype: Any, value: float = 0, *, on_host: bool = False) -> Any:
@@ -111,17 +131,14 @@ def filled(shape: Sequence[int], dtype: Any, value: float = 0, *, on_host: bool 
     return paddle.tensor.fill_constant(shape, dtype, value, force_cpu=on_host, out=out)
 
 
-def _role(member: Member) -> str:
-    decay = member.group.decay if member.decayed else "none"
-    return f"decay {decay}, rate {member.rate}"
-
-
 def update(
     recipe: Recipe, params: Sequence[Any], grads: Any, rates: Sequence[float], **inputs: Any
-) -> _ext_ops.DistributedFusedLambResult:
+) -> Updated:
     """The lists follow the trained members, and `inputs` are the op's other arguments."""
     settings, ranks = recipe.settings, recipe.ranks
-    return _ext_ops.distributed_fused_lamb(
+    is_part = recipe.part is not None
+    op = _ext_ops.distributed_fused_lamb_part if is_part else _ext_ops.distributed_fused_lamb
+    return op(
         params,
         grads,
         **inputs,
@@ -130,7 +147,8 @@ def update(
         epsilon=settings.epsilon,
         max_global_grad_norm=settings.clip_norm or -1.0,
         clip_after_allreduce=settings.clip_after_allreduce,
-        ring_ids=recipe.ring_ids,
+        ring_ids=ranks.ring_ids,
+        **recipe.other_parts,
         acc_steps=settings.gradient_accumulation_steps,
         use_master_param_norm=settings.use_master_param_norm,
         use_master_acc_grad=settings.use_master_acc_grad,

@@ -163,11 +163,12 @@ def add_lamb(
             tensor.shape,
             tuple((cut.start, cut.stop) for cut in mesh.box(tensor.shape, sharding, job.place)),
             is_copy=any(job.place[axis] for axis in parts if axis not in axes_of(sharding)),
+            index=index,
         )
-        for tensor, sharding in state.items()
+        for index, (tensor, sharding) in enumerate(state.items())
     }
     layout = f"{mesh} {mesh.ranks} " + " ".join(map(show, state.values()))
-    part = Part(job.everyone, job.group_id(parts) if parts else None, regions, layout)
+    part = Part(job.everyone, job.group_id(parts) if parts else None, regions, layout, len(regions))
 
     startup = paddle.pir.Program()
     with emit.building(graph, local.program, startup):

@@ -10,6 +10,7 @@ from support.gpu.optimizer import Optimizer
 
 # Shards cut through the large ones, and hold nothing of some others.
 SIZES = [5, 9000, 70, 1, 2500]
+MEASURE, UPDATE = 1, 2  # lamb::Phase
 
 
 class Run:
@@ -115,9 +116,8 @@ def partitioned(rank, replicas):
 
     weights = [random.standard_normal(size).astype("f") for size in SIZES]
     place = {"nranks": replicas, "nshards": replicas, "shard": replica, "copies": whole * part}
-    lamb = Optimizer(
-        rank.device, pieces(weights), unit=8, partitioned=True, max_grad_norm=1, **place
-    )
+    cut = {"part": part, "nparts": 2, "model_size": len(SIZES)}
+    lamb = Optimizer(rank.device, pieces(weights), unit=8, max_grad_norm=1, **place, **cut)
     expected = reference.Lamb(weights, clip=1)
     for _ in range(2):
         grads = [[random.standard_normal(size) for size in SIZES] for _ in range(replicas)]
@@ -137,6 +137,59 @@ def partitioned(rank, replicas):
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.large)])
 def test_norms_and_overflows_span_the_parts_of_a_model(on_ranks, replicas):
     on_ranks(2 * replicas, partitioned, replicas)
+
+
+def in_stages(rank):
+    """Two stages share one parameter. Each step is cut in two, and joins a norm from elsewhere."""
+    held, random = [[0, 1, 2], [4, 3, 0]][rank.index], np.random.default_rng(0)
+    weights = [random.standard_normal(size).astype("f") for size in [*SIZES, 7]]
+    cut = {"part": rank.index, "nparts": 2, "model_size": len(SIZES), "model_indices": held}
+    own = [weights[i] for i in held]
+    lamb = Optimizer(rank.device, own, max_grad_norm=1, copies=[2] * rank.index, **cut)
+    topology, expected = (None, None, None, rank.group()), reference.Lamb(weights, clip=1)
+    for _ in range(2):
+        grads = [random.standard_normal(weight.size) for weight in weights]
+        grads[-1] *= 50
+        before = lamb.snapshot()
+        lamb.native.set_phase(MEASURE)
+        lamb.step([grads[i] for i in held], *topology)
+        assert lamb["grad_norm"] == pytest.approx(reference.global_norm(grads[:-1]), 1e-6)
+        assert lamb.snapshot() == before
+        lamb["grad_norm"] = reference.global_norm(grads)
+        lamb.native.set_phase(UPDATE)
+        lamb.launch(*topology)
+        expected.step(grads)
+    for actual, moment, i in zip(lamb.weights(), lamb.owned("moment1"), held, strict=True):
+        np.testing.assert_allclose(actual, expected.weights[i], rtol=0, atol=1.5e-6)
+        np.testing.assert_allclose(moment, expected.m[i], rtol=0, atol=1e-8)
+
+
+def test_parts_may_hold_different_parameters_and_a_step_may_be_cut_in_two(on_ranks):
+    on_ranks(2, in_stages)
+
+
+def disagreeing(rank):
+    run = Run(rank)
+    lamb, weight = run.lamb, run.lamb.view("weights", 1)
+    changes = {
+        "learning rate": (lamb.scalars["learning_rate"], lambda rate: rate / 2),
+        "loss scale": (lamb.scalars["loss_scale"], lambda scale: scale * 2),
+        "weights": (weight, lambda values: values + 1),
+    }
+    for message, (array, change) in changes.items():
+        usual = array.read()
+        array.write(change(usual) if rank.index == 0 else usual)
+        before = lamb.snapshot()
+        assert run.step(run.draw())
+        assert lamb.snapshot() == before
+        array.write(usual)
+        with pytest.raises(ValueError, match=f"ranks differ in .*{message}.*earlier step"):
+            run.step(run.draw())
+    run.train()
+
+
+def test_ranks_that_differ_skip_the_step_and_all_raise_at_the_next(on_ranks):
+    on_ranks(2, disagreeing)
 
 
 def missing_and_overflowing(rank):

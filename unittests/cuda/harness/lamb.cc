@@ -64,6 +64,7 @@ lamb::Param ParamOf(const py::handle& fields) {
   READ(fields, param, rate);
   READ(fields, param, decay);
   READ(fields, param, copy);
+  READ(fields, param, model_index);
   return param;
 }
 
@@ -77,7 +78,10 @@ Optimizer* MakeOptimizer(const py::dict& fields, const py::list& groups, const p
   problem.stop_update = &optimizer->stop_update;
   READ(fields, problem, nranks);
   READ(fields, problem, nshards);
-  READ(fields, problem, partitioned);
+  READ(fields, problem.partition, part);
+  READ(fields, problem.partition, nparts);
+  READ(fields, problem.partition, model_size);
+  READ(fields, problem, settings_hash);
   READ(fields, problem, beta1_pow);
   READ(fields, problem, beta2_pow);
   READ(fields, problem, shared_beta_pow);
@@ -101,6 +105,10 @@ void BindLamb(const py::module_& module) {
       .def("workspace_bytes",
            [](const Optimizer& self) { return gpu::LambWorkspaceBytes(self.problem); })
       .def("skipped_in_a_row", [](const Optimizer& self) { return self.alarm.skipped_in_a_row(); })
+      .def("set_phase",
+           [](Optimizer& self, int phase) {
+             self.problem.options.phase = static_cast<lamb::Phase>(phase);
+           })
       .def("set_grads",
            [](Optimizer& self, const std::vector<Address>& grads) {
              for (lamb::Param& param : self.problem.params) param.grad = At(grads.at(param.index));

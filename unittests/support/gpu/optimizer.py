@@ -18,7 +18,11 @@ OPTIONS = {
     "shared_beta_pow": False,
     "nranks": 1,
     "nshards": 1,
-    "partitioned": False,
+    "part": 0,
+    "nparts": 1,
+    "model_size": 0,
+    "model_indices": None,
+    "settings_hash": 0,
     "copies": (),
 }
 
@@ -99,6 +103,7 @@ class Optimizer:
                 "rate": rates[i] if rates else 1,
                 "decay": decays[i] if decays else 0.01,
                 "copy": i in options["copies"],
+                "model_index": (options["model_indices"] or range(self.count))[i],
             }
             for group in self.groups
             for i, (begin, size) in group.places.items()

@@ -1,0 +1,134 @@
+"""In dygraph, the state of the parameters that have the same replicas."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core, framework
+
+from paddle_ext import _devices, _host, _native
+
+from . import state
+from .members import rate_reader
+from .shard import Shard
+
+
+class FlatState:
+    def __init__(self, recipe: state.Recipe) -> None:
+        """Communicates nothing, and changes no value."""
+        params = [member.handle for member in recipe.trained]
+        with beside(recipe.members[0].handle):
+            init = state.initialise(recipe, params, [None] * len(params))
+            self.handles = state.complete(recipe, init)
+        self._params, self._grad_views = params, init.grad_out or []
+        self.follow(recipe)
+
+    def follow(self, recipe: state.Recipe) -> None:
+        """Takes a recipe with other settings, rates or decays, which leave the layout as it is."""
+        self.recipe = recipe
+        self._rates = rate_reader(recipe.trained, self._params)
+
+    def fits(self, recipe: state.Recipe) -> bool:
+        def layout(of: state.Recipe) -> list[tuple[int, str]]:
+            return [(id(member.handle), member.dtype) for member in of.trained]
+
+        return layout(recipe) == layout(self.recipe)
+
+    def update(self, grads: Mapping[Any, Any] | None, **inputs: Any) -> state.Updated:
+        """`grads` replaces the parameters' own gradients, and `inputs` go to the op."""
+        params = self._params
+        return state.update(
+            self.recipe,
+            params,
+            _native.GradientsOf(params) if grads is None else [grads.get(p) for p in params],
+            self._rates(),
+            **(self.handles | inputs),
+            # Where the reduction overwrites views, every `p.grad` must get the mean alike.
+            adopt_grad=grads is None and self.recipe.reduces_in_place,
+        )
+
+    def zero_grads(self) -> None:
+        """Makes each gradient a zeroed view of the flat buffer, which backward then adds to.
+
+        A parameter that never had a gradient still has none, so that the step leaves it alone.
+        """
+        params = self._params
+        grads = core.eager.get_all_grads(params)
+        for param, view, grad in zip(params, self._grad_views, grads, strict=True):
+            if grad is None:
+                continue
+            if not (grad.is_dense() and grad.data_ptr() == view.data_ptr()):
+                if param.dtype != view.dtype:
+                    param.clear_gradient(False)
+                    continue
+                # A tensor of its own, because clear_gradient takes the memory from the one it gets.
+                fresh = paddle.empty([0], view.dtype)
+                fresh.get_tensor()._share_data_with(view.get_tensor())
+                param.clear_gradient(False)
+                param._copy_gradient_from(fresh)
+            param._zero_grads()
+
+    def shard(self) -> Shard:
+        return Shard(self.recipe, self.handles)
+
+    def laid_out_for(self, recipe: state.Recipe) -> FlatState:
+        """Collective over the replicas. The new state goes on where this one is."""
+        before = self.shard()
+        if before.counters()["accumulated_steps"]:
+            raise RuntimeError(
+                "a parameter was unfrozen, cast or added during a gradient accumulation"
+            )
+        after = recipe.ranks.together(lambda: FlatState(recipe))
+        broadcast(recipe)
+        after.handles["global_scale"] = self.handles["global_scale"]
+        with _host.editing():
+            _carry_over(before, after.shard())
+        return after
+
+
+class JointShard(Shard):
+    """The shards of several states as one. They keep the same counters."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards, self.recipe = shards, shards[0].recipe
+        self.pieces = {at: piece for shard in shards for at, piece in shard.pieces.items()}
+
+    def counters(self) -> dict[str, Any]:
+        return self._shards[0].counters()
+
+    def restore_counters(self, saved: Mapping[str, Any]) -> None:
+        for shard in self._shards:
+            shard.restore_counters(saved)
+
+
+def broadcast(recipe: state.Recipe) -> None:
+    state.broadcast(recipe, [member.handle for member in recipe.members])
+
+
+def beside(tensor: Any) -> Any:
+    """A context in which new tensors go to this one's device, which may not be the default."""
+    gpu = _devices.gpu_of(tensor.place) if tensor._is_initialized() else _devices.current_gpu()
+    if gpu == _devices.current_gpu():
+        return nullcontext()
+    return framework._dygraph_place_guard(
+        paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
+    )
+
+
+def _carry_over(before: Shard, after: Shard) -> None:
+    """Shards have moved, so each parameter's state is put together and cut again, one at a time."""
+    moved = {id(piece.member.handle): piece for piece in after.pieces.values()}
+    for old in before.pieces.values():
+        new = moved[id(old.member.handle)]
+        new.beta1_pow[:], new.beta2_pow[:] = old.beta1_pow, old.beta2_pow
+        for name, source in old.sharded().items():
+            if (target := new.sharded().get(name)) is not None:
+                whole = np.zeros(math.prod(old.member.shape), np.float32)
+                whole[old.begin : old.end] = source
+                target[:] = after.recipe.ranks.sum_over_shards(whole)[new.begin : new.end]
+    after.restore_counters(before.counters())

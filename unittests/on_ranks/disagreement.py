@@ -1,0 +1,100 @@
+"""Ranks that differ get the right result or an error, all of them."""
+
+import numpy as np
+import paddle
+import pytest
+from support import reference
+from support.modes import Run, assert_same, mixed, randoms
+from support.ranks import RANK, SIZE, assert_ranks_agree, assert_weights, grads_of, mean
+
+import paddle_ext
+
+DTYPES = mixed("bfloat16")
+WEIGHTS = randoms(0, DTYPES)
+
+
+def assert_refused(run, message):
+    before = run.state()
+    with pytest.raises(ValueError, match=message):
+        run.step(grads_of(RANK, 0, DTYPES))
+    assert_same(run.state(), before)
+
+
+@pytest.mark.parametrize("index", [0, 5])
+def test_weights_set_on_one_rank_raise_until_all_have_them(mode, index):
+    run, weights = Run(mode, WEIGHTS, DTYPES), list(WEIGHTS)
+    weights[index] = randoms(7, DTYPES)[index]
+    if RANK == 0:
+        run.write(run.params[index], weights[index])
+    assert_refused(run, "ranks differ in their weights")
+    run.write(run.params[index], weights[index])
+    run.step(grads_of(RANK, 1, DTYPES))
+    expected = reference.Lamb(weights)
+    expected.step(mean([grads_of(rank, 1, DTYPES) for rank in range(SIZE)], DTYPES))
+    assert_weights(run, expected.weights)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda optimizer: optimizer.set_lr(0.0), "differ in their learning rate"),
+        (lambda optimizer: optimizer.set_lr(np.nan), "learning.rate"),
+        (lambda optimizer: optimizer._set_scale(2), "differ in .*loss scale"),
+        (lambda optimizer: setattr(optimizer, "_lamb_weight_decay", 0.5), "differ in .*decay"),
+        (lambda optimizer: setattr(optimizer._grad_clip, "clip_norm", 2), "differ in .*clip norm"),
+    ],
+)
+def test_a_setting_of_one_rank_raises(change, message):
+    run = Run("dygraph", WEIGHTS, DTYPES, clip=1.0).train([1])
+    if RANK == SIZE - 1:
+        change(run.optimizer)
+    assert_refused(run, message)
+
+
+def test_a_group_added_on_all_ranks_starts_from_the_first_ranks_weights():
+    run, late = Run("dygraph", randoms(0)).train([1]), paddle.create_parameter([40], "float32")
+    late.set_value(np.full(40, 1 + RANK, "f"))
+    run.optimizer._add_param_group({"params": late, "learning_rate": 10.0})
+    late.grad = paddle.ones([40])
+    run.train([2])
+    expected = reference.Lamb([*randoms(0), np.ones(40)], rates=[1] * 6 + [10])
+    expected.step([*randoms(1), None])
+    expected.step([*randoms(2), np.ones(40)])
+    assert_weights(run, expected.weights[:-1])
+    np.testing.assert_allclose(late.numpy(), expected.weights[-1], atol=1e-6)
+
+
+class Half(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter(
+            [32], None, "float32", False, paddle.nn.initializer.Constant(1)
+        )
+        self.to(dtype="float16")
+        self.bias = self.create_parameter([32], is_bias=True, dtype="float32")
+
+    def forward(self, x):
+        return (x * self.weight.astype("float32") + self.bias).square().mean()
+
+
+def test_data_parallel_with_float16_changes_nothing():
+    plain, wrapped = Half(), paddle.DataParallel(Half())
+    for model in (plain, wrapped):
+        optimizer = paddle_ext.DistributedFusedLamb(0.1, parameters=model.parameters())
+        for step in range(3):
+            model(paddle.to_tensor(randoms((RANK, step), shapes=[(32,)])[0].astype("f"))).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        assert optimizer.skipped_steps == 0
+    assert_same(*([param.numpy() for param in model.parameters()] for model in (plain, wrapped)))
+    assert_ranks_agree([wrapped._layers.bias.numpy()])
+
+
+def test_data_parallel_with_float16_and_a_parameter_of_another_optimizer():
+    if paddle.get_device() != "cpu":
+        pytest.skip("NCCL reduces float16")
+    model = paddle.DataParallel(Half())
+    optimizer = paddle_ext.DistributedFusedLamb(parameters=[model._layers.weight])
+    with pytest.raises(ValueError, match=f"cannot average float16.*'{model._layers.bias.name}'"):
+        model(paddle.ones([32]))
+    assert optimizer.skipped_steps == 0

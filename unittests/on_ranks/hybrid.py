@@ -1,0 +1,262 @@
+"""fleet's hybrid parallelism, against stock Lamb on the whole model and the whole batch."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.distributed import fleet
+from paddle.distributed.fleet import meta_parallel
+from support import fleet as divided
+from support import reference
+from support.modes import Session, assert_close, assert_same, randoms
+from support.ranks import RANK, SIZE, fresh_group
+
+import paddle_ext
+
+# "experts" names the axis along which they differ.
+LAYOUTS = {
+    2: [
+        {"dp": 2},
+        {"sharding": 2},
+        {"mp": 2},
+        {"pp": 2},
+        {"dp": 2, "experts": "data"},
+    ],
+    4: [
+        {"dp": 2, "mp": 2},
+        {"pp": 2, "mp": 2},
+        {"pp": 2, "sharding": 2},
+        {"dp": 2, "sharding": 2, "experts": "data"},
+        {"dp": 2, "pp": 2, "experts": "data"},
+        {"dp": 2, "mp": 2, "experts": "data"},
+        {"sharding": 4, "ep": 2, "moe_sharding": 2, "experts": "expert"},
+    ],
+}[SIZE]
+# A large epsilon makes the gradient's scale matter, and the clip always acts.
+OPTIONS = {"learning_rate": 0.05, "lamb_weight_decay": 0.1, "epsilon": 0.01}
+CLIP = 0.5
+
+
+def lamb(params, **options):
+    clip = nn.ClipGradByGlobalNorm(CLIP)
+    return paddle_ext.DistributedFusedLamb(parameters=params, grad_clip=clip, **OPTIONS, **options)
+
+
+def batch(step):
+    return np.random.default_rng(step).standard_normal([8, divided.WIDTH]).astype("f")
+
+
+class Job:
+    def __init__(self, groups, axis, **options):
+        self.groups, experts = groups, 2 if axis else 0
+        group = axis and getattr(groups, f"get_{axis}_parallel_group")()
+        layers = divided.layers(groups.get_model_parallel_world_size() > 1, experts, group)
+        self.layer = meta_parallel.PipelineLayer(layers, groups.get_pipe_parallel_world_size())
+        self.whole = divided.Whole(experts)
+        for param, values in self.pairs():
+            param.set_value(np.ascontiguousarray(values))
+        self.optimizer = fleet.distributed_optimizer(lamb(self.layer.parameters(), **options))
+        self.stock = paddle.optimizer.Lamb(
+            parameters=self.whole.parameters(),
+            grad_clip=nn.ClipGradByGlobalNorm(CLIP),
+            always_adapt=True,
+            **OPTIONS,
+        )
+        shards = groups.get_sharding_parallel_group().ranks
+        self.replicas = groups.get_data_parallel_world_size() * len(shards)
+        self.replica = groups.get_data_parallel_rank() * len(shards) + shards.index(RANK)
+
+    def pairs(self):
+        return list(divided.pieces_of(self.whole, self.layer, self.groups))
+
+    def backward(self, step):
+        rows = np.split(batch(step), self.replicas)[self.replica]
+        divided.backward(self.layer, self.groups, paddle.to_tensor(rows))
+
+    def train(self, *steps):
+        """One update of both models, from the sum of these batches' gradients."""
+        for step in steps:
+            self.backward(step)
+            self.optimizer.step()
+            self.optimizer.clear_grad()
+            self.whole(paddle.to_tensor(batch(step))).square().mean().backward()
+        grads = [param.grad for param in self.whole.parameters()]
+        norm = reference.global_norm([grad.numpy() for grad in grads if grad is not None])
+        assert norm > CLIP
+        assert self.optimizer.grad_norm == pytest.approx(norm, rel=1e-4)
+        self.stock.step()
+        self.stock.clear_grad()
+        assert_close(self.weights(), [values for _, values in self.pairs()], atol=2e-5)
+
+    def weights(self):
+        return [param.numpy() for param in self.layer.parameters()]
+
+
+@pytest.fixture(scope="class", params=LAYOUTS, ids=lambda layout: "-".join(layout))
+def job(request):
+    degrees = dict(request.param)
+    axis = degrees.pop("experts", None)
+    with divided.initialised(**degrees) as groups:
+        yield lambda **options: Job(groups, axis, **options)
+
+
+class TestLayout:
+    def test_trains_as_one_device_does(self, job):
+        run = job()
+        assert_same(run.weights(), [values for _, values in run.pairs()])
+        for step in range(3):
+            run.train(step)
+
+    def test_accumulates(self, job):
+        run = job(gradient_accumulation_steps=2)
+        run.train(0, 1)
+        run.train(2, 3)
+
+    def test_replicas_share_the_moments(self, job):
+        run = job()
+        pieces = run.optimizer._shard(refresh=False).pieces.values()
+        held = paddle.to_tensor([sum(piece.moment1.size for piece in pieces)])
+        total = paddle_ext.collectives.all_reduce(held).item()
+        unique = sum(param.size for param in run.whole.parameters())
+        # Only stages and tensor-parallel ranks repeat some.
+        assert total == unique if run.replicas == SIZE else unique < total < 2 * unique
+
+    def test_an_overflow_on_one_rank_skips_on_all(self, job):
+        run = job()
+        run.backward(0)
+        before = run.weights()
+        if RANK == SIZE - 1:
+            own = [p for p in run.layer.parameters() if p.is_distributed or hasattr(p, "no_sync")]
+            param = (own or run.layer.parameters())[-1]
+            param.grad = paddle.full(param.shape, np.inf)
+        run.optimizer.step()
+        run.optimizer.clear_grad()
+        assert run.optimizer.skipped_steps == 1
+        assert_same(run.weights(), before)
+        run.train(1)
+
+    def test_a_rate_of_one_rank_raises_on_all(self, job):
+        run = job()
+        run.backward(0)
+        before = run.weights()
+        if RANK == SIZE - 1:
+            run.optimizer.set_lr(0.5)
+        with pytest.raises(ValueError, match="ranks differ in their learning rate"):
+            run.optimizer.step()
+        assert_same(run.weights(), before)
+
+    def test_unfreezing(self, job):
+        run = job()
+        run.train(0)
+        late = [
+            p for m in (run.layer, run.whole) for n, p in m.named_parameters() if n == "3.up.bias"
+        ]
+        for param in late:
+            param.stop_gradient = True
+        run.optimizer = fleet.distributed_optimizer(lamb(run.layer.parameters()))
+        run.stock._accumulators.clear()
+        run.stock._already_create_accumulator.clear()
+        for param in run.whole.parameters():
+            param.clear_gradient(False)
+        run.train(1)
+        for param in late:
+            param.stop_gradient = False
+        run.train(2)
+
+
+@pytest.fixture(scope="class")
+def two_pieces():
+    with divided.initialised(mp=2, dp=SIZE // 2) as groups:
+        yield groups
+
+
+class TestTensorParallel:
+    @staticmethod
+    def piece(shape, **marks):
+        param = paddle.create_parameter(shape, "float32")
+        param.set_value(np.full(shape, 1 + RANK, "f"))
+        param.is_distributed = True
+        for name, value in marks.items():
+            setattr(param, name, value)
+        return param
+
+    @pytest.mark.parametrize(
+        ("options", "shape", "message"),
+        [
+            ({"nproc_per_node": 1}, [2, 3], "leave out nproc_per_node"),
+            ({"clip_after_allreduce": False}, [2, 3], "clip_after_allreduce must be True"),
+            ({}, [2, 3 + RANK % 2], r"different models: rank 1 has .* as \['cut', 4\]"),
+            ({"beta1": 0.5 + RANK / 10}, [2, 3], "rank 1 has beta1 = 0.6"),
+            ({}, [], "has no axis 0 to cut"),
+        ],
+    )
+    def test_refusals_leave_the_weights(self, two_pieces, options, shape, message):
+        param = self.piece(shape)
+        with pytest.raises(ValueError, match=message):
+            lamb([param], **options)
+        assert (param.numpy() == 1 + RANK).all()
+
+    def test_uneven_pieces_and_whole_experts_with_the_replicas_as_group(self, two_pieces):
+        index = two_pieces.get_model_parallel_rank()
+        weights, grads = (randoms(seed, shapes=[(3, 5), (4,), (4,)]) for seed in (0, 1))
+
+        def own(arrays):
+            return [np.split(arrays[0], [1], 1)[index].astype("f"), arrays[1 + index].astype("f")]
+
+        params = [self.piece([3, [1, 4][index]], split_axis=-1), self.piece([4], expert=False)]
+        for param, weight, grad in zip(params, own(weights), own(grads), strict=True):
+            param.set_value(weight)
+            param.grad = paddle.to_tensor(grad)
+        lamb(params, group=two_pieces.get_data_parallel_group()).step()
+        expected = reference.Lamb(weights, 0.05, [0.1] * 3, clip=CLIP, epsilon=0.01)
+        expected.step(grads)
+        assert_close([param.numpy() for param in params], own(expected.weights))
+
+    def test_the_wrapper_refuses_an_optimizer_of_other_ranks(self, two_pieces):
+        optimizer = lamb(nn.Linear(2, 2).parameters(), group=fresh_group())
+        with pytest.raises(ValueError, match="not built for fleet's groups"):
+            fleet.distributed_optimizer(optimizer)
+
+    def test_the_wrapper_still_serves_stock_optimizers(self, two_pieces):
+        clip = nn.ClipGradByGlobalNorm(1)
+        stock = paddle.optimizer.SGD(parameters=nn.Linear(2, 2).parameters(), grad_clip=clip)
+        assert type(fleet.distributed_optimizer(stock)._grad_clip) is not type(clip)
+
+    def test_a_static_graph_is_refused(self, two_pieces):
+        with Session("pir").build(), pytest.raises(ValueError, match="work only in dygraph"):
+            paddle_ext.DistributedFusedLamb()
+
+
+def test_pieces_without_fleet_are_refused():
+    with pytest.raises(ValueError, match=r"marked is_distributed.*fleet\.init"):
+        lamb([TestTensorParallel.piece([2])])
+
+
+def test_a_stage_must_be_a_pipeline_layer():
+    with divided.initialised(pp=SIZE), pytest.raises(ValueError, match="belong to a PipelineLayer"):
+        lamb(nn.Linear(2, 2).parameters())
+
+
+def test_experts_that_differ_within_a_sharding_group_are_not_overwritten():
+    expert = TestTensorParallel.piece([2], no_sync=True, is_distributed=False)
+    with divided.initialised(sharding=SIZE), pytest.raises(ValueError, match="use ep_degree"):
+        lamb([expert])
+    assert (expert.numpy() == 1 + RANK).all()
+
+
+def test_half_experts_without_fleet_and_on_only_some_ranks():
+    dtypes, shapes = ["float32", *["bfloat16"] * (SIZE - 1)], [(50,)] * SIZE
+    weights, grads = randoms(0, dtypes, shapes), randoms(1, dtypes, shapes)
+    held = sorted({0, RANK})
+    with (session := Session("dygraph")).build():
+        params = [session.parameter(weights[i], dtypes[i]) for i in held]
+    for param in params[1:]:
+        param.no_sync = True
+    optimizer = lamb(params)
+    own = [paddle.to_tensor(grads[i].astype("f")).astype(dtypes[i]) for i in held]
+    optimizer.apply_gradients(list(zip(params, own, strict=True)))
+    expected = reference.Lamb(weights, 0.05, [0.1] * SIZE, clip=CLIP, epsilon=0.01)
+    expected.step([grads[0], *(grad / SIZE for grad in grads[1:])])
+    for param, i in zip(params, held, strict=True):
+        rounded = reference.rounded(expected.weights[i], dtypes[i])
+        assert_close([param.astype("float32").numpy()], [rounded])

@@ -1,0 +1,136 @@
+"""What a script changes after it has built the optimizer takes effect, or raises."""
+
+import numpy as np
+import paddle
+import pytest
+from support import reference
+from support.modes import Run, Session, assert_close, assert_same, mixed, randoms
+
+import paddle_ext
+
+WEIGHTS = randoms(0)
+
+
+def in_two_groups(params):
+    return [{"params": params[:2], "learning_rate": 2.0}, {"params": iter(params[2:])}]
+
+
+def assert_follows(run, change, **now):
+    expected = reference.Lamb(WEIGHTS, rates=[2, 2, 1, 1, 1, 1])
+    run.train([1])
+    expected.step(randoms(1))
+    change(run.optimizer)
+    vars(expected).update(now)
+    expected.step(randoms(2))
+    assert_close(run.train([2]).weights(), expected.weights)
+
+
+@pytest.mark.parametrize(
+    ("index", "entry", "now"),
+    [
+        (0, {"learning_rate": 5.0}, {"rates": [5, 5, 1, 1, 1, 1]}),
+        (1, {"learning_rate": 0.0}, {"rates": [2, 2, 0, 0, 0, 0]}),
+        (0, {"lamb_weight_decay": 0.5}, {"decays": [0.5] * 2 + [0.01] * 4}),
+        (1, {"exclude_from_weight_decay_fn": lambda p: True}, {"decays": [0.01] * 2 + [0] * 4}),
+    ],
+)
+def test_a_changed_group(index, entry, now):
+    run = Run("dygraph", WEIGHTS, groups=in_two_groups)
+    assert_follows(run, lambda optimizer: optimizer._param_groups[index].update(entry), **now)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "now"),
+    [
+        ("_lamb_weight_decay", 0.5, {"decays": [0.5] * 6}),
+        ("_epsilon", 0.5, {"epsilon": 0.5}),
+        ("_exclude_from_weight_decay_fn", lambda p: True, {"decays": [0] * 6}),
+    ],
+)
+def test_a_changed_attribute(name, value, now):
+    run = Run("dygraph", WEIGHTS, groups=in_two_groups)
+    assert_follows(run, lambda optimizer: setattr(optimizer, name, value), **now)
+
+
+def test_the_callers_own_dicts_and_betas_act_as_in_stock_lamb():
+    runs = []
+    for options in ({}, {"cls": paddle.optimizer.Lamb, "always_adapt": True}):
+        group = {"lamb_weight_decay": 0.1}
+        grouped = Run("dygraph", WEIGHTS, groups=lambda p, g=group: [g.update(params=p) or g], **options)
+        plain = Run("dygraph", WEIGHTS, **options)
+        for seed, run in enumerate([grouped, plain] * 2):
+            run.train([seed])
+            if seed == 1:
+                group["lamb_weight_decay"], plain.optimizer._beta1 = 0.7, 0.5
+        runs.append([*grouped.weights(), *plain.weights()])
+    assert_close(*runs)
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda optimizer, late: optimizer._add_param_group({"params": late}),
+        lambda optimizer, late: optimizer._param_groups.append({"params": late}),
+        lambda optimizer, late: optimizer._param_groups[0]["params"].extend(late),
+    ],
+)
+def test_added_parameters_start_afresh_and_the_others_keep_their_moments(add):
+    run = Run("dygraph", WEIGHTS, groups=lambda p: [{"params": p[2:4]}, {"params": p[4:]}])
+    expected = reference.Lamb(WEIGHTS)
+    run.train([1])
+    expected.step([None, None, *randoms(1)[2:]])
+    add(run.optimizer, run.params[:2])
+    expected.step(randoms(2))
+    assert_close(run.train([2]).weights(), expected.weights)
+    run.optimizer.clear_grad()
+    assert not run.params[0].grad.numpy().any()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda groups: groups.pop(), "was taken out of the optimizer's parameters"),
+        (lambda groups: groups[0].update(beta1=0.1), "sets beta1 = 0.1"),
+        (lambda groups: groups[0].update(learning_rate=-1), "must be at least 0"),
+        (lambda groups: groups.append({"params": groups[0]["params"]}), "repeats"),
+    ],
+)
+def test_a_change_that_cannot_take_effect_raises(change, message):
+    run = Run("dygraph", WEIGHTS, groups=in_two_groups)
+    change(run.optimizer._param_groups)
+    with pytest.raises(ValueError, match=message):
+        run.train([1])
+    assert_same(run.weights(), WEIGHTS)
+
+
+def test_a_program_cannot_follow_a_change():
+    with pytest.raises(RuntimeError, match="change settings and groups before minimize"):
+        Run("pir", WEIGHTS).optimizer._lamb_weight_decay = 0.5
+
+
+def test_an_empty_parameter_is_left_alone(native_mode, tmp_path):
+    session = Session(native_mode)
+    with session.build():
+        params = [session.parameter(np.ones(shape)) for shape in ([0, 3], [3])]
+        grads = [paddle.ones_like(param) for param in params]
+        optimizer = paddle_ext.DistributedFusedLamb(0.5, parameters=params)
+        optimizer.apply_gradients(list(zip(params, grads, strict=True)))
+    if not session.eager:
+        session.fetch([], {})
+    assert_close([session.read(params[1])], [np.full(3, 0.5)])
+    if session.eager:
+        optimizer.save(tmp_path)
+        optimizer.load(tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["pir", "old_ir"])
+def test_get_parameter_gives_live_views_of_the_weight_and_its_master(mode):
+    dtypes = mixed("float16")
+    run, expected = Run(mode, randoms(0, dtypes), dtypes), reference.Lamb(randoms(0, dtypes))
+    pairs = [run.optimizer._get_parameter(param.name, run.scope) for param in run.params]
+    run.train([1])
+    expected.step(randoms(1, dtypes))
+    for (weight, master), wanted, dtype in zip(pairs, expected.weights, dtypes, strict=True):
+        assert (master is None) == (dtype == "float32")
+        assert np.array(weight).dtype == dtype
+        assert_close([np.array(weight if master is None else master)], [wanted])
