@@ -52,16 +52,15 @@ def test_a_changed_attribute(name, value, now):
     assert_follows(run, lambda optimizer: setattr(optimizer, name, value), **now)
 
 
-def test_the_callers_own_dicts_and_betas_act_as_in_stock_lamb():
+def test_a_group_that_is_kept_and_the_betas_act_as_in_stock_lamb():
     runs = []
     for options in ({}, {"cls": paddle.optimizer.Lamb, "always_adapt": True}):
-        group = {"lamb_weight_decay": 0.1}
-        grouped = Run("dygraph", WEIGHTS, groups=lambda p, g=group: [g.update(params=p) or g], **options)
-        plain = Run("dygraph", WEIGHTS, **options)
-        for seed, run in enumerate([grouped, plain] * 2):
-            run.train([seed])
-            if seed == 1:
-                group["lamb_weight_decay"], plain.optimizer._beta1 = 0.7, 0.5
+        grouped = Run("dygraph", WEIGHTS, groups=lambda params: [{"params": params}], **options)
+        plain, (group,) = Run("dygraph", WEIGHTS, **options), grouped.optimizer._param_groups
+        for seed, value in enumerate([0.9, 0.5, 0.2]):
+            group["lamb_weight_decay"] = plain.optimizer._beta1 = value
+            for run in (grouped, plain):
+                run.train([seed + 1])
         runs.append([*grouped.weights(), *plain.weights()])
     assert_close(*runs)
 
@@ -116,6 +115,8 @@ def test_an_empty_parameter_is_left_alone(native_mode, tmp_path):
         optimizer = paddle_ext.DistributedFusedLamb(0.5, parameters=params)
         optimizer.apply_gradients(list(zip(params, grads, strict=True)))
     if not session.eager:
+        session.start()
+        session.write(params[1], np.ones(3))
         session.fetch([], {})
     assert_close([session.read(params[1])], [np.full(3, 0.5)])
     if session.eager:

@@ -1,11 +1,14 @@
 """fleet's hybrid parallelism, against stock Lamb on the whole model and the whole batch."""
 
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.base import topology
 from support import fleet as divided
 from support import reference
 from support.modes import Session, assert_close, assert_same, randoms
@@ -51,7 +54,7 @@ class Job:
         self.groups, experts = groups, 2 if axis else 0
         group = axis and getattr(groups, f"get_{axis}_parallel_group")()
         layers = divided.layers(groups.get_model_parallel_world_size() > 1, experts, group)
-        self.layer = meta_parallel.PipelineLayer(layers, groups.get_pipe_parallel_world_size())
+        self.layer = meta_parallel.PipelineLayer(layers, topology=groups.topology())
         self.whole = divided.Whole(experts)
         for param, values in self.pairs():
             param.set_value(np.ascontiguousarray(values))
@@ -145,6 +148,30 @@ class TestLayout:
             run.optimizer.step()
         assert_same(run.weights(), before)
 
+    @pytest.mark.parametrize("named", [True, False])
+    def test_resumes_bit_for_bit(self, job, folder, named):
+        run, resumed = job(), job()
+        run.train(0)
+        run.optimizer.save(folder, run.layer if named else None)
+        resumed.optimizer.load(folder, resumed.layer if named else None)
+        for one in (run, resumed):
+            one.backward(1)
+            one.optimizer.step()
+        assert_same(resumed.weights(), run.weights())
+
+    def test_one_device_resumes_its_checkpoint(self, job, folder):
+        run = job()
+        run.train(0)
+        run.optimizer.save(folder, run.layer)
+        run.train(1)
+        whole = divided.Whole(len(run.whole.body[-1].experts))
+        with mock.patch.object(topology, "_HYBRID_PARALLEL_GROUP", None):
+            optimizer = lamb(whole.parameters(), group=fresh_group([RANK]))
+        optimizer.load(folder, whole)
+        whole(paddle.to_tensor(batch(1))).square().mean().backward()
+        optimizer.step()
+        assert_close(*([p.numpy() for p in m.parameters()] for m in (whole, run.whole)), atol=2e-5)
+
     def test_unfreezing(self, job):
         run = job()
         run.train(0)
@@ -225,6 +252,29 @@ class TestTensorParallel:
     def test_a_static_graph_is_refused(self, two_pieces):
         with Session("pir").build(), pytest.raises(ValueError, match="work only in dygraph"):
             paddle_ext.DistributedFusedLamb()
+
+
+@pytest.mark.parametrize("axis", ["dp", "sharding", "mp"])
+def test_a_model_that_fleet_wraps_after_the_optimizer_is_built(axis):
+    whole = divided.Whole(experts=0).body[0]
+    clip = nn.ClipGradByGlobalNorm(CLIP)
+    stock = paddle.optimizer.Lamb(
+        parameters=whole.parameters(), grad_clip=clip, always_adapt=True, **OPTIONS
+    )
+    with divided.initialised(**{"dp": SIZE // 2, axis: SIZE if axis == "dp" else 2}) as groups:
+        block = divided.Block(cut=axis == "mp")
+        for param, values in divided.pieces_of(whole, block, groups):
+            param.set_value(np.ascontiguousarray(values))
+        optimizer = fleet.distributed_optimizer(lamb(block.parameters()))
+        model, pieces = fleet.distributed_model(block), groups.get_model_parallel_world_size()
+        for step in range(2):
+            rows = np.split(batch(step), SIZE // pieces)[RANK // pieces]
+            for net, x, one in ((model, rows, optimizer), (whole, batch(step), stock)):
+                net(paddle.to_tensor(x)).square().mean().backward()
+                one.step()
+                one.clear_grad()
+        for param, values in divided.pieces_of(whole, block, groups):
+            assert_close([param.numpy()], [values], atol=2e-5)
 
 
 def test_pieces_without_fleet_are_refused():

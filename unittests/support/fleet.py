@@ -23,10 +23,13 @@ _new_group = dist.new_group
 
 def _new_group_with_own_store(ranks, **options):
     """Gloo groups publish their addresses under the same keys, and would read each other's."""
-    ranks, store = sorted(ranks), None
-    port = collectives.all_gather(paddle.to_tensor([launch["free_port"]()]))[ranks[0]].item()
-    if RANK in ranks and len(ranks) > 1:
-        store = paddle.base.core.TCPStore("127.0.0.1", port, ranks[0] == RANK, len(ranks), 60)
+    ranks, store, port = sorted(ranks), None, launch["free_port"]()
+    if len(ranks) > 1:
+        if ranks[0] == RANK:  # first, because a client that finds no server sleeps for seconds
+            store = paddle.base.core.TCPStore("127.0.0.1", port, True, 1, 60)
+        port = collectives.all_gather(paddle.to_tensor([port]))[ranks[0]].item()
+        if RANK in ranks[1:]:
+            store = paddle.base.core.TCPStore("127.0.0.1", port, False, 1, 60)
         _stores.append(store)
     with mock.patch("paddle.distributed.collective._default_store", store):
         return _new_group(ranks, **options)

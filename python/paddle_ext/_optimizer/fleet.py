@@ -45,8 +45,8 @@ def _groups_of_fleet() -> Any:
     return groups if isinstance(groups, topology.HybridCommunicateGroup) else None
 
 
-def grid(group: Any) -> Grid:
-    """A `group` trains a model of its own, unless it is just this rank's replicas in fleet."""
+def grid(group: Any, params: Sequence[Any] = ()) -> Grid:
+    """A `group` trains a model of its own, unless it is this rank's replicas of a divided one."""
     rank, groups = dist.get_rank(), _groups_of_fleet()
     members = tuple(range(dist.get_world_size()) if group is None else group.ranks)
     if groups is None:
@@ -54,7 +54,9 @@ def grid(group: Any) -> Grid:
     places = [groups.topology().get_coord(other) for other in range(dist.get_world_size())]
     own = places[rank]
     replicas = tuple(r for r, p in enumerate(places) if (p.pipe, p.model) == (own.pipe, own.model))
-    if group is not None and members != replicas:
+    stages, pieces = groups.get_pipe_parallel_world_size(), groups.get_model_parallel_world_size()
+    is_whole = stages == 1 < pieces and not any(getattr(p, "is_distributed", False) for p in params)
+    if group is not None and (members != replicas or is_whole):
         return Grid(members, (rank,), rank)
     if groups.get_sep_parallel_world_size() > 1 or getattr(groups, "_cp_degree", 1) > 1:
         raise ValueError("fleet's sep_degree and cp_degree must be 1 for DistributedFusedLamb")
@@ -69,9 +71,9 @@ def grid(group: Any) -> Grid:
         tuple(sharding().ranks),
         groups.get_expert_parallel_group().ranks.index(rank) if has_ep else own.data,
         own.pipe,
-        groups.get_pipe_parallel_world_size(),
+        stages,
         own.model,
-        groups.get_model_parallel_world_size(),
+        pieces,
         by_fleet=True,
         syncs_experts=has_ep,
     )
@@ -145,6 +147,8 @@ def _require_wrappable(optimizer: Any, strategy: Any) -> None:
                 f"turn off {option} in fleet's {section}: DistributedFusedLamb reduces the "
                 "gradients itself"
             )
+    if any(hasattr(param, "main_grad") for param in optimizer._parameter_list):
+        raise ValueError("the parameters keep their gradients in main_grad, which is not supported")
     built_for, now = optimizer._grid, grid(None)
     if built_for != now and (now.cuts_model or built_for.replicas != now.replicas):
         raise ValueError(

@@ -21,7 +21,7 @@ from paddle_ext._to_static import outside_graph
 
 from . import fleet, graph, ranks, settings
 from .dygraph import DygraphTrainer
-from .members import Groups, by_parameter
+from .members import Groups, by_parameter, own_copy
 from .part import Part
 from .saving import Saving
 
@@ -116,13 +116,14 @@ class DistributedFusedLamb(Saving):
         if parameters is None and in_dynamic_mode():
             raise ValueError("parameters is required in dygraph; pass model.parameters()")
         self._exclude_from_weight_decay_fn = exclude_from_weight_decay_fn
-        self._groups = Groups(parameters, self._settings, exclude_from_weight_decay_fn)
+        entries = None if parameters is None else own_copy(parameters)
+        self._groups = Groups(entries, self._settings, exclude_from_weight_decay_fn)
         # The base class sees one plain list: it would turn a group's decay into a regularizer.
         super().__init__(learning_rate, self._groups.parameters, grad_clip=grad_clip, name=name)
         self._param_groups = self._groups.entries
         hierarchical = flag("use_hierarchical_allreduce", use_hierarchical_allreduce)
         _groups.resolve(group)  # which checks it
-        self._grid = fleet.grid(group)
+        self._grid = fleet.grid(group, self._groups.parameters or ())
         if self._grid.cuts_model:
             if not in_dynamic_mode():
                 raise ValueError(
@@ -200,7 +201,7 @@ class DistributedFusedLamb(Saving):
         entries = self._param_groups or []
         if entries and not isinstance(entries[0], Mapping):
             entries = [{"params": entries}]
-        self._change(self._settings, [*entries, param_group])
+        self._change(self._settings, [*entries, *own_copy([param_group])])
 
     def _follow_changes(self) -> None:
         """Scripts change the clip, the groups and the exclusion in place."""

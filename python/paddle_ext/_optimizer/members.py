@@ -58,23 +58,22 @@ class Member:
 class Groups:
     """What the `parameters` argument says, whether it is a plain list or a list of groups."""
 
-    def __init__(self, parameters: Any, settings: Settings, exclude: Exclusion) -> None:
+    def __init__(self, entries: list[Any] | None, settings: Settings, exclude: Exclusion) -> None:
         self._settings = settings
         self._default = Group(0, None, settings.lamb_weight_decay, _exclusion(exclude))
         self._by_key: dict[object, Group] = {}  # a dygraph tensor hashes by identity
         self.parameters: list[Any] | None = None
-        self.entries: list[Any] | None = None  # the optimizer's `_param_groups`
+        self.entries = entries  # the optimizer's `_param_groups`
         self._seen: list[Any] | None = None
-        if parameters is None:
+        if entries is None:
             return
-        entries = _as_list("parameters", parameters)
         is_plain = not entries or not isinstance(entries[0], Mapping)
-        groups = [{"params": entries}] if is_plain else list(map(_editable, entries))
+        groups = [{"params": entries}] if is_plain else entries
         self.parameters = []
         for index, entry in enumerate(groups):
             group = self._read_group(index, entry)
             params = entry["params"]
-            if not isinstance(params, list):
+            if not isinstance(params, list):  # a generator can be read only once
                 entry["params"] = _as_list(
                     "params", [params] if isinstance(params, TENSORS) else params
                 )
@@ -82,7 +81,6 @@ class Groups:
                 self._add(param, group, self.parameters)
         if not self.parameters:
             raise ValueError("parameters is empty")
-        self.entries = entries if is_plain else groups
         self._seen = None if is_plain else _contents(groups)
 
     def describes(self, entries: Any, exclude: Exclusion) -> bool:
@@ -168,6 +166,17 @@ class Groups:
         raise ValueError(f"parameter '{param.name}' {problem}")
 
 
+def own_copy(parameters: Any) -> list[Any]:
+    """As in Paddle's optimizers, later changes go to `_param_groups`, not to the caller's dicts."""
+    entries = _as_list("parameters", parameters)
+    return [
+        {k: list(v) if isinstance(v, list) else v for k, v in entry.items()}
+        if isinstance(entry, Mapping)
+        else entry
+        for entry in entries
+    ]
+
+
 def by_parameter(params_grads: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     """The gradients, by the handles of their parameters."""
     grads: dict[Any, Any] = {}
@@ -203,11 +212,6 @@ def _rate_source(group: Group, param: Any) -> Any:
     return SimpleNamespace(
         optimize_attr={"learning_rate": 1.0 if group.rate is None else group.rate}
     )
-
-
-def _editable(entry: Any) -> Any:
-    """A dict stays the caller's own, as in Paddle's optimizers, so that changes to it are seen."""
-    return dict(entry) if isinstance(entry, Mapping) and not isinstance(entry, dict) else entry
 
 
 def _contents(entries: list[Any]) -> list[Any]:

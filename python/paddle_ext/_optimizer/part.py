@@ -27,4 +27,4 @@ class Part:
     group_id: int | None  # has one rank from each part; None if there is only one
     regions: Mapping[str, Region]  # by the parameter's name
     layout: str  # equal for two jobs that cut a model alike
-    model_size: int  # how many tensors all parts have, of the kind that this one trains
+    model_size: int = 0  # bounds the indices; 0 if all parts train pieces of the same, in order

@@ -181,7 +181,9 @@ def disagreeing(rank):
         array.write(change(usual) if rank.index == 0 else usual)
         before = lamb.snapshot()
         assert run.step(run.draw())
-        assert lamb.snapshot() == before
+        # The host cannot know to leave out the all-gather, which evens out the weights.
+        kept = slice(2 if message == "weights" else 0, None)
+        assert lamb.snapshot()[kept] == before[kept]
         array.write(usual)
         with pytest.raises(ValueError, match=f"ranks differ in .*{message}.*earlier step"):
             run.step(run.draw())
