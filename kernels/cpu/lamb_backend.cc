@@ -122,14 +122,14 @@ class CpuBackend final : public lamb::Backend {
 
   void NoteReduced(const GroupBuffers& group, Range part) override {
     reduced_squares_ = reduced_squares_.value_or(0) + SumSquares([&](const Param& param) {
-                         if (param.copy || &problem_.GroupOf(param) != &group) return Span{};
+                         if (&problem_.GroupOf(param) != &group) return Span{};
                          return Part(problem_.Reduced(group), Clamp(part, param.elements));
                        });
   }
 
   Span MeasureGrads() override {
     const auto piece = [&](const Param& param) {
-      if (param.copy || options_.phase == lamb::Phase::kUpdate) return Span{};
+      if (options_.phase == lamb::Phase::kUpdate) return Span{};
       return problem_.nranks > 1 || HasLocalGrad(param) ? GradPiece(param) : Span{};
     };
     const double squares = reduced_squares_ ? *reduced_squares_ : SumSquares(piece);
@@ -268,14 +268,15 @@ class CpuBackend final : public lamb::Backend {
   template <typename SpanOf>
   double SumSquares(const SpanOf& span_of) const {
     std::vector<Span> blocks;
+    std::vector<double> sums;
     for (const Param& param : problem_.params) {
       const Span span = span_of(param);
       for (int64_t i = 0; i < BlockCount(span.size); ++i) blocks.push_back(BlockOf(span, i));
+      sums.resize(blocks.size(), param.norm_factor());
     }
-    std::vector<double> sums(blocks.size());
     ParallelFor(machine_.threads, static_cast<int64_t>(blocks.size()), [&](size_t i) {
       if (i + 2 < blocks.size()) PrefetchStart(blocks[i + 2]);
-      sums[i] = loops_.sum_squares(blocks[i]);
+      sums[i] *= loops_.sum_squares(blocks[i]);
     });
     return std::accumulate(sums.begin(), sums.end(), 0.0);
   }

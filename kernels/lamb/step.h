@@ -55,6 +55,9 @@ struct Param {
   float decay = 0;
   bool copy = false;  // of what another part of the model holds, and counts in the gradient's norm
   int model_index = 0;  // in a partitioned model, of the parameter that this is a piece of
+
+  // Multiplies its squares. A copy adds nothing to the norm, but an overflow in it leaves a NaN.
+  constexpr double norm_factor() const { return copy ? 0 : 1; }
 };
 
 // Which part of a model some replicas hold; see Topology::parts.

@@ -17,6 +17,7 @@ from support import launch
 from support.ranks import RANK
 
 WIDTH, HIDDEN = 6, 10
+WITH_EXPERTS = ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
 _stores = []  # each must outlive the slowest rank's connection
 _new_group = dist.new_group
 
@@ -56,6 +57,7 @@ def initialised(**degrees):
         "dp_degree": 1,
         **{f"{name}_degree": degree for name, degree in degrees.items()},
         "mp_configs": {"need_broadcast_data": False},
+        **({"order": WITH_EXPERTS} if "ep" in degrees else {}),
     }
     replaced = [
         (topology, "_HYBRID_PARALLEL_GROUP", None),

@@ -24,8 +24,11 @@ void LambAlarm::ThrowIfRaised() {
   if (cause == Cause::kLossScale) {
     Fail("global_scale must be positive and finite, got global_scale = ", value, kWhen);
   }
-  if (cause == Cause::kRanksDiffer) {
-    Fail(Describe(static_cast<lamb::Difference>(value_bits)), ". This was found", kWhen);
+  using lamb::Difference;
+  for (const Difference found : {Difference::kRate, Difference::kSettings, Difference::kWeights}) {
+    if (word == Encode(Cause::kRanksDiffer, static_cast<uint32_t>(found))) {
+      Fail(Describe(found), ". This was found", kWhen);
+    }
   }
 }
 

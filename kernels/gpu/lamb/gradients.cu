@@ -67,12 +67,12 @@ __global__ void __launch_bounds__(kThreads, 4)
   const LambTile tile = FindTile(plan, extent);
   const bool reduced = plan.nranks > 1 && extent == Extent::kShard;
   double squares = 0;
-  if (!tile.param.copy && (reduced || HasLocalGrad(plan, tile.param))) {
+  if (reduced || HasLocalGrad(plan, tile.param)) {
     VisitFloats(StepGrad(plan, tile.param), tile.offset,
                 [&](const auto* grad) { squares = SumSquares(grad, tile.size); });
   }
   const auto total = BlockSum<1>({squares});
-  if (ThreadIndex() == 0) plan.tile_squares[BlockIndex()] = total[0];
+  if (ThreadIndex() == 0) plan.tile_squares[BlockIndex()] = total[0] * tile.param.norm_factor();
 }
 
 __global__ void __launch_bounds__(kThreads) PrepareKernel(const __grid_constant__ LambPlan plan) {

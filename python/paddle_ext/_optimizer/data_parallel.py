@@ -31,16 +31,16 @@ def _overflows(param: Any) -> bool:
 
 @functools.cache
 def _patch() -> None:
-    stock = paddle.DataParallel.forward
+    stock = paddle.DataParallel.__call__
 
     @functools.wraps(stock)
-    def forward(model: Any, *inputs: Any, **options: Any) -> Any:
+    def call(model: Any, *inputs: Any, **options: Any) -> Any:
         if not (model.grad_need_sync and _is_left_to_us(model)):
             return stock(model, *inputs, **options)
         with model.no_sync():
             return stock(model, *inputs, **options)
 
-    _patches.replace(paddle.DataParallel, "forward", forward)
+    _patches.replace(paddle.DataParallel, "__call__", call)
 
 
 def _is_left_to_us(model: Any) -> bool:

@@ -26,7 +26,7 @@ from .part import Part
 from .saving import Saving
 
 
-def _setting(name: str, check: Callable[[str, Any], float]) -> property:
+def _setting(name: str, check: Callable[[str, Any], Any]) -> property:
     """An attribute of Paddle's Lamb that scripts assign to between steps."""
 
     def assign(optimizer: DistributedFusedLamb, value: Any) -> None:

@@ -83,12 +83,14 @@ class Groups:
             raise ValueError("parameters is empty")
         self._seen = None if is_plain else _contents(groups)
 
-    def describes(self, entries: Any, exclude: Exclusion) -> bool:
+    def describes(self, entries: list[Any] | None, exclude: Exclusion) -> bool:
         """Whether these are still what was read. Every step asks."""
         if exclude is not self._default.exclude:
             return False
-        if entries is None or entries is not self.entries:
-            return entries is self.entries
+        if entries is not self.entries:
+            return False
+        if entries is None:
+            return True
         if self._seen is None:
             return len(entries) == len(self._by_key)
         now = _contents(entries)

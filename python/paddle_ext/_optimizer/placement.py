@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from paddle_ext import _groups, _host
 
 from . import fleet
@@ -60,7 +58,7 @@ def recipes(
 
     replicas = [list(map(parent.members.index, r)) for r in (grid.replicas, grid.expert_replicas)]
     gathered = everyone.gather(_Holder(grid.piece, replicas, settings.describe(), claims))
-    holders = [_Holder(*rest, [_Claim(*c) for c in listed]) for *rest, listed in gathered]
+    holders = [_Holder._make([*rest, list(map(_Claim._make, own))]) for *rest, own in gathered]
     _require_alike_replicas(holders)
     regions, sizes = _regions(holders, everyone.rank, grid.pieces)
     layout = f"fleet {[(holder.piece, holder.replicas) for holder in holders]}"
@@ -102,7 +100,7 @@ def _claims(grid: fleet.Grid, members: Sequence[Member]) -> list[_Claim]:
             tensor += f" on tensor-parallel rank {grid.piece}"
         checksum = None
         if member.expert and unsure:
-            checksum = zlib.crc32(np.ascontiguousarray(_host.view(param)))
+            checksum = zlib.crc32(_host.view(param).tobytes())
         facts = f"{member.dtype}, {member.role}"
         shape = list(member.shape)
         claims.append(

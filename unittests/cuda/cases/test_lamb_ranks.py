@@ -129,9 +129,11 @@ def partitioned(rank, replicas):
     assert len(set(rank.exchange(b"".join(bytes(lamb.weights()[i]) for i in whole)))) == 1
 
     before, own = lamb.snapshot(), pieces(grads[replica])
-    own[1][0] = np.inf if rank.index == 0 else 0
-    assert lamb.step(own, *topology)
-    assert lamb.snapshot() == before
+    for index, culprit in ((1, 0), (whole[0], rank.count - 1)):  # the second is in a copy
+        own[index][0] = np.inf if rank.index == culprit else 0
+        assert lamb.step(own, *topology)
+        assert lamb.snapshot() == before
+        own[index][0] = 0
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.large)])
