@@ -146,7 +146,9 @@ __global__ void __launch_bounds__(kThreads) LocalClipKernel(const __grid_constan
   }
 }
 
-__global__ void __launch_bounds__(kThreads) MeasureKernel(const __grid_constant__ LambPlan plan) {
+// These two run as one block. Unless it is told so, ptxas spills to fit more.
+__global__ void __launch_bounds__(kThreads, 1)
+    MeasureKernel(const __grid_constant__ LambPlan plan) {
   if (plan.measure_layout.partition.is_cut()) ClearSums(plan);
   const bool measured = plan.options.phase != lamb::Phase::kUpdate;
   const auto [squares, weights] = BlockSum<2>(
@@ -170,7 +172,7 @@ __global__ void __launch_bounds__(kThreads) MeasureKernel(const __grid_constant_
   if (plan.alone()) Decide(plan);
 }
 
-__global__ void __launch_bounds__(kThreads) DecideKernel(const __grid_constant__ LambPlan plan) {
+__global__ void __launch_bounds__(kThreads, 1) DecideKernel(const __grid_constant__ LambPlan plan) {
   Decide(plan);
 }
 
