@@ -105,6 +105,16 @@ PATCHES = [
         "A gradient that needs overwritten values is refused, and an export keeps the write.",
     ),
     Patch(
+        "From the first dygraph optimizer on several ranks",
+        "HybridParallelOptimizer.__init__",
+        "Around our optimizer, fleet's wrapper must not reduce, shard or clip a second time.",
+    ),
+    Patch(
+        "From the first optimizer of float16 parameters on several CPU ranks",
+        "DataParallel.__call__",
+        "Gloo turns float16 sums into infinities, so the mean is left to our optimizer.",
+    ),
+    Patch(
         "From the first op that a pass erases",
         "Executor._run_pir_impl ir_backward.calc_gradient_helper ir_backward.append_backward "
         "pir_io.normalize_pir_program io.normalize_pir_program Program.clone Program._prune "
