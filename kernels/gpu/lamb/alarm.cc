@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "kernels/errors.h"
+#include "kernels/lamb/agreement.h"
 
 namespace paddle_ext::gpu {
 
@@ -22,6 +23,12 @@ void LambAlarm::ThrowIfRaised() {
   }
   if (cause == Cause::kLossScale) {
     Fail("global_scale must be positive and finite, got global_scale = ", value, kWhen);
+  }
+  using lamb::Difference;
+  for (const Difference found : {Difference::kRate, Difference::kSettings, Difference::kWeights}) {
+    if (word == Encode(Cause::kRanksDiffer, static_cast<uint32_t>(found))) {
+      Fail(Describe(found), ". This was found", kWhen);
+    }
   }
 }
 
