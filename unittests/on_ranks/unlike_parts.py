@@ -41,12 +41,12 @@ def as_part(run, method, folder, *, named=True, layout="stages"):
     part = SimpleNamespace(
         everyone=ranks.connect(None, None, False), regions=regions, layout=layout
     )
-    trainer = run.optimizer._trainer
-    alone, trainer.recipe = trainer.recipe, replace(trainer.recipe, part=part)
+    (state,) = run.optimizer._trainer._states
+    alone, state.recipe = state.recipe, replace(state.recipe, part=part)
     try:
         run.call(method, folder, run.model if named else None)
     finally:
-        trainer.recipe = alone
+        state.recipe = alone
 
 
 STAGE = ["tied0", *(f"stage{RANK}_{index}" for index in range(1 + RANK))]

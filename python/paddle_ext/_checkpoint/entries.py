@@ -42,6 +42,11 @@ class Entry:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def replicas(self) -> tuple[int, ...] | None:
+        """The ranks that hold the same, if they are not the optimizer's own."""
+        return self.region.replicas if self.region else None
+
     def describe(self) -> dict[str, Any]:
         piece = self.piece
         return {
@@ -55,7 +60,8 @@ class Entry:
     def as_whole(self, *, is_copy: bool) -> Entry:
         """As a tensor of its own, whatever it may be a piece of."""
         everything = tuple((0, size) for size in self.shape)
-        return replace(self, region=Region(self.shape, everything, is_copy))
+        region = Region(self.shape, everything, is_copy, replicas=self.replicas)
+        return replace(self, region=region)
 
 
 def live_entries(shard: Shard, model: Any) -> list[Entry]:

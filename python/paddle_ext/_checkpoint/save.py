@@ -107,7 +107,7 @@ def _own_tensors(
     shard: Shard, placed: Mapping[int, Entry]
 ) -> tuple[dict[str, Array], dict[str, tuple[int, int]]]:
     """What this rank writes, keyed `<kind>/<entry>`, and the elements of each that it covers."""
-    ranks = shard.recipe.ranks
+    ranks, everyone = shard.recipe.ranks, shard.recipe.everyone
     half_done = shard.counters()["accumulated_steps"] > 0
     tensors, ranges = {}, {}
 
@@ -121,7 +121,8 @@ def _own_tensors(
         piece = entry.piece
         is_copy = entry.region is not None and entry.region.is_copy
         if piece is None:
-            if (ranks.rank == 0 and not is_copy) or entry.is_buffer:
+            is_first = entry.replicas[0] == everyone.rank if entry.replicas else ranks.rank == 0
+            if (is_first and not is_copy) or entry.is_buffer:
                 add("weight", index, _host.view(entry.handle))
             continue
         if ranks.rank < ranks.nshards and not is_copy:  # the other nodes hold copies

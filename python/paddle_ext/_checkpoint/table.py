@@ -15,6 +15,8 @@ from .entries import Entry
 class _Claim(NamedTuple):
     """One part's word on one of its tensors."""
 
+    position: int
+    ranks: list[int]  # that hold it; an expert has fewer replicas than the rest
     record: dict[str, Any]
     shape: list[int]  # of its piece
     share: Any  # the box that it alone writes; None for a copy; _ANY where any holder will do
@@ -36,37 +38,39 @@ def build(recipe: Recipe, entries: Sequence[Entry]) -> Table:
     """
     if recipe.part is None:
         return Table([entry.describe() for entry in entries], dict(enumerate(entries)))
-    replicas = recipe.ranks.gather(recipe.everyone.rank)
-    own = [_Claim(entry.describe(), list(entry.shape), _share(entry)) for entry in entries]
-    gathered = recipe.everyone.gather([replicas, own] if recipe.ranks.rank == 0 else None)
-    parts = [(ranks, [_Claim(*c) for c in claims]) for ranks, claims in filter(None, gathered)]
+    rank = recipe.everyone.rank
+    replicas = recipe.ranks.gather(rank)
+    own = [
+        _Claim(position, list(e.replicas or replicas), e.describe(), list(e.shape), _share(e))
+        for position, e in enumerate(entries)
+    ]
+    gathered = recipe.everyone.gather([claim for claim in own if claim.ranks[0] == rank])
+    claims = sorted((_Claim(*c) for listed in gathered for c in listed), key=lambda c: c.position)
 
     by_key = defaultdict(list)
-    for _, claims in parts:
-        for position, claim in enumerate(claims):
-            by_key[claim.record["name"] or position].append(claim)
-    shared = {key for key, claims in by_key.items() if _is_one_tensor(claims)}
-    alike = shared == by_key.keys() and all(len(claims) == len(shared) for _, claims in parts)
-    if entries[0].name is None and not alike:
+    for claim in claims:
+        by_key[claim.record["name"] or claim.position].append(claim)
+    shared = {key for key, same in by_key.items() if _is_one_tensor(same)}
+    everywhere = sum(len(claim.ranks) for claim in claims) == len(shared) * recipe.everyone.size
+    if entries[0].name is None and not (shared == by_key.keys() and everywhere):
         shared = set()  # a position then means nothing in another part
 
     table, indices = Table([], {}), dict[Any, int]()
-    for ranks, claims in parts:
-        for position, claim in enumerate(claims):
-            key = claim.record["name"] or position
-            is_shared = key in shared
-            index = indices.setdefault(key if is_shared else (key, ranks[0]), len(table.records))
-            is_first = index == len(table.records)
-            if is_first:
-                private = {} if is_shared else {"shape": claim.shape, "ranks": ranks}
-                table.records.append({**claim.record, **private})
-            if ranks == replicas:
-                entry = entries[position]
-                if not is_shared:
-                    entry = entry.as_whole(is_copy=False)
-                elif entry.region is None:
-                    entry = entry.as_whole(is_copy=not is_first)
-                table.placed[index] = entry
+    for claim in claims:
+        key = claim.record["name"] or claim.position
+        is_shared = key in shared
+        index = indices.setdefault(key if is_shared else (key, claim.ranks[0]), len(table.records))
+        is_first = index == len(table.records)
+        if is_first:
+            private = {} if is_shared else {"shape": claim.shape, "ranks": claim.ranks}
+            table.records.append({**claim.record, **private})
+        if rank in claim.ranks:
+            entry = entries[claim.position]
+            if not is_shared:
+                entry = entry.as_whole(is_copy=False)
+            elif entry.region is None:
+                entry = entry.as_whole(is_copy=not is_first)
+            table.placed[index] = entry
     return table
 
 

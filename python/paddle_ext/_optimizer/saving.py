@@ -67,6 +67,10 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         if not isinstance(trainer, DygraphTrainer):
             raise RuntimeError("sharded_state_dict is for dygraph; use optimizer.save and load")
         shard = self._shard(refresh=trainer.recipe.everyone.size == 1)
+        if any(member.expert for member in shard.recipe.members) and shard.recipe.part:
+            raise RuntimeError(
+                "sharded_state_dict cannot hold experts; use optimizer.save and load"
+            )
         return sharded_dict.export(shard, trainer.handles, model_sharded_state_dict)
 
     def state_dict(self) -> dict[str, Any]:
@@ -109,7 +113,7 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         trainer = self._started()
         if refresh:
             trainer.refresh()
-        return Shard(trainer.recipe, trainer.handles)
+        return trainer.shard()
 
     def _refuse_pieces(self, method: str) -> None:
         if (part := self._started().recipe.part) and part.group_id is not None:
