@@ -44,7 +44,7 @@ class PirOp : public pir::Op<Derived, paddle::dialect::OpYamlInfoInterface,
 
   void VerifySig() {
     Guarded(kDef, [&] { pir_op::Verify(kDef, *this->operation()); });
-    // The only hook that runs however the op is made: built, translated or loaded.
+    // This runs when the op is built or translated. `_pir/guards.py` runs it after a load.
     pir_op::KeepInOrder(kDef, this->operation());
   }
 

@@ -41,8 +41,8 @@ def test_only_a_pure_op_is_merged(plugin, name, merged):
     assert (difference.item() == 0) == merged
 
 
-def test_random_ops_draw_in_program_order(plugin, mode):
-    session, value = Session(mode), np.zeros((64, 64), "f")
+def draws_out_of_order(plugin, session, value):
+    """An executor that follows only the edges reaches the last one first."""
     with session.build():
         x, draws = session.input("x", value), []
         for index in range(4):
@@ -50,8 +50,26 @@ def test_random_ops_draw_in_program_order(plugin, mode):
             for _ in range(10 * (4 - index)):
                 late = paddle.nn.functional.relu(late)
             draws.append(plugin.noisy(late, restart=index == 0))
+    return draws
+
+
+def test_random_ops_draw_in_program_order(plugin, mode):
+    session, value = Session(mode), np.zeros((64, 64), "f")
+    draws = draws_out_of_order(plugin, session, value)
     for _ in range(3):
         assert [draw[0, 0] for draw in session.fetch(draws, {"x": value})] == [0, 37, 74, 10]
+
+
+def test_a_loaded_program_keeps_that_order(plugin, tmp_path):
+    session, value = Session("pir"), np.zeros((64, 64), "f")
+    draws_out_of_order(plugin, session, value)
+    with session.running():
+        paddle.save(session.main, path := str(tmp_path / "program.json"))
+        loaded = paddle.load(path)
+        draws = [op.result(0) for op in loaded.global_block().ops if "noisy" in op.name()]
+        for _ in range(3):
+            found = session.executor.run(loaded, {"x": value}, draws)
+            assert [draw[0, 0] for draw in found] == [0, 37, 74, 10]
 
 
 def test_check_op_reports_an_untrue_tag(plugin):

@@ -46,6 +46,11 @@ PATCHES = [
         "program_translator.show_op_callstack",
         "It refuses any write to a view, and ours can be followed.",
     ),
+    Patch(
+        IMPORT,
+        "libpaddle.deserialize_pir_program",
+        "The collectives and random ops of a loaded program would run in any order.",
+    ),
     Patch(IMPORT, "Value.contiguous", "It leaves no sign in a graph that a view has ended."),
     Patch(
         IMPORT,

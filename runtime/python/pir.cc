@@ -1,3 +1,4 @@
+#include "paddle/pir/include/core/operation.h"
 #include "runtime/paddle_symbols.h"
 #include "runtime/pir_build.h"
 #include "runtime/python/modes.h"
@@ -20,6 +21,10 @@ py::list BuildPir(const OpDef& op, const py::tuple& inputs, const py::tuple& att
     }));
   }
   return outputs;
+}
+
+void VerifyProducer(py::handle value) {
+  paddle::pybind::CastPyArg2Value(value.ptr(), "verify_producer", 0, false).defining_op()->Verify();
 }
 
 }  // namespace paddle_ext::python

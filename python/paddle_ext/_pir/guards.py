@@ -13,11 +13,11 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from paddle_ext import _paddle, _patches
+from paddle_ext import _native, _paddle, _patches
 from paddle_ext._dispatch import in_place, old_ir_writes
 
 from . import arguments, export, facts, isolate, views
-from .graph import Operation, Program, Value, walk
+from .graph import Operation, Program, Value, outputs, walk
 from .writes import Writes
 
 _differentiated: list[Writes] = []  # while the backward pass of a program with a write is built
@@ -35,6 +35,7 @@ def install() -> None:
     _patches.wrap(paddle.autograd.ir_backward, "append_backward_ops", _append_backward_ops)
     if hasattr(program_translator, "show_op_callstack"):
         _patches.wrap(program_translator, "show_op_callstack", _refuse_write_to_view)
+    _patches.wrap(core, "deserialize_pir_program", _deserialize)
     _patches.wrap(RunnableProgram, "clone", _clone_traced)
     _patches.wrap(RunnableProgram, "apply_pir_program_pass", _apply_passes)
     _patches.wrap(PartialProgramLayer, "__init__", _init_traced)
@@ -50,6 +51,15 @@ def install() -> None:
 
 def _holds_write(program: Program) -> bool:
     return any(map(facts.is_our_write, walk(program.global_block())))
+
+
+def _deserialize(stock: Any, path: Any, program: Program, *others: Any) -> Any:
+    """A file lacks the attributes that keep collectives and random ops in order."""
+    trainable = stock(path, program, *others)
+    for op in walk(program.global_block()):
+        if (schema := facts.schema(op)) and schema.ordered:
+            _native.verify_producer(outputs(op)[0])
+    return trainable
 
 
 def _refuse_write_to_view(stock: Any, op: Operation) -> None:
