@@ -5,7 +5,7 @@ VENV ?= .venv
 PADDLE ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: build setup demo test test-full test-cuda test-models lint format bench clean
+.PHONY: build setup demo test test-full test-install test-cuda test-models lint format bench clean
 
 build: $(VENV)/.has-examples
 	@"$(BIN)/paddle-ext" build > /dev/null
@@ -24,6 +24,10 @@ endif
 
 test-full: build $(VENV)/.has-test $(VENV)/.has-test-full $(VENV)/.has-finetune
 	"$(BIN)/python" -m pytest -m "slow or not slow" $(ARGS)
+
+# Builds the wheel, and compiles it and the tutorial's package from nothing.
+test-install: build $(VENV)/.has-test
+	"$(BIN)/python" -m pytest -m "installs and not slow" $(ARGS)
 
 # Needs nvcc, but no GPU.
 test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda

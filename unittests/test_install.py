@@ -13,6 +13,8 @@ from paddle_ext_codegen.builder import build_key, cache, ensure_built, find_padd
 from paddle_ext_codegen.builder.cmake import run_cmake
 from paddle_ext_codegen.builder.environment import find_compiler
 
+pytestmark = pytest.mark.installs
+
 TRAIN = """
 import paddle, paddle_ext
 layer = paddle.nn.Linear(2, 2)

@@ -10,6 +10,8 @@ from support.manual import TUTORIAL, blocks
 from paddle_ext_codegen.builder import find_paddle
 from paddle_ext_codegen.builder.package import find_package, package_key
 
+pytestmark = pytest.mark.installs
+
 UNWRITTEN = """mix(Tensor[] xs, Tensor lambda, int n, str t = "a: b", Scalar by = 1,
     IntArray axes = {}, DataType dtype = DataType::FLOAT32) -> Tensor(out), Tensor(more)"""
 
