@@ -1,5 +1,6 @@
 """What a run holds besides its tensors comes back too: the rate, the loss scale, the generators."""
 
+import itertools
 import random
 
 import numpy as np
@@ -10,6 +11,8 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from support import ROOT
 from support.modes import Run, Session, assert_same, batch, mlp, needs_paddle3, ours, randoms
 from support.scaler import enabled_scaler
+
+from paddle_ext import DistributedFusedLamb
 
 
 @pytest.fixture(params=["save", "state_dict"])
@@ -36,12 +39,105 @@ def test_the_rate_from_set_lr(native_mode, carry):
     assert_same(second.train([2]).state(), first.train([2]).state())
 
 
-def test_a_rollback_undoes_set_lr_but_a_new_first_rate_stays(carry):
-    first, same, other = (Run("dygraph", randoms(0), lr=rate) for rate in (0.5, 0.5, 0.25))
-    same.optimizer.set_lr(0.125)
-    for run in (same, other):
-        carry(first, run)
-    assert (same.optimizer.get_lr(), other.optimizer.get_lr()) == (0.5, 0.25)
+def test_a_new_first_rate_stays(carry):
+    first, other = (Run("dygraph", randoms(0), lr=rate) for rate in (0.5, 0.25))
+    carry(first, other)
+    assert other.optimizer.get_lr() == 0.25
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.5])
+def test_set_lr_wins_over_a_state_dict_but_not_over_a_load(rate, tmp_path):
+    saver, optimizer = (Run("dygraph", randoms(0), lr=0.5).optimizer for _ in range(2))
+    early = saver.state_dict()
+    saver.set_lr(0.25)
+    saver.save(tmp_path)
+    optimizer.set_lr(rate)
+    optimizer.set_state_dict(saver.state_dict())
+    assert optimizer.get_lr() == rate
+    optimizer.load(tmp_path)
+    assert optimizer.get_lr() == 0.25
+    optimizer.set_state_dict(early)  # the script did not choose the rate that it has now
+    assert optimizer.get_lr() == 0.5
+
+
+def grouped(sizes=(2, 2), **options):
+    """A model, and an optimizer with groups of that many parameters."""
+    with paddle.utils.unique_name.guard():
+        paddle.seed(0)
+        model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.Linear(4, 4))
+    params = iter(model.parameters())
+    groups = [{"params": list(itertools.islice(params, size))} for size in sizes]
+    groups[0]["learning_rate"] = 1.0
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    return model, DistributedFusedLamb(0.1, parameters=groups, grad_clip=clip, **options)
+
+
+def trained(model, optimizer):
+    for step in range(2):
+        model(paddle.full([1, 4], step + 1.0)).square().sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    return [param.numpy() for param in model.parameters()]
+
+
+CHANGES = {
+    "group rate": lambda o: o._param_groups[0].update(learning_rate=0.1),
+    "new group rate": lambda o: o._param_groups[1].update(learning_rate=0.1),
+    "group decay": lambda o: o._param_groups[1].update(weight_decay=0.5),
+    "parameter rate": lambda o: o._parameter_list[2].optimize_attr.update(learning_rate=3.0),
+    "decay": lambda o: setattr(o, "_lamb_weight_decay", 0.5),
+    "beta1": lambda o: setattr(o, "_beta1", 0.5),
+    "beta2": lambda o: setattr(o, "_beta2", 0.5),
+    "epsilon": lambda o: setattr(o, "_epsilon", 0.5),
+    "clip": lambda o: setattr(o._grad_clip, "clip_norm", 1e-4),
+    "no clip": lambda o: setattr(o, "_grad_clip", None),
+}
+
+
+@pytest.mark.parametrize("by_dict", [False, True])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_later_changes_to_settings_and_groups(change, by_dict, tmp_path):
+    (model, saver), (resumed, loader) = grouped(), grouped()
+    change(saver)
+    trained(model, saver)
+    if by_dict:
+        paddle.save(saver.state_dict(), str(tmp_path / "state"))
+        resumed.set_state_dict(model.state_dict())
+        loader.set_state_dict(paddle.load(str(tmp_path / "state")))
+    else:
+        saver.save(tmp_path)
+        loader.load(tmp_path)
+    assert_same(trained(resumed, loader), trained(model, saver))
+
+
+def test_a_new_first_setting_stays_and_a_rollback_undoes_a_change(tmp_path):
+    (_, saver), (_, loader) = grouped(), grouped(beta1=0.5)
+    saver.save(tmp_path)
+    loader._param_groups[1]["weight_decay"] = 0.5
+    loader.set_state_dict(saver.state_dict())
+    assert loader._param_groups[1]["weight_decay"] == 0.5
+    loader.load(tmp_path)
+    assert "weight_decay" not in loader._param_groups[1]
+    assert loader._beta1 == 0.5
+
+
+def test_a_groups_change_follows_its_parameters_into_other_groups(tmp_path):
+    (model, saver), (resumed, loader) = grouped(), grouped((1, 2, 1))
+    saver._param_groups[0]["weight_decay"], saver._param_groups[1]["weight_decay"] = 0.25, 0.5
+    saver.save(tmp_path, model)
+    loader.load(tmp_path, resumed)
+    assert [group.get("weight_decay") for group in loader._param_groups] == [0.25, None, 0.5]
+
+
+def test_a_graph_must_be_built_with_a_setting_that_the_saved_run_changed(tmp_path):
+    first = Run("dygraph", randoms(0))
+    first.optimizer._beta1 = 0.5
+    first.train([1]).call("save", tmp_path)
+    with pytest.raises(ValueError, match=r"changed its beta1 to 0\.5"):
+        Run("old_ir", randoms(9)).call("load", tmp_path)
+    second = Run("old_ir", randoms(9), beta1=0.5)
+    second.call("load", tmp_path)
+    assert_same(second.train([2]).state(), first.train([2]).state())
 
 
 @pytest.mark.parametrize("as_tensor", [False, True])

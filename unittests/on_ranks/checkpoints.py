@@ -1,6 +1,5 @@
 import contextlib
 import ctypes
-import itertools
 import os
 from types import SimpleNamespace
 
@@ -107,12 +106,15 @@ def test_failed_write_on_one_rank_raises_on_all_and_keeps_the_last_checkpoint(fo
 def test_interrupt_on_one_rank_just_before_the_commit_loses_nothing(folder, monkeypatch):
     run = Run("dygraph", randoms(0)).train([1])
     run.optimizer.save(folder)
-    ranks_class, calls = type(run.optimizer._ranks), itertools.count(1)
+    ranks_class = type(run.optimizer._ranks)
     gather = ranks_class.gather
+    seen = []
 
     def interrupted(ranks, value):
         result = gather(ranks, value)
-        if next(calls) == 6 and RANK == 1:  # the ranks have just agreed to commit
+        seen.append(value)
+        # After they exchange their files' records, the ranks agree to commit.
+        if RANK == 1 and len(seen) > 1 and isinstance(seen[-2], dict):
             raise KeyboardInterrupt
         return result
 
@@ -125,6 +127,30 @@ def test_interrupt_on_one_rank_just_before_the_commit_loses_nothing(folder, monk
     loaded = Run("dygraph", randoms(9))
     loaded.optimizer.load(folder)
     assert_same(loaded.state(), run.state())
+
+
+@pytest.mark.parametrize("method", ["save", "load"])
+@pytest.mark.parametrize(
+    ("unfreezing", "refused", "message"),
+    [
+        (range(SIZE), True, "has a regularizer"),  # the others would go on to a new layout
+        ([1], True, "has a regularizer"),
+        ([1], False, "on only some ranks"),
+    ],
+)
+def test_a_change_that_one_rank_cannot_follow_raises_on_all(
+    method, unfreezing, refused, message, folder
+):
+    model = paddle.nn.Linear(4, 4)
+    model.bias.stop_gradient = True
+    optimizer = ours()(model.parameters())
+    model.bias.stop_gradient = RANK not in unfreezing
+    if refused and RANK == 1:
+        model.bias.regularizer = paddle.regularizer.L2Decay(0.1)
+    with pytest.raises(ValueError, match=message):
+        getattr(optimizer, method)(folder)
+    model.bias.stop_gradient, model.bias.regularizer = False, None
+    optimizer.save(folder)
 
 
 def test_each_rank_gets_its_own_generators_back(folder):

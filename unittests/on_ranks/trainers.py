@@ -154,3 +154,31 @@ def test_a_run_of_stock_lamb_is_taken_over(folder):
     stock = train(build(folder / "first", "plain", cls=lamb), attach=False)
     ours = train(build(folder / "second", "plain", seed=9), folder / "first/checkpoint-2")
     np.testing.assert_allclose(ours[0], stock[0], rtol=1e-4)
+
+
+@pytest.mark.skipif(SIZE == 1, reason="one rank has all experts")
+@pytest.mark.parametrize("checkpoint_format", FORMATS)
+def test_a_trainer_that_would_lose_experts_is_refused(checkpoint_format, folder):
+    trainer = build(folder, checkpoint_format)
+    trainer.model.parameters()[-1].no_sync = RANK == 1
+    with pytest.raises(ValueError, match="experts"):
+        trainer.optimizer.attach(trainer)
+
+
+@pytest.mark.skipif(SIZE == 1, reason="one rank has all experts")
+@pytest.mark.parametrize("frozen", [False, True])
+def test_experts_resume(frozen, folder):
+    def start(name, seed):
+        def with_an_expert(rate, parameters):
+            expert = parameters[-1]
+            expert.set_value(expert * (1 + RANK))
+            expert.no_sync, expert.stop_gradient = True, frozen
+            trained = [param for param in parameters if not param.stop_gradient]
+            return paddle_ext.DistributedFusedLamb(rate, parameters=trained)
+
+        trainer = build(folder / name, "plain", seed=seed, cls=with_an_expert)
+        trainer.args.use_expert_parallel = True
+        return trainer
+
+    unbroken = train(start("first", 0))
+    assert_same(train(start("second", 9), folder / "first/checkpoint-2"), unbroken)

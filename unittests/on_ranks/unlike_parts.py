@@ -1,17 +1,20 @@
 """Checkpoints of ranks that hold different tensors, as pipeline stages and experts do.
 
-Each rank trains alone, and is told of the others only for the save and the load.
+In `as_part`, each rank trains alone, and is told of the others only for the save and the load.
 """
 
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import paddle
 import pytest
 from paddle.distributed.communication.group import Group
+from support import fleet as divided
 from support.modes import Run, assert_same, randoms
 from support.ranks import RANK, SIZE, meet
 
+from paddle_ext import DistributedFusedLamb
 from paddle_ext._optimizer import ranks
 from paddle_ext._optimizer.part import Region
 
@@ -82,3 +85,97 @@ def test_experts_of_one_name_return_to_their_own_ranks_only(named, folder):
         as_part(second, "load", folder, named=named, layout="another")
     as_part(second, "load", folder, named=named)
     assert_same(second.state(), first.state())
+
+
+def mixture(value, *, frozen=False, **options):
+    """A shared layer, and then an expert that is filled with `value`."""
+    with paddle.utils.unique_name.guard():
+        model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.Linear(4, 4))
+    for param in model[1].parameters():
+        param.set_value(np.full(param.shape, value, "f"))
+        param.no_sync, param.stop_gradient = True, frozen
+    return model, for_trainable(model, **options)
+
+
+def for_trainable(model, **options):
+    params = [param for param in model.parameters() if not param.stop_gradient]
+    return DistributedFusedLamb(parameters=params, **options)
+
+
+def weights(model):
+    return [param.numpy() for param in model.parameters()]
+
+
+def test_frozen_experts_that_only_the_model_knows_return_to_their_own_ranks(folder):
+    (first, saver), (second, loader) = mixture(RANK, frozen=True), mixture(9, frozen=True)
+    saver.save(folder, first)
+    with pytest.warns(UserWarning, match="pass model= to load them"):
+        loader.load(folder)
+    for model, optimizer in ((second, loader), mixture(9)):
+        optimizer.load(folder, model)
+        assert_same(weights(model), weights(first))
+    model, optimizer = mixture(9, frozen=True, group=ALONE)
+    with pytest.raises(ValueError, match=f"loads only on {SIZE} ranks"):
+        optimizer.load(folder, model)
+
+
+def test_an_experts_statistics_do_not_go_to_another_expert(folder):
+    def build(**options):
+        model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.BatchNorm1D(4))
+        model[1]._mean.no_sync = True
+        return model, for_trainable(model, **options)
+
+    (first, saver), (second, loader), (alone, other) = build(), build(), build(group=ALONE)
+    first[1]._mean.set_value(np.full(4, RANK, "f"))
+    saver.save(folder, first)
+    loader.load(folder, second)
+    assert_same(weights(second), weights(first))
+    with pytest.raises(ValueError, match=f"loads only on {SIZE} ranks"):
+        other.load(folder, alone)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_paddle_model_refuses_to_save_experts(frozen, folder):
+    network, optimizer = mixture(RANK, frozen=frozen)
+    model, before = paddle.Model(network), weights(network)
+    model.prepare(optimizer, paddle.nn.MSELoss())
+    data = paddle.io.TensorDataset([paddle.ones([8, 4])] * 2)
+    with pytest.raises(RuntimeError, match="only the first rank's weights"):
+        model.save(str(folder / "model"))
+    with pytest.raises(RuntimeError, match="only the first rank's weights"):
+        model.fit(data, save_dir=None if RANK else str(folder), verbose=0)
+    assert_same(weights(network), before)
+
+
+@pytest.mark.filterwarnings("ignore:this state_dict holds one of")
+def test_a_state_dict_with_experts_is_for_its_own_rank(folder):
+    _, optimizer = mixture(RANK)
+    folder.mkdir(exist_ok=True)
+    paddle.save(optimizer.state_dict(), str(folder / str(RANK)))
+    meet()
+    optimizer.set_state_dict(paddle.load(str(folder / str(RANK))))
+    with pytest.raises(ValueError, match=f"experts of rank {(RANK + 1) % SIZE}"):
+        optimizer.set_state_dict(paddle.load(str(folder / str((RANK + 1) % SIZE))))
+
+
+@pytest.mark.skipif(SIZE != 2, reason="the layers are cut in two")
+def test_frozen_pieces_that_only_the_model_knows_load_on_one_device_and_back(folder):
+    def build(cut, seed, **options):
+        paddle.seed(seed)
+        frozen = paddle.nn.Sequential(divided.Block(cut), paddle.nn.Linear(6, 6))
+        model = paddle.nn.Sequential(frozen, paddle.nn.Linear(6, 6))
+        for param in frozen.parameters():
+            param.stop_gradient = True
+        return model, for_trainable(model, **options)
+
+    (whole, saver), (again, loader) = build(False, 0, group=ALONE), build(False, 8, group=ALONE)
+    if RANK == 0:
+        saver.save(folder / "whole", whole)
+    meet()
+    with divided.initialised(mp=2) as groups:
+        model, optimizer = build(True, 9)
+        optimizer.load(folder / "whole", model)
+        assert_same(weights(model), [piece for _, piece in divided.pieces_of(whole, model, groups)])
+        optimizer.save(folder / "cut", model)
+    loader.load(folder / "cut", again)
+    assert_same(weights(again), weights(whole))

@@ -28,6 +28,8 @@ class Entry:
     piece: Piece | None  # None unless it is trained
     is_buffer: bool  # may differ between ranks, like a batch norm's statistics
     region: Region | None = None  # in a partitioned model, where `shape` is that of a piece
+    tensor: Any = None  # the model's, with its marks
+    dials: Any = None  # see Readings
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -55,7 +57,13 @@ class Entry:
             "dtype": self.dtype,
             "group": self.group,
             "beta_pows": piece and [piece.beta1_pow.item(), piece.beta2_pow.item()],
+            **({"dials": self.dials} if self.dials else {}),
         }
+
+    def within(self, region: Region | None) -> Entry:
+        """A buffer that is cut is saved in pieces, like a weight."""
+        placed = replace(self, region=region)
+        return replace(placed, is_buffer=self.is_buffer and placed.box is None)
 
     def as_whole(self, *, is_copy: bool) -> Entry:
         """As a tensor of its own, whatever it may be a piece of."""
@@ -80,17 +88,19 @@ def live_entries(shard: Shard, model: Any) -> list[Entry]:
     entries = []
     outside = 0
     for position, member in enumerate(shard.recipe.members):
-        name, _ = named.pop(member.handle, (None, None))
+        name, tensor = named.pop(member.handle, (None, None))
         if model is not None and name is None:
             name, outside = f"<parameter {outside} outside the model>", outside + 1
         piece = shard.pieces.get(position)
         shape, dtype = _host.outline(member.handle)
         is_buffer = piece is None and (model is None or member.handle in buffers)
+        group = member.group.index
         entries.append(
-            Entry(member.handle, name, shape, dtype, member.group.index, piece, is_buffer)
+            Entry(member.handle, name, shape, dtype, group, piece, is_buffer, tensor=tensor)
         )
-    for handle, (name, _) in named.items():
-        entries.append(Entry(handle, name, *_host.outline(handle), None, None, handle in buffers))
+    for handle, (name, tensor) in named.items():
+        outline = _host.outline(handle)
+        entries.append(Entry(handle, name, *outline, None, None, handle in buffers, tensor=tensor))
     if part := shard.recipe.part:
         return [_in_part(entry, part) for entry in entries]
     return entries
@@ -98,8 +108,10 @@ def live_entries(shard: Shard, model: Any) -> list[Entry]:
 
 def _in_part(entry: Entry, part: Part) -> Entry:
     in_graph = isinstance(entry.handle, str)  # whose ranks compute as one device, and never differ
-    entry = replace(entry, region=part.regions.get(entry.handle if in_graph else entry.handle.name))
-    return replace(entry, is_buffer=entry.is_buffer and not in_graph and entry.box is None)
+    if not in_graph and entry.group is None:  # the optimizer has not placed it
+        return entry
+    entry = entry.within(part.regions.get(entry.handle if in_graph else entry.handle.name))
+    return replace(entry, is_buffer=entry.is_buffer and not in_graph)
 
 
 def _buffers(model: Any, saved: Iterable[Any]) -> set[Any]:

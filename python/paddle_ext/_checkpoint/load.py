@@ -21,8 +21,8 @@ from paddle_ext._optimizer.controls import Controls
 from paddle_ext._optimizer.part import Box
 from paddle_ext._optimizer.shard import Piece, Shard
 
-from . import boxes, folders, manifest
-from .entries import Entry, live_entries, match
+from . import boxes, folders, holdings, manifest
+from .entries import Entry, match
 from .progress import Progress
 from .tensor_file import Reader
 
@@ -35,9 +35,9 @@ def load(folder: Path, shard: Shard, model: Any, controls: Controls) -> None:
     A save may therefore remove the files that it is about to read. It then starts again.
     """
     ranks = shard.recipe.everyone
-    live = ranks.together(lambda: live_entries(shard, model))
-    names = [entry.name for entry in live]
-    all_names = set().union(*ranks.gather(names)) if shard.recipe.part else set(names)
+    live = holdings.survey(shard, model, controls.optimizer)
+    names = [entry.name for entry in live.entries]
+    all_names = set().union(*ranks.gather(names)) if live.is_divided else set(names)
 
     def read_manifest() -> tuple[dict[str, Any], list[str]]:
         content = ranks.together(lambda: manifest.read(folder))
@@ -88,7 +88,9 @@ class _Plan:
         self._dropped_moments = 0
         self._holders: dict[str, list[int]] = defaultdict(list)
 
-    def prepare(self, live: list[Entry], all_names: set[str | None], controls: Controls) -> None:
+    def prepare(
+        self, live: holdings.Holdings, all_names: set[str | None], controls: Controls
+    ) -> None:
         folder = self._folder
         folders.refresh(folder / manifest.shards_name(self._content))
         for rank, file in enumerate(self._files):
@@ -97,11 +99,14 @@ class _Plan:
                 self._holders[key].append(rank)
         try:
             self._shard.check_counters(self._content["counters"])
-            self._check_layout()
-            for entry, index in match(live, self._content["tensors"], self._rank, all_names):
+            self._check_layout(live.layout)
+            records, dials = self._content["tensors"], {}
+            for entry, index in match(live.entries, records, self._rank, all_names):
                 self._plan_entry(entry, index)
+                dials[entry.handle] = records[index].get("dials", {})
             self._restore_scheduler = self._plan_scheduler(controls.scheduler)
-            self._restore_controls = controls.plan_restore(self._content.get("controls"))
+            saved = self._content.get("controls")
+            self._restore_controls = controls.plan_restore(self._shard, saved, dials)
         except ValueError as error:
             raise ValueError(f"cannot load {folder}: {error}") from None
         self._plan_generators()
@@ -136,9 +141,10 @@ class _Plan:
         if self._generators is not None:
             generators.restore(self._generators.tobytes())
 
-    def _check_layout(self) -> None:
+    def _check_layout(self, layout: str | None) -> None:
         private = [record for record in self._content["tensors"] if "ranks" in record]
-        if private and not self._same_layout():
+        saved = self._content.get("layout", self._content["counters"].get("partition"))
+        if private and not (self._same_ranks() and saved == layout):
             what = f"'{name}'" if (name := private[0]["name"]) else "without model=, a position"
             raise ValueError(
                 f"{what} stood for another tensor in each stage or expert, so it loads only on "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,17 @@ from paddle_ext._optimizer import generators, schedule
 from paddle_ext._optimizer.controls import Controls
 from paddle_ext._optimizer.shard import Shard
 
-from . import folders, manifest, table, tensor_file
-from .entries import Entry, live_entries
+from . import folders, holdings, manifest, table, tensor_file
+from .entries import Entry
 from .progress import Progress
 
 
 def save(folder: Path, shard: Shard, model: Any, controls: Controls) -> None:
     ranks = shard.recipe.everyone
-    entries, described = ranks.together(lambda: (live_entries(shard, model), controls.describe()))
-    records, placed = table.build(shard.recipe, entries)
+    live = holdings.survey(shard, model, controls.optimizer)
+    described, dials = ranks.together(controls.describe)
+    entries = [replace(entry, dials=dials.get(entry.handle)) for entry in live.entries]
+    records, placed = table.build(shard.recipe, entries, is_divided=live.is_divided)
     shards = folder / ranks.gather(folders.new_shards_name())[0]
 
     def on_first_rank(action: Callable[[], None]) -> None:
@@ -46,6 +49,7 @@ def save(folder: Path, shard: Shard, model: Any, controls: Controls) -> None:
             "scheduler": scheduler
             and [schedule.kind(scheduler), scheduler.state_dict(), schedule.omitted(scheduler)],
             "controls": described,
+            "layout": live.layout,
             "tensors": records,
             "files": files,
         }

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from paddle_ext._optimizer.state import Recipe
+from paddle_ext._optimizer.trainers import is_expert
 
 from .entries import Entry
 
@@ -30,13 +31,13 @@ class Table(NamedTuple):
     placed: dict[int, Entry]  # this rank's entries, by index into `records`
 
 
-def build(recipe: Recipe, entries: Sequence[Entry]) -> Table:
+def build(recipe: Recipe, entries: Sequence[Entry], *, is_divided: bool) -> Table:
     """Collective. A name means one tensor if its pieces add up to one, or else one in each part.
 
     So it is with experts, which have the same name on every rank, and with the positions of
     parameters in pipeline stages. Such a record lists the `ranks` that it belongs to.
     """
-    if recipe.part is None:
+    if not is_divided:
         return Table([entry.describe() for entry in entries], dict(enumerate(entries)))
     rank = recipe.everyone.rank
     replicas = recipe.ranks.gather(rank)
@@ -76,7 +77,8 @@ def build(recipe: Recipe, entries: Sequence[Entry]) -> Table:
 
 def _share(entry: Entry) -> Any:
     # A partitioned graph has a region for all that it cuts, and each rank writes its own buffers.
-    if entry.is_buffer or (entry.region is None and isinstance(entry.handle, str)):
+    is_common_buffer = entry.is_buffer and not is_expert(entry.tensor)
+    if is_common_buffer or (entry.region is None and isinstance(entry.handle, str)):
         return _ANY
     if entry.region is not None and entry.region.is_copy:
         return None

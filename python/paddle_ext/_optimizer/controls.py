@@ -1,9 +1,9 @@
-"""What a run changes besides its tensors: the learning rate and the loss scale."""
+"""What a run changes besides its tensors: its dials, such as the rate, and the loss scale."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,25 @@ from paddle.optimizer.lr import LRScheduler
 
 from paddle_ext import _host
 
+from .dials import RATE, Readings
+from .shard import Shard
+
 
 @dataclass(frozen=True)
 class Controls:
     optimizer: Any
     scaler: Any = None  # a GradScaler
+    keeps_changes: bool = False  # a dial that the script has set wins over the saved one
 
     @property
     def scheduler(self) -> LRScheduler | None:
         rate = self.optimizer._learning_rate
         return rate if isinstance(rate, LRScheduler) else None
 
-    def describe(self) -> dict[str, Any]:
-        """As plain values. `schedule` describes the scheduler."""
+    def describe(self) -> tuple[dict[str, Any], Readings]:
+        """As plain values: the optimizer's, and each parameter's. `schedule` has the scheduler."""
+        by_parameter = dict(self.optimizer._dials.read())
+        own = dict(by_parameter.pop(None))
         scaler = {}
         if self.scaler is not None:
             if not isinstance(self.scaler, paddle.amp.AmpScaler):
@@ -33,15 +39,18 @@ class Controls:
             if paddle.in_dynamic_mode():  # a graph has it in its variables
                 scaler = self.scaler.state_dict()
         return {
-            "rates": None if self.scheduler else [self._first_rate(), self.optimizer.get_lr()],
+            "rates": own.pop(RATE, None),
+            "settings": own,
             "scale": [_host.view(handle).item() for handle in self._scale_handles()],
             "scale_is_variable": self._scale_is_variable(),
             "scaler": {key: np.asarray(value).item() for key, value in scaler.items()},
-        }
+        }, by_parameter
 
-    def plan_restore(self, saved: Mapping[str, Any] | None) -> Callable[[], None]:
-        """What the script has chosen anew stays: another first rate, or a number as the scale."""
-        now = self.describe()
+    def plan_restore(
+        self, shard: Shard, saved: Mapping[str, Any] | None, by_parameter: Readings
+    ) -> Callable[[], None]:
+        """What the script has chosen anew stays: another first value, or a number as the scale."""
+        now, _ = self.describe()
         if saved is None:
             return lambda: None
         if saved["scale_is_variable"]:
@@ -49,12 +58,15 @@ class Controls:
         else:  # a graph's fixed scale is built into its loss
             takes_scale = self.optimizer._scale is None and paddle.in_dynamic_mode()
         handles = self._scale_handles() if takes_scale else []
+        own = {**saved.get("settings", {}), RATE: saved["rates"]}
+        restore_dials = self.optimizer._dials.plan_restore(
+            {**by_parameter, None: own}, keep_changes=self.keeps_changes
+        )
 
         def restore() -> None:
-            if saved["rates"] and now["rates"]:
-                first, last = saved["rates"]
-                if last != first or first == self._first_rate():
-                    self._set_rate(last)
+            restore_dials()
+            # Fresh beta powers start from the restored betas.
+            shard.recipe = replace(shard.recipe, settings=self.optimizer._settings)
             for handle, value in zip(handles, saved["scale"], strict=False):
                 _host.view(handle)[...] = value
             if saved["scaler"] and now["scaler"]:
@@ -62,16 +74,6 @@ class Controls:
                 self.scaler.load_state_dict({**saved["scaler"], "scale": scale})
 
         return restore
-
-    def _first_rate(self) -> float:
-        return float(self.optimizer._settings.learning_rate)
-
-    def _set_rate(self, rate: float) -> None:
-        if rate == self.optimizer.get_lr():
-            return
-        self.optimizer._learning_rate = rate
-        for variable in self.optimizer._learning_rate_map.values():  # a graph reads it there
-            _host.view(_host.handle_of(variable))[...] = rate
 
     def _scale_is_variable(self) -> bool:
         return not isinstance(self.optimizer._scale, (float, type(None)))

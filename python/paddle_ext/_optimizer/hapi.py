@@ -18,7 +18,7 @@ from paddle.callbacks import ModelCheckpoint
 from paddle_ext import _patches
 from paddle_ext._checkpoint import folders
 
-from . import generators, lamb_dict
+from . import generators, lamb_dict, trainers
 from .saving import Saving
 
 _GENERATORS = "generators"
@@ -60,6 +60,7 @@ def _file(path: Any, rank: int) -> str:
 
 
 def _save(stock: Any, optimizer: Saving, model: Any, path: str, training: bool = True) -> None:
+    _refuse_divided(optimizer, model)
     if not training:
         stock(model, path, training)
         return
@@ -72,6 +73,20 @@ def _save(stock: Any, optimizer: Saving, model: Any, path: str, training: bool =
     finally:
         model._optimizer = prepared
     paddle.save(state, _file(path, dist.get_rank()))
+
+
+def _refuse_divided(optimizer: Saving, model: Any) -> None:
+    recipe = optimizer._started().recipe
+    is_marked = any(
+        trainers.is_expert(tensor) or getattr(tensor, "is_distributed", False)
+        for tensor in model.network.state_dict(use_hook=False).values()
+    )
+    if recipe.everyone.size > 1 and (is_marked or (recipe.part and paddle.in_dynamic_mode())):
+        raise RuntimeError(
+            "paddle.Model saves only the first rank's weights, but the ranks hold different "
+            "experts, stages or pieces. Leave out save_dir, and use optimizer.save(folder, "
+            "model.network) and optimizer.load"
+        )
 
 
 def _load(
@@ -129,7 +144,10 @@ def _read_all(stem: Path) -> list[Any]:
 def _follow_first_rank(stock: Any, optimizer: Saving, callback: Any, logs: Any = None) -> None:
     """Scripts often give a save_dir to that rank alone."""
     own = [callback.save_dir and str(callback.save_dir), callback.save_freq]
-    callback.save_dir, callback.save_freq = optimizer._started().recipe.everyone.gather(own)[0]
+    everyone = optimizer._started().recipe.everyone
+    callback.save_dir, callback.save_freq = everyone.gather(own)[0]
+    if callback.save_dir:  # now, and not after an epoch that would be lost
+        everyone.together(lambda: _refuse_divided(optimizer, callback.model))
     stock(callback, logs)
 
 

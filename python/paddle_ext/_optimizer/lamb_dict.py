@@ -28,7 +28,10 @@ def export(shard: Shard, controls: Controls) -> dict[str, Any]:
     """Copies of this rank's share. A piece of a parameter is flat; a whole one has its shape."""
     counters, scheduler = shard.counters(), controls.scheduler
     ours = {"format": _FORMAT, "rank": shard.recipe.ranks.rank, "ranges": {}, **counters}
-    ours["controls"] = controls.describe()
+    ours["controls"], dials = controls.describe()
+    ours["dials"] = {m.name: dials[m.handle] for m in shard.recipe.members if m.handle in dials}
+    if owner := _owner_of_experts(shard):
+        ours["experts_of"] = owner
     result: dict[str, Any] = {_OURS: ours}
     if scheduler is not None:
         result[_SCHEDULER], ours["scheduler"] = scheduler.state_dict(), schedule.omitted(scheduler)
@@ -59,6 +62,11 @@ def plan_import(shard: Shard, controls: Controls, state: Mapping[str, Any]) -> C
     shard.check_counters(ours)
     if ours["accumulated_steps"] and ours["rank"] != shard.recipe.ranks.rank:
         raise ValueError(f"it holds a half-done gradient accumulation of rank {ours['rank']}")
+    if (owner := ours.get("experts_of")) and list(owner) != _owner_of_experts(shard):
+        raise ValueError(
+            f"it holds the experts of rank {owner[0]} of {ours['nranks']}, which are not this "
+            "rank's. Give each rank its own state_dict, or use save and load"
+        )
 
     copies: list[tuple[Array, Array]] = []
     for name, piece in pieces.items():
@@ -77,7 +85,8 @@ def plan_import(shard: Shard, controls: Controls, state: Mapping[str, Any]) -> C
         extras = ours.get("scheduler", {})
         restore_scheduler = schedule.plan_restore(scheduler, state[_SCHEDULER], extras)
 
-    restore_controls = controls.plan_restore(ours.get("controls"))
+    dials = {m.handle: ours.get("dials", {}).get(m.name, {}) for m in shard.recipe.members}
+    restore_controls = controls.plan_restore(shard, ours.get("controls"), dials)
 
     def apply() -> None:
         restore_controls()
@@ -127,6 +136,14 @@ def join(states: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
         if name in masters:
             masters[name] = joined(name, (state["master_weights"][name] for state in states))
     return {**whole, "master_weights": masters, _OURS: {**whole[_OURS], "ranges": ranges}}
+
+
+def _owner_of_experts(shard: Shard) -> list[Any] | None:
+    """Other ranks' experts have the same names and shapes, so nothing else tells them apart."""
+    recipe = shard.recipe
+    if recipe.part and any(piece.member.expert for piece in shard.pieces.values()):
+        return [recipe.everyone.rank, recipe.part.layout]
+    return None
 
 
 def _stem(name: str, *, has_master: bool) -> str:

@@ -14,15 +14,28 @@ from paddle_ext import _checkpoint, _host
 
 from . import lamb_dict, sharded_dict, trainers
 from .controls import Controls
+from .dials import Dials
 from .dygraph import DygraphTrainer
 from .graph import GraphTrainer
+from .members import Groups
 from .ranks import Ranks
 from .shard import Shard
 
 
 class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
+    _groups: Groups
     _ranks: Ranks
     _trainer: DygraphTrainer | GraphTrainer | None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._param_groups = self._groups.entries
+        self._dials = Dials(self)
+
+    def set_lr(self, value: float) -> None:
+        """As for Paddle's optimizers. A later `set_state_dict` keeps this rate."""
+        super().set_lr(value)
+        self._dials.rate_was_set = True
 
     def save(
         self,
@@ -35,7 +48,8 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         With `model`, tensors are saved under its structured names, frozen weights and buffers too.
         With `scaler`, so is its dynamic loss scale.
         """
-        _checkpoint.save(Path(folder), self._shard(refresh=True), model, Controls(self, scaler))
+        self._refresh_together()
+        _checkpoint.save(*self._opened(folder), model, Controls(self, scaler))
 
     def load(
         self,
@@ -48,8 +62,9 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         With `model`, tensors match by its structured names; otherwise by position and shape. A
         checkpoint that is damaged or does not fit raises, and leaves the live state untouched.
         """
+        self._refresh_together()
         with _host.editing():
-            _checkpoint.load(Path(folder), self._shard(refresh=True), model, Controls(self, scaler))
+            _checkpoint.load(*self._opened(folder), model, Controls(self, scaler))
 
     def attach(self, trainer: Any) -> None:
         """Makes a Trainer of PaddleNLP or PaddleFormers save and resume through `save` and `load`.
@@ -67,7 +82,9 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         if not isinstance(trainer, DygraphTrainer):
             raise RuntimeError("sharded_state_dict is for dygraph; use optimizer.save and load")
         shard = self._shard(refresh=trainer.recipe.everyone.size == 1)
-        if any(member.expert for member in shard.recipe.members) and shard.recipe.part:
+        tensors = [weight.local_tensor for weight in model_sharded_state_dict.values()]
+        tensors += [member.handle for member in shard.recipe.members]
+        if shard.recipe.everyone.size > 1 and any(map(trainers.is_expert, tensors)):
             raise RuntimeError(
                 "sharded_state_dict cannot hold experts; use optimizer.save and load"
             )
@@ -92,7 +109,7 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         with _host.editing():
             shard = self._shard(refresh=True)
             try:
-                apply = lamb_dict.plan_import(shard, Controls(self), state_dict)
+                apply = lamb_dict.plan_import(shard, Controls(self, keeps_changes=True), state_dict)
             except ValueError as error:
                 raise ValueError(f"cannot use this state_dict: {error}") from None
             apply()
@@ -114,6 +131,32 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         if refresh:
             trainer.refresh()
         return trainer.shard()
+
+    def _opened(self, folder: str | os.PathLike[str]) -> tuple[Path, Shard]:
+        trainer = self._started()
+        return trainer.recipe.everyone.together(lambda: (Path(folder), trainer.shard()))
+
+    def _refresh_together(self) -> None:
+        """A new layout needs all replicas, so none starts on one until all are known to follow."""
+        trainer = self._started()
+        if not isinstance(trainer, DygraphTrainer):
+            return
+        everyone, states = trainer.recipe.everyone, list(trainer._states)
+
+        def find_moves() -> list[bool]:
+            self._follow_changes()
+            members = trainer._members({id(m.handle) for s in states for m in s.recipe.trained})
+            trainer._require_placed(members)
+            return [not flat.fits(flat.recipe.with_members(members)) for flat in states]
+
+        def compare(moves: list[bool]) -> None:
+            answers = [s.recipe.ranks.gather(move) for s, move in zip(states, moves, strict=True)]
+            if any(len(set(answer)) > 1 for answer in answers):
+                raise ValueError("a parameter was unfrozen, cast or added on only some ranks")
+
+        moves = everyone.together(find_moves)
+        everyone.together(lambda: compare(moves))
+        everyone.together(trainer.refresh)
 
     def _refuse_pieces(self, method: str) -> None:
         if (part := self._started().recipe.part) and part.group_id is not None:

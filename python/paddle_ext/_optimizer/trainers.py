@@ -33,6 +33,7 @@ class Attachment:
             )
         self._optimizer, self._trainer, self._args = optimizer, trainer, trainer.args
         self._is_flex = getattr(self._args, "save_checkpoint_format", None) == "flex_checkpoint"
+        optimizer._started().recipe.everyone.together(self._refuse_lost_experts)
         if self._is_flex and paddle.get_device() == "cpu":
             # Paddle needs a GPU to load what another rank has saved.
             self._args.replicate_saved_into_local = True
@@ -42,6 +43,18 @@ class Attachment:
         self._stock_save, trainer._save_checkpoint = trainer._save_checkpoint, self._save
         self._stock_load = trainer._load_optimizer_and_scheduler
         trainer._load_optimizer_and_scheduler = self._load
+
+    def _refuse_lost_experts(self) -> None:
+        tensors = self._trainer.model.state_dict(use_hook=False).values()
+        if self._optimizer._ranks.size == 1 or not any(map(is_expert, tensors)):
+            return
+        if self._is_flex:
+            raise ValueError("flex_checkpoint cannot hold experts; choose another format")
+        if not self._args.use_expert_parallel:
+            raise ValueError(
+                "the model has experts (no_sync), but the Trainer would save only the first "
+                "rank's. Set use_expert_parallel=True in its arguments"
+            )
 
     def _begin_epoch(self, *args: Any, **kwargs: Any) -> Any:
         self._generators_at_epoch = generators.capture()
@@ -79,16 +92,20 @@ class Attachment:
             self._optimizer.load(Path(checkpoint, _FOLDER), *self._model_and_scaler())
 
     def _model_and_scaler(self) -> tuple[Any, Any]:
-        """A layer of just the optimizer's parameters, since the Trainer saves the rest."""
+        """A layer of the optimizer's parameters and the experts. The Trainer saves the rest."""
         trainer, ours, layer = (
             self._trainer,
             set(self._optimizer._parameter_list),
             paddle.nn.Layer(),
         )
         for name, tensor in trainer.model.state_dict(use_hook=False).items():
-            if tensor in ours:
+            if tensor in ours or is_expert(tensor):
                 layer._parameters[name] = tensor  # add_parameter refuses the dots
         return layer, trainer.scaler if trainer.do_grad_scaling else None
+
+
+def is_expert(tensor: Any) -> bool:
+    return bool(getattr(tensor, "no_sync", False))
 
 
 def refuse_unattached(*, is_whole: bool) -> None:
