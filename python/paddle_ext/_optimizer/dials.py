@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -32,27 +32,33 @@ class _Dial:
     turn: Callable[[Any], None]
 
 
+@dataclass
+class History:
+    """What the optimizer keeps. It does not refer back, which would delay freeing the state."""
+
+    first: dict[tuple[Any, str], float | None] = field(default_factory=dict)
+    # By the constructor or a resume, and so not by the script.
+    given: dict[tuple[Any, str], float | None] = field(default_factory=dict)
+    rate_was_set: bool = False  # perhaps to the value that it had
+
+
 class Dials:
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self._first: dict[tuple[Any, str], float | None] = {}
-        self._given: dict[tuple[Any, str], float | None] = {}  # by the constructor or a resume
-        self.rate_was_set = False  # perhaps to the value that it had
-        self.note_new()
+    def __init__(self, optimizer: Any, history: History) -> None:
+        self._optimizer, self._history = optimizer, history
 
     def note_new(self) -> None:
         """Takes the present values as the first ones of parameters that were not seen before."""
         for dial in self._all():
             for owner in dial.owners:
-                self._first.setdefault((owner, dial.kind), dial.value)
-                self._given.setdefault((owner, dial.kind), dial.value)
+                self._history.first.setdefault((owner, dial.kind), dial.value)
+                self._history.given.setdefault((owner, dial.kind), dial.value)
 
     def read(self) -> Readings:
         self.note_new()
         readings: dict[Any, dict[str, list[float | None]]] = {}
         for dial in self._all():
             for owner in dial.owners:
-                first = self._first[owner, dial.kind]
+                first = self._history.first[owner, dial.kind]
                 readings.setdefault(owner, {})[dial.kind] = [first, dial.value]
         return readings
 
@@ -69,7 +75,7 @@ class Dials:
             for owner in dial.owners:
                 if reading := saved.get(owner, {}).get(dial.kind):
                     first, last = reading
-                    is_same_run = first == self._first[owner, dial.kind] and not is_fixed
+                    is_same_run = first == self._history.first[owner, dial.kind] and not is_fixed
                     votes.add(last if last != first or is_same_run else dial.value)
             if len(votes) != 1:  # nothing was saved, or this group is a new mix of saved ones
                 continue
@@ -85,15 +91,15 @@ class Dials:
             for dial, value in turns:
                 if value != dial.value:
                     dial.turn(value)
-                self._given.update({(owner, dial.kind): value for owner in dial.owners})
-                self.rate_was_set &= dial.kind != RATE
+                self._history.given.update({(owner, dial.kind): value for owner in dial.owners})
+                self._history.rate_was_set &= dial.kind != RATE
 
         return restore
 
     def _was_set(self, dial: _Dial) -> bool:
-        if dial.kind == RATE and self.rate_was_set:
+        if dial.kind == RATE and self._history.rate_was_set:
             return True
-        return any(dial.value != self._given[owner, dial.kind] for owner in dial.owners)
+        return any(dial.value != self._history.given[owner, dial.kind] for owner in dial.owners)
 
     def _all(self) -> Iterator[_Dial]:
         optimizer = self._optimizer

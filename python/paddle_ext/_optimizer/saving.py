@@ -14,7 +14,7 @@ from paddle_ext import _checkpoint, _host
 
 from . import lamb_dict, sharded_dict, trainers
 from .controls import Controls
-from .dials import Dials
+from .dials import Dials, History
 from .dygraph import DygraphTrainer
 from .graph import GraphTrainer
 from .members import Groups
@@ -30,12 +30,17 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._param_groups = self._groups.entries
-        self._dials = Dials(self)
+        self._history = History()
+        self._dials.note_new()
+
+    @property
+    def _dials(self) -> Dials:
+        return Dials(self, self._history)
 
     def set_lr(self, value: float) -> None:
         """As for Paddle's optimizers. A later `set_state_dict` keeps this rate."""
         super().set_lr(value)
-        self._dials.rate_was_set = True
+        self._history.rate_was_set = True
 
     def save(
         self,
