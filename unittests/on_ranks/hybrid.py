@@ -167,7 +167,7 @@ class TestLayout:
         whole = divided.Whole(len(run.whole.body[-1].experts))
         with mock.patch.object(topology, "_HYBRID_PARALLEL_GROUP", None):
             optimizer = lamb(whole.parameters(), group=fresh_group([RANK]))
-        optimizer.load(folder, whole)
+        optimizer.load(folder, whole, recut=True)
         whole(paddle.to_tensor(batch(1))).square().mean().backward()
         optimizer.step()
         assert_close(*([p.numpy() for p in m.parameters()] for m in (whole, run.whole)), atol=2e-5)

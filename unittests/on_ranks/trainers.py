@@ -18,7 +18,8 @@ IS_FORMERS = LIBRARY == "paddleformers"
 FORMATS = ["plain", "unified_checkpoint", *["flex_checkpoint"] * IS_FORMERS]
 ROWS = list(np.random.default_rng(0).integers(3, 48, (32, 6)))
 
-fleet.init(is_collective=True)  # as TrainingArguments does, unless the ranks have met already
+if SIZE > 1:
+    fleet.init(is_collective=True)  # as TrainingArguments does, unless the ranks have met already
 
 
 class LossLog(trainers.TrainerCallback):
@@ -104,6 +105,8 @@ def test_without_attach_it_resumes_or_fails_at_the_first_save(checkpoint_format,
     is_flex = checkpoint_format == "flex_checkpoint"
     options = {"replicate_saved_into_local": True} if is_flex else {}
     first = build(folder / "first", checkpoint_format, **options)
+    if is_flex and SIZE == 1:
+        fleet.init(is_collective=True)
     if is_flex or (checkpoint_format, SIZE) == ("plain", 1):
         unbroken = train(first, attach=False)
         resumed = build(folder / "second", checkpoint_format, seed=9)
@@ -143,6 +146,8 @@ def test_the_only_checkpoint_is_not_rotated_away_before_the_next_is_whole(folder
     with pytest.raises(OSError, match="the disk is full"):
         train(trainer)
     meet()
+    with pytest.raises(FileNotFoundError, match="a save that was cut short"):
+        train(build(folder / "second", "plain", seed=9), folder / "checkpoint-4")
     resumed = train(build(folder / "second", "plain", seed=9), folder / "checkpoint-2")
     assert_same(resumed, train(build(folder / "unbroken", "plain")))
 
@@ -151,6 +156,7 @@ def test_a_run_of_stock_lamb_is_taken_over(folder):
     def lamb(rate, parameters):
         return paddle.optimizer.Lamb(rate, parameters=parameters, always_adapt=True)
 
+    train(build(folder / "first", "plain", seed=5))  # an earlier run, whose files stay there
     stock = train(build(folder / "first", "plain", cls=lamb), attach=False)
     ours = train(build(folder / "second", "plain", seed=9), folder / "first/checkpoint-2")
     np.testing.assert_allclose(ours[0], stock[0], rtol=1e-4)

@@ -174,8 +174,10 @@ def test_frozen_pieces_that_only_the_model_knows_load_on_one_device_and_back(fol
     meet()
     with divided.initialised(mp=2) as groups:
         model, optimizer = build(True, 9)
-        optimizer.load(folder / "whole", model)
+        with pytest.raises(ValueError, match="mp_degree of 1, and this job has 2"):
+            optimizer.load(folder / "whole", model)
+        optimizer.load(folder / "whole", model, recut=True)
         assert_same(weights(model), [piece for _, piece in divided.pieces_of(whole, model, groups)])
         optimizer.save(folder / "cut", model)
-    loader.load(folder / "cut", again)
+    loader.load(folder / "cut", again, recut=True)
     assert_same(weights(again), weights(whole))

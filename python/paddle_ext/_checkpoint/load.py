@@ -29,7 +29,7 @@ from .tensor_file import Reader
 _LARGE = 1 << 20
 
 
-def load(folder: Path, shard: Shard, model: Any, controls: Controls) -> None:
+def load(folder: Path, shard: Shard, model: Any, controls: Controls, *, recut: bool) -> None:
     """Takes no lock, so that it works on a read-only disk and never holds up a training job.
 
     A save may therefore remove the files that it is about to read. It then starts again.
@@ -46,6 +46,13 @@ def load(folder: Path, shard: Shard, model: Any, controls: Controls) -> None:
     def attempt(content: dict[str, Any], seen: list[str]) -> None:
         if len(set(seen)) > 1:
             raise ValueError(f"the ranks see different checkpoints in {folder}")
+        saved, now = content.get("tensor_parallel", 1), controls.optimizer._grid.pieces
+        if saved != now and not recut:
+            raise ValueError(
+                f"{folder} was saved with an mp_degree of {saved}, and this job has {now}. A fused "
+                "weight, such as a gate and an up projection in one, would be scrambled. If "
+                "each piece is a plain slice of its tensor, pass recut=True"
+            )
         with ExitStack() as resources:
             plan = _Plan(folder, content, shard, resources)
             ranks.together(lambda: plan.prepare(live, all_names, controls))

@@ -50,6 +50,7 @@ def save(folder: Path, shard: Shard, model: Any, controls: Controls) -> None:
             and [schedule.kind(scheduler), scheduler.state_dict(), schedule.omitted(scheduler)],
             "controls": described,
             "layout": live.layout,
+            "tensor_parallel": controls.optimizer._grid.pieces,
             "tensors": records,
             "files": files,
         }

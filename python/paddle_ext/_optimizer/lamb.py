@@ -218,6 +218,7 @@ class DistributedFusedLamb(Saving):
         groups.require_all_of(self._groups)
         self._settings, self._groups = new, groups
         self._parameter_list, self._param_groups = groups.parameters, groups.entries
+        self._dials.note_new()
         if self._trainer is not None:
             self._trainer.follow(new, groups)
 

@@ -61,15 +61,18 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         folder: str | os.PathLike[str],
         model: paddle.nn.Layer | None = None,
         scaler: paddle.amp.GradScaler | None = None,
+        *,
+        recut: bool = False,
     ) -> None:
         """Loads what `save` wrote, from any number of ranks. Every rank must call it.
 
         With `model`, tensors match by its structured names; otherwise by position and shape. A
         checkpoint that is damaged or does not fit raises, and leaves the live state untouched.
+        `recut` allows another `mp_degree` of fleet's, if each piece is a plain slice of its tensor.
         """
         self._refresh_together()
         with _host.editing():
-            _checkpoint.load(*self._opened(folder), model, Controls(self, scaler))
+            _checkpoint.load(*self._opened(folder), model, Controls(self, scaler), recut=recut)
 
     def attach(self, trainer: Any) -> None:
         """Makes a Trainer of PaddleNLP or PaddleFormers save and resume through `save` and `load`.

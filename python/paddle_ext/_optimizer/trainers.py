@@ -11,10 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import paddle
+from paddle.distributed import fleet
+
+from paddle_ext._checkpoint import manifest
 
 from . import generators
 
 _FOLDER = "paddle_ext"  # within a Trainer's checkpoint
+_STOCK_FILE = "scheduler.pdparams"  # which a Trainer writes whenever it saves an optimizer itself
 _LIBRARIES = ("paddlenlp.trainer.", "paddleformers.trainer.")
 
 
@@ -37,6 +41,8 @@ class Attachment:
         if self._is_flex and paddle.get_device() == "cpu":
             # Paddle needs a GPU to load what another rank has saved.
             self._args.replicate_saved_into_local = True
+        if self._is_flex and not hasattr(fleet.fleet, "_hcg"):
+            fleet.init(is_collective=True)  # its loader needs fleet's groups, even on one rank
         self._generators_at_epoch = generators.capture()
         events = trainer.callback_handler
         self._stock_begin_epoch, events.on_epoch_begin = events.on_epoch_begin, self._begin_epoch
@@ -61,14 +67,20 @@ class Attachment:
         return self._stock_begin_epoch(*args, **kwargs)
 
     def _save(self, *args: Any, **kwargs: Any) -> Any:
+        from unittest import mock  # slow to import
+
         if self._args.ignore_save_lr_and_optim or self._is_flex:  # which asks every rank
             return self._stock_save(*args, **kwargs)
-        self._save_optimizer()  # first, as the Trainer ends by deleting older checkpoints
-        self._args.ignore_save_lr_and_optim = True
-        try:
-            return self._stock_save(*args, **kwargs)
-        finally:
-            self._args.ignore_save_lr_and_optim = False
+        # Ours is written last, so that it marks a whole checkpoint. Only then may older ones go.
+        with (
+            mock.patch.object(self._args, "ignore_save_lr_and_optim", True),
+            mock.patch.object(self._trainer, "_rotate_checkpoints") as rotation,
+        ):
+            result = self._stock_save(*args, **kwargs)
+        self._save_optimizer()
+        for call in rotation.call_args_list:
+            self._trainer._rotate_checkpoints(*call.args, **call.kwargs)
+        return result
 
     def _save_optimizer(self) -> None:
         """Within an epoch, with the generators of its start.
@@ -83,13 +95,23 @@ class Attachment:
             self._optimizer.save(checkpoint / _FOLDER, *self._model_and_scaler())
         finally:
             generators.restore(now)
+        (checkpoint / _STOCK_FILE).unlink(missing_ok=True)
 
     def _load(self, checkpoint: Any) -> None:
-        ranks = self._optimizer._started().recipe.everyone
-        if checkpoint is None or not any(ranks.gather(Path(checkpoint, _FOLDER).exists())):
+        if checkpoint is None or self._args.ignore_load_lr_and_optim:
             self._stock_load(checkpoint)
-        elif not self._args.ignore_load_lr_and_optim:
+            return
+        ranks = self._optimizer._started().recipe.everyone
+        # Our save removes that file, so it is the later one if a folder was used twice.
+        if any(ranks.gather(Path(checkpoint, _STOCK_FILE).exists())):
+            self._stock_load(checkpoint)
+        elif any(ranks.gather(Path(checkpoint, _FOLDER, manifest.NAME).exists())):
             self._optimizer.load(Path(checkpoint, _FOLDER), *self._model_and_scaler())
+        else:
+            raise FileNotFoundError(
+                f"{checkpoint} holds no state of an optimizer, as after a save that was cut short. "
+                "Delete it, or name an earlier checkpoint in resume_from_checkpoint"
+            )
 
     def _model_and_scaler(self) -> tuple[Any, Any]:
         """A layer of the optimizer's parameters and the experts. The Trainer saves the rest."""
