@@ -1,5 +1,6 @@
 #include <array>
 #include <cstring>
+#include <initializer_list>
 #include <string>
 #include <utility>
 
@@ -126,13 +127,26 @@ lamb::Phase ParsePhase(const std::string& name, const DenseTensor* grad_norm) {
   return name == "measure" ? lamb::Phase::kMeasure : lamb::Phase::kUpdate;
 }
 
-uint64_t HashAll(uint64_t hash, const std::vector<float>& values) {
+uint64_t HashAll(std::initializer_list<float> values) {
+  uint64_t hash = 0;
   for (const float value : values) {
     uint32_t bits = 0;
     std::memcpy(&bits, &value, sizeof(bits));
     hash = lamb::Hash(hash, bits);
   }
   return hash;
+}
+
+// Parts hold different parameters, so there each one's rate and decay are compared by themselves.
+void HashSettings(const std::vector<float>& decays, float default_decay, lamb::Problem* problem) {
+  const lamb::Options& options = problem->options;
+  uint64_t hash = HashAll({options.beta1, options.beta2, options.epsilon, options.max_grad_norm});
+  for (lamb::Param& param : problem->params) {
+    // Without the list, `param.decay` depends on the shard.
+    param.settings_hash = HashAll({param.rate, decays.empty() ? default_decay : param.decay});
+    if (!problem->partition.is_cut()) hash = lamb::Hash(hash, param.settings_hash);
+  }
+  problem->settings_hash = hash;
 }
 
 // Loss scaling skips a few steps in a row while it looks for its scale. This many is trouble.
@@ -239,10 +253,7 @@ void DistributedFusedLambPartKernel(
   problem.skipped_steps = DataOf<int64_t>(skipped_steps_out);
   problem.params = PlaceParams(layout, param, lr_ratios, weight_decays, weight_decay);
   groups.DescribePart(model_params, copies, &problem);
-  if (nranks > 1) {
-    const uint64_t shared = HashAll(0, {beta1, beta2, epsilon, max_global_grad_norm, weight_decay});
-    problem.settings_hash = HashAll(HashAll(shared, lr_ratios), weight_decays);
-  }
+  if (!problem.alone()) HashSettings(weight_decays, weight_decay, &problem);
 
   const auto strays = LocateTensors(flat, {param, std::move(param_out)},
                                     {grad, std::move(grad_out)}, adopt_grad, &problem);

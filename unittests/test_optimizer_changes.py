@@ -102,6 +102,33 @@ def test_a_change_that_cannot_take_effect_raises(change, message):
     assert_same(run.weights(), WEIGHTS)
 
 
+@pytest.mark.parametrize("name", ["_parameter_list", "_param_groups"])
+def test_a_plain_list_may_grow_but_not_lose_a_parameter(name):
+    run, expected = Run("dygraph", WEIGHTS, groups=lambda p: p[:-1]), reference.Lamb(WEIGHTS)
+    params = getattr(run.optimizer, name)
+    first, params[0] = params[0], run.params[-1]
+    with pytest.raises(ValueError, match="was taken out"):
+        run.train([1])
+    params.append(first)
+    expected.step(randoms(1))
+    assert_close(run.train([1]).weights(), expected.weights)
+
+
+@pytest.mark.parametrize(
+    ("groups", "change"),
+    [
+        (lambda p: [{"params": p[1:]}], lambda lamb, p: lamb._parameter_list.append(p[0])),
+        (lambda p: p[1:], lambda lamb, p: setattr(lamb, "_parameter_list", p)),
+    ],
+)
+def test_a_parameter_list_that_leaves_the_groups_raises(groups, change):
+    run = Run("dygraph", WEIGHTS, groups=groups)
+    change(run.optimizer, run.params)
+    with pytest.raises(ValueError, match="_parameter_list no longer lists"):
+        run.train([1])
+    assert_same(run.weights(), WEIGHTS)
+
+
 def test_a_program_cannot_follow_a_change():
     with pytest.raises(RuntimeError, match="change settings and groups before minimize"):
         Run("pir", WEIGHTS).optimizer._lamb_weight_decay = 0.5

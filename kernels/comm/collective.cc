@@ -94,7 +94,8 @@ std::string DescribeMismatch(const std::vector<Collective>& calls, const std::ve
   if (std::any_of(calls.begin(), calls.end(), is_other_thread)) {
     text +=
         ". Threads that share a group reach it in no order that the ranks agree on, so give each "
-        "thread a group of its own";
+        "thread a group of its own. If these threads do the same work, give them a name that no "
+        "other thread has, with Thread's name or ThreadPoolExecutor's thread_name_prefix";
   }
   return text;
 }

@@ -143,7 +143,10 @@ class CpuBackend final : public lamb::Backend {
   }
 
   void Decide() override {
-    const lamb::Difference difference = layout_.MarksIn(measures_.data()).Compare();
+    const lamb::Marks marks = layout_.MarksIn(measures_.data());
+    bool param_differs = false;
+    for (int64_t i = 0; i < layout_.marked_params(); ++i) param_differs |= marks.ParamDiffers(i);
+    const lamb::Difference difference = marks.Compare(param_differs);
     RequireUsableScalars();
     if (difference != lamb::Difference::kNone) Fail(Describe(difference));
     ChooseGradScale();
@@ -212,8 +215,10 @@ class CpuBackend final : public lamb::Backend {
   }
 
   void WriteMarks() {
+    const lamb::Marks marks = layout_.MarksIn(measures_.data());
     double weights = 0;
     for (const Param& param : problem_.params) {
+      if (problem_.partition.is_cut()) marks.WriteParam(param.model_index, param.settings_hash);
       const void* values = problem_.GroupOf(param).weights.data;
       weights += lamb::HashSample(param.index, param.elements, [&](int64_t at) -> uint64_t {
         return param.half ? BitsAt<uint16_t>(values, at) : BitsAt<uint32_t>(values, at);
@@ -221,9 +226,8 @@ class CpuBackend final : public lamb::Backend {
     }
     const uint64_t settings = lamb::Hash(lamb::Hash(problem_.settings_hash, *problem_.step),
                                          BitsAt<uint32_t>(problem_.loss_scale, 0));
-    layout_.MarksIn(measures_.data())
-        .Write(problem_.partition.part, BitsAt<uint32_t>(problem_.learning_rate, 0), settings,
-               weights);
+    marks.Write(problem_.partition.part, !std::isfinite(*problem_.learning_rate),
+                BitsAt<uint32_t>(problem_.learning_rate, 0), settings, weights);
   }
 
   bool SkipRequested() const { return problem_.skip_update != nullptr && *problem_.skip_update; }

@@ -54,7 +54,8 @@ struct Param {
   float rate = 1;  // multiplies the learning rate
   float decay = 0;
   bool copy = false;  // of what another part of the model holds, and counts in the gradient's norm
-  int model_index = 0;  // in a partitioned model, of the parameter that this is a piece of
+  int model_index = 0;         // in a partitioned model, of the parameter that this is a piece of
+  uint64_t settings_hash = 0;  // in a partitioned model, of its rate and decay
 
   // Multiplies its squares. A copy adds nothing to the norm, but an overflow in it leaves a NaN.
   constexpr double norm_factor() const { return copy ? 0 : 1; }
@@ -82,7 +83,10 @@ struct MeasureLayout {
   constexpr int64_t first_mark() const {
     return 1 + (partition.is_cut() ? partition.model_size : param_count);
   }
-  constexpr int64_t size() const { return first_mark() + Marks::Size(partition.nparts); }
+  constexpr int64_t marked_params() const { return partition.is_cut() ? partition.model_size : 0; }
+  constexpr int64_t size() const {
+    return first_mark() + Marks::Size(partition.nparts, marked_params());
+  }
   constexpr Marks MarksIn(double* measures) const {
     return {measures + first_mark(), nranks, partition.nparts};
   }
@@ -95,7 +99,7 @@ struct Problem {
   int64_t nshards = 1;  // fewer than the ranks when each node holds all of the state
   Partition partition;
   std::vector<Param> params;   // in layout order, the same on every replica
-  uint64_t settings_hash = 0;  // of the host's settings that replicas must have in common
+  uint64_t settings_hash = 0;  // of the host's settings that all ranks must have in common
   std::array<GroupBuffers, 2> groups;
 
   float* beta1_pow = nullptr;

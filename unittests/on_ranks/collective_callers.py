@@ -32,7 +32,9 @@ def total(group, value, size=1):
 
 def assert_told(outcomes):
     for outcome in outcomes:
-        with pytest.raises(RuntimeError, match=r"from another thread.* a group of its own"):
+        with pytest.raises(
+            RuntimeError, match=r"from another thread.* a group of its own.*thread_name_prefix"
+        ):
             outcome.result()
 
 

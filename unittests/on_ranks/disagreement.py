@@ -64,6 +64,29 @@ def test_a_group_added_on_all_ranks_starts_from_the_first_ranks_weights():
     np.testing.assert_allclose(late.numpy(), expected.weights[-1], atol=1e-6)
 
 
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_frozen_weight_set_on_one_rank_raises_but_statistics_may_differ(folder, loaded):
+    model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.BatchNorm1D(4))
+    frozen = model[0].weight
+    frozen.stop_gradient = True
+    optimizer = paddle_ext.DistributedFusedLamb(parameters=model.parameters())
+
+    def step():
+        model(paddle.arange(8.0).reshape([2, 4]) + RANK).square().mean().backward()
+        optimizer.step()
+
+    if loaded:
+        step()
+        optimizer.save(folder, model)
+        optimizer.load(folder, model)
+    if RANK == 0:
+        frozen.set_value(np.ones([4, 4], "f"))
+    with pytest.raises(ValueError, match=f"differ in their weights: rank 1's '{frozen.name}'"):
+        step()
+    frozen.set_value(np.ones([4, 4], "f"))
+    step()
+
+
 class Half(paddle.nn.Layer):
     def __init__(self):
         super().__init__()
@@ -88,6 +111,28 @@ def test_data_parallel_with_float16_changes_nothing():
         assert optimizer.skipped_steps == 0
     assert_same(*([param.numpy() for param in model.parameters()] for model in (plain, wrapped)))
     assert_ranks_agree([wrapped._layers.bias.numpy()])
+
+
+@pytest.mark.parametrize("change", ["unfreeze", "add", "cast"])
+def test_data_parallel_with_float16_follows_a_change(change):
+    results = []
+    for wrap in (lambda layer: layer, paddle.DataParallel):
+        layer = Half()
+        layer.bias.stop_gradient = change == "unfreeze"
+        if change == "cast":
+            layer.to(dtype="float32")
+        params = [layer.weight] if change == "add" else layer.parameters()
+        optimizer = paddle_ext.DistributedFusedLamb(0.1, parameters=params)
+        if change == "cast":
+            layer.weight._to(dtype="float16")
+        model, layer.bias.stop_gradient = wrap(layer), False
+        if change == "add":
+            optimizer._parameter_list.append(layer.bias)
+        model(paddle.arange(32.0) / 8 + RANK).backward()
+        optimizer.step()
+        assert optimizer.skipped_steps == 0
+        results.append([param.numpy() for param in layer.parameters()])
+    assert_same(*results)
 
 
 def test_data_parallel_with_float16_and_a_parameter_of_another_optimizer():

@@ -15,6 +15,7 @@ from support.modes import Session, assert_close, assert_same, randoms
 from support.ranks import RANK, SIZE, fresh_group
 
 import paddle_ext
+from paddle_ext import _ext_ops
 
 # "experts" names the axis along which they differ.
 LAYOUTS = {
@@ -138,13 +139,45 @@ class TestLayout:
         assert_same(run.weights(), before)
         run.train(1)
 
-    def test_a_rate_of_one_rank_raises_on_all(self, job):
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            (lambda inner: inner.set_lr(0.5), "learning rate"),
+            (lambda inner: inner._set_scale(8), "loss scale"),
+            (lambda inner: setattr(inner, "_beta1", 0.1), "betas"),
+            (lambda inner: setattr(inner, "_lamb_weight_decay", 5), "decay"),
+        ],
+    )
+    def test_a_setting_of_one_rank_raises_on_all(self, job, change, message):
         run = job()
         run.backward(0)
         before = run.weights()
         if RANK == SIZE - 1:
-            run.optimizer.set_lr(0.5)
-        with pytest.raises(ValueError, match="ranks differ in their learning rate"):
+            change(run.optimizer._inner_opt)
+        with pytest.raises(ValueError, match=f"ranks differ in their .*{message}"):
+            run.optimizer.step()
+        assert_same(run.weights(), before)
+
+    def test_a_copy_set_on_one_rank_raises_on_all(self, job):
+        run = job()
+        run.backward(0)
+        if RANK == 0:
+            run.layer.shared_layers["tied"].weight.set_value(np.eye(divided.WIDTH, dtype="f"))
+        before = run.weights()
+        with pytest.raises(ValueError, match="ranks differ in their weights"):
+            run.optimizer.step()
+        assert_same(run.weights(), before)
+
+    @pytest.mark.parametrize("steps", [1, 2])
+    def test_a_change_that_one_rank_refuses_raises_on_all(self, job, steps):
+        run, is_last = job(gradient_accumulation_steps=steps), RANK == SIZE - 1
+        run.backward(0)
+        before = run.weights()
+        if is_last:
+            run.optimizer._add_param_group({"params": TestTensorParallel.piece([2])})
+        for _ in range(steps - 1):
+            run.optimizer.step()
+        with pytest.raises(ValueError, match="cannot start" if is_last else "another rank refused"):
             run.optimizer.step()
         assert_same(run.weights(), before)
 
@@ -238,6 +271,79 @@ class TestTensorParallel:
         expected = reference.Lamb(weights, 0.05, [0.1] * 3, clip=CLIP, epsilon=0.01)
         expected.step(grads)
         assert_close([param.numpy() for param in params], own(expected.weights))
+
+    def test_copies_may_drift_apart_once_they_train(self, two_pieces):
+        copy = self.piece([4], is_distributed=False)
+        copy.set_value(np.ones(4, "f"))
+        optimizer = lamb([copy])
+        for decay in (0.1, 0.2, 0.3):
+            optimizer._lamb_weight_decay = decay
+            copy.grad = paddle.arange(4.0) / 100 + 1e-4 * two_pieces.get_model_parallel_rank()
+            optimizer.step()
+        assert optimizer.skipped_steps == 0
+
+    def test_a_save_raises_on_all_if_one_rank_cannot_follow_a_change(self, two_pieces, folder):
+        optimizer = lamb([self.piece([2])])
+        if RANK == 0:
+            optimizer._add_param_group({"params": self.piece([2])})
+        with pytest.raises(ValueError, match="cannot start training now"):
+            optimizer.save(folder)
+
+    def test_ring_ids_describe_a_part_as_in_version_0_1(self, two_pieces):
+        def released(*args, ring_ids, part_group_id, model_params, copies, **options):
+            ids = (ring_ids[0], ring_ids[0], -1, part_group_id, *copies)
+            return _ext_ops.distributed_fused_lamb(*args, ring_ids=ids, **options)
+
+        def own(arrays):
+            piece = np.split(arrays[0], 2)[two_pieces.get_model_parallel_rank()]
+            return [piece.astype("f"), arrays[1].astype("f")]
+
+        weights, grads = (randoms(seed, shapes=[(6,), (4,)]) for seed in (0, 1))
+        params = [self.piece([3]), self.piece([4], is_distributed=False)]
+        for param, weight, grad in zip(params, own(weights), own(grads), strict=True):
+            param.set_value(weight)
+            param.grad = paddle.to_tensor(grad)
+        optimizer = lamb(params)
+        with mock.patch.object(_ext_ops, "distributed_fused_lamb_part", side_effect=released) as op:
+            optimizer.step()
+        op.assert_called_once()
+        expected = reference.Lamb(weights, 0.05, [0.1] * 2, clip=CLIP, epsilon=0.01)
+        expected.step(grads)
+        assert optimizer.grad_norm == pytest.approx(reference.global_norm(grads), rel=1e-5)
+        assert_close([param.numpy() for param in params], own(expected.weights))
+
+    @pytest.mark.parametrize(
+        ("section", "option"),
+        [
+            ("pp_configs", "dp_comm_overlap"),
+            ("pp_configs", "sharding_comm_overlap"),
+            ("sharding_configs", "comm_overlap"),
+        ],
+    )
+    def test_the_wrapper_refuses_overlaps(self, two_pieces, section, option):
+        configs = fleet.fleet._user_defined_strategy.hybrid_configs[section]
+        setattr(configs, option, True)
+        try:
+            with pytest.raises(ValueError, match=f"turn off {option} in fleet's {section}"):
+                fleet.distributed_optimizer(lamb([self.piece([2])]))
+        finally:
+            setattr(configs, option, False)
+
+    def test_main_grad_is_refused_before_and_after_the_optimizer_is_built(self, two_pieces):
+        optimizer = lamb([param := self.piece([2])])
+        param.main_grad = None
+        with pytest.raises(ValueError, match="main_grad"):
+            fleet.distributed_optimizer(optimizer)
+        with pytest.raises(ValueError, match="main_grad"):
+            lamb([param])
+
+    @pytest.mark.parametrize("degree", ["_sep_degree", "_cp_degree"])
+    def test_sequence_and_context_parallelism_are_refused(self, two_pieces, degree):
+        with (
+            mock.patch.object(two_pieces, degree, 2, create=True),
+            pytest.raises(ValueError, match="sep_degree and cp_degree must be 1"),
+        ):
+            lamb([self.piece([2])])
 
     def test_the_wrapper_refuses_an_optimizer_of_other_ranks(self, two_pieces):
         optimizer = lamb(nn.Linear(2, 2).parameters(), group=fresh_group())

@@ -25,7 +25,8 @@ void LambAlarm::ThrowIfRaised() {
     Fail("global_scale must be positive and finite, got global_scale = ", value, kWhen);
   }
   using lamb::Difference;
-  for (const Difference found : {Difference::kRate, Difference::kSettings, Difference::kWeights}) {
+  for (const Difference found :
+       {Difference::kRefused, Difference::kRate, Difference::kSettings, Difference::kWeights}) {
     if (word == Encode(Cause::kRanksDiffer, static_cast<uint32_t>(found))) {
       Fail(Describe(found), ". This was found", kWhen);
     }

@@ -71,10 +71,21 @@ __device__ void ClearSums(const LambPlan& plan) {
   __syncthreads();  // other threads write this rank's own
 }
 
+// By one block, every thread of which gets the answer.
+__device__ bool AnyParamDiffers(const LambPlan& plan) {
+  const lamb::Marks marks = plan.measure_layout.MarksIn(plan.measures);
+  bool differs = false;
+  for (int i = ThreadIndex(); i < plan.measure_layout.marked_params(); i += kThreads) {
+    differs |= marks.ParamDiffers(i);
+  }
+  return __syncthreads_or(differs) != 0;
+}
+
 // Raises the alarm if they do not, unless this rank has a complaint that says more.
-__device__ bool RanksAgree(const LambPlan& plan) {
+__device__ bool RanksAgree(const LambPlan& plan, bool param_differs) {
   if (plan.alone()) return true;
-  const lamb::Difference difference = plan.measure_layout.MarksIn(plan.measures).Compare();
+  const lamb::Difference difference =
+      plan.measure_layout.MarksIn(plan.measures).Compare(param_differs);
   if (difference == lamb::Difference::kNone) return true;
   if (ComplaintAboutScalars(plan) == 0) {
     TellHost(&plan.alarm->complaint,
@@ -84,13 +95,13 @@ __device__ bool RanksAgree(const LambPlan& plan) {
 }
 
 // Returns whether the step is taken.
-__device__ bool JudgeGrads(const LambPlan& plan) {
+__device__ bool JudgeGrads(const LambPlan& plan, bool param_differs) {
   // Each shard was counted once for every rank that holds it.
   const double squares =
       plan.measures[0] * static_cast<double>(plan.nshards) / static_cast<double>(plan.nranks);
   double scale = RankFactor(plan) / *plan.loss_scale;
   double norm = scale * sqrt(squares);
-  if (!RanksAgree(plan)) norm = std::numeric_limits<double>::infinity();
+  if (!RanksAgree(plan, param_differs)) norm = std::numeric_limits<double>::infinity();
   if (plan.options.phase == lamb::Phase::kUpdate && isfinite(norm)) norm = *plan.grad_norm;
   if (plan.options.max_grad_norm > 0 && plan.options.clip_after_reduce) {
     scale *= fmin(1.0, plan.options.max_grad_norm / (norm + 1e-6));
@@ -118,7 +129,8 @@ __device__ void AdvanceBetaPowers(const LambPlan& plan, int64_t index) {
 
 // By one block. Thread 0 must have written measures[0], if this launch did.
 __device__ void Decide(const LambPlan& plan) {
-  const bool taken = __syncthreads_or(ThreadIndex() == 0 && JudgeGrads(plan)) != 0;
+  const bool param_differs = AnyParamDiffers(plan);
+  const bool taken = __syncthreads_or(ThreadIndex() == 0 && JudgeGrads(plan, param_differs)) != 0;
   for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
     const int64_t index = plan.params[position].index;
     const int64_t power = plan.shared_beta_pow ? 0 : index;
@@ -150,6 +162,7 @@ __global__ void __launch_bounds__(kThreads) LocalClipKernel(const __grid_constan
 __global__ void __launch_bounds__(kThreads, 1)
     MeasureKernel(const __grid_constant__ LambPlan plan) {
   if (plan.measure_layout.partition.is_cut()) ClearSums(plan);
+  const lamb::Marks marks = plan.measure_layout.MarksIn(plan.measures);
   const bool measured = plan.options.phase != lamb::Phase::kUpdate;
   const auto [squares, weights] = BlockSum<2>(
       {measured ? SumTileSquares(plan, Extent::kShard) : 0, plan.alone() ? 0 : HashWeights(plan)});
@@ -161,13 +174,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     plan.measures[0] = refused ? std::numeric_limits<double>::infinity() : squares;
     const uint64_t settings =
         lamb::Hash(lamb::Hash(plan.settings_hash, *plan.step), __float_as_uint(*plan.loss_scale));
-    plan.measure_layout.MarksIn(plan.measures)
-        .Write(plan.measure_layout.partition.part, __float_as_uint(*plan.learning_rate), settings,
-               weights);
+    marks.Write(plan.measure_layout.partition.part, !isfinite(*plan.learning_rate),
+                __float_as_uint(*plan.learning_rate), settings, weights);
   }
   for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
     const lamb::Param& param = plan.params[position];
     plan.measures[plan.measure_layout.HasGrad(param)] = HasLocalGrad(plan, param) ? 1 : 0;
+    if (plan.measure_layout.partition.is_cut()) {
+      marks.WriteParam(param.model_index, param.settings_hash);
+    }
   }
   if (plan.alone()) Decide(plan);
 }

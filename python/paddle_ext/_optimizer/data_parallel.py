@@ -7,22 +7,25 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 
 from paddle_ext import _patches
 
-# By the id of each parameter, the ranks that it is averaged over, for as long as its owner lives.
-_averaged: weakref.WeakKeyDictionary[object, dict[int, list[int]]] = weakref.WeakKeyDictionary()
+_Parameters = Callable[[], Sequence[Any]]
+_optimizers: list[tuple[weakref.WeakMethod[_Parameters], list[int]]] = []
 
 
-def take_over(owner: object, params: Sequence[Any], ranks: Sequence[int]) -> None:
-    """`owner` averages the gradients of `params` over these ranks of the job."""
-    if any(map(_overflows, params)):
-        _patch()
-    _averaged[owner] = {id(param): list(ranks) for param in params}
+def take_over(parameters: _Parameters, ranks: Sequence[int]) -> None:
+    """An optimizer averages over these ranks of the job whatever its method `parameters` returns.
+
+    Each forward pass asks again, as a parameter may be added, unfrozen or cast before the step.
+    """
+    _patch()
+    _optimizers[:] = [entry for entry in _optimizers if entry[0]() is not None]
+    _optimizers.append((weakref.WeakMethod(parameters), list(ranks)))
 
 
 def _overflows(param: Any) -> bool:
@@ -44,8 +47,11 @@ def _patch() -> None:
 
 
 def _is_left_to_us(model: Any) -> bool:
+    held = [(parameters(), ranks) for method, ranks in _optimizers if (parameters := method())]
+    if not any(any(map(_overflows, params)) for params, _ in held):
+        return False
     synced = [p for p in model.parameters() if p.trainable and not getattr(p, "no_sync", False)]
-    ours = {key: ranks for params in _averaged.values() for key, ranks in params.items()}
+    ours = {id(param): ranks for params, ranks in held for param in params}
     if model.group is None or not any(id(param) in ours and _overflows(param) for param in synced):
         return False
     for param in synced:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +13,17 @@ from paddle.base import core
 
 from paddle_ext import _devices, _groups, _host
 
-from . import data_parallel, flat_state, placement, state
+from . import agreement, flat_state, placement, state
 from .flat_state import FlatState, JointShard
 from .fleet import Grid
 from .members import Groups, Member
 from .ranks import Ranks
 from .settings import Settings
 from .shard import Shard
+
+
+class _MidCycleError(RuntimeError):
+    """Unlike other RuntimeErrors, it does not come from a collective."""
 
 
 class DygraphTrainer:
@@ -31,6 +36,8 @@ class DygraphTrainer:
         self._everyone = ranks
         self._rate = math.nan
         self._rate_tensor = None
+        self._refusal: Exception | None = None
+        self.compare_weights_next()
         members = ranks.together(lambda: self._members(trained_before=set()))
         recipes = placement.recipes(settings, ranks, parent, grid, members)
         self._states = ranks.together(lambda: _create(recipes))
@@ -62,17 +69,39 @@ class DygraphTrainer:
         """The next step takes these up, because that may need all ranks."""
         self._settings, self._groups, self._is_stale = settings, groups, True
 
-    def step(self, rate: float, skip: Any, grads: dict[Any, Any] | None) -> Any:
-        """Returns found_inf. `grads` replaces the parameters' own gradients."""
-        if self._is_stale or not all(param.stop_gradient for param in self._frozen):
-            self.refresh()
-        if grads is not None and (foreign := grads.keys() - set(self._params)):
-            raise ValueError(f"'{foreign.pop().name}' is not among the optimizer's parameters")
-        if rate != self._rate:
-            self._rate, self._rate_tensor = rate, self.scalar(rate, "float32")
-        if self._has_experts:
-            return self._step_with_experts(skip, grads)
-        return self._update(0, grads, skip_update=skip).found_inf
+    def compare_weights_next(self) -> None:
+        """Every rank must call it, when all have been given the same weights."""
+        self._is_compared = self._everyone.size == 1
+
+    def step(
+        self, rate: float, skip: Any, grads: dict[Any, Any] | None, follow: Callable[[], None]
+    ) -> Any:
+        """Returns found_inf. `grads` replaces the parameters' own, and `follow` reads changes."""
+        if not self._is_compared and self._ends_cycle():
+            agreement.require_same_weights(self.recipe, trained_too=self._grid.cuts_model)
+            self._is_compared = True
+        members = None
+        try:
+            follow()
+            if self._is_stale or not all(param.stop_gradient for param in self._frozen):
+                members = self._checked_members()
+            if grads is not None and (foreign := grads.keys() - set(self._params)):
+                raise ValueError(f"'{foreign.pop().name}' is not among the optimizer's parameters")
+        except (ValueError, TypeError, _MidCycleError) as error:
+            if self._everyone.size == 1:
+                raise
+            self._refusal = self._refusal or error
+        if self._refusal is None:
+            if members is not None:
+                self._take_up(members)
+        elif self._ends_cycle():
+            # The others may have no reason to raise, and wait in the step. A rate that is not
+            # finite tells them there, and they listen only at the end of an accumulation.
+            refusal, self._refusal = self._refusal, None
+            with suppress(ValueError, TypeError):
+                self._run(math.nan, skip, grads)
+            raise refusal
+        return self._run(rate, skip, grads)
 
     def scalar(self, value: float, dtype: str) -> Any:
         """On the device of the state."""
@@ -89,18 +118,9 @@ class DygraphTrainer:
 
     def refresh(self) -> bool:
         """Follows the groups and the parameters, and says whether that took a new layout."""
-        trained = {id(m.handle) for flat in self._states for m in flat.recipe.trained}
-        members = self._members(trained)
-        self._require_placed(members)
-        moved = False
-        for index, flat in enumerate(self._states):
-            recipe = replace(flat.recipe, settings=self._settings).with_members(members)
-            if flat.fits(recipe):
-                flat.follow(recipe)
-            else:
-                self._states[index], moved = flat.laid_out_for(recipe), True
-        self._watch(members)
-        return moved
+        if self.recipe.part is None:
+            return self._take_up(self._checked_members())
+        return self._take_up(self._everyone.together(self._checked_members))
 
     def clear_grad(self, set_to_zero: bool) -> None:
         for param in self._without_state() if set_to_zero else self._params:
@@ -131,12 +151,31 @@ class DygraphTrainer:
         _refuse_frozen_aliases(members)
         return members
 
+    def _checked_members(self) -> list[Member]:
+        """As they are now, if the state can follow. Changes and communicates nothing."""
+        members = self._members({id(m.handle) for f in self._states for m in f.recipe.trained})
+        self._require_placed(members)
+        for flat in self._states:
+            if flat.accumulated_steps() and not flat.fits(flat.recipe.with_members(members)):
+                raise _MidCycleError(
+                    "a parameter was unfrozen, cast or added during a gradient accumulation"
+                )
+        return members
+
+    def _take_up(self, members: Sequence[Member]) -> bool:
+        moved = False
+        for index, flat in enumerate(self._states):
+            recipe = replace(flat.recipe, settings=self._settings).with_members(members)
+            if flat.fits(recipe):
+                flat.follow(recipe)
+            else:
+                self._states[index], moved = flat.laid_out_for(recipe), True
+        self._watch(members)
+        return moved
+
     def _watch(self, members: Sequence[Member]) -> None:
         self._frozen = [m.handle for m in members if not m.trained and 0 not in m.shape]
         self._is_stale = False
-        if len(self._grid.replicas) > 1:
-            averaged = [m.handle for m in members if m.trained and not m.expert]
-            data_parallel.take_over(self, averaged, self._grid.replicas)
 
     def _require_placed(self, members: Sequence[Member]) -> None:
         """Who holds what is settled once, as a later change may reach only one stage."""
@@ -154,12 +193,23 @@ class DygraphTrainer:
                     "stages, pieces or experts. Build a new optimizer, and use save and load"
                 )
 
+    def _ends_cycle(self) -> bool:
+        """Whether the next call is the one that communicates and updates."""
+        return self._states[0].accumulated_steps() + 1 == self._settings.gradient_accumulation_steps
+
+    def _run(self, rate: float, skip: Any, grads: dict[Any, Any] | None) -> Any:
+        if rate != self._rate:
+            self._rate, self._rate_tensor = rate, self.scalar(rate, "float32")
+        if self._has_experts:
+            return self._step_with_experts(skip, grads)
+        return self._update(0, grads, skip_update=skip).found_inf
+
     def _update(self, index: int, grads: dict[Any, Any] | None, **inputs: Any) -> state.Updated:
         try:
             return self._states[index].update(grads, learning_rate=self._rate_tensor, **inputs)
         except TypeError:
             # The op looks at every dtype anyway, and changes nothing before it has.
-            if not self.refresh():
+            if not self._take_up(self._checked_members()):
                 raise
         return self._states[index].update(grads, learning_rate=self._rate_tensor, **inputs)
 
@@ -174,8 +224,7 @@ class DygraphTrainer:
                 )
             return result.found_inf
 
-        steps = self._settings.gradient_accumulation_steps
-        if steps > 1 and (self.handles["acc_step"].item() + 1) % steps:
+        if not self._ends_cycle():
             return run("measure")  # which only accumulates
         self._everyone.together(lambda: run("measure"))
         own = [(f.recipe.experts, _host.view(f.handles["grad_norm"]).item()) for f in self._states]

@@ -76,13 +76,14 @@ class FlatState:
     def shard(self) -> Shard:
         return Shard(self.recipe, self.handles)
 
+    def accumulated_steps(self) -> int:
+        """How many calls of the current cycle have been made."""
+        steps = self.recipe.settings.gradient_accumulation_steps
+        return int(self.handles["acc_step"].item()) % steps if steps > 1 else 0
+
     def laid_out_for(self, recipe: state.Recipe) -> FlatState:
         """Collective over the replicas. The new state goes on where this one is."""
         before = self.shard()
-        if before.counters()["accumulated_steps"]:
-            raise RuntimeError(
-                "a parameter was unfrozen, cast or added during a gradient accumulation"
-            )
         after = recipe.ranks.together(lambda: FlatState(recipe))
         broadcast(recipe)
         after.handles["global_scale"] = self.handles["global_scale"]

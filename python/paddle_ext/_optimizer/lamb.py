@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +21,7 @@ from paddle.optimizer.lr import LRScheduler
 from paddle_ext import _groups, _host
 from paddle_ext._to_static import outside_graph
 
-from . import fleet, graph, ranks, settings
+from . import data_parallel, fleet, graph, ranks, settings
 from .dygraph import DygraphTrainer
 from .members import Groups, by_parameter, own_copy
 from .part import Part
@@ -120,6 +122,7 @@ class DistributedFusedLamb(Saving):
         self._groups = Groups(entries, self._settings, exclude_from_weight_decay_fn)
         # The base class sees one plain list: it would turn a group's decay into a regularizer.
         super().__init__(learning_rate, self._groups.parameters, grad_clip=grad_clip, name=name)
+        self._parameter_list = self._groups.parameter_list()
         self._param_groups = self._groups.entries
         hierarchical = flag("use_hierarchical_allreduce", use_hierarchical_allreduce)
         _groups.resolve(group)  # which checks it
@@ -143,6 +146,11 @@ class DistributedFusedLamb(Saving):
             )
             if paddle.distributed.get_world_size() > 1:
                 fleet.patch(DistributedFusedLamb)
+            if (
+                len(self._grid.replicas) > 1
+                and self._trainer.handles["moment1"].place.is_cpu_place()
+            ):
+                data_parallel.take_over(self._current_parameters, self._grid.replicas)
         elif is_grad_scaled_by_nranks is None and self._ranks.size > 1 and not in_pir_mode():
             warnings.warn(
                 "gradients are averaged over the ranks, where paddle.incubate.DistributedFusedLamb "
@@ -181,7 +189,9 @@ class DistributedFusedLamb(Saving):
         """As for Paddle's optimizers. In a static graph, it can be called once."""
         if not in_dynamic_mode():
             self._require_unused()  # before the program gets a second backward pass
-        self._follow_changes()
+            self._follow_changes()
+        else:
+            self._current_parameters()  # whose gradients the base class collects
         return super().minimize(loss, startup_program, parameters, no_grad_set)
 
     def apply_gradients(self, params_grads: Sequence[tuple[Any, Any]]) -> list[Any]:
@@ -196,6 +206,23 @@ class DistributedFusedLamb(Saving):
             graph.GraphTrainer(self._settings, self._ranks, self._groups, params, params_grads)
         )
 
+    def load(
+        self,
+        folder: str | os.PathLike[str],
+        model: paddle.nn.Layer | None = None,
+        scaler: paddle.amp.GradScaler | None = None,
+    ) -> None:
+        super().load(folder, model, scaler)
+        if isinstance(self._trainer, DygraphTrainer):
+            self._trainer.compare_weights_next()
+
+    load.__doc__ = Saving.load.__doc__
+
+    def _current_parameters(self) -> list[Any]:
+        with suppress(ValueError, TypeError):  # the step raises these, on all ranks
+            self._follow_changes()
+        return self._groups.parameters or []
+
     def _add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Every rank must add the same."""
         entries = self._param_groups or []
@@ -206,8 +233,10 @@ class DistributedFusedLamb(Saving):
     def _follow_changes(self) -> None:
         """Scripts change the clip, the groups and the exclusion in place."""
         clip_norm = settings.clip_norm(self._grad_clip)
-        if clip_norm != self._settings.clip_norm or not self._groups.describes(
-            self._param_groups, self._exclude_from_weight_decay_fn
+        if not (
+            clip_norm == self._settings.clip_norm
+            and self._groups.describes(self._param_groups, self._exclude_from_weight_decay_fn)
+            and self._groups.lists(self._parameter_list)
         ):
             self._change(replace(self._settings, clip_norm=clip_norm))
 
@@ -216,8 +245,13 @@ class DistributedFusedLamb(Saving):
             raise RuntimeError("in a static graph, change settings and groups before minimize")
         groups = Groups(entries or self._param_groups, new, self._exclude_from_weight_decay_fn)
         groups.require_all_of(self._groups)
+        if not (self._groups.lists(self._parameter_list) or groups.lists(self._parameter_list)):
+            raise ValueError(
+                "_parameter_list no longer lists the parameters of _param_groups, which are what a "
+                "step trains. Change those instead, or call _add_param_group"
+            )
         self._settings, self._groups = new, groups
-        self._parameter_list, self._param_groups = groups.parameters, groups.entries
+        self._parameter_list, self._param_groups = groups.parameter_list(), groups.entries
         if self._trainer is not None:
             self._trainer.follow(new, groups)
 
@@ -305,8 +339,7 @@ class DistributedFusedLamb(Saving):
         trainer, skip = self._dygraph("step"), None
         if found is not None and found is not self._found_inf:
             skip = trainer.flag(found)
-        self._follow_changes()
-        self._found_inf = trainer.step(self.get_lr(), skip, grads)
+        self._found_inf = trainer.step(self.get_lr(), skip, grads, self._follow_changes)
         self._set_auxiliary_var("found_inf", self._found_inf)
 
     def _dygraph(self, method: str) -> DygraphTrainer:

@@ -64,7 +64,7 @@ class Groups:
         self._by_key: dict[object, Group] = {}  # a dygraph tensor hashes by identity
         self.parameters: list[Any] | None = None
         self.entries = entries  # the optimizer's `_param_groups`
-        self._seen: list[Any] | None = None
+        self._seen: list[Any] | None = None  # None for a plain list
         if entries is None:
             return
         is_plain = not entries or not isinstance(entries[0], Mapping)
@@ -92,9 +92,16 @@ class Groups:
         if entries is None:
             return True
         if self._seen is None:
-            return len(entries) == len(self._by_key)
-        now = _contents(entries)
-        return len(now) == len(self._seen) and all(map(is_, now, self._seen))
+            return _are_same(entries, self.parameters)
+        return _are_same(_contents(entries), self._seen)
+
+    def parameter_list(self) -> list[Any] | None:
+        """For `_parameter_list`. As in Paddle, a plain list is `_param_groups` itself."""
+        return self.entries if self._seen is None else list(self.parameters or ())
+
+    def lists(self, parameter_list: list[Any] | None) -> bool:
+        """Whether `_parameter_list` says nothing that `_param_groups` does not."""
+        return parameter_list is self.entries or _are_same(parameter_list, self.parameters)
 
     def require_all_of(self, earlier: Groups) -> None:
         if lost := [key for key in earlier._by_key if key not in self._by_key]:
@@ -214,6 +221,13 @@ def _rate_source(group: Group, param: Any) -> Any:
     return SimpleNamespace(
         optimize_attr={"learning_rate": 1.0 if group.rate is None else group.rate}
     )
+
+
+def _are_same(one: list[Any] | None, other: list[Any] | None) -> bool:
+    """By identity, as == on tensors compares their elements."""
+    if one is None or other is None:
+        return one is other
+    return len(one) == len(other) and all(map(is_, one, other))
 
 
 def _contents(entries: list[Any]) -> list[Any]:

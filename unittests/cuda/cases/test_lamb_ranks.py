@@ -196,6 +196,41 @@ def test_ranks_that_differ_skip_the_step_and_all_raise_at_the_next(on_ranks):
     on_ranks(2, disagreeing)
 
 
+def disagreeing_stages(rank):
+    """Two stages share the model's first parameter, and have no replicas."""
+    held = [[0, 1], [2, 0]][rank.index]
+    cut = {"part": rank.index, "nparts": 2, "model_size": 3, "model_indices": held}
+    ones, topology = [np.ones(9, "f")] * 2, (None, None, None, rank.group())
+
+    def stage():
+        lamb = Optimizer(rank.device, ones, copies=[1] * rank.index, **cut)
+        lamb.params[1 - rank.index]["settings_hash"] = 1 + rank.index  # of what it alone holds
+        lamb.bind()
+        return lamb
+
+    for change, message in [
+        (lambda lamb: lamb.__setitem__("step", 3), "step count"),
+        (lambda lamb: lamb.__setitem__("loss_scale", 2), "loss scale"),
+        (lambda lamb: lamb.fields.update(settings_hash=1), "betas"),
+        (lambda lamb: lamb.params[0].update(settings_hash=1), "rate or decay"),
+        (lambda lamb: lamb.__setitem__("learning_rate", np.nan), ["finite", "refused"][rank.index]),
+    ]:
+        lamb = stage()
+        if rank.index == 0:
+            change(lamb)
+            lamb.bind()
+        before = lamb.snapshot()
+        assert lamb.step(ones, *topology)
+        assert lamb.snapshot() == before
+        with pytest.raises(ValueError, match=f"{message}.*earlier step"):
+            lamb.step(ones, *topology)
+    assert not stage().step(ones, *topology)
+
+
+def test_parts_that_differ_in_a_setting_skip_the_step_and_all_raise_at_the_next(on_ranks):
+    on_ranks(2, disagreeing_stages)
+
+
 def missing_and_overflowing(rank):
     run = Run(rank, max_grad_norm=1)
     run.train(1)

@@ -65,6 +65,7 @@ lamb::Param ParamOf(const py::handle& fields) {
   READ(fields, param, decay);
   READ(fields, param, copy);
   READ(fields, param, model_index);
+  READ(fields, param, settings_hash);
   return param;
 }
 

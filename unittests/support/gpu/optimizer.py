@@ -104,6 +104,7 @@ class Optimizer:
                 "decay": decays[i] if decays else 0.01,
                 "copy": i in options["copies"],
                 "model_index": (options["model_indices"] or range(self.count))[i],
+                "settings_hash": 0,
             }
             for group in self.groups
             for i, (begin, size) in group.places.items()

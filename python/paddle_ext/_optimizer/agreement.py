@@ -1,0 +1,81 @@
+"""Compares the weights that the update op cannot: frozen ones, and copies in other parts.
+
+The op never sees a frozen weight. Copies get their gradients from different ranks, on a GPU each
+with its own rounding, so they are known to be equal only until they are first updated.
+"""
+
+from __future__ import annotations
+
+import gc
+import zlib
+
+import numpy as np
+import paddle
+
+from paddle_ext import _host
+
+from .members import Member
+from .state import Recipe
+
+# What the forward pass writes, from each rank's own data: the statistics of a batch norm, the
+# vectors of a spectral norm, and the scales of quantization's observers.
+_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v", "_scale", "_state", "_accum")
+
+
+def require_same_weights(recipe: Recipe, *, trained_too: bool) -> None:
+    """Collective over all parts. Ranks are compared wherever they hold the same piece."""
+    everyone = recipe.everyone
+    own = {_piece(recipe, index): member for index, member in enumerate(recipe.members)}
+
+    def checksums() -> dict[str, tuple[str, int]]:
+        return {
+            piece: (member.name, _checksum(member))
+            for piece, member in own.items()
+            if trained_too or not member.trained
+        }
+
+    firsts: dict[str, tuple[int, int]] = {}
+    differing: dict[str, str] = {}
+    for rank, held in enumerate(everyone.gather(everyone.together(checksums))):
+        for piece, (name, checksum) in held.items():
+            first, expected = firsts.setdefault(piece, (rank, checksum))
+            if checksum != expected:
+                differing.setdefault(piece, f"rank {rank}'s '{name}' is not rank {first}'s")
+    if not differing:
+        return
+    statistics = _statistics()
+    excused = everyone.gather(
+        [piece for piece, m in own.items() if not m.trained and id(m.handle) in statistics]
+    )
+    for piece, difference in differing.items():
+        if not any(piece in pieces for pieces in excused):
+            raise ValueError(
+                f"the ranks differ in their weights: {difference}. Load or set weights on every "
+                "rank, and leave a frozen one that is meant to differ out of parameters"
+            )
+
+
+def _piece(recipe: Recipe, index: int) -> str:
+    """The same on all ranks that hold these elements of the model."""
+    if recipe.part is None:
+        return str(index)
+    member = recipe.members[index]
+    region = recipe.part.regions[member.name]
+    return f"{member.expert} {region.index} {region.box}"
+
+
+def _checksum(member: Member) -> int:
+    if not member.handle._is_initialized():
+        return 0
+    return zlib.crc32(np.ascontiguousarray(_host.view(member.handle)).data)
+
+
+def _statistics() -> set[int]:
+    """By id. Only its layer tells one from a frozen weight, and a parameter does not know that."""
+    layers = (found for found in gc.get_objects() if issubclass(type(found), paddle.nn.Layer))
+    return {
+        id(param)
+        for layer in layers
+        for name, param in vars(layer).get("_parameters", {}).items()
+        if name in _STATISTICS
+    }
