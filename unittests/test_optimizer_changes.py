@@ -105,6 +105,8 @@ def test_a_change_that_cannot_take_effect_raises(change, message):
 @pytest.mark.parametrize("name", ["_parameter_list", "_param_groups"])
 def test_a_plain_list_may_grow_but_not_lose_a_parameter(name):
     run, expected = Run("dygraph", WEIGHTS, groups=lambda p: p[:-1]), reference.Lamb(WEIGHTS)
+    run.train([2])
+    expected.step([*randoms(2)[:-1], None])
     params = getattr(run.optimizer, name)
     first, params[0] = params[0], run.params[-1]
     with pytest.raises(ValueError, match="was taken out"):

@@ -236,16 +236,20 @@ class DistributedFusedLamb(Saving):
         if not (
             clip_norm == self._settings.clip_norm
             and self._groups.describes(self._param_groups, self._exclude_from_weight_decay_fn)
-            and self._groups.lists(self._parameter_list)
+            and self._is_listed_in(self._groups)
         ):
             self._change(replace(self._settings, clip_norm=clip_norm))
+
+    def _is_listed_in(self, groups: Groups) -> bool:
+        """In a static graph `minimize` follows `_parameter_list`, which `paddle.Model` sets."""
+        return not isinstance(self._trainer, DygraphTrainer) or groups.lists(self._parameter_list)
 
     def _change(self, new: settings.Settings, entries: list[Any] | None = None) -> None:
         if isinstance(self._trainer, graph.GraphTrainer):
             raise RuntimeError("in a static graph, change settings and groups before minimize")
         groups = Groups(entries or self._param_groups, new, self._exclude_from_weight_decay_fn)
         groups.require_all_of(self._groups)
-        if not (self._groups.lists(self._parameter_list) or groups.lists(self._parameter_list)):
+        if not (self._is_listed_in(self._groups) or self._is_listed_in(groups)):
             raise ValueError(
                 "_parameter_list no longer lists the parameters of _param_groups, which are what a "
                 "step trains. Change those instead, or call _add_param_group"

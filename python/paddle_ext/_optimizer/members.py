@@ -55,6 +55,27 @@ class Member:
         return self.dtype != "float32"
 
 
+def _forgetting(edit: Callable[..., Any]) -> Any:
+    def method(items: _Watched, *args: Any, **options: Any) -> Any:
+        items.same_as = None
+        return edit(items, *args, **options)
+
+    return method
+
+
+class _Watched(list[Any]):
+    """A list that notices an edit, so that a step need not look at each item."""
+
+    same_as: list[Any] | None = None
+
+
+for _edit in (
+    *("append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort"),
+    *("__delitem__", "__iadd__", "__imul__", "__setitem__"),
+):
+    setattr(_Watched, _edit, _forgetting(getattr(list, _edit)))
+
+
 class Groups:
     """What the `parameters` argument says, whether it is a plain list or a list of groups."""
 
@@ -97,7 +118,7 @@ class Groups:
 
     def parameter_list(self) -> list[Any] | None:
         """For `_parameter_list`. As in Paddle, a plain list is `_param_groups` itself."""
-        return self.entries if self._seen is None else list(self.parameters or ())
+        return self.entries if self._seen is None else _Watched(self.parameters or ())
 
     def lists(self, parameter_list: list[Any] | None) -> bool:
         """Whether `_parameter_list` says nothing that `_param_groups` does not."""
@@ -178,12 +199,12 @@ class Groups:
 def own_copy(parameters: Any) -> list[Any]:
     """As in Paddle's optimizers, later changes go to `_param_groups`, not to the caller's dicts."""
     entries = _as_list("parameters", parameters)
-    return [
+    return _Watched(
         {k: list(v) if isinstance(v, list) else v for k, v in entry.items()}
         if isinstance(entry, Mapping)
         else entry
         for entry in entries
-    ]
+    )
 
 
 def by_parameter(params_grads: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -224,10 +245,15 @@ def _rate_source(group: Group, param: Any) -> Any:
 
 
 def _are_same(one: list[Any] | None, other: list[Any] | None) -> bool:
-    """By identity, as == on tensors compares their elements."""
+    """By identity, as == on tensors compares their elements. `other` is never edited."""
     if one is None or other is None:
         return one is other
-    return len(one) == len(other) and all(map(is_, one, other))
+    if isinstance(one, _Watched) and one.same_as is other:
+        return True
+    same = len(one) == len(other) and all(map(is_, one, other))
+    if same and isinstance(one, _Watched):
+        one.same_as = other
+    return same
 
 
 def _contents(entries: list[Any]) -> list[Any]:
