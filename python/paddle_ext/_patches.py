@@ -139,7 +139,7 @@ PATCHES = [
         "Around our optimizer, fleet's wrapper must not reduce, shard or clip a second time.",
     ),
     Patch(
-        "From the first optimizer of float16 parameters on several CPU ranks",
+        "From the first dygraph optimizer with replicas on the CPU",
         "DataParallel.__call__",
         "Gloo turns float16 sums into infinities, so the mean is left to our optimizer.",
     ),
