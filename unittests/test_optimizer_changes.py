@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 from support import reference
 from support.modes import Run, Session, assert_close, assert_same, mixed, randoms
 
@@ -102,6 +103,35 @@ def test_a_change_that_cannot_take_effect_raises(change, message):
     assert_same(run.weights(), WEIGHTS)
 
 
+@pytest.mark.parametrize("name", ["_parameter_list", "_param_groups"])
+def test_a_plain_list_may_grow_but_not_lose_a_parameter(name):
+    run, expected = Run("dygraph", WEIGHTS, groups=lambda p: p[:-1]), reference.Lamb(WEIGHTS)
+    run.train([2])
+    expected.step([*randoms(2)[:-1], None])
+    params = getattr(run.optimizer, name)
+    first, params[0] = params[0], run.params[-1]
+    with pytest.raises(ValueError, match="was taken out"):
+        run.train([1])
+    params.append(first)
+    expected.step(randoms(1))
+    assert_close(run.train([1]).weights(), expected.weights)
+
+
+@pytest.mark.parametrize(
+    ("groups", "change"),
+    [
+        (lambda p: [{"params": p[1:]}], lambda lamb, p: lamb._parameter_list.append(p[0])),
+        (lambda p: p[1:], lambda lamb, p: setattr(lamb, "_parameter_list", p)),
+    ],
+)
+def test_a_parameter_list_that_leaves_the_groups_raises(groups, change):
+    run = Run("dygraph", WEIGHTS, groups=groups)
+    change(run.optimizer, run.params)
+    with pytest.raises(ValueError, match="_parameter_list no longer lists"):
+        run.train([1])
+    assert_same(run.weights(), WEIGHTS)
+
+
 def test_a_program_cannot_follow_a_change():
     with pytest.raises(RuntimeError, match="change settings and groups before minimize"):
         Run("pir", WEIGHTS).optimizer._lamb_weight_decay = 0.5
@@ -135,3 +165,12 @@ def test_get_parameter_gives_live_views_of_the_weight_and_its_master(mode):
         assert (master is None) == (dtype == "float32")
         assert np.array(weight).dtype == dtype
         assert_close([np.array(weight if master is None else master)], [wanted])
+
+
+def test_main_grad_that_comes_after_the_optimizer_is_refused_at_the_first_step():
+    model = paddle.nn.Linear(2, 2)
+    optimizer = paddle_ext.DistributedFusedLamb(parameters=model.parameters())
+    MixPrecisionLayer(model, "bfloat16")
+    model(paddle.ones([1, 2])).sum().backward()
+    with pytest.raises(ValueError, match="amp_master_grad=False"):
+        optimizer.step()

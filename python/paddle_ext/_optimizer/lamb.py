@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from paddle.optimizer.lr import LRScheduler
 from paddle_ext import _groups, _host
 from paddle_ext._to_static import outside_graph
 
-from . import fleet, graph, ranks, settings
+from . import data_parallel, fleet, graph, ranks, settings
 from .dygraph import DygraphTrainer
 from .members import Groups, by_parameter, own_copy
 from .part import Part
@@ -120,6 +121,7 @@ class DistributedFusedLamb(Saving):
         self._groups = Groups(entries, self._settings, exclude_from_weight_decay_fn)
         # The base class sees one plain list: it would turn a group's decay into a regularizer.
         super().__init__(learning_rate, self._groups.parameters, grad_clip=grad_clip, name=name)
+        self._parameter_list = self._groups.parameter_list()
         self._param_groups = self._groups.entries
         hierarchical = flag("use_hierarchical_allreduce", use_hierarchical_allreduce)
         _groups.resolve(group)  # which checks it
@@ -143,6 +145,11 @@ class DistributedFusedLamb(Saving):
             )
             if paddle.distributed.get_world_size() > 1:
                 fleet.patch(DistributedFusedLamb)
+            if (
+                len(self._grid.replicas) > 1
+                and self._trainer.handles["moment1"].place.is_cpu_place()
+            ):
+                data_parallel.take_over(self._current_parameters, self._grid.replicas)
         elif is_grad_scaled_by_nranks is None and self._ranks.size > 1 and not in_pir_mode():
             warnings.warn(
                 "gradients are averaged over the ranks, where paddle.incubate.DistributedFusedLamb "
@@ -181,7 +188,9 @@ class DistributedFusedLamb(Saving):
         """As for Paddle's optimizers. In a static graph, it can be called once."""
         if not in_dynamic_mode():
             self._require_unused()  # before the program gets a second backward pass
-        self._follow_changes()
+            self._follow_changes()
+        else:
+            self._current_parameters()  # whose gradients the base class collects
         return super().minimize(loss, startup_program, parameters, no_grad_set)
 
     def apply_gradients(self, params_grads: Sequence[tuple[Any, Any]]) -> list[Any]:
@@ -196,6 +205,11 @@ class DistributedFusedLamb(Saving):
             graph.GraphTrainer(self._settings, self._ranks, self._groups, params, params_grads)
         )
 
+    def _current_parameters(self) -> list[Any]:
+        with suppress(ValueError, TypeError):  # the step raises these, on all ranks
+            self._follow_changes()
+        return self._groups.parameters or []
+
     def _add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Every rank must add the same."""
         entries = self._param_groups or []
@@ -206,18 +220,29 @@ class DistributedFusedLamb(Saving):
     def _follow_changes(self) -> None:
         """Scripts change the clip, the groups and the exclusion in place."""
         clip_norm = settings.clip_norm(self._grad_clip)
-        if clip_norm != self._settings.clip_norm or not self._groups.describes(
-            self._param_groups, self._exclude_from_weight_decay_fn
+        if not (
+            clip_norm == self._settings.clip_norm
+            and self._groups.describes(self._param_groups, self._exclude_from_weight_decay_fn)
+            and self._is_listed_in(self._groups)
         ):
             self._change(replace(self._settings, clip_norm=clip_norm))
+
+    def _is_listed_in(self, groups: Groups) -> bool:
+        """In a static graph `minimize` follows `_parameter_list`, which `paddle.Model` sets."""
+        return not isinstance(self._trainer, DygraphTrainer) or groups.lists(self._parameter_list)
 
     def _change(self, new: settings.Settings, entries: list[Any] | None = None) -> None:
         if isinstance(self._trainer, graph.GraphTrainer):
             raise RuntimeError("in a static graph, change settings and groups before minimize")
         groups = Groups(entries or self._param_groups, new, self._exclude_from_weight_decay_fn)
         groups.require_all_of(self._groups)
+        if not (self._is_listed_in(self._groups) or self._is_listed_in(groups)):
+            raise ValueError(
+                "_parameter_list no longer lists the parameters of _param_groups, which are what a "
+                "step trains. Change those instead, or call _add_param_group"
+            )
         self._settings, self._groups = new, groups
-        self._parameter_list, self._param_groups = groups.parameters, groups.entries
+        self._parameter_list, self._param_groups = groups.parameter_list(), groups.entries
         self._dials.note_new()
         if self._trainer is not None:
             self._trainer.follow(new, groups)
@@ -306,8 +331,7 @@ class DistributedFusedLamb(Saving):
         trainer, skip = self._dygraph("step"), None
         if found is not None and found is not self._found_inf:
             skip = trainer.flag(found)
-        self._follow_changes()
-        self._found_inf = trainer.step(self.get_lr(), skip, grads)
+        self._found_inf = trainer.step(self.get_lr(), skip, grads, self._follow_changes)
         self._set_auxiliary_var("found_inf", self._found_inf)
 
     def _dygraph(self, method: str) -> DygraphTrainer:

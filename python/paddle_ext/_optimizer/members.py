@@ -55,6 +55,27 @@ class Member:
         return self.dtype != "float32"
 
 
+def _forgetting(edit: Callable[..., Any]) -> Any:
+    def method(items: _Watched, *args: Any, **options: Any) -> Any:
+        items.same_as = None
+        return edit(items, *args, **options)
+
+    return method
+
+
+class _Watched(list[Any]):
+    """A list that notices an edit, so that a step need not look at each item."""
+
+    same_as: list[Any] | None = None
+
+
+for _edit in (
+    *("append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort"),
+    *("__delitem__", "__iadd__", "__imul__", "__setitem__"),
+):
+    setattr(_Watched, _edit, _forgetting(getattr(list, _edit)))
+
+
 class Groups:
     """What the `parameters` argument says, whether it is a plain list or a list of groups."""
 
@@ -64,7 +85,7 @@ class Groups:
         self._by_key: dict[object, Group] = {}  # a dygraph tensor hashes by identity
         self.parameters: list[Any] | None = None
         self.entries = entries  # the optimizer's `_param_groups`
-        self._seen: list[Any] | None = None
+        self._seen: list[Any] | None = None  # None for a plain list
         if entries is None:
             return
         is_plain = not entries or not isinstance(entries[0], Mapping)
@@ -92,9 +113,16 @@ class Groups:
         if entries is None:
             return True
         if self._seen is None:
-            return len(entries) == len(self._by_key)
-        now = _contents(entries)
-        return len(now) == len(self._seen) and all(map(is_, now, self._seen))
+            return _are_same(entries, self.parameters)
+        return _are_same(_contents(entries), self._seen)
+
+    def parameter_list(self) -> list[Any] | None:
+        """For `_parameter_list`. As in Paddle, a plain list is `_param_groups` itself."""
+        return self.entries if self._seen is None else _Watched(self.parameters or ())
+
+    def lists(self, parameter_list: list[Any] | None) -> bool:
+        """Whether `_parameter_list` says nothing that `_param_groups` does not."""
+        return parameter_list is self.entries or _are_same(parameter_list, self.parameters)
 
     def require_all_of(self, earlier: Groups) -> None:
         if lost := [key for key in earlier._by_key if key not in self._by_key]:
@@ -162,7 +190,7 @@ class Groups:
         elif getattr(param, "gradient_clip_attr", None) is not None:
             problem = "is clipped by set_gradient_clip; pass grad_clip to the optimizer instead"
         elif hasattr(param, "main_grad"):
-            problem = "keeps its gradient in main_grad, which is not supported"
+            problem = "keeps its gradient in main_grad; in a Trainer, set amp_master_grad=False"
         else:
             return
         raise ValueError(f"parameter '{param.name}' {problem}")
@@ -171,12 +199,12 @@ class Groups:
 def own_copy(parameters: Any) -> list[Any]:
     """As in Paddle's optimizers, later changes go to `_param_groups`, not to the caller's dicts."""
     entries = _as_list("parameters", parameters)
-    return [
+    return _Watched(
         {k: list(v) if isinstance(v, list) else v for k, v in entry.items()}
         if isinstance(entry, Mapping)
         else entry
         for entry in entries
-    ]
+    )
 
 
 def by_parameter(params_grads: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -214,6 +242,18 @@ def _rate_source(group: Group, param: Any) -> Any:
     return SimpleNamespace(
         optimize_attr={"learning_rate": 1.0 if group.rate is None else group.rate}
     )
+
+
+def _are_same(one: list[Any] | None, other: list[Any] | None) -> bool:
+    """By identity, as == on tensors compares their elements. `other` is never edited."""
+    if one is None or other is None:
+        return one is other
+    if isinstance(one, _Watched) and one.same_as is other:
+        return True
+    same = len(one) == len(other) and all(map(is_, one, other))
+    if same and isinstance(one, _Watched):
+        one.same_as = other
+    return same
 
 
 def _contents(entries: list[Any]) -> list[Any]:

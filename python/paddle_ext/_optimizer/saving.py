@@ -73,6 +73,8 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._refresh_together()
         with _host.editing():
             _checkpoint.load(*self._opened(folder), model, Controls(self, scaler), recut=recut)
+        if isinstance(self._trainer, DygraphTrainer):
+            self._trainer.compare_weights_next()
 
     def attach(self, trainer: Any) -> None:
         """Makes a Trainer of PaddleNLP or PaddleFormers save and resume through `save` and `load`.
@@ -153,8 +155,7 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
 
         def find_moves() -> list[bool]:
             self._follow_changes()
-            members = trainer._members({id(m.handle) for s in states for m in s.recipe.trained})
-            trainer._require_placed(members)
+            members = trainer._checked_members()
             return [not flat.fits(flat.recipe.with_members(members)) for flat in states]
 
         def compare(moves: list[bool]) -> None:
