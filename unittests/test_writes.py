@@ -30,6 +30,12 @@ CASES = {
         "    ops.bump_(h[2])",
         "return (rows * rows).sum() + h.sum(), rows * 2",
     ),
+    "detached_beside_an_op_that_writes_nothing": (
+        [*WHOLE, "eval", "executor"],
+        "h = ops.noisy(x, True)",
+        "same = h.detach()",
+        "return self.weight * 3, h * 3, h * 4, same * 6",
+    ),
     "clone_of_a_buffer": (
         WHOLE,
         "copy = state.clone()",

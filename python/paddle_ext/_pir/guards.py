@@ -53,6 +53,11 @@ def _holds_write(program: Program) -> bool:
     return any(map(facts.is_our_write, walk(program.global_block())))
 
 
+def _holds_ours(program: Program) -> bool:
+    """Even with no write, `isolate` keeps Paddle from overwriting what a detached tensor shares."""
+    return any(map(facts.schema, walk(program.global_block())))
+
+
 def _deserialize(stock: Any, path: Any, program: Program, *others: Any) -> Any:
     """A file lacks the attributes that keep collectives and random ops in order."""
     trainable = stock(path, program, *others)
@@ -70,7 +75,7 @@ def _refuse_write_to_view(stock: Any, op: Operation) -> None:
 def _clone_traced(stock: Any, traced: Any) -> Any:
     """Both tracers and `jit.load` train and infer on such a clone."""
     copy = stock(traced)
-    if not _holds_write(copy.program):
+    if not _holds_ours(copy.program):
         return copy
     isolate.isolate_writes(copy.program)
     copy.forward_range = (0, size := len(copy.program.global_block().ops))
@@ -97,7 +102,7 @@ def _init_traced(stock: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
 
 def _add_fetch_ops(stock: Any, program: Program, *args: Any, **kwargs: Any) -> None:
     stock(program, *args, **kwargs)
-    if _holds_write(program):
+    if _holds_ours(program):
         isolate.follow_views(program)
 
 
@@ -108,7 +113,7 @@ def _add_old_ir_fetch_ops(stock: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _normalize(stock: Any, *args: Any, **kwargs: Any) -> Program:
     program = stock(*args, **kwargs)
-    if _holds_write(program):
+    if _holds_ours(program):
         isolate.isolate_writes(program)
         export.anchor_blocks(program)
     return program
