@@ -1,5 +1,7 @@
 """One case for each thing that fuse_norms rewrites, and for each that it must leave alone."""
 
+import gc
+
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -331,6 +333,18 @@ def test_loop():
         )[1]
 
     assert len(compare(build).report.fused) == 1
+
+
+def test_garbage_collection_does_not_disturb_the_gradients_of_control_flow():
+    thresholds = gc.get_threshold()
+    gc.set_threshold(97, 2, 50)
+    try:
+        for _ in range(8):
+            test_loop()
+            test_parts_in_different_blocks()
+    finally:
+        gc.set_threshold(*thresholds)
+    assert gc.isenabled()
 
 
 def test_parts_in_different_blocks():

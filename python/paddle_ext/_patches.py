@@ -31,6 +31,11 @@ PATCHES = [
     ),
     Patch(
         IMPORT,
+        "ir_backward.append_backward_ops",
+        "Python's garbage collector waits meanwhile, or Paddle can crash on control flow.",
+    ),
+    Patch(
+        IMPORT,
         "RunnableProgram.clone RunnableProgram.apply_pir_program_pass pir_io.normalize_pir_program "
         "io.normalize_pir_program pir_io.pir_prune_with_input executor._add_pir_fetch_ops "
         "executor._add_feed_fetch_ops Program._prune_with_input",

@@ -6,8 +6,10 @@ Those that rewrite it do so on the copy that Paddle has just made.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
@@ -139,6 +141,19 @@ def _prune(stock: Any, program: Program, feed_vars: Any, target_vars: Any) -> No
         stock(program, feed_vars, target_vars)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Paddle crashes if Python collects earlier graphs while it differentiates control flow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def _append_backward_ops(
     stock: Any, op: Any, inputs: Any, grads: Any, block: Any, *args: Any, **kwargs: Any
 ) -> Any:
