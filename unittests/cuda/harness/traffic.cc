@@ -38,6 +38,13 @@ void Count(const void* address, size_t bytes) {
     const T old = *address;                                                                  \
     *address = value;                                                                        \
     return old;                                                                              \
+  }                                                                                          \
+  int __tsan_atomic##bits##_compare_exchange_strong(T* address, T* expected, T value,        \
+                                                    int /*order*/, int /*failure_order*/) {  \
+    const bool matches = *address == *expected;                                              \
+    if (matches) *address = value;                                                           \
+    if (!matches) *expected = *address;                                                      \
+    return matches ? 1 : 0;                                                                  \
   }
 
 extern "C" {
