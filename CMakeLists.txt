@@ -7,25 +7,25 @@ add_subdirectory(kernels)
 
 # What every op library shares, ours and other people's.
 add_library(paddle_ext_runtime SHARED
-  runtime/abi_check.cc
-  runtime/attributes.cc
-  runtime/call.cc
-  runtime/caller.cc
-  runtime/cpu_device.cc
-  runtime/gradient_routes.cc
-  runtime/guard.cc
-  runtime/kernel_registry.cc
-  runtime/library.cc
-  runtime/meta.cc
-  runtime/old_ir.cc
-  runtime/op_def.cc
-  runtime/places.cc
-  runtime/process_group.cc
-  runtime/rules.cc
-  runtime/sizes.cc
-  runtime/tensors.cc
-  runtime/warn.cc
-  runtime/window.cc)
+  runtime/abi/check.cc
+  runtime/op/attributes.cc
+  runtime/op/call.cc
+  runtime/distributed/caller.cc
+  runtime/device/cpu_device.cc
+  runtime/op/gradient_routes.cc
+  runtime/op/guard.cc
+  runtime/op/kernel_registry.cc
+  runtime/op/library.cc
+  runtime/op/meta.cc
+  runtime/old_ir/registry.cc
+  runtime/op/op_def.cc
+  runtime/device/places.cc
+  runtime/distributed/process_group.cc
+  runtime/op/rules.cc
+  runtime/op/sizes.cc
+  runtime/device/tensors.cc
+  runtime/op/warn.cc
+  runtime/device/window.cc)
 target_link_libraries(paddle_ext_runtime PRIVATE paddle paddle_ext_kernels ${CMAKE_DL_LIBS})
 target_link_options(paddle_ext_runtime PRIVATE -Wl,--no-undefined -Wl,--allow-shlib-undefined)
 
@@ -47,11 +47,11 @@ if(PADDLE_MAJOR EQUAL 2)
   target_sources(_native PRIVATE runtime/paddle2/no_pir.cc)
 else()
   target_sources(paddle_ext_runtime PRIVATE
-    runtime/gloo_network.cc
-    runtime/host_allocator.cc
-    runtime/in_order.cc
-    runtime/pir_op.cc
-    runtime/redirect.cc)
+    runtime/distributed/gloo_network.cc
+    runtime/device/host_allocator.cc
+    runtime/pir/in_order.cc
+    runtime/pir/op.cc
+    runtime/abi/redirect.cc)
   target_sources(_native PRIVATE runtime/python/pir.cc)
 endif()
 
@@ -93,6 +93,6 @@ target_link_libraries(ext_ops PRIVATE paddle_ext_kernels)
 option(PADDLE_EXT_UNITY "Compile several files at once" ON)
 set_target_properties(paddle_ext_runtime _native ext_ops PROPERTIES
   UNITY_BUILD ${PADDLE_EXT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(runtime/gloo_network.cc runtime/pir_op.cc runtime/window.cc PROPERTIES
+set_source_files_properties(runtime/distributed/gloo_network.cc runtime/pir/op.cc runtime/device/window.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
 set_source_files_properties(${op_sources} PROPERTIES UNITY_GROUP written)

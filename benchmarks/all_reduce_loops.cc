@@ -1,5 +1,5 @@
 // Back-to-back in-place float32 sums, with no Python between them.
-#include "runtime/process_group.h"
+#include "runtime/distributed/process_group.h"
 
 extern "C" void ours(float* values, int64_t size, int calls) {
   paddle_ext::Communicator* group = paddle_ext::GroupCommunicator(0);

@@ -84,7 +84,10 @@ function(paddle_ext_add_ops prefix)
 
   cmake_path(GET PADDLE_EXT_GENERATOR PARENT_PATH generator_parent)
   cmake_path(GET PADDLE_EXT_GENERATOR FILENAME generator_package)
-  file(GLOB generator_files ${PADDLE_EXT_GENERATOR}/*.py ${PADDLE_EXT_GENERATOR}/templates/*)
+  set(stages spec check emit)
+  list(TRANSFORM stages REPLACE ".+" "${PADDLE_EXT_GENERATOR}/\\0/*")
+  file(GLOB_RECURSE generator_files ${stages})
+  list(FILTER generator_files INCLUDE REGEX "\\.(py|j2)$")
   add_custom_command(
     OUTPUT ${generated}
     COMMAND ${PADDLE_EXT_PYTHON} -m ${generator_package} generate ${specs} --prefix ${prefix} -o ${folder}

@@ -8,19 +8,19 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .errors import SpecError
 from .package import UsageError
+from .spec.errors import SpecError
 
 # Each command imports what it needs, so that it starts at once.
 
 
 def _check(args: argparse.Namespace) -> int:
     if args.syntax_only:
-        from .reader import read_specs
+        from .spec.reader import read_specs
 
         count = len(read_specs(args.specs))
     else:
-        from .library import load_library
+        from .check.library import load_library
 
         library = load_library(args.specs)
         count = len(library.ops)
@@ -34,8 +34,8 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _generate(args: argparse.Namespace) -> int:
-    from . import generate
-    from .library import load_library
+    from .check.library import load_library
+    from .emit import generate
 
     library = load_library(args.specs)
     for warning in (*library.warnings, *generate.prefix_warnings(library, args.prefix)):
@@ -69,7 +69,7 @@ def _build(args: argparse.Namespace) -> int:
 
 def _reference(args: argparse.Namespace) -> int:
     from .builder.package import find_package
-    from .library import load_library
+    from .check.library import load_library
     from .package.reference import render
 
     package = find_package(args.folder)

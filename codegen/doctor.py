@@ -24,8 +24,8 @@ from .builder import BuildError, find_paddle
 from .builder.cache import cache_root, find_build
 from .builder.environment import Paddle, find_compiler, find_nvcc, find_python_headers, find_tool
 from .builder.package import find_package, package_key
-from .errors import SpecError
-from .library import load_library
+from .check.library import load_library
+from .spec.errors import SpecError
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _SHARED_FOLDER = Path("/dev/shm")
@@ -67,18 +67,18 @@ def report() -> bool:
             print(_paragraph(f"{'':<8} {'  fix:':<14} ", finding.fix), flush=True)
         healthy &= finding.level != "error"
     print("\nWhat paddle_ext changes in Paddle:")
-    for when, targets in _patches().items():
+    for when, targets in patches().items():
         print(_paragraph("  ", f"{when}: {', '.join(targets)}"))
     return healthy
 
 
-def _patches() -> dict[str, dict[str, None]]:
+def patches() -> dict[str, dict[str, None]]:
     """Read by its path, because importing paddle_ext may compile."""
     package = importlib.util.find_spec("paddle_ext")
     assert package is not None
     assert package.origin is not None
     by_time: dict[str, dict[str, None]] = {}
-    for patch in runpy.run_path(str(Path(package.origin).with_name("_patches.py")))["PATCHES"]:
+    for patch in runpy.run_path(str(Path(package.origin).parent / "_paddle/patches.py"))["PATCHES"]:
         by_time.setdefault(patch.when, {}).update(dict.fromkeys(patch.targets.split()))
     return by_time
 

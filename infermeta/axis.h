@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/meta.h"
+#include "runtime/op/meta.h"
 
 namespace ext_ops {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "kernels/lamb/layout.h"
-#include "runtime/meta.h"
+#include "runtime/op/meta.h"
 
 namespace ext_ops {
 

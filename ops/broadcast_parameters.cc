@@ -1,9 +1,9 @@
 #include <sstream>
 
 #include "generated/ops.h"
-#include "runtime/device.h"
-#include "runtime/meta.h"
-#include "runtime/tensors.h"
+#include "runtime/device/device.h"
+#include "runtime/device/tensors.h"
+#include "runtime/op/meta.h"
 
 namespace ext_ops {
 namespace {

@@ -1,8 +1,8 @@
 #include "generated/ops.h"
 #include "infermeta/axis.h"
-#include "runtime/device.h"
-#include "runtime/gloo_network.h"
-#include "runtime/tensors.h"
+#include "runtime/device/device.h"
+#include "runtime/device/tensors.h"
+#include "runtime/distributed/gloo_network.h"
 
 namespace ext_ops {
 namespace {

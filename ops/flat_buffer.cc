@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/tensors.h"
+#include "runtime/device/tensors.h"
 
 namespace ext_ops {
 namespace {

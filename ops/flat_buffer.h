@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "runtime/device.h"
-#include "runtime/kernel.h"
+#include "runtime/device/device.h"
+#include "runtime/op/kernel.h"
 
 namespace ext_ops {
 

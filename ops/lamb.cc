@@ -8,8 +8,8 @@
 #include "ops/flat_buffer.h"
 #include "ops/lamb_state.h"
 #include "ops/lamb_topology.h"
-#include "runtime/tensors.h"
-#include "runtime/warn.h"
+#include "runtime/device/tensors.h"
+#include "runtime/op/warn.h"
 
 namespace ext_ops {
 namespace {

@@ -3,7 +3,7 @@
 #include "generated/ops.h"
 #include "infermeta/lamb.h"
 #include "ops/flat_buffer.h"
-#include "runtime/tensors.h"
+#include "runtime/device/tensors.h"
 
 namespace ext_ops {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/meta.h"
+#include "runtime/op/meta.h"
 
 namespace ext_ops {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/lamb/layout.h"
-#include "runtime/kernel.h"
+#include "runtime/op/kernel.h"
 
 namespace ext_ops {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace ext_ops {
 namespace {

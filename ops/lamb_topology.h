@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "kernels/lamb/step.h"
-#include "runtime/device.h"
+#include "runtime/device/device.h"
 
 namespace ext_ops {
 

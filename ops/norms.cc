@@ -1,7 +1,7 @@
 #include "generated/ops.h"
 #include "infermeta/axis.h"
-#include "runtime/device.h"
-#include "runtime/tensors.h"
+#include "runtime/device/device.h"
+#include "runtime/device/tensors.h"
 
 namespace ext_ops {
 namespace {

@@ -1,7 +1,7 @@
 #include "generated/ops.h"
-#include "runtime/device.h"
-#include "runtime/paddle_symbols.h"
-#include "runtime/tensors.h"
+#include "runtime/abi/paddle_symbols.h"
+#include "runtime/device/device.h"
+#include "runtime/device/tensors.h"
 
 namespace ext_ops {
 

@@ -3,7 +3,7 @@
 
 #include "generated/ops.h"
 #include "paddle/phi/api/include/api.h"
-#include "runtime/gradient_routes.h"
+#include "runtime/op/gradient_routes.h"
 
 namespace ext_ops {
 

@@ -1,6 +1,6 @@
 #include "generated/ops.h"
-#include "runtime/device.h"
-#include "runtime/tensors.h"
+#include "runtime/device/device.h"
+#include "runtime/device/tensors.h"
 
 namespace ext_ops {
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from paddle_ext_codegen.library import load_library
+from paddle_ext_codegen.check.library import load_library
 from paddle_ext_codegen.package.reference import render
 
 ROOT = Path(__file__).resolve().parents[1]

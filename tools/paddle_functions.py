@@ -1,4 +1,4 @@
-"""Rewrites codegen/paddle_functions.py from the headers of the installed Paddle."""
+"""Rewrites codegen/check/paddle_functions.py from the headers of the installed Paddle."""
 
 from __future__ import annotations
 

@@ -36,8 +36,8 @@ def render(module: str) -> str:
 
 def from_specs(specs: Iterable[Path], prefix: str) -> str:
     """Needs no build."""
-    from .. import generate
-    from ..library import load_library
+    from ..check.library import load_library
+    from ..emit import generate
 
     return render(generate.render(load_library(specs), prefix)["ops.py"])
 

@@ -95,8 +95,8 @@ def ensure_package_built(package: Package) -> Path:
 
 def _check_specs(package: Package) -> None:
     """Before CMake starts, and with no CMake noise around the messages."""
-    from ..errors import SpecError
-    from ..library import load_library
+    from ..check.library import load_library
+    from ..spec.errors import SpecError
 
     try:
         load_library(package.specs())

@@ -29,7 +29,7 @@ def native_files() -> list[Path]:
 
 def source_digest() -> str:
     """Covers all that a build reads, and is the same for a checkout and a wheel made from it."""
-    generator = [*sorted(GENERATOR.glob("*.py")), *_files(GENERATOR / "templates")]
+    generator = [file for stage in ("spec", "check", "emit") for file in _files(GENERATOR / stage)]
     digest = hashlib.sha256()
     for file in [*(ROOT / name for name in native_files()), *generator]:
         digest.update(hashlib.sha256(file.name.encode() + b"\0" + file.read_bytes()).digest())

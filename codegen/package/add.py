@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from .. import cpp_code, grammar, model, printer
 from ..builder import hints
 from ..builder.package import Package
-from ..errors import Location, Problems
-from ..library import load_library
-from ..nodes import Scalar
+from ..check.library import load_library
+from ..emit import cpp_code
+from ..spec import grammar, model, printer
+from ..spec.errors import Location, Problems
+from ..spec.nodes import Scalar
 from . import UsageError
 from .files import writing
 

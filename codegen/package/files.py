@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ..generate import templates_in
-from ..python_code import identifier
+from ..emit.generate import templates_in
+from ..emit.python_code import identifier
 from . import UsageError
 
 

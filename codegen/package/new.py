@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ..builder import hints
 from ..builder.package import Package, package_in
-from ..errors import quote
-from ..names import MISROUTED, is_misrouted
+from ..check.names import MISROUTED, is_misrouted
+from ..spec.errors import quote
 from . import UsageError
 from .files import writing
 

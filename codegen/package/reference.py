@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from ..library import Library
-from ..printer import format_rule
-from ..resolve import Attribute, Op, Slot
+from ..check.library import Library
+from ..check.resolve import Attribute, Op, Slot
+from ..spec.printer import format_rule
 
 
 def render(library: Library, prefix: str) -> str:

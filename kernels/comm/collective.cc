@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace paddle_ext::comm {
 namespace {

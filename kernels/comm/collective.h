@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "kernels/span.h"
+#include "kernels/base/span.h"
 
 namespace paddle_ext::comm {
 

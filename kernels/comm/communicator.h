@@ -2,9 +2,9 @@
 
 #include <atomic>
 
+#include "kernels/base/span.h"
 #include "kernels/comm/callers.h"
 #include "kernels/comm/collective.h"
-#include "kernels/span.h"
 
 namespace paddle_ext {
 

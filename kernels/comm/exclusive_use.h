@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <thread>
 
+#include "kernels/base/errors.h"
 #include "kernels/comm/host/settings.h"
-#include "kernels/errors.h"
 
 namespace paddle_ext::comm {
 

@@ -1,6 +1,6 @@
 #include "kernels/comm/router.h"
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace paddle_ext::comm {
 namespace {

@@ -1,8 +1,8 @@
 // Threaded element-wise passes over float32, float16 and bfloat16.
 #pragma once
 
+#include "kernels/base/span.h"
 #include "kernels/cpu/machine.h"
-#include "kernels/span.h"
 
 namespace paddle_ext::cpu {
 

@@ -11,9 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/base/errors.h"
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/errors.h"
 
 namespace paddle_ext::cpu {
 namespace {

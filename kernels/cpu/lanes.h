@@ -14,7 +14,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "kernels/span.h"
+#include "kernels/base/span.h"
 
 namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL {
 

@@ -2,7 +2,7 @@
 // or bfloat16, and arithmetic is in float32.
 #pragma once
 
-#include "kernels/span.h"
+#include "kernels/base/span.h"
 
 namespace paddle_ext::cpu {
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstring>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace paddle_ext::cpu {
 namespace {

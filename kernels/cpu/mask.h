@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/span.h"
+#include "kernels/base/span.h"
 
 namespace paddle_ext::cpu {
 

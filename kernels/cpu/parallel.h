@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/base/span.h"
 #include "kernels/cpu/denormals.h"
-#include "kernels/span.h"
 
 namespace paddle_ext::cpu {
 

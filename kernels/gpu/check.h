@@ -4,7 +4,7 @@
 
 #include <stdexcept>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace paddle_ext::gpu {
 

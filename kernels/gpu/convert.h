@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/base/span.h"
 #include "kernels/gpu/stream.h"
-#include "kernels/span.h"
 
 namespace paddle_ext::gpu {
 

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "kernels/base/span.h"
 #include "kernels/gpu/stream.h"
-#include "kernels/span.h"
 
 namespace paddle_ext::gpu {
 

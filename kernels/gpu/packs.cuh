@@ -9,8 +9,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "kernels/base/span.h"
 #include "kernels/gpu/launch.cuh"
-#include "kernels/span.h"
 
 namespace paddle_ext::gpu {
 

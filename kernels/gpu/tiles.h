@@ -6,7 +6,7 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 #include "kernels/gpu/shapes.h"
 
 namespace paddle_ext::gpu {

@@ -1,6 +1,6 @@
 #include "kernels/gpu/workspace.h"
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace paddle_ext::gpu {
 

@@ -5,8 +5,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "kernels/base/span.h"
 #include "kernels/gpu/stream.h"
-#include "kernels/span.h"
 
 namespace paddle_ext::gpu {
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <tuple>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace paddle_ext::lamb {
 namespace {

@@ -7,10 +7,10 @@
 #include <limits>
 #include <vector>
 
+#include "kernels/base/span.h"
 #include "kernels/comm/communicator.h"
 #include "kernels/lamb/agreement.h"
 #include "kernels/lamb/layout.h"
-#include "kernels/span.h"
 
 namespace paddle_ext::lamb {
 

@@ -10,7 +10,8 @@ import paddle
 from paddle.base import core
 from paddle.jit.sot.opcode_translator.executor.variables import PaddleApiVariable
 
-from paddle_ext import _paddle, _patches
+from paddle_ext import _paddle
+from paddle_ext._paddle import patches
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -28,7 +29,7 @@ def _call_guarded(variable: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _stock_call(variable, *args, **kwargs)
 
 
-_patches.replace(PaddleApiVariable, "call_function", _call_guarded)
+patches.replace(PaddleApiVariable, "call_function", _call_guarded)
 
 
 def as_op(function: _Function) -> _Function:

@@ -10,9 +10,9 @@
 #include "kernels/gpu/mask.h"
 #include "kernels/gpu/norm/norm.h"
 #include "paddle/phi/core/dense_tensor.h"
-#include "runtime/device.h"
+#include "runtime/device/device.h"
+#include "runtime/distributed/process_group.h"
 #include "runtime/gpu/nccl.h"
-#include "runtime/process_group.h"
 
 namespace paddle_ext {
 namespace {

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "paddle/phi/core/kernel_context.h"
-#include "runtime/device.h"
-#include "runtime/tensors.h"
+#include "runtime/device/device.h"
+#include "runtime/device/tensors.h"
 
 namespace paddle_ext {
 namespace {

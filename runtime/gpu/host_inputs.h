@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/op_def.h"
+#include "runtime/op/op_def.h"
 
 namespace paddle_ext {
 

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <utility>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 #include "kernels/gpu/comm/nccl.h"
 #include "runtime/gpu/paddle_gpu.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/places.h"
+#include "runtime/device/places.h"
 
 namespace paddle_ext {
 

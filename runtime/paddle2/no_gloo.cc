@@ -1,6 +1,6 @@
 // Paddle 2 ships no headers for its process groups.
-#include "kernels/errors.h"
-#include "runtime/gloo_network.h"
+#include "kernels/base/errors.h"
+#include "runtime/distributed/gloo_network.h"
 
 namespace paddle_ext {
 namespace {

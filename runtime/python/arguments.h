@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 #include "paddle/phi/common/place.h"  // attribute.h needs it, and does not include it
 #include "paddle/phi/core/attribute.h"
-#include "runtime/op_def.h"
+#include "runtime/op/op_def.h"
 
 namespace paddle_ext::python {
 

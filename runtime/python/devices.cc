@@ -4,14 +4,14 @@
 
 #include <optional>
 
-#include "kernels/errors.h"
-#include "runtime/caller.h"
-#include "runtime/device.h"
+#include "kernels/base/errors.h"
+#include "runtime/device/device.h"
+#include "runtime/device/places.h"
+#include "runtime/distributed/caller.h"
+#include "runtime/distributed/process_group.h"
 #include "runtime/gpu/nccl.h"
-#include "runtime/places.h"
-#include "runtime/process_group.h"
+#include "runtime/op/warn.h"
 #include "runtime/python/interrupt.h"
-#include "runtime/warn.h"
 
 namespace paddle_ext::python {
 namespace {

@@ -3,13 +3,13 @@
 #include <vector>
 
 #include "paddle/phi/api/include/tensor.h"
-#include "runtime/call.h"
-#include "runtime/paddle_symbols.h"
-#include "runtime/places.h"
+#include "runtime/abi/paddle_symbols.h"
+#include "runtime/device/places.h"
+#include "runtime/device/tensors.h"
+#include "runtime/op/call.h"
 #include "runtime/python/grad_node.h"
 #include "runtime/python/modes.h"
 #include "runtime/python/paddle_autograd.h"
-#include "runtime/tensors.h"
 
 namespace paddle_ext::python {
 namespace {

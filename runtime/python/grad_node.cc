@@ -6,9 +6,9 @@
 
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/dense_tensor.h"
-#include "runtime/guard.h"
-#include "runtime/meta.h"
-#include "runtime/paddle_symbols.h"
+#include "runtime/abi/paddle_symbols.h"
+#include "runtime/op/guard.h"
+#include "runtime/op/meta.h"
 #include "runtime/python/modes.h"
 #include "runtime/python/paddle_autograd.h"
 

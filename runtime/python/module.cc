@@ -6,20 +6,20 @@
 #include <mutex>
 #include <string>
 
-#include "runtime/abi_check.h"
-#include "runtime/gradient_routes.h"
-#include "runtime/guard.h"
-#include "runtime/host_allocator.h"
-#include "runtime/in_order.h"
-#include "runtime/library.h"
-#include "runtime/meta.h"
-#include "runtime/old_ir.h"
-#include "runtime/paddle_symbols.h"
+#include "runtime/abi/check.h"
+#include "runtime/abi/paddle_symbols.h"
+#include "runtime/device/host_allocator.h"
+#include "runtime/old_ir/registry.h"
+#include "runtime/op/gradient_routes.h"
+#include "runtime/op/guard.h"
+#include "runtime/op/library.h"
+#include "runtime/op/meta.h"
+#include "runtime/op/warn.h"
+#include "runtime/pir/in_order.h"
 #include "runtime/python/devices.h"
 #include "runtime/python/interrupt.h"
 #include "runtime/python/modes.h"
 #include "runtime/python/paddle_autograd.h"
-#include "runtime/warn.h"
 
 namespace paddle_ext::python {
 namespace {

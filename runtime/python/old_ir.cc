@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "paddle/phi/core/utils/data_type.h"
-#include "runtime/call.h"
+#include "runtime/op/call.h"
 #include "runtime/python/modes.h"
 
 namespace paddle_ext::python {

@@ -3,8 +3,8 @@
 #include <dlfcn.h>
 #include <link.h>
 
-#include "kernels/errors.h"
-#include "runtime/abi_check.h"
+#include "kernels/base/errors.h"
+#include "runtime/abi/check.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier, modernize-avoid-c-arrays)
 extern "C" void* const _ZTVN3egr12GradNodeBaseE[];      // the table of virtual functions

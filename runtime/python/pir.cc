@@ -1,6 +1,6 @@
 #include "paddle/pir/include/core/operation.h"
-#include "runtime/paddle_symbols.h"
-#include "runtime/pir_build.h"
+#include "runtime/abi/paddle_symbols.h"
+#include "runtime/pir/build.h"
 #include "runtime/python/modes.h"
 
 namespace paddle_ext::python {

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from paddle_ext_codegen.errors import SpecError
-from paddle_ext_codegen.library import resolve_library
-from paddle_ext_codegen.reader import read_specs
+from paddle_ext_codegen.check.library import resolve_library
+from paddle_ext_codegen.spec.errors import SpecError
+from paddle_ext_codegen.spec.reader import read_specs
 
 FOLDER = os.environ.get("PADDLE_EXT_PADDLE_SPECS")
 needs_paddle_specs = pytest.mark.skipif(

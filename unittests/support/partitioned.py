@@ -8,7 +8,8 @@ import paddle
 from paddle.distributed import ProcessMesh
 
 from paddle_ext import _pir, sharding
-from paddle_ext.sharding import emit, squeezes
+from paddle_ext.sharding.emit import program as emit
+from paddle_ext.sharding.emit import squeezes
 from support import ROOT
 
 gpt = runpy.run_path(str(ROOT / "examples" / "gpt.py"))

@@ -10,8 +10,9 @@ import re
 
 import paddle_ext
 from paddle_ext import _dispatch
-from paddle_ext_codegen import cli, generate
-from paddle_ext_codegen.library import load_library
+from paddle_ext_codegen import cli
+from paddle_ext_codegen.check.library import load_library
+from paddle_ext_codegen.emit import generate
 
 MODULES = ["", ".collectives", ".passes", ".sharding", ".testing"]
 # Public functions return these, though no `__all__` has them.

@@ -3,11 +3,11 @@
 import contextlib
 import re
 
-from paddle_ext_codegen.errors import SpecError
-from paddle_ext_codegen.generate import render
-from paddle_ext_codegen.library import load_library
-from paddle_ext_codegen.printer import format_specs
-from paddle_ext_codegen.reader import read_specs
+from paddle_ext_codegen.check.library import load_library
+from paddle_ext_codegen.emit.generate import render
+from paddle_ext_codegen.spec.errors import SpecError
+from paddle_ext_codegen.spec.printer import format_specs
+from paddle_ext_codegen.spec.reader import read_specs
 
 SPEC = """\
 - op : shift

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/base/errors.h"
 #include "kernels/comm/host/algorithms.h"
 #include "kernels/comm/host/network_exchange.h"
 #include "kernels/comm/host/shared_exchange.h"
-#include "kernels/errors.h"
 
 namespace paddle_ext::comm {
 namespace {

@@ -1,6 +1,6 @@
 #include "kernels/comm/host/exchange.h"
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace paddle_ext::comm {
 

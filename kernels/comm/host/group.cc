@@ -1,9 +1,9 @@
 #include "kernels/comm/host/group.h"
 
+#include "kernels/base/errors.h"
 #include "kernels/comm/host/algorithms.h"
 #include "kernels/comm/host/hierarchy.h"
 #include "kernels/cpu/denormals.h"
-#include "kernels/errors.h"
 
 namespace paddle_ext::comm {
 

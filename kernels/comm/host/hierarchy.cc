@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/base/errors.h"
 #include "kernels/comm/host/algorithms.h"
 #include "kernels/comm/host/parts.h"
-#include "kernels/errors.h"
 
 namespace paddle_ext::comm {
 namespace {

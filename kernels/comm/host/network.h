@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "kernels/span.h"
+#include "kernels/base/span.h"
 
 namespace paddle_ext::comm {
 

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <sstream>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace paddle_ext::comm {
 namespace {

@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <system_error>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace paddle_ext::comm {
 namespace {

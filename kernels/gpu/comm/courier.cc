@@ -9,7 +9,7 @@
 #include <cstring>
 #include <random>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 
 namespace paddle_ext::gpu {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 #include "kernels/gpu/comm/nccl_api.h"
 
 namespace paddle_ext::gpu {

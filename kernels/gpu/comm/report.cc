@@ -1,6 +1,6 @@
 #include "kernels/gpu/comm/report.h"
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 #include "kernels/gpu/convert.h"
 
 namespace paddle_ext::gpu {

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 #include "kernels/lamb/agreement.h"
 
 namespace paddle_ext::gpu {

@@ -1,8 +1,9 @@
 """Our ops in the old IR: their slots, their shapes while a program is built, and their gradients.
 
 Paddle ships no headers for these parts of an old op, and its custom ops cannot have list outputs or
-plain slot names. So the C++ registry holds only a shell (runtime/old_ir.cc), and the two functions
-through which Python asks it for shapes and gradients are wrapped. Other ops pass through untouched.
+plain slot names. So the C++ registry holds only a shell (runtime/old_ir/registry.cc), and the two
+functions through which Python asks it for shapes and gradients are wrapped. Other ops pass through
+untouched.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from paddle.base import core, unique_name
 from paddle.base.framework import OpProtoHolder
 from paddle.base.proto import framework_pb2
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 from . import old_ir_order
 from .schema import Attribute, Schema, Slot
@@ -183,5 +184,5 @@ def _get_grad_op_desc(
     return [grad_op], grad_to_var | {name + suffix: name for names in outputs for name in names}
 
 
-_patches.replace(core.OpDesc, "infer_shape", _infer_shape)
-_patches.replace(core, "get_grad_op_desc", _get_grad_op_desc)
+patches.replace(core.OpDesc, "infer_shape", _infer_shape)
+patches.replace(core, "get_grad_op_desc", _get_grad_op_desc)

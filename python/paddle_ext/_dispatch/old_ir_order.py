@@ -10,7 +10,7 @@ from typing import Any
 
 from paddle.base import core, framework
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 _SLOT = "Order"
 
@@ -45,5 +45,5 @@ def _move_claims_to_their_slot(name: str) -> None:
                 each.set_output(_SLOT, [name])
         return grad_ops, grad_to_var
 
-    _patches.replace(core.OpDesc, "set_block_attr", set_block_attr)
-    _patches.replace(core, "get_grad_op_desc", get_grad_op_desc)
+    patches.replace(core.OpDesc, "set_block_attr", set_block_attr)
+    patches.replace(core, "get_grad_op_desc", get_grad_op_desc)

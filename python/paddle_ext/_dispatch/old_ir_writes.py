@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 from . import old_ir
 from .in_place import overwritten_error
@@ -33,7 +33,7 @@ def guard_backward() -> None:
                 raise overwritten_error(op.type(), writers[name])
         return result
 
-    _patches.replace(core, "get_grad_op_desc", get_grad_op_desc)
+    patches.replace(core, "get_grad_op_desc", get_grad_op_desc)
 
 
 def require_no_write_through_views(program: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 _Parameters = Callable[[], Sequence[Any]]
 _optimizers: list[tuple[weakref.WeakMethod[_Parameters], list[int]]] = []
@@ -43,7 +43,7 @@ def _patch() -> None:
         with model.no_sync():
             return stock(model, *inputs, **options)
 
-    _patches.replace(paddle.DataParallel, "__call__", call)
+    patches.replace(paddle.DataParallel, "__call__", call)
 
 
 def _is_left_to_us(model: Any) -> bool:

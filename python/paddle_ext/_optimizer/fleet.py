@@ -11,7 +11,7 @@ from typing import Any
 import paddle.distributed as dist
 from paddle.distributed.fleet.base import topology
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 # These reduce gradients in buffers of fleet's own, and look for them in its sharding optimizer.
 _OVERLAPS = (
@@ -137,7 +137,7 @@ def patch(ours: type) -> None:
         stock(wrapper, optimizer, _NothingToReduce(), strategy)
         wrapper._hcg = hcg
 
-    _patches.replace(HybridParallelOptimizer, "__init__", wrap)
+    patches.replace(HybridParallelOptimizer, "__init__", wrap)
 
 
 def _require_wrappable(optimizer: Any, strategy: Any) -> None:

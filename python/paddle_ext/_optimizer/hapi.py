@@ -15,8 +15,8 @@ import paddle
 import paddle.distributed as dist
 from paddle.callbacks import ModelCheckpoint
 
-from paddle_ext import _patches
-from paddle_ext._checkpoint import folders
+from paddle_ext._optimizer.checkpoint import folders
+from paddle_ext._paddle import patches
 
 from . import generators, lamb_dict, trainers
 from .saving import Saving
@@ -33,7 +33,7 @@ def patch() -> None:
         (ModelCheckpoint, "on_epoch_end", _on_all_ranks),
         (ModelCheckpoint, "on_train_end", _on_all_ranks),
     ):
-        _patches.replace(owner, name, _for_ours(getattr(owner, name), replacement))
+        patches.replace(owner, name, _for_ours(getattr(owner, name), replacement))
 
 
 def _for_ours(stock: Any, replacement: Any) -> Callable[..., Any]:

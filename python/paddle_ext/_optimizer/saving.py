@@ -10,7 +10,8 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _checkpoint, _host
+from paddle_ext import _host
+from paddle_ext._optimizer import checkpoint
 
 from . import lamb_dict, sharded_dict, trainers
 from .controls import Controls
@@ -54,7 +55,7 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         With `scaler`, so is its dynamic loss scale.
         """
         self._refresh_together()
-        _checkpoint.save(*self._opened(folder), model, Controls(self, scaler))
+        checkpoint.save(*self._opened(folder), model, Controls(self, scaler))
 
     def load(
         self,
@@ -72,7 +73,7 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         """
         self._refresh_together()
         with _host.editing():
-            _checkpoint.load(*self._opened(folder), model, Controls(self, scaler), recut=recut)
+            checkpoint.load(*self._opened(folder), model, Controls(self, scaler), recut=recut)
         if isinstance(self._trainer, DygraphTrainer):
             self._trainer.compare_weights_next()
 

@@ -12,7 +12,7 @@ import paddle
 from paddle.static.amp.amp_nn import update_loss_scaling
 from paddle.static.amp.decorator import OptimizerWithMixedPrecision
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 from .graph import as_optimizer
 
@@ -43,6 +43,6 @@ def patch() -> None:
                     stop_update=amp._optimizer._get_stop_update_var(),
                 )
 
-    _patches.replace(
+    patches.replace(
         OptimizerWithMixedPrecision, "_add_dynamic_loss_scaling", _add_dynamic_loss_scaling
     )

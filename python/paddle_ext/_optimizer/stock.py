@@ -12,7 +12,8 @@ from typing import Any
 import paddle
 from paddle.incubate import DistributedFusedLamb as StockLamb
 
-from paddle_ext import _paddle, _patches
+from paddle_ext import _paddle
+from paddle_ext._paddle import patches
 
 from .graph import GraphTrainer
 from .lamb import DistributedFusedLamb
@@ -20,7 +21,7 @@ from .lamb import DistributedFusedLamb
 
 def patch() -> None:
     if not _paddle.PADDLE2:
-        _patches.replace(StockLamb, "_apply_gradients_impl", _apply_gradients)
+        patches.replace(StockLamb, "_apply_gradients_impl", _apply_gradients)
 
 
 def _apply_gradients(stock: Any, params_grads: Sequence[tuple[Any, Any]]) -> list[Any]:

@@ -15,7 +15,7 @@ import paddle
 from paddle.base import core, executor
 from paddle.base.data_feeder import convert_dtype
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 _Type = core.VarDesc.VarType
 
@@ -73,7 +73,7 @@ def _fill_scopes_from_now_on() -> None:
                 variable.get_tensor().set(np.zeros(shape, zeros.dtype), home)
         stock(self, place, plan, scope)
 
-    _patches.replace(executor._StandaloneExecutor, "__init__", initialise)
+    patches.replace(executor._StandaloneExecutor, "__init__", initialise)
 
 
 def _tensor(scope: Any, name: str) -> Any:

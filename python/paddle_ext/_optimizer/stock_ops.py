@@ -14,9 +14,10 @@ import paddle
 from paddle.base import core, executor
 from paddle.base.framework import OpProtoHolder
 
-from paddle_ext import _ext_ops, _groups, _native, _paddle, _patches
+from paddle_ext import _ext_ops, _groups, _native, _paddle
 from paddle_ext._dispatch import old_ir
 from paddle_ext._dispatch.schema import Schema
+from paddle_ext._paddle import patches
 
 from . import stock_accumulators
 
@@ -46,7 +47,7 @@ def patch() -> None:
             program._sync_with_cpp()
         return stock(program, *args, **kwargs)
 
-    _patches.replace(executor, "_add_feed_fetch_ops", add_feed_fetch_ops)
+    patches.replace(executor, "_add_feed_fetch_ops", add_feed_fetch_ops)
 
 
 def with_our_ops(program: Any) -> Any:

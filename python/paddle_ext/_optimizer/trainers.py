@@ -13,7 +13,7 @@ from typing import Any
 import paddle
 from paddle.distributed import fleet
 
-from paddle_ext._checkpoint import manifest
+from paddle_ext._optimizer.checkpoint import manifest
 
 from . import generators
 

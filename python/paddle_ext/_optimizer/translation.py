@@ -13,7 +13,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 from . import stock_ops
 
@@ -22,7 +22,7 @@ _UPDATE_OP = "ext_distributed_fused_lamb"
 
 def patch() -> None:
     for name in ("translate_to_pir", "translate_to_pir_with_param_map"):
-        _patches.replace(paddle.pir, name, _mended(getattr(paddle.pir, name)))
+        patches.replace(paddle.pir, name, _mended(getattr(paddle.pir, name)))
 
 
 def _mended(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -15,8 +15,9 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from paddle_ext import _native, _paddle, _patches
+from paddle_ext import _native, _paddle
 from paddle_ext._dispatch import in_place, old_ir_writes
+from paddle_ext._paddle import patches
 
 from . import arguments, export, facts, isolate, views
 from .graph import Operation, Program, Value, outputs, walk
@@ -27,28 +28,28 @@ _differentiated: list[Writes] = []  # while the backward pass of a program with 
 
 def install() -> None:
     old_ir_writes.guard_backward()
-    _patches.wrap(paddle.base.executor, "_add_feed_fetch_ops", _add_old_ir_fetch_ops)
-    _patches.wrap(paddle.base.framework.Program, "_prune_with_input", old_ir_writes.prune)
+    patches.wrap(paddle.base.executor, "_add_feed_fetch_ops", _add_old_ir_fetch_ops)
+    patches.wrap(paddle.base.framework.Program, "_prune_with_input", old_ir_writes.prune)
     if _paddle.PADDLE2:
         return
     from paddle.jit.dy2static import program_translator
     from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer, RunnableProgram
 
-    _patches.wrap(paddle.autograd.ir_backward, "append_backward_ops", _append_backward_ops)
+    patches.wrap(paddle.autograd.ir_backward, "append_backward_ops", _append_backward_ops)
     if hasattr(program_translator, "show_op_callstack"):
-        _patches.wrap(program_translator, "show_op_callstack", _refuse_write_to_view)
-    _patches.wrap(core, "deserialize_pir_program", _deserialize)
-    _patches.wrap(RunnableProgram, "clone", _clone_traced)
-    _patches.wrap(RunnableProgram, "apply_pir_program_pass", _apply_passes)
-    _patches.wrap(PartialProgramLayer, "__init__", _init_traced)
-    _patches.wrap(paddle.base.executor, "_add_pir_fetch_ops", _add_fetch_ops)
-    _patches.wrap(paddle.static.pir_io, "pir_prune_with_input", _prune)
-    _patches.wrap(paddle.static.pir_io, "normalize_pir_program", _normalize)
-    _patches.replace(
+        patches.wrap(program_translator, "show_op_callstack", _refuse_write_to_view)
+    patches.wrap(core, "deserialize_pir_program", _deserialize)
+    patches.wrap(RunnableProgram, "clone", _clone_traced)
+    patches.wrap(RunnableProgram, "apply_pir_program_pass", _apply_passes)
+    patches.wrap(PartialProgramLayer, "__init__", _init_traced)
+    patches.wrap(paddle.base.executor, "_add_pir_fetch_ops", _add_fetch_ops)
+    patches.wrap(paddle.static.pir_io, "pir_prune_with_input", _prune)
+    patches.wrap(paddle.static.pir_io, "normalize_pir_program", _normalize)
+    patches.replace(
         paddle.static.io, "normalize_pir_program", paddle.static.pir_io.normalize_pir_program
     )
     if hasattr(paddle.pir.Value, "contiguous"):
-        _patches.wrap(paddle.pir.Value, "contiguous", _contiguous)
+        patches.wrap(paddle.pir.Value, "contiguous", _contiguous)
 
 
 def _holds_write(program: Program) -> bool:
@@ -137,7 +138,7 @@ def _prune(stock: Any, program: Program, feed_vars: Any, target_vars: Any) -> No
     def claimed(op: Operation) -> Any:
         return target_vars if op.id() in kept else results(op)
 
-    with _patches.replacing((module, "get_real_op_outputs", claimed)):
+    with patches.replacing((module, "get_real_op_outputs", claimed)):
         stock(program, feed_vars, target_vars)
 
 
@@ -162,7 +163,7 @@ def _append_backward_ops(
         return stock(op, inputs, grads, block, *args, **kwargs)
     _differentiated.append(Writes(list(walk(block.program.global_block()))))
     try:
-        with _patches.replacing((core, "call_vjp", functools.partial(_call_vjp, core.call_vjp))):
+        with patches.replacing((core, "call_vjp", functools.partial(_call_vjp, core.call_vjp))):
             return stock(op, inputs, grads, block, *args, **kwargs)
     finally:
         _differentiated.clear()

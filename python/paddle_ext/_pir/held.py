@@ -12,7 +12,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 from .graph import Program, Value, key, kind
 
@@ -96,7 +96,7 @@ def _guard_executor() -> None:
             fetch_list = _current_in(target, self._check_fetch_list(fetch_list))
         return stock(self, program, feed, fetch_list, *args, **kw)
 
-    _patches.replace(paddle.base.executor.Executor, "_run_pir_impl", run)
+    patches.replace(paddle.base.executor.Executor, "_run_pir_impl", run)
 
 
 def _guard_backward() -> None:
@@ -122,8 +122,8 @@ def _guard_backward() -> None:
         # It looks for the parameters in the block of the loss.
         return stock_append(_current_in(_being_built(), loss), *args, **kw)
 
-    _patches.replace(module, "calc_gradient_helper", gradients)
-    _patches.replace(module, "append_backward", append_backward)
+    patches.replace(module, "calc_gradient_helper", gradients)
+    patches.replace(module, "append_backward", append_backward)
 
 
 def _being_built() -> Program:
@@ -138,8 +138,8 @@ def _guard_export() -> None:
         settle(program)
         return stock(program, *_current_in(program, [feed_vars, fetch_vars]), **options)
 
-    _patches.replace(paddle.static.pir_io, "normalize_pir_program", normalize)
-    _patches.replace(paddle.static.io, "normalize_pir_program", normalize)
+    patches.replace(paddle.static.pir_io, "normalize_pir_program", normalize)
+    patches.replace(paddle.static.io, "normalize_pir_program", normalize)
 
 
 def _guard_copy(owner: Any, name: str) -> None:
@@ -155,4 +155,4 @@ def _guard_copy(owner: Any, name: str) -> None:
         settle(program)
         return stock(program, *map(resolved, args), **{k: resolved(v) for k, v in kw.items()})
 
-    _patches.replace(owner, name, copy)
+    patches.replace(owner, name, copy)

@@ -8,13 +8,13 @@ from paddle_ext import _native, _pir
 
 
 def keep_compact() -> None:
-    """See `runtime/host_allocator.h`."""
+    """See `runtime/device/host_allocator.h`."""
     if paddle.get_device() == "cpu":
         _native.use_host_arena()
 
 
 def run_in_order(ops: Iterable[_pir.Operation]) -> None:
-    """Marks their program for `runtime/in_order.h`, on the first op that can carry the mark."""
+    """Marks their program for `runtime/pir/in_order.h`, on the first op that can carry the mark."""
     if paddle.get_device() == "cpu" and (op := next(filter(_keeps_attributes, ops), None)):
         _native.honour_in_order_marks()
         op.set_bool_attr(_native.IN_ORDER, True)

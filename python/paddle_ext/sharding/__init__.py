@@ -3,9 +3,9 @@
 docs/sharding.md is the manual, and `pipeline.py` runs the stages.
 """
 
-from .lower import Collective
 from .marks import constrain
 from .pipeline import partition
-from .plan import Plan
+from .run.plan import Plan
+from .stages.lower import Collective
 
 __all__ = ["Collective", "Plan", "constrain", "partition"]

@@ -10,12 +10,14 @@ import paddle
 from paddle_ext import _pir
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
 
-from . import effects, graph, lower, rules, sums, training
-from .explicit import make_explicit
+from . import graph
 from .mesh import Mesh
-from .plan import Plan, Stages
-from .propagate import propagate
-from .source import Source
+from .rules import lookup as rules
+from .run.plan import Plan, Stages
+from .run.source import Source
+from .stages import effects, lower, sums, training
+from .stages.explicit import make_explicit
+from .stages.propagate import propagate
 
 
 def partition(

@@ -2,8 +2,8 @@
 #include <cuda_runtime.h>
 #include <dlfcn.h>
 
+#include "runtime/device/places.h"
 #include "runtime/gpu/paddle_gpu.h"
-#include "runtime/places.h"
 #include "unittests/simt/simt.h"
 
 phi::Place paddle_ext::GpuPlace(int id) {

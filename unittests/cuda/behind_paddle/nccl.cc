@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "kernels/gpu/comm/nccl_api.h"
+#include "runtime/distributed/process_group.h"
 #include "runtime/gpu/paddle_gpu.h"
-#include "runtime/process_group.h"
 
 struct ncclComm {  // NOLINT(misc-use-internal-linkage)
   int group_id = 0;

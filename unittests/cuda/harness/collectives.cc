@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 #include "kernels/gpu/comm/group.h"
 #include "kernels/gpu/comm/nccl.h"
 #include "unittests/cuda/harness/bindings.h"

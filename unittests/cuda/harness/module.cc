@@ -2,7 +2,7 @@
 #include <map>
 #include <vector>
 
-#include "kernels/errors.h"
+#include "kernels/base/errors.h"
 #include "kernels/gpu/convert.h"
 #include "kernels/gpu/mask.h"
 #include "kernels/gpu/memory.h"

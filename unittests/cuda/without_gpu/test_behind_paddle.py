@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, build_folder
+from support import ROOT, build_folder, files_of_tests
 
 from paddle_ext_codegen.builder import find_paddle
 from paddle_ext_codegen.builder.cache import build_key
@@ -14,7 +14,7 @@ from paddle_ext_codegen.builder.cmake import run_cmake
 
 FILES = "init_op update_op optimizer mixed_precision views checkpoint state_dict translation norms"
 FILES += " recompute_ops self_check stock_ops"
-ONE_RANK = ["cuda/behind_paddle/launches.py", *(f"test_{name}.py" for name in FILES.split())]
+ONE_RANK = ["cuda/behind_paddle/launches.py", *files_of_tests(FILES)]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_one_rank(environment):
 
 
 def test_several_ranks(environment):
-    run_tests(environment, "test_collectives.py", "test_ranks.py", "-k", "not test_training[3]")
+    run_tests(environment, *files_of_tests("collectives ranks"), "-k", "not test_training[3]")
 
 
 def test_on_a_place_that_is_not_the_cpu(environment):

@@ -56,7 +56,7 @@ def symbols_wanted_from_paddle(source, folders, flags, output):
     [
         ("runtime/gpu/gpu_device.cc", "phi::GPUContext::stream() const"),
         ("runtime/gpu/nccl.cc", "phi::dynload::GetNCCLDsoHandle()"),
-        ("runtime/places.cc", "phi::backends::gpu::SetDeviceId(int)"),
+        ("runtime/device/places.cc", "phi::backends::gpu::SetDeviceId(int)"),
     ],
 )
 def test_the_binding_needs_the_same_either_way(nvidia_headers, tmp_path, source, symbol):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, build_folder
+from support import ROOT, build_folder, files_of_tests
 
 PACKAGES = ["paddlepaddle-gpu==2.6.2", "numpy<2", "-e", f"{ROOT}[test]"]
 FILES = (
@@ -54,7 +54,7 @@ def test_it_builds_and_imports_with_its_gpu_kernels_registered(python):
 
 
 def test_ops_and_optimizer(python):
-    python("-m", "pytest", "-q", "--tb=short", *(f"test_{name}.py" for name in FILES.split()))
+    python("-m", "pytest", "-q", "--tb=short", *files_of_tests(FILES))
 
 
 PIR = """

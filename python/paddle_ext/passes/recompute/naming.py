@@ -12,13 +12,14 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _patches, _pir
+from paddle_ext import _pir
+from paddle_ext._paddle import patches
 
 
 @functools.cache
 def count_ops_without_listing() -> None:
     owner = paddle.jit.dy2static.pir_partial_program.ValuePreservePass
-    _patches.replace(owner, "attach_preserved_name", staticmethod(_name))
+    patches.replace(owner, "attach_preserved_name", staticmethod(_name))
 
 
 def _name(

@@ -18,7 +18,8 @@ from typing import Any
 import paddle
 from paddle.jit import dy2static
 
-from paddle_ext import _patches, _pir
+from paddle_ext import _pir
+from paddle_ext._paddle import patches
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -83,7 +84,7 @@ class Assumptions:
 
         for function in (shape, branch):
             paddle.jit.not_to_static(function)
-        with _patches.replacing(
+        with patches.replacing(
             (dy2static, "Shape", shape),
             (dy2static, "IfElse", branch),
             (paddle.pir.Value, "__bool__", to_bool),

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 from .state import is_called_by_model
 
@@ -35,8 +35,8 @@ def refusing_global_ones() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for module in (random, np.random):
-            stack.callback(_patches.replace, module, "__class__", type(module))
-            _patches.replace(module, "__class__", Guarded)
+            stack.callback(patches.replace, module, "__class__", type(module))
+            patches.replace(module, "__class__", Guarded)
         yield
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static import program_translator as stock
 
-from paddle_ext import _patches, _pir
+from paddle_ext import _pir
+from paddle_ext._paddle import patches
 from paddle_ext._pir.isolate import copy_detached
 
 from . import draws, program, state, strict
@@ -27,7 +28,7 @@ class ExportCache(stock.ProgramCache):  # type: ignore[misc]
             translations.note(vars(layer).values())
         # Paddle's earlier translations hold copies of a function's globals, which may be stale.
         fresh = (stock._FUNCTION_CACHE, "_converted_static_func_caches", translations)
-        with _patches.replacing(fresh), strict.keeping_values() as stale_views:
+        with patches.replacing(fresh), strict.keeping_values() as stale_views:
             traced, runner = super()._build_once(cache_key)
         if translations.generators.restore():
             raise NotImplementedError(f"{draws.REASON}, and a graph would keep one draw")

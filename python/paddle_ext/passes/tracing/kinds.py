@@ -10,7 +10,8 @@ from typing import Any
 import paddle
 from paddle.jit import dy2static
 
-from paddle_ext import _patches, _pir
+from paddle_ext import _pir
+from paddle_ext._paddle import patches
 
 from .assume import ARITHMETIC
 from .state import is_called_by_model
@@ -38,7 +39,7 @@ def answering(ints: Iterable[_pir.Value]) -> Iterator[None]:
 
     for function in (shape, is_instance):
         paddle.jit.not_to_static(function)
-    with _patches.replacing((builtins, "isinstance", is_instance), (dy2static, "Shape", shape)):
+    with patches.replacing((builtins, "isinstance", is_instance), (dy2static, "Shape", shape)):
         yield
 
 

@@ -16,7 +16,8 @@ from paddle.jit.dy2static import origin_info, pir_partial_program
 from paddle.jit.dy2static import program_translator as stock
 from paddle.jit.dy2static.function_spec import FunctionSpec
 
-from paddle_ext import _patches, _pir
+from paddle_ext import _pir
+from paddle_ext._paddle import patches
 from paddle_ext._pir.isolate import copy_detached
 
 from .. import _host_memory, norms
@@ -70,7 +71,7 @@ class Program:
         self._runner.add_hooker(hook)
         self._runner.training = trains
         try:
-            with _patches.replacing((pir_partial_program, "grad", hook.differentiate)):
+            with patches.replacing((pir_partial_program, "grad", hook.differentiate)):
                 self._runner.program  # noqa: B018
         except Exception as error:
             if hook.is_running:

@@ -9,7 +9,7 @@ from typing import Any
 
 from paddle.base import core
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 _current = threading.local()
 
@@ -61,4 +61,4 @@ def _watch_paddle_grad() -> None:
             )
         return gradients
 
-    _patches.replace(core.eager, "run_partial_grad", run)
+    patches.replace(core.eager, "run_partial_grad", run)

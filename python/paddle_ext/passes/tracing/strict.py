@@ -18,7 +18,8 @@ from paddle.jit.dy2static import program_translator as stock
 from paddle.jit.dy2static.transformers.ifelse_transformer import IfElseTransformer
 from paddle.utils import inplace_utils
 
-from paddle_ext import _patches, _pir
+from paddle_ext import _pir
+from paddle_ext._paddle import patches
 from paddle_ext._pir import facts
 from paddle_ext._pir.writes import lasts
 
@@ -55,7 +56,7 @@ def translating(ints: Iterable[_pir.Value]) -> Iterator[None]:
         (value, "numpy", _refusal("numpy()")),
         (value, "register_hook", _refusal("register_hook()")),
     ]
-    with _patches.replacing(*changes), _gradients(), keeping_values(ints):
+    with patches.replacing(*changes), _gradients(), keeping_values(ints):
         yield
 
 
@@ -81,7 +82,7 @@ def _gradients() -> Iterator[None]:
 
     for function in (set_stop, grad):
         paddle.jit.not_to_static(function)
-    with _patches.replacing(
+    with patches.replacing(
         (paddle.pir.Value, "stop_gradient", property(stock_stop.__get__, set_stop)),
         (paddle, "grad", grad),
         (paddle.autograd, "grad", grad),
@@ -93,7 +94,7 @@ def _gradients() -> Iterator[None]:
 def keeping_values(ints: Iterable[_pir.Value] = ()) -> Iterator[Container[int]]:
     """The part that an export needs too. Yields the keys of the views that have missed a write."""
     in_place = _refusal("an in-place method such as add_()")
-    refusing = _patches.replacing((inplace_utils, "check_view_value", in_place))
+    refusing = patches.replacing((inplace_utils, "check_view_value", in_place))
     with refusing, draws.refusing_global_ones(), kinds.answering(ints), _sizes(), _views() as stale:
         yield stale
 
@@ -135,7 +136,7 @@ def _sizes() -> Iterator[None]:
 
     for function in (shape, iterate, power, reflected):
         paddle.jit.not_to_static(function)
-    with _patches.replacing(
+    with patches.replacing(
         (value, "shape", property(shape)),
         (value, "__iter__", iterate),
         unless_a_number("__hash__", "a number as the key of a dict or a set"),
@@ -162,7 +163,7 @@ def _views() -> Iterator[Container[int]]:
         return result
 
     paddle.jit.not_to_static(set_item)
-    with _patches.replacing((paddle.pir.Value, "__setitem__", set_item)):
+    with patches.replacing((paddle.pir.Value, "__setitem__", set_item)):
         yield stale
     # One that nothing reads may be a result.
     if any(not 0 < len(view.all_used_ops()) <= readers for view, readers in stale.values()):

@@ -16,7 +16,7 @@ from typing import Any
 from paddle.jit.dy2static import program_translator as stock
 from paddle.nn import Layer
 
-from paddle_ext import _patches
+from paddle_ext._paddle import patches
 
 from . import draws, state
 from .report import UntraceableError
@@ -119,7 +119,7 @@ class Watch:
 
         _current.watch = self
         try:
-            with _patches.replacing(
+            with patches.replacing(
                 (Layer, "__getattribute__", get),
                 (Layer, "__setattr__", put),
                 (os._Environ, "__getitem__", read_variable),

@@ -8,5 +8,5 @@ void set_offset(size_t offset) { meta_.offset = offset; }
 DenseTensor& ShareDataWith(const DenseTensor& source);
 
 private:
-// Stands for oneDNN's handle, which comes last in the wheel's build. runtime/abi_check.cc makes sure.
+// Stands for oneDNN's handle, which comes last in the wheel's build. runtime/abi/check.cc makes sure.
 std::shared_ptr<void> memory_descriptor_;

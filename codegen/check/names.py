@@ -1,0 +1,166 @@
+"""Checks that each name in an op's entry is declared, is declared once, and is allowed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+
+from ..spec import model
+from ..spec.errors import Location, Problems, quote, unknown
+from ..spec.spelling import stored_name
+from .unhonoured import HINT_TRAITS, unsupported
+
+SIDE_EFFECT = "pir::SideEffectTrait"
+FORWARD_ONLY = "paddle::dialect::ForwardOnlyTrait"
+COLLECTIVE = "paddle_ext::CollectiveTrait"
+OPTIMIZER = "paddle_ext::OptimizerTrait"
+OUR_TRAITS = (COLLECTIVE, OPTIMIZER)  # which PIR does not know
+PURE, RANDOM = "pure", "random"
+MISROUTED = "Paddle misroutes an op with 'custom_op' or 'py_op' in its name"
+
+
+def legacy_name(spec: model.Op, name: str) -> str:
+    slot = next((pair.value for pair in spec.legacy_names if pair.key == name), name)
+    # translate_to_pir looks the slots of any op named like a gradient op up in this form.
+    return slot.replace("_grad", "@GRAD") if "_grad" in spec.name else slot
+
+
+def is_misrouted(name: str) -> bool:
+    return "custom_op" in name or "py_op" in name
+
+
+def has(texts: Iterable[model.Text], name: str) -> bool:
+    return any(text.value == name for text in texts)
+
+
+def _keys(pairs: Iterable[model.Pair]) -> list[model.Text]:
+    return [model.Text(pair.where, pair.key) for pair in pairs]
+
+
+def require(
+    texts: Iterable[model.Text], kind: str, known: Collection[str], problems: Problems
+) -> None:
+    for text in texts:
+        if text.value not in known:
+            problems.add(text.where, unknown(kind, text.value, known))
+
+
+def require_distinct(names: Iterable[tuple[Location, str]], kind: str, problems: Problems) -> None:
+    seen = set()
+    for where, name in names:
+        if name in seen:
+            problems.add(where, f"duplicate {kind} {quote(name)}; rename or remove one of them")
+        seen.add(name)
+
+
+def check_names(spec: model.Op, problems: Problems) -> None:
+    signature = spec.signature
+    inputs = [tensor.name for tensor in signature.inputs]
+    outputs = [tensor.name for tensor in signature.outputs]
+    arguments = [argument.name for argument in signature.arguments]
+    require(spec.optional, "tensor", inputs + outputs, problems)
+    require(_keys(spec.legacy_names), "tensor", inputs + outputs, problems)
+    require(spec.intermediate, "output", outputs, problems)
+    require(spec.no_need_buffer + spec.skip_transform, "input", inputs, problems)
+    require(_keys(spec.arg_docs), "argument", arguments, problems)
+    require(spec.traits, "trait", (SIDE_EFFECT, FORWARD_ONLY, *OUR_TRAITS, *HINT_TRAITS), problems)
+
+    # An output may share its name with the input that it updates, and with nothing else.
+    own_names = [
+        t for t in signature.outputs if model.Pair(t.where, t.name, t.name) not in spec.inplace
+    ]
+    require_distinct(
+        ((t.where, t.name) for t in (*signature.arguments, *own_names)), "name", problems
+    )
+    for tensors in (signature.inputs, signature.outputs):
+        slots = ((tensor.where, legacy_name(spec, tensor.name)) for tensor in tensors)
+        require_distinct(slots if spec.legacy_names else (), "legacy name", problems)
+    for where, name in (
+        (item.where, item.name)
+        for items in (signature.arguments, signature.outputs)
+        for item in items
+    ):
+        if name.startswith("_") or name == "inf":
+            problems.add(where, f"'{name}' is reserved; a name cannot be `inf` or start with `_`")
+    if "ring_id" in arguments:
+        stored = ((item.where, stored_name(item.name)) for item in signature.attributes)
+        require_distinct(stored, "stored name", problems)
+    for pair in spec.legacy_names:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_@]*", pair.value):
+            problems.add(
+                pair.where, f"{quote(pair.value)} cannot name a slot; use letters, digits, _ and @"
+            )
+    for position, text in enumerate(spec.positional or ()):
+        if arguments[position : position + 1] != [text.value]:
+            problems.add(
+                text.where,
+                f"{quote(text.value)} is out of place; list the first arguments, in order",
+            )
+    if is_misrouted(spec.name):
+        problems.add(spec.where, f"{MISROUTED}; rename it")
+    if spec.name.startswith("_"):
+        problems.add(spec.where, f"'{spec.name}' is reserved; start an op's name with a letter")
+
+
+def tag_of(spec: model.Op, problems: Problems) -> str | None:
+    """None promises nothing. A backward op's `seed` only repeats its forward op's draw."""
+    require(spec.tags, "tag", (PURE, RANDOM), problems)
+    attributes = [attribute.name for attribute in spec.signature.attributes]
+    seeded = "seed" in attributes and not spec.forward
+    against = {
+        f"is tagged {RANDOM}": has(spec.tags, RANDOM),
+        "has a 'seed', which makes it random": seeded,
+        "communicates": has(spec.traits, COLLECTIVE) or "ring_id" in attributes,
+        f"has {SIDE_EFFECT}": has(spec.traits, SIDE_EFFECT),
+    }
+    for tag in (tag for tag in spec.tags if tag.value == PURE):
+        if reason := next((reason for reason, holds in against.items() if holds), None):
+            problems.add(tag.where, f"'{spec.name}' {reason}, so it cannot be {PURE}; remove one")
+    if seeded or has(spec.tags, RANDOM):
+        return RANDOM
+    return PURE if has(spec.tags, PURE) else None
+
+
+def check_aliases(spec: model.Op, problems: Problems) -> None:
+    """The outputs that share an input's memory."""
+    if spec.name.endswith("_") and not spec.inplace:
+        problems.add(
+            spec.where, f"'{spec.name}' ends in an underscore; rename it, or add 'inplace'"
+        )
+    for trait in spec.traits:
+        if trait.value == OPTIMIZER and not spec.name.endswith("_"):
+            problems.add(trait.where, f"{OPTIMIZER} is for an op that is only in place; remove it")
+    require_distinct(((p.where, p.key) for p in spec.inplace), "in-place input", problems)
+    require_distinct(((p.where, p.value) for p in spec.inplace), "in-place output", problems)
+    require_distinct(((p.where, p.value) for p in spec.view), "view", problems)
+    inputs = {tensor.name: tensor for tensor in spec.signature.inputs}
+    outputs = {tensor.name: tensor for tensor in spec.signature.outputs}
+    for pair in (*spec.inplace, *spec.view):
+        if pair.key not in inputs:
+            problems.add(pair.where, unknown("input", pair.key, inputs))
+        if pair.value not in outputs:
+            problems.add(pair.where, unknown("output", pair.value, outputs))
+        if pair.key not in inputs or pair.value not in outputs:
+            continue
+        if inputs[pair.key].is_list != outputs[pair.value].is_list:
+            problems.add(
+                pair.where,
+                f"'{pair.key}' and '{pair.value}' differ in type; make both lists, or neither",
+            )
+        elif pair in spec.view and has(spec.no_need_buffer + spec.skip_transform, pair.key):
+            problems.add(
+                pair.where,
+                f"a view needs the contiguous data of '{pair.key}'; "
+                "take it out of no_need_buffer and skip_transform",
+            )
+        elif inputs[pair.key].is_list and pair in spec.view:
+            problems.add(pair.where, unsupported("a list in 'view'", "remove it"))
+        elif inputs[pair.key].is_list and not (spec.name.endswith("_") or spec.forward):
+            what = "an in-place form that updates a list"
+            problems.add(pair.where, unsupported(what, "end the op's name in an underscore"))
+    if spec.inplace and spec.name.endswith("_") and (spec.backward or spec.forward or spec.invoke):
+        problems.add(
+            spec.inplace[0].where,
+            "an op that is only in place can have no gradient and no 'invoke'; "
+            "remove the underscore from its name, which gives it both forms",
+        )

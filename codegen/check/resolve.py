@@ -1,0 +1,330 @@
+"""Resolves every name in a parsed op, and checks that code can be generated from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ..spec import model, sharding_rule
+from ..spec.errors import Problems, error, unknown
+from ..spec.spelling import (
+    ATTRIBUTE_TYPES,
+    DTYPES,
+    TYPES,
+    AttributeType,
+    Value,
+    bad_default,
+    stored_name,
+)
+from . import kernel_choice, passed
+from .kernel_choice import Choice
+from .names import (
+    COLLECTIVE,
+    OPTIMIZER,
+    SIDE_EFFECT,
+    check_aliases,
+    check_names,
+    has,
+    legacy_name,
+    require,
+    tag_of,
+)
+from .passed import Passed
+from .rule_checks import check_rules
+from .sizes import size_code
+from .unhonoured import HINT_TRAITS, unsupported
+
+# Paddle's executors give attributes with these names a meaning of their own.
+_RESERVED = ("op_name", "stop_gradient", "persistable", "op_role", "op_device")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor input or output."""
+
+    name: str
+    legacy_name: str
+    is_list: bool
+    optional: bool
+    no_need_buffer: bool = False
+    skip_transform: bool = False
+    intermediate: bool = False
+    on_host: bool = False
+    if_wanted: bool = False  # a gradient that the kernel can leave out
+    updates: int | None = None  # the input that this output changes in place
+    views: int | None = None  # the input whose memory this output shares
+    sized_by: int | None = None  # the input list that is as long as this output list
+    size_code: str | None = None  # or else, how its length is computed
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    type: AttributeType
+    default: Value | None
+
+    @property
+    def stored_name(self) -> str:
+        return stored_name(self.name)
+
+
+@dataclass(frozen=True)
+class Invocation:
+    op: Op
+    arguments: Mapping[str, Passed]  # for each of its parameters
+
+
+@dataclass(frozen=True)
+class Op:
+    spec: model.Op
+    name: str  # without the underscore of an op that is only in place
+    inputs: tuple[Slot, ...]
+    attributes: tuple[Attribute, ...]
+    outputs: tuple[Slot, ...]
+    traits: tuple[str, ...]
+    collective: bool
+    tag: str | None = None
+    infer_meta_arguments: tuple[Passed, ...] = ()
+    sharding: str | None = None
+    # An op with `invoke` has no kernel, and gets the rest of these from the op that it invokes.
+    kernel: str = ""
+    kernel_arguments: tuple[Passed, ...] = ()
+    dtype_choices: tuple[Choice, ...] = ()
+    device_choices: tuple[Choice, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    on_gpu: bool = False
+    invokes: Invocation | None = None
+    constants: tuple[Attribute, ...] = ()  # a backward op's attributes that its forward op lacks
+    out_of_place: Op | None = None  # the op whose in-place form this is
+
+    @property
+    def in_place(self) -> bool:
+        return any(slot.updates is not None for slot in self.outputs)
+
+    @property
+    def optimizer(self) -> bool:
+        return OPTIMIZER in self.traits
+
+    @property
+    def effects(self) -> tuple[str, ...]:
+        return tuple(trait for trait in self.traits if trait in (SIDE_EFFECT, COLLECTIVE))
+
+    @property
+    def python_name(self) -> str:
+        return self.spec.python_name.value if self.spec.python_name else self.spec.name
+
+    @property
+    def dtype_sources(self) -> tuple[Choice, ...]:
+        """The choices up to the first that cannot fail to give a dtype."""
+        for count, choice in enumerate(self.dtype_choices, 1):
+            if choice.kind == "Constant" or choice.name in self._required:
+                return self.dtype_choices[:count]
+        return self.dtype_choices
+
+    @property
+    def dtype_input(self) -> int | None:
+        """The input whose device the kernel runs on, which is usually that of the dtype too."""
+        names = [choice.name for choice in (*self.device_choices, *self.dtype_sources)]
+        required = self._required
+        return next((required[name] for name in (*names, *required) if name in required), None)
+
+    @property
+    def _required(self) -> dict[str, int]:
+        return {slot.name: i for i, slot in enumerate(self.inputs) if not slot.optional}
+
+
+def resolve_op(spec: model.Op) -> Op:
+    """Without `op_`, the in-place form that `inplace` asks for unless the op has only that one."""
+    problems = Problems()
+    _check_support(spec, problems)
+    check_names(spec, problems)
+    check_aliases(spec, problems)
+    check_rules(spec if spec.name.endswith("_") else replace(spec, inplace=()), problems)
+    attributes = []
+    for attribute in spec.signature.attributes:
+        with problems.collecting():
+            attributes.append(_attribute(attribute))
+    outputs = []
+    for output in spec.signature.outputs:
+        with problems.collecting():
+            outputs.append(_output(spec, output))
+    op = Op(
+        spec=spec,
+        name=spec.name.removesuffix("_"),
+        inputs=tuple(_input(spec, tensor) for tensor in spec.signature.inputs),
+        attributes=tuple(attributes),
+        outputs=tuple(outputs),
+        traits=tuple(dict.fromkeys(t.value for t in spec.traits if t.value not in HINT_TRAITS)),
+        # Paddle keeps ops with a ring in program order too.
+        collective=has(spec.traits, COLLECTIVE) or any(a.name == "ring_id" for a in attributes),
+        tag=tag_of(spec, problems),
+    )
+    with problems.collecting():
+        op = replace(op, infer_meta_arguments=_infer_meta_arguments(spec))
+    with problems.collecting():
+        op = replace(op, sharding=_sharding(spec))
+    if spec.kernel:
+        op = _with_kernel(op, spec.kernel, problems)
+    problems.raise_if_any()
+    return op
+
+
+def in_place_form(op: Op) -> Op | None:
+    spec = op.spec
+    if not spec.inplace or op.in_place or spec.forward:
+        return None
+    inputs = [slot.name for slot in op.inputs]
+    updates = {pair.value: inputs.index(pair.key) for pair in spec.inplace}
+    name = f"{op.name}_"
+    changed = ", ".join(f"`{pair.key}`" for pair in spec.inplace)
+    return replace(
+        op,
+        spec=replace(
+            spec,
+            name=name,
+            python_name=model.Text(spec.where, f"{op.python_name}_"),
+            doc=f"The form of `{op.python_name}` that overwrites {changed}.",
+        ),
+        name=name,
+        outputs=tuple(
+            replace(slot, updates=updates[slot.name], views=None) if slot.name in updates else slot
+            for slot in op.outputs
+        ),
+        out_of_place=op,
+    )
+
+
+def _check_support(spec: model.Op, problems: Problems) -> None:
+    if spec.kernel is None and spec.invoke is None:
+        problems.add(spec.where, f"'{spec.name}' has no kernel; add `kernel :` with a `func`")
+    if spec.kernel and spec.invoke:
+        problems.add(spec.invoke.where, "the op has a kernel too; keep 'invoke' or 'kernel'")
+    if not spec.signature.outputs:
+        problems.add(spec.where, unsupported("an op without an output", "add one"))
+    if (function := spec.infer_meta.func) and "::" in function.value.removeprefix("phi::"):
+        what = f"the namespace in '{function.value}'"
+        problems.add(function.where, unsupported(what, "name a function of your own, or of `phi`"))
+    if spec.forward and (spec.python_name or spec.positional is not None):
+        problems.add(spec.where, "a backward op has no Python function; remove 'python'")
+
+
+def _with_kernel(op: Op, kernel: model.Kernel, problems: Problems) -> Op:
+    spec, signature = op.spec, op.spec.signature
+    require(kernel.dtypes, "dtype", DTYPES, problems)
+    require(kernel.devices, "device", ("cpu", "gpu"), problems)
+    if kernel.devices and not has(kernel.devices, "cpu"):
+        problems.add(kernel.devices[0].where, "every op needs a kernel for the CPU; add 'cpu'")
+    tensors = [t.name for t in signature.inputs] + [t.name for t in signature.outputs]
+    require(kernel.host, "tensor", tensors, problems)
+    with problems.collecting():
+        op = replace(op, kernel=kernel_choice.dense_kernel(kernel))
+    with problems.collecting():
+        op = replace(op, dtype_choices=kernel_choice.dtype_choices(spec, kernel))
+    with problems.collecting():
+        op = replace(op, device_choices=kernel_choice.device_choices(spec, kernel))
+    op = replace(op, kernel_arguments=tuple(argument.name for argument in signature.arguments))
+    if kernel.param is not None:
+        with problems.collecting():
+            op = replace(op, kernel_arguments=passed.parameters(kernel.param, signature))
+    dtypes = tuple(dict.fromkeys(dtype.value for dtype in kernel.dtypes)) or _default_dtypes(op)
+    return replace(op, dtypes=dtypes, on_gpu=has(kernel.devices, "gpu"))
+
+
+def _default_dtypes(op: Op) -> tuple[str, ...]:
+    match op.dtype_choices[:1]:
+        case (Choice("Constant", dtype),):
+            return (dtype,)
+        case (Choice("ComplexOf"),):
+            return ("complex64", "complex128")
+    return ("float32", "float64")
+
+
+def _infer_meta_arguments(spec: model.Op) -> tuple[Passed, ...]:
+    """As in Paddle, InferMeta knows no device."""
+    places = [item.name for item in spec.signature.attributes if item.type == "Place"]
+    if spec.infer_meta.param is None:
+        return tuple(item.name for item in spec.signature.arguments if item.name not in places)
+    for text in spec.infer_meta.param:
+        if text.value in places:
+            raise error(text.where, f"InferMeta cannot take a Place; remove '{text.value}'")
+    return passed.parameters(spec.infer_meta.param, spec.signature)
+
+
+def _sharding(spec: model.Op) -> str | None:
+    if spec.sharding is None:
+        return None
+    signature = spec.signature
+    integers = ("int", "int64_t", "Scalar(int)", "Scalar(int64_t)")
+    rule = sharding_rule.read(
+        spec.sharding.value,
+        spec.sharding.where,
+        inputs=[tensor.name for tensor in signature.inputs],
+        outputs=[tensor.name for tensor in signature.outputs],
+        integers={item.name for item in signature.attributes if item.type in integers},
+    )
+    return str(rule)
+
+
+def _on_host(spec: model.Op, *names: str) -> bool:
+    return spec.kernel is not None and any(has(spec.kernel.host, name) for name in names)
+
+
+def _input(spec: model.Op, tensor: model.Input) -> Slot:
+    return Slot(
+        tensor.name,
+        legacy_name(spec, tensor.name),
+        tensor.is_list,
+        optional=has(spec.optional, tensor.name),
+        no_need_buffer=has(spec.no_need_buffer, tensor.name),
+        skip_transform=has(spec.skip_transform, tensor.name),
+        on_host=_on_host(spec, tensor.name),
+    )
+
+
+def _output(spec: model.Op, tensor: model.Output) -> Slot:
+    inputs = {source.name: index for index, source in enumerate(spec.signature.inputs)}
+    in_place = spec.inplace if spec.name.endswith("_") else ()
+    updated = next((pair.key for pair in in_place if pair.value == tensor.name), "")
+    viewed = next((pair.key for pair in spec.view if pair.value == tensor.name), "")
+    source = updated or viewed
+    if tensor.kind:
+        raise error(tensor.where, unsupported(f"'@{tensor.kind}'", "outputs are dense tensors"))
+    if tensor.size and not tensor.is_list:
+        raise error(tensor.where, f"'{tensor.name}' has a size; make it a Tensor[]")
+    slot = Slot(
+        tensor.name,
+        legacy_name(spec, tensor.name),
+        tensor.is_list,
+        optional=has(spec.optional, tensor.name) or has(spec.optional, source),
+        intermediate=has(spec.intermediate, tensor.name),
+        if_wanted=bool(spec.forward) and has(spec.optional, tensor.name) and not tensor.is_list,
+        on_host=_on_host(spec, tensor.name, source),
+        updates=inputs.get(updated),
+        views=None if updated else inputs.get(viewed),
+    )
+    return _with_size(slot, spec, tensor, updated) if tensor.is_list else slot
+
+
+def _with_size(slot: Slot, spec: model.Op, tensor: model.Output, updated: str) -> Slot:
+    lists = {f"{t.name}.size()": i for i, t in enumerate(spec.signature.inputs) if t.is_list}
+    # A gradient is as long as its input, and so is an in-place output.
+    implied = updated or (tensor.name.removesuffix("_grad") if spec.forward else "")
+    if (size := tensor.size or f"{implied}.size()") in lists:
+        return replace(slot, sized_by=lists[size])
+    if tensor.size is None or updated:
+        example = f"{updated}.size()" if updated else next(iter(lists), "2")
+        raise error(tensor.where, f"list '{tensor.name}' needs a size; write {{{example}}}")
+    return replace(slot, size_code=size_code(tensor, spec.signature))
+
+
+def _attribute(attribute: model.Attribute) -> Attribute:
+    where, name, default = attribute.where, attribute.name, attribute.default
+    if attribute.type not in ATTRIBUTE_TYPES:  # which the reader has said, in the same words
+        raise error(where, unknown("type", attribute.type, TYPES))
+    if name in _RESERVED:
+        raise error(where, f"Paddle reserves the attribute name '{name}'; rename it")
+    type_ = ATTRIBUTE_TYPES[attribute.type]
+    try:
+        return Attribute(name, type_, None if default is None else type_.parse_default(default))
+    except ValueError:
+        raise error(where, bad_default(name, attribute.type, str(default))) from None

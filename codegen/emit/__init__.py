@@ -1,0 +1,1 @@
+"""Writes a checked library of ops as C++ and Python."""

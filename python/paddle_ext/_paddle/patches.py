@@ -1,0 +1,239 @@
+"""Everything that paddle_ext changes in Paddle. Only names that stand here can be replaced.
+
+`paddle-ext doctor` reads this file by its path, so it imports neither Paddle nor the package.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+
+class Patch(NamedTuple):
+    when: str
+    targets: str  # separated by spaces, each after the last name of its module or class
+    why: str
+
+
+IMPORT = "At import"
+TRACING = "While `paddle_ext.to_static` traces"
+
+PATCHES = [
+    Patch(
+        IMPORT,
+        "OpDesc.infer_shape libpaddle.get_grad_op_desc OpProtoHolder.op_proto_map",
+        "Our old-IR ops get their slots, shapes and gradients from Python.",
+    ),
+    Patch(
+        IMPORT,
+        "ir_backward.append_backward_ops libpaddle.get_grad_op_desc",
+        "A gradient could read what an in-place op of ours has overwritten.",
+    ),
+    Patch(
+        IMPORT,
+        "ir_backward.append_backward_ops",
+        "Python's garbage collector waits meanwhile, or Paddle can crash on control flow.",
+    ),
+    Patch(
+        IMPORT,
+        "RunnableProgram.clone RunnableProgram.apply_pir_program_pass pir_io.normalize_pir_program "
+        "io.normalize_pir_program pir_io.pir_prune_with_input executor._add_pir_fetch_ops "
+        "executor._add_feed_fetch_ops Program._prune_with_input",
+        "Paddle's passes, its pruning and its views would miss a write by one of our ops.",
+    ),
+    Patch(
+        IMPORT,
+        "PartialProgramLayer.__init__",
+        "An argument that our op writes may be strided, or overlap another.",
+    ),
+    Patch(
+        IMPORT,
+        "program_translator.show_op_callstack",
+        "It refuses any write to a view, and ours can be followed.",
+    ),
+    Patch(
+        IMPORT,
+        "libpaddle.deserialize_pir_program",
+        "The collectives and random ops of a loaded program would run in any order.",
+    ),
+    Patch(IMPORT, "Value.contiguous", "It leaves no sign in a graph that a view has ended."),
+    Patch(
+        IMPORT,
+        "paddle_api_config.paddle_api_list paddle_api_config.break_graph_set "
+        "libpaddle.eval_frame_skip_file_prefix PaddleApiVariable.call_function",
+        "The bytecode tracer records our ops, skips our files, and tells one op from another.",
+    ),
+    Patch(
+        IMPORT,
+        "pir.translate_to_pir pir.translate_to_pir_with_param_map",
+        "They would mistake our optimizer's gradients for parameters.",
+    ),
+    Patch(
+        IMPORT,
+        "OpProtoHolder.op_proto_map executor._add_feed_fetch_ops pir.translate_to_pir "
+        "pir.translate_to_pir_with_param_map",
+        "A program may hold Paddle's own LAMB ops, and ours run in their place.",
+    ),
+    Patch(
+        IMPORT,
+        "DistributedFusedLamb._apply_gradients_impl",
+        "Paddle 3 has removed the op that its own class appends, so that step is handed to ours.",
+    ),
+    Patch(
+        IMPORT,
+        "OptimizerWithMixedPrecision._add_dynamic_loss_scaling",
+        "It can only raise for an optimizer that finds overflows itself.",
+    ),
+    Patch(
+        IMPORT,
+        "Model.save Model.load ModelCheckpoint.on_train_begin ModelCheckpoint._is_save "
+        "ModelCheckpoint.on_epoch_end ModelCheckpoint.on_train_end",
+        "They would keep only the first rank's shard of our optimizer, and in PIR not load it.",
+    ),
+    Patch(
+        TRACING,
+        "Layer.__getattribute__ Layer.__setattr__ _Environ.__getitem__",
+        "A trace must know which attributes and environment variables it has read or changed.",
+    ),
+    Patch(TRACING, "pir_partial_program.grad", "Gradients reach their weights as in eager mode."),
+    Patch(
+        TRACING,
+        "FunctionCache._code_to_ast_caches IfElseTransformer.visit_Call dy2static.AsDtype "
+        "Value.item Value.numpy Value.register_hook paddle.seed",
+        "Paddle's translation would quietly change what these mean, so they raise instead.",
+    ),
+    Patch(
+        TRACING,
+        "Value.stop_gradient paddle.grad autograd.grad",
+        "Gradients must stop where they do in eager mode.",
+    ),
+    Patch(
+        TRACING,
+        "dy2static.Shape dy2static.IfElse Value.__bool__ _C_ops.reshape",
+        "A size stays open in a model that branches on it.",
+    ),
+    Patch(
+        "While a converted model is traced or exported",
+        "inplace_utils.check_view_value Value.__setitem__",
+        "A write in place would be lost, or miss a view, so it raises instead.",
+    ),
+    Patch(
+        "While a converted model is traced or exported",
+        "Value.shape Value.__iter__ Value.__hash__ Value.__str__ Value.__format__ Value.__pow__ "
+        "Value.__rpow__",
+        "An open size must act as the int that it is in eager mode, or raise.",
+    ),
+    Patch(
+        "While a converted model is traced or exported",
+        "builtins.isinstance dy2static.Shape",
+        "A value of the graph must count as the tensor or the number that it is in eager mode.",
+    ),
+    Patch(
+        "While a converted model is traced or exported",
+        "random.__class__ FunctionCache._converted_static_func_caches",
+        "A graph must keep neither a draw of Python's or NumPy's, nor an old value of a global.",
+    ),
+    Patch(
+        "While a program with a write of ours is differentiated or exported",
+        "libpaddle.call_vjp pir_io.get_real_op_outputs",
+        "A gradient that needs overwritten values is refused, and an export keeps the write.",
+    ),
+    Patch(
+        "From the first dygraph optimizer on several ranks",
+        "HybridParallelOptimizer.__init__",
+        "Around our optimizer, fleet's wrapper must not reduce, shard or clip a second time.",
+    ),
+    Patch(
+        "From the first dygraph optimizer with replicas on the CPU",
+        "DataParallel.__call__",
+        "Gloo turns float16 sums into infinities, so the mean is left to our optimizer.",
+    ),
+    Patch(
+        "From the first op that a pass erases",
+        "Executor._run_pir_impl ir_backward.calc_gradient_helper ir_backward.append_backward "
+        "pir_io.normalize_pir_program io.normalize_pir_program Program.clone Program._prune "
+        "Program._prune_with_input libpaddle.serialize_pir_program",
+        "A value that a user still holds is replaced, where Paddle would drop it in silence.",
+    ),
+    Patch(
+        "From the first stock LAMB op that accumulates gradients",
+        "_StandaloneExecutor.__init__",
+        "No startup program creates the sums, which Paddle's kernel would allocate itself.",
+    ),
+    Patch(
+        "From the first use of a group of several ranks",
+        "AsyncWorkQueue::AddTask",
+        "A collective in a graph must know which thread runs that graph.",
+    ),
+    Patch(
+        "From the first `plan.initialize`",
+        "Executor._run_pir_impl",
+        "Paddle would run a whole program on one rank's pieces of the weights.",
+    ),
+    Patch(
+        "From the first trace that trains",
+        "eager.run_partial_grad",
+        "A trace has no second derivative, and no gradient for its inner tensors, so these raise.",
+    ),
+    Patch(
+        "From the first recomputed trace",
+        "ValuePreservePass.attach_preserved_name",
+        "It lists all ops again for each parameter, which takes seconds in a deep model.",
+    ),
+    Patch(
+        "From the first trace or recomputed program on the CPU",
+        "DeviceContext::SetAllocator",
+        "Large CPU tensors come from a bounded arena, as glibc would keep many times their size.",
+    ),
+    Patch(
+        "From the first recomputed program on the CPU, or collective or random op in PIR",
+        "PirDependencyBuilder::Build CreateInterpreterCoreGarbageCollector",
+        "A program that we have marked runs in its written order, and frees each tensor at once.",
+    ),
+    Patch(
+        "From the first collective inside `if` or `while` in PIR, if those two cannot be replaced",
+        "FLAGS_new_executor_sequential_run",
+        "Nothing less would keep the ranks' calls in order.",
+    ),
+    Patch(
+        "From the first collective or random op inside `if` or `while` in the old IR",
+        "OpDesc.set_block_attr libpaddle.get_grad_op_desc",
+        "The enclosing op keeps its place among the others.",
+    ),
+]
+
+# Without their owners, whose names differ between Paddle's versions.
+_NAMES = {target.rpartition(".")[2] for patch in PATCHES for target in patch.targets.split()}
+
+
+def _require_listed(name: str) -> None:
+    if name not in _NAMES:
+        raise LookupError(f"{name} must be listed in _paddle/patches.py before it is replaced")
+
+
+def replace(owner: Any, name: str, replacement: Any) -> None:
+    _require_listed(name)
+    setattr(owner, name, replacement)
+
+
+def wrap(owner: Any, name: str, guard: Callable[..., Any]) -> None:
+    """`guard` takes Paddle's function before its arguments."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return guard(stock, *args, **kwargs)
+
+    replace(owner, name, guarded)
+
+
+@contextlib.contextmanager
+def replacing(*changes: tuple[Any, str, Any]) -> Iterator[None]:
+    """Each change is the arguments of `replace`, and lasts for the `with`."""
+    from unittest import mock  # slow to import
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in changes:
+            _require_listed(name)
+            stack.enter_context(mock.patch.object(owner, name, replacement, create=True))
+        yield

@@ -1,0 +1,1 @@
+"""Writes the steps as one rank's program."""

@@ -1,0 +1,226 @@
+"""Writes the lowered steps as one rank's PIR program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import paddle
+from paddle.base.libpaddle import pir
+
+from paddle_ext import _pir
+from paddle_ext._pir import Value
+from paddle_ext._pir.partitioned import MARK
+
+from ..graph import Graph, Slot
+from ..mesh import Axes, Mesh, axes_of
+from ..rules import reshapes
+from ..rules.lookup import takes_our_seed
+from ..stages.lower import Move
+from ..stages.steps import Compute, Piece, Steps
+from . import squeezes
+from .transfers import transfer
+
+SEED = "paddle_ext_dropout_seed"  # a feed: one int32 from 1 to MAX_SEED, the same on all ranks
+MAX_SEED = 1 << 30
+
+
+@contextmanager
+def building(graph: Graph, *programs: _pir.Program) -> Iterator[None]:
+    """Paddle's functions add to this main and startup program, whatever Paddle's mode."""
+    with _pir.inserting_after(graph.nodes[-1].op), paddle.pir.core.program_guard(*programs):
+        yield
+
+
+class RankProgram:
+    def __init__(
+        self, graph: Graph, steps: Steps, mesh: Mesh, rank: int, group_id: Callable[[Axes], int]
+    ) -> None:
+        self._mesh, self._place = mesh, mesh.place(rank)
+        self.values: dict[Piece, Value] = {}
+        self._seeds = 0  # how many have been handed out
+        self.seed: Value | None = None
+        self.sources: dict[str, Value] = {}
+        self.checks: list[str] = []  # what to say if one of them fails a run
+        self.program = paddle.pir.Program()
+        uncertain = squeezes.uncertain(steps)
+        with building(graph, self.program):
+            for step in steps.steps:
+                operands = [self.values[piece] for piece in step.operands]
+                if isinstance(step, Compute):
+                    results = self._compute(step, operands)
+                elif isinstance(step, Move):
+                    route = (step.operands[0].tensor, step.hop, step.reduction)
+                    results = [transfer(operands[0], *route, mesh, self._place, group_id)]
+                else:
+                    results = [paddle._C_ops.assign_out_(*operands)]
+                if step in uncertain:
+                    results[0], message = squeezes.checked(results[0], step.node)
+                    self.checks.append(message)
+                self.values.update(zip(step.results, results, strict=True))
+        self.fetches = [self.values[piece] for piece in steps.fetches]
+        self.gradients = {p.name: self.values[piece] for p, piece in steps.gradients.items()}
+
+    def _shape(self, piece: Piece) -> list[int]:
+        return self._mesh.local_shape(piece.tensor.shape, piece.sharding, self._place)
+
+    def _compute(self, step: Compute, operands: list[Value]) -> list[Value]:
+        node = step.node
+        if node.is_source:
+            self.sources[node.results[0].name] = self._source(step)
+            return [self.sources[node.results[0].name]]
+        if node.is_mark and not any(t.overwritten for t in (*node.operands, *node.results)):
+            return operands
+        if node.kind == "add_n":  # which may have been split in two
+            return [paddle.add_n(operands)]
+        if takes_our_seed(node):
+            return self._clone(step, operands, {"seed_tensor": self._next_seed(step)})
+        if step.axes and (special := _SPECIAL.get(node.kind)):
+            return special(self, step, operands)
+        results = self._clone(step, operands)
+        if step.rule.drawn and any(self._place.values()):
+            return [paddle.zeros_like(value) for value in results]
+        return results
+
+    def _source(self, step: Compute) -> Value:
+        node, (piece,) = step.node, step.results
+        if node.kind == "builtin.parameter":
+            return self._clone(step, [])[0]
+        original = node.op.result(0)
+        place = node.attrs.get("place", paddle.base.core.Place())
+        value = paddle._pir_ops.data(piece.tensor.name, self._shape(piece), original.dtype, place)
+        value.persistable = piece.tensor.persistent
+        return value
+
+    def _clone(
+        self, step: Compute, operands: Sequence[Value], given: Mapping[str, Value] | None = None
+    ) -> list[Value]:
+        """The op on this rank's pieces. `given` takes the place of some operands."""
+        node, remaining = step.node, iter(operands)
+        inputs = [_packed(slot, [next(remaining) for _ in slot.tensors]) for slot in node.inputs]
+        for name, value in (given or {}).items():
+            inputs[list(node.slots).index(name)] = value
+        count = node.op.num_operands()
+        captured = dict(zip(map(_pir.key, node.captured), inputs[count:], strict=True))
+        (copy,) = _pir.clone([node.op], captured)
+        for operand, value in zip(copy.operands(), inputs, strict=False):
+            if value is not None:
+                operand.set_source(value)
+        if copy.has_attr(MARK):
+            copy.erase_attr(MARK)
+
+        results, pieces = [], iter(step.results)
+        for slot, value in zip(node.outputs, copy.results(), strict=True):
+            types = [self._type(next(pieces)) for _ in slot.tensors]
+            if slot.is_list:
+                value.set_type(pir.create_vec_type(types))
+                results += paddle._pir_ops.builtin_split(value)
+            elif types:
+                value.set_type(types[0])
+                results.append(value)
+        return results
+
+    def _type(self, piece: Piece) -> object:
+        if not any(piece.sharding):
+            return piece.tensor.pir_type
+        return pir.create_shaped_type(piece.tensor.pir_type, self._shape(piece))
+
+    def _next_seed(self, step: Compute) -> Value:
+        """One for each piece of each dropout, so replicas agree and other ranks are independent."""
+        if self.seed is None:
+            self.seed = paddle._pir_ops.data(SEED, [1], paddle.int32, paddle.base.core.Place())
+        axes = axes_of(step.axes.values())
+        offset = self._seeds + self._mesh.index(self._place, axes)
+        self._seeds += self._mesh.count(axes)
+        return self.seed + paddle.full([1], offset % MAX_SEED, "int32")
+
+    def _reshape(self, step: Compute, operands: list[Value]) -> list[Value]:
+        copied = reshapes.copied(step.node)
+        sizes = enumerate(self._shape(step.results[0]))
+        shape = [0 if size < 0 and dim in copied else size for dim, size in sizes]
+        return self._clone(step, operands, {"shape": _integers(shape)})
+
+    def _expand(self, step: Compute, operands: list[Value]) -> list[Value]:
+        out = step.operands[1] if step.node.kind == "expand_grad" else step.results[0]
+        return self._clone(step, operands, {"shape": _integers(self._shape(out))})
+
+    def _mean(self, step: Compute, operands: list[Value]) -> list[Value]:
+        """A piece's mean, and its gradient, count by the piece's share of the elements."""
+        x = step.operands[0]
+        out = step.rule.operands[1] if step.node.kind == "mean_grad" else step.rule.results[0]
+        share = 1.0
+        for factor, size, own, axes in zip(
+            step.rule.operands[0], x.tensor.shape, self._shape(x), x.sharding, strict=True
+        ):
+            if axes and factor not in out:
+                share *= own / size if size > 0 else 1 / self._mesh.count(axes)
+        if step.node.kind == "mean_grad":
+            return self._clone(step, operands, {"out_grad": scaled(operands[1], share)})
+        return [scaled(self._clone(step, operands)[0], share)]
+
+    def _embedding(self, step: Compute, operands: list[Value]) -> list[Value]:
+        """With the rows sharded, each rank looks up the ids that it has, and zeros for the rest."""
+        ids, weight = operands[:2]
+        table = step.operands[1]
+        if not table.sharding[0]:
+            return self._clone(step, operands)
+        size, padding = table.tensor.shape[0], step.node.attrs["padding_idx"]
+        rows = self._mesh.span(size, table.sharding[0], self._place)
+        own = (ids >= rows.start) & (ids < rows.stop)
+        invalid = (ids < 0) | (ids >= size)
+        if padding != -1:
+            own &= ids != padding
+        # An id that no rank has stays out of range, so that all of them raise.
+        local = paddle.where(own, ids - rows.start, paddle.where(invalid, ids, ids * 0))
+        own = own.unsqueeze(-1)
+        if step.node.kind == "embedding_grad":
+            return [paddle._C_ops.embedding_grad(local, weight, _masked(operands[2], own), -1)]
+        return [_masked(paddle._C_ops.embedding(local, weight, -1, False), own)]
+
+    def _whole_shape(self, step: Compute, operands: list[Value]) -> list[Value]:
+        (local,), (x,) = self._clone(step, operands), step.operands
+        sizes = list(zip(x.tensor.shape, x.sharding, strict=True))
+        pieces = [self._mesh.count(axes) if size < 0 else 0 for size, axes in sizes]
+        known = [max(size, 0) for size, _ in sizes]
+        dtype = step.results[0].tensor.dtype
+        times, plus = (paddle.assign(np.array(numbers, dtype)) for numbers in (pieces, known))
+        return [local * times + plus]
+
+
+# The ops whose attributes or meaning depend on the size of what is sharded.
+_SPECIAL: dict[str, Callable[[RankProgram, Compute, list[Value]], list[Value]]] = {
+    "reshape": RankProgram._reshape,
+    "reshape_": RankProgram._reshape,
+    "expand": RankProgram._expand,
+    "expand_grad": RankProgram._expand,
+    "mean": RankProgram._mean,
+    "mean_grad": RankProgram._mean,
+    "embedding": RankProgram._embedding,
+    "embedding_grad": RankProgram._embedding,
+    "shape": RankProgram._whole_shape,
+    "shape64": RankProgram._whole_shape,
+}
+
+
+def scaled(value: Value, factor: float) -> Value:
+    if factor == 1:
+        return value
+    if value.dtype == paddle.float64:  # `scale` takes its factor as a float32
+        return value * paddle.full([], factor, "float64")
+    return paddle.scale(value.astype("float32"), factor).astype(value.dtype)
+
+
+def _masked(value: Value, keep: Value) -> Value:
+    wide = value if value.dtype == paddle.float64 else value.astype("float32")  # for the CPU's sake
+    return paddle.where(keep, wide, paddle.zeros_like(wide)).astype(value.dtype)
+
+
+def _integers(values: Sequence[int]) -> Value:
+    return paddle._C_ops.full_int_array(values, paddle.int64, paddle.CPUPlace())
+
+
+def _packed(slot: Slot, values: list[Value]) -> Value | None:
+    if slot.is_list:
+        return paddle._pir_ops.builtin_combine(values)
+    return values[0] if values else None

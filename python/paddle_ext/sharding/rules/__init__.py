@@ -1,0 +1,1 @@
+"""How each op may be cut: the factors of its operands and results."""

@@ -1,0 +1,1 @@
+"""Runs a rank's program, and keeps its part of the stored tensors."""

@@ -1,0 +1,202 @@
+"""What `partition` returns."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from paddle_ext._host import Array, numpy_dtype
+from paddle_ext._optimizer.ranks import dygraph
+
+from ..emit import program as emit
+from ..emit import squeezes
+from ..graph import Graph, Tensor
+from ..mesh import NOMINAL_SIZE, Mesh, Sharding, show
+from ..rules import lookup as rules
+from ..stages import lower, propagate, training
+from ..stages.steps import Steps
+from .job import Job, is_running_on
+from .source import Source
+from .stored import Stored
+
+
+class Stages(NamedTuple):
+    graph: Graph
+    rules: rules.Rules
+    shardings: propagate.Shardings
+    explicit: Steps
+    lowered: Steps
+
+
+class _Running(NamedTuple):
+    job: Job
+    local: emit.RankProgram
+    stored: Stored
+    optimizer_startup: Any
+
+
+class Plan:
+    """How a mesh runs a program. Every rank calls the same methods with the same arguments.
+
+    Attributes:
+        collectives: Those of one run, in order.
+    """
+
+    def __init__(
+        self, mesh: Mesh, source: Source, stages: Stages, startup: Any, lamb: training.Lamb | None
+    ) -> None:
+        self._mesh, self._source, self._stages, self._startup = mesh, source, stages, startup
+        sources = {tensor: stages.shardings[tensor] for tensor in stages.graph.sources}
+        self._state = {t: sharding for t, sharding in sources.items() if t.persistent}
+        self._feeds = {t: sharding for t, sharding in sources.items() if not t.persistent}
+        self.collectives: list[lower.Collective] = lower.collectives(stages.lowered, mesh)
+        if lamb is not None:
+            replicas = training.replica_axes(self._state, mesh)
+            self.collectives += training.lamb_collectives(stages.lowered, replicas, mesh)
+
+        self._initialized = lamb is None
+        self._running = self._start(lamb) if is_running_on(mesh) else None
+        if dist.get_world_size() > 1:
+            self._require_ranks()
+
+    @property
+    def program(self) -> paddle.static.Program:
+        """This rank's program, for `passes.recompute_layers`."""
+        return self._require_ranks().local.program
+
+    def initialize(self, executor: paddle.static.Executor) -> None:
+        """Runs the startup program, and keeps this rank's piece of the first rank's values."""
+        running = self._require_ranks()
+        self._source.warn_of_late_optimizer(running.local.program)
+        running.stored.initialize(executor, self._startup)
+        if running.optimizer_startup is not None:
+            executor.run(running.optimizer_startup)
+        self._initialized = True
+
+    def run(
+        self, executor: paddle.static.Executor, feed: Mapping[str, Any] | None = None
+    ) -> list[Array]:
+        """Takes whole arrays by name, and returns the whole of each tensor in `fetch_list`."""
+        job, local, stored, _ = self._require_ranks()
+        self._source.warn_of_late_optimizer(local.program)
+        pieces = {
+            tensor.name: job.piece_of(self._fed(feed or {}, tensor, cut), cut)
+            for tensor, cut in self._feeds.items()
+        }
+        if not self._initialized:
+            raise RuntimeError("the optimizer has no state yet; call plan.initialize first")
+        stored.require_pieces()
+        if local.seed is not None:
+            with dygraph():
+                drawn = paddle.randint(1, emit.MAX_SEED, [1], "int32").numpy()
+            pieces[emit.SEED] = job.everyone.from_first(drawn)
+        with squeezes.explaining(local.checks):
+            results = executor.run(local.program, feed=pieces, fetch_list=local.fetches)
+        return [
+            job.joined(np.asarray(result), piece.tensor.shape, piece.sharding)
+            for result, piece in zip(results, self._stages.lowered.fetches, strict=True)
+        ]
+
+    def state_dict(self) -> dict[str, Array]:
+        """The whole of each parameter and other persistent tensor of the program, by name."""
+        return self._require_ranks().stored.read()
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """After `initialize`, sets some of those from whole arrays."""
+        self._require_ranks().stored.write(state_dict)
+
+    def stage(self, name: str) -> str:
+        """The output of a stage, to read: "rules", "propagation", "reshards" or "lowering"."""
+        stages = self._stages
+        printers = {
+            "rules": lambda: rules.show(stages.rules),
+            "propagation": lambda: propagate.show(stages.shardings),
+            "reshards": lambda: str(stages.explicit),
+            "lowering": lambda: str(stages.lowered),
+        }
+        if name not in printers:
+            raise ValueError(f"name must be one of {tuple(printers)}, got {name!r}")
+        return printers[name]()
+
+    def __str__(self) -> str:
+        total = sum(call.bytes for call in self.collectives)
+        lines = [f"Plan for the mesh {self._mesh}"]
+        cut = {t: sharding for t, sharding in (self._feeds | self._state).items() if any(sharding)}
+        rows = [(t.name, str(list(t.shape)), show(sharding)) for t, sharding in cut.items()]
+        lines += _table(f"{len(rows)} sharded feeds and parameters", rows)
+        calls = [
+            (call.kind, "*".join(call.axes), f"{call.bytes:,} bytes", call.cause)
+            for call in self.collectives
+        ]
+        noun = "collective" if len(calls) == 1 else "collectives"
+        lines += _table(f"{len(calls)} {noun} of {total:,} bytes in all", calls)
+        reasons = Counter(
+            (n.kind, rule.note) for n, rule in self._stages.rules.items() if rule.note
+        )
+        notes = [
+            f"{kind} runs replicated{f' {count} times' * (count > 1)}: {reason}"
+            for (kind, reason), count in reasons.items()
+        ]
+        notes += self._stages.graph.notes
+        if any(-1 in tensor.shape for tensor in self._feeds):
+            notes.append(f"In the bytes, an unknown size counts as {NOMINAL_SIZE}")
+        return "\n".join(lines + notes)
+
+    def _start(self, lamb: training.Lamb | None) -> _Running:
+        graph, steps, job = self._stages.graph, self._stages.lowered, Job(self._mesh)
+        local = emit.RankProgram(graph, steps, job.mesh, job.rank, job.group_id)
+        self._source.link(local, graph, self._stages.shardings)
+        startup = lamb and training.add_lamb(lamb, graph, steps, self._state, local, job)
+        return _Running(job, local, Stored(self._state, job), startup)
+
+    def _require_ranks(self) -> _Running:
+        if self._running is None:
+            sharded = [t for t, s in (self._feeds | self._state).items() if any(s)]
+            sharded += [t for t, s in self._stages.shardings.items() if any(s)]
+            subject = f"'{sharded[0].name}' is sharded" if sharded else "the program is planned"
+            ranks = self._mesh.ranks
+            raise ValueError(
+                f"{subject} on a mesh ({self._mesh}) of {len(ranks)} ranks, numbered {min(ranks)} "
+                f"to {max(ranks)}, but the world size is {dist.get_world_size()}. Start one "
+                "process for each with paddle.distributed.launch"
+            )
+        return self._running
+
+    def _fed(self, feed: Mapping[str, Any], tensor: Tensor, sharding: Sharding) -> Array:
+        name, shape, dtype = tensor.name, tensor.shape, numpy_dtype(tensor.dtype)
+        if name not in feed:
+            raise ValueError(f"feed lacks '{name}'")
+        values = np.asarray(feed[name])
+        if isinstance(feed[name], (int, float, list, tuple)) and tensor.dtype != "bfloat16":
+            values = (
+                values.astype(dtype) if np.can_cast(values.dtype, dtype, "same_kind") else values
+            )
+        sizes = zip(shape, values.shape, strict=False)
+        if values.ndim != len(shape) or any(size not in (-1, given) for size, given in sizes):
+            raise ValueError(
+                f"feed '{name}' has shape {list(values.shape)}, but the program takes "
+                f"{list(shape)}. Give every rank the whole array"
+            )
+        if values.dtype != dtype:
+            raise ValueError(
+                f"feed '{name}' is {values.dtype}, but the program takes {tensor.dtype}"
+            )
+        for dim, (size, given, axes) in enumerate(zip(shape, values.shape, sharding, strict=True)):
+            if size < 0 and axes and (given % self._mesh.count(axes) or not given):
+                raise ValueError(
+                    f"feed '{name}' has size {given} in dimension {dim}, which is not a multiple "
+                    f"of its {self._mesh.count(axes)} pieces. Only a size that the program "
+                    "declares can be cut unevenly"
+                )
+        return values
+
+
+def _table(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    body = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return [title + ":" * bool(rows), *body]

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "runtime/op/op_def.h"
+
+namespace paddle_ext {
+
+// Only puts the name in the old IR's registry, so that a program can hold such an op.
+void RegisterOldIrType(const std::string& type);
+
+// Makes the old IR's executor run the op's kernel. Its slots, build-time shapes and gradient are
+// declared from Python (paddle_ext/_dispatch/old_ir.py), since Paddle ships no headers for them.
+void RegisterOldIrOp(const OpDef& op);
+
+}  // namespace paddle_ext
