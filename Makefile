@@ -5,12 +5,12 @@ VENV ?= .venv
 PADDLE ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: build setup demo test test-full test-install test-cuda test-models lint format bench clean
+.PHONY: build setup demo test test-full test-install test-cuda test-models lint format docs bench clean
 
 build: $(VENV)/.has-examples
 	@"$(BIN)/paddle-ext" build > /dev/null
 
-setup: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-finetune $(VENV)/.has-test-cuda
+setup: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-finetune $(VENV)/.has-test-cuda $(VENV)/.has-docs
 
 # make demo ARGS="--text book.txt --steps 3000"
 demo: build
@@ -43,6 +43,10 @@ lint: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-finetune
 
 format: $(VENV)/.has-lint
 	"$(BIN)/python" tools/lint.py --fix
+
+# A broken link or anchor fails the build. `.venv/bin/zensical serve` shows the site.
+docs: $(VENV)/.has-docs
+	"$(BIN)/zensical" build --clean --strict
 
 # PyTorch and Open MPI join in if they are installed.
 bench: build $(VENV)/.has-finetune

@@ -104,31 +104,48 @@ def _parser() -> argparse.ArgumentParser:
     add.add_argument(
         "signature", metavar="SIGNATURE", help='such as "shift(Tensor x, float by) -> Tensor(out)"'
     )
-    add.add_argument("--package", default=".", type=Path, metavar="FOLDER", help="(default: .)")
+    add.add_argument(
+        "--package", default=".", type=Path, metavar="FOLDER", help="the package (default: .)"
+    )
     add.add_argument("--no-backward", action="store_true", help="the op has no gradient")
     add.set_defaults(run=_add)
 
     check = commands.add_parser("check", help="report the mistakes in op specs")
-    check.add_argument("specs", nargs="+", type=Path, metavar="SPEC")
+    check.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a YAML file of ops")
     check.add_argument(
         "--syntax-only", action="store_true", help="check grammar, keys and types; resolve no name"
     )
     check.set_defaults(run=_check)
 
     render = commands.add_parser("generate", help="write the C++ and Python for op specs")
-    render.add_argument("specs", nargs="+", type=Path, metavar="SPEC")
-    render.add_argument("-o", "--output", required=True, type=Path, metavar="DIR")
+    render.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a YAML file of ops")
     render.add_argument(
-        "--prefix", default="ext", type=_prefix, help="ops register as PREFIX_NAME (default: ext)"
+        "-o", "--output", required=True, type=Path, metavar="DIR", help="the folder to write"
+    )
+    render.add_argument(
+        "--prefix",
+        default="ext",
+        type=_prefix,
+        metavar="PREFIX",
+        help="ops register as PREFIX_NAME (default: ext)",
     )
     render.set_defaults(run=_generate)
 
     build = commands.add_parser("build", help="compile paddle_ext for the installed Paddle")
-    build.add_argument("folder", nargs="?", type=Path, metavar="FOLDER", help="and this package")
+    build.add_argument(
+        "folder", nargs="?", type=Path, metavar="FOLDER", help="a package to compile too"
+    )
     build.set_defaults(run=_build)
 
     reference = commands.add_parser("reference", help="print a package's op reference")
-    reference.add_argument("folder", nargs="?", default=".", type=Path, metavar="FOLDER")
+    reference.add_argument(
+        "folder",
+        nargs="?",
+        default=".",
+        type=Path,
+        metavar="FOLDER",
+        help="the package (default: .)",
+    )
     reference.set_defaults(run=_reference)
 
     doctor = commands.add_parser("doctor", help="check this machine, and say how to mend it")

@@ -8,21 +8,21 @@ from pathlib import Path
 import pytest
 from support import ROOT, launch
 from support.jobs import assert_passed, run_job, run_on_ranks
-from support.manual import PAGES, TUTORIAL, blocks, examples, pages_with_examples
+from support.manual import DOCS, PAGES, TUTORIAL, blocks, examples, name_of, pages_with_examples
 from support.manual_examples import run_page
 from support.modes import cpu_only, needs_paddle3
 
 from paddle_ext_codegen.cli import main
 
-README, QUICK_START = ROOT / "README.md", ROOT / "docs" / "quick-start.md"
-OP_SPECS, TRAINING = ROOT / "docs" / "op-spec.md", ROOT / "docs" / "training.md"
+README, QUICK_START = ROOT / "README.md", DOCS / "tutorials" / "quick-start.md"
+OP_SPECS, TRAINING = DOCS / "reference" / "op-spec.md", DOCS / "tutorials" / "fine-tuning.md"
 # The quick start says that it prints the same on one rank and on two.
 IN_ONE_PROCESS = [*pages_with_examples(on_ranks=False), QUICK_START]
 AS_SHOWN = [needs_paddle3("they use PIR"), cpu_only("the pages show what the CPU prints")]
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=AS_SHOWN * (p != README)) for p in IN_ONE_PROCESS]
+    "page", [pytest.param(p, id=name_of(p), marks=AS_SHOWN * (p != README)) for p in IN_ONE_PROCESS]
 )
 def test_examples(page, tmp_path):
     run_page(page, tmp_path)
@@ -34,7 +34,7 @@ def test_examples_on_two_ranks(tmp_path):
     assert_passed(*run_on_ranks(2, tmp_path, "manual.py"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_no_block_escapes_the_checks(page):
     found = blocks(page)
     known = {"python", "sh", "yaml", "text"}

@@ -1,4 +1,7 @@
-"""What the manual links to or names exists: pages, anchors, files, commands, flags, functions."""
+"""The files, commands, flags and functions that the manual names exist.
+
+`make docs` checks the links between its pages, but cannot see those from outside docs/.
+"""
 
 import ast
 import functools
@@ -10,7 +13,7 @@ from pathlib import Path
 import paddle
 import pytest
 from support import ROOT
-from support.manual import FENCE, PAGES, blocks
+from support.manual import FENCE, PAGES, blocks, name_of
 from support.modes import needs_paddle3
 
 import paddle_ext
@@ -21,7 +24,7 @@ FOLDERS = "benchmarks cmake codegen examples infermeta kernels ops python runtim
 SUFFIXES = {".py", ".pyi", ".cc", ".h", ".cu", ".cuh", ".j2", ".yaml", ".cmake", ".txt", ".toml"}
 LAUNCHER = Path(paddle.__file__).parent / "distributed" / "launch" / "context" / "args_envs.py"
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
 
 
 def read(path):
@@ -48,28 +51,17 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def resolves(link, origin):
+def resolves(link):
     path, _, anchor = link.partition("#")
-    target = origin.parent / path if path else origin
-    return target.exists() and (not anchor or anchor in anchors(target))
+    return (ROOT / path).exists() and (not anchor or anchor in anchors(ROOT / path))
 
 
-@each_page
-def test_links_resolve(page):
-    links = re.findall(r"\]\((?!https?:)([^)\s]+)", re.sub(r"`[^`]+`", "", prose(page)))
-    assert [link for link in links if not resolves(link, page)] == []
-
-
-def test_pages_that_the_sources_cite_exist():
-    pattern = r"\bdocs/[\w-]+\.md(?:#[\w-]+)?"
-    cited = [(f, link) for f, text in sources().items() for link in re.findall(pattern, text)]
+def test_links_into_the_manual_resolve():
+    texts = sources() | {file: read(file) for file in ROOT.glob("*.md")}
+    pattern = r"\bdocs/[\w/-]+\.(?:md|svg)(?:#[\w-]+)?"
+    cited = [(file, link) for file, text in texts.items() for link in re.findall(pattern, text)]
     assert cited
-    assert [(f, link) for f, link in cited if not resolves(link, ROOT / "README.md")] == []
-
-
-def test_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\(docs/([\w.-]+)\) \|", read(PAGES[0]), re.MULTILINE)
-    assert sorted(listed) == sorted(page.name for page in PAGES[1:])
+    assert [(file, link) for file, link in cited if not resolves(link)] == []
 
 
 @each_page

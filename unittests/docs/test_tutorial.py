@@ -1,4 +1,4 @@
-"""docs/writing-an-op.md, followed outside the checkout by a user of our wheel."""
+"""docs/tutorials/writing-an-op.md, followed outside the checkout by a user of our wheel."""
 
 import re
 import shutil

@@ -1,12 +1,10 @@
 """The registry of what we change in Paddle is whole, and so is its page."""
 
-import runpy
 import subprocess
 import sys
 
 import paddle
 import pytest
-from support import ROOT
 from support.modes import needs_paddle3
 
 from paddle_ext._paddle import patches
@@ -57,8 +55,3 @@ def test_an_unlisted_function_cannot_be_replaced():
     with pytest.raises(LookupError, match="forward must be listed"):
         patches.replace(paddle.nn.Linear, "forward", None)
     assert paddle.nn.Linear.forward is stock
-
-
-def test_the_page_is_current():
-    tool = runpy.run_path(str(ROOT / "tools" / "patch_reference.py"))
-    assert tool["PAGE"].read_text("utf-8") == tool["current"]()

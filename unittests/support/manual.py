@@ -1,13 +1,14 @@
-"""The pages of the manual and their code blocks. docs/development.md has the conventions."""
+"""The manual's pages and their code blocks, as docs/internals/development.md describes them."""
 
 import re
 from dataclasses import dataclass
 
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 # It needs a build, so test_tutorial.py follows it as a user of our wheel.
-TUTORIAL = ROOT / "docs" / "writing-an-op.md"
+TUTORIAL = DOCS / "tutorials" / "writing-an-op.md"
 
 FENCE = re.compile(
     r"(?:`(?P<path>[\w/.]+)`:\n\n)?^(?P<indent> *)```(?P<language>[^\n]*)\n(?P<text>.*?)^ *```$",
@@ -22,6 +23,11 @@ class Block:
     text: str
     path: str | None  # the file that it goes in, if the sentence before it ends with one
     line: int
+
+
+def name_of(page):
+    """Two parts of the manual may have a page of the same name."""
+    return f"{page.parent.name}-{page.stem}" if DOCS in page.parents else page.stem
 
 
 def blocks(page):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import paddle
 
-from support.manual import examples
+from support.manual import examples, name_of
 
 
 def run_page(page, folder, *, rank=0):
@@ -17,11 +17,11 @@ def run_page(page, folder, *, rank=0):
     with _as_in_a_new_process(folder):
         for block, shown in examples(page):
             # to_static reads the source from a file. Its lines have the page's numbers.
-            script = folder / f"{page.name}-{block.line}-{rank}.py"
+            script = folder / f"{name_of(page)}-{block.line}-{rank}.py"
             script.write_text("\n" * (block.line - 1) + block.text, "utf-8")
             printed = _execute(script, namespace, shown or "")
             if shown is not None and rank == 0:
-                assert_shows(shown, printed, f"{page.name}:{block.line}")
+                assert_shows(shown, printed, f"{name_of(page)}:{block.line}")
 
 
 def assert_shows(shown, printed, where):

@@ -1,7 +1,4 @@
-"""Turns a single-device PIR program with a few marked tensors into one program for each rank.
-
-docs/sharding.md is the manual, and `pipeline.py` runs the stages.
-"""
+"""Turns a single-device PIR program with a few marked tensors into one program for each rank."""
 
 from .marks import constrain
 from .pipeline import partition

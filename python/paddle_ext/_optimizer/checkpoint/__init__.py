@@ -1,4 +1,4 @@
-"""Checkpoints that load on any number of ranks. docs/checkpoints.md gives the format."""
+"""Checkpoints that load on any number of ranks. docs/reference/checkpoints.md gives the format."""
 
 from .load import load
 from .save import save
