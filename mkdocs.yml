@@ -11,3 +11,50 @@ markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}
+
+nav:
+  - Overview: index.md
+  - Tutorials:
+      - tutorials/quick-start.md
+      - tutorials/fine-tuning.md
+      - tutorials/writing-an-op.md
+  - Guides:
+      - guides/installing.md
+      - guides/optimizer.md
+      - guides/migrating.md
+      - guides/checkpoints.md
+      - guides/to-static.md
+      - guides/recompute.md
+      - guides/static-graphs.md
+      - guides/several-ranks.md
+      - guides/collectives.md
+      - guides/sharding.md
+      - guides/fleet.md
+      - guides/trainers.md
+      - guides/gpu.md
+      - guides/testing-an-op.md
+  - Reference:
+      - reference/api.md
+      - reference/commands.md
+      - reference/ops.md
+      - reference/optimizer.md
+      - reference/checkpoints.md
+      - reference/fleet.md
+      - reference/trainers.md
+      - reference/to-static.md
+      - reference/norms.md
+      - reference/recompute.md
+      - reference/sharding.md
+      - reference/collectives.md
+      - reference/op-spec.md
+      - reference/packages.md
+      - reference/build.md
+      - reference/gpu.md
+      - reference/performance.md
+      - reference/patches.md
+  - Internals:
+      - internals/architecture.md
+      - internals/kernels.md
+      - internals/paddle.md
+      - internals/development.md
+  - glossary.md

@@ -15,7 +15,7 @@ from support.modes import cpu_only, needs_paddle3
 from paddle_ext_codegen.cli import main
 
 README, QUICK_START = ROOT / "README.md", DOCS / "tutorials" / "quick-start.md"
-OP_SPECS, TRAINING = DOCS / "reference" / "op-spec.md", DOCS / "tutorials" / "fine-tuning.md"
+OP_SPECS, PERFORMANCE = DOCS / "reference" / "op-spec.md", DOCS / "reference" / "performance.md"
 # The quick start says that it prints the same on one rank and on two.
 IN_ONE_PROCESS = [*pages_with_examples(on_ranks=False), QUICK_START]
 AS_SHOWN = [needs_paddle3("they use PIR"), cpu_only("the pages show what the CPU prints")]
@@ -62,7 +62,7 @@ def test_specs_are_valid_and_a_mistake_is_reported_as_shown(tmp_path, monkeypatc
 
 def test_predicted_bytes_follow_from_the_formula():
     rows = re.findall(
-        r"^\| (?:Ranks|MB a host.*?) \|(.*)\|$", TRAINING.read_text("utf-8"), re.MULTILINE
+        r"^\| (?:Ranks|MB a host.*?) \|(.*)\|$", PERFORMANCE.read_text("utf-8"), re.MULTILINE
     )
     ranks, over_all, within_hosts = ([int(n.replace(",", "")) for n in r.split("|")] for r in rows)
     distilgpt2 = 81_912_576 * 4 / 1e6

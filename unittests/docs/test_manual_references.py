@@ -13,7 +13,7 @@ from pathlib import Path
 import paddle
 import pytest
 from support import ROOT
-from support.manual import FENCE, PAGES, blocks, name_of
+from support.manual import DOCS, FENCE, PAGES, blocks, name_of
 from support.modes import needs_paddle3
 
 import paddle_ext
@@ -62,6 +62,12 @@ def test_links_into_the_manual_resolve():
     cited = [(file, link) for file, text in texts.items() for link in re.findall(pattern, text)]
     assert cited
     assert [(file, link) for file, link in cited if not resolves(link)] == []
+
+
+def test_index_and_navigation_list_every_page():
+    pages = {page.relative_to(DOCS).as_posix() for page in DOCS.rglob("*.md")}
+    for listing in (DOCS / "index.md", ROOT / "mkdocs.yml"):
+        assert {"index.md", *re.findall(r"[\w/-]+\.md", read(listing))} == pages, listing
 
 
 @each_page
