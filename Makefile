@@ -4,6 +4,10 @@ VENV ?= .venv
 # Or gpu, which also runs the tests on a GPU if there is one.
 PADDLE ?= cpu
 BIN := $(VENV)/bin
+# Processes that share the tests. With 0, pytest runs them itself, as a debugger needs.
+WORKERS ?= 2
+# Not in pytest's settings, since some tests start pytest themselves.
+IN_PARALLEL := -n $(WORKERS)
 
 .PHONY: build setup demo test test-full test-install test-cuda test-models lint format docs bench clean
 
@@ -18,16 +22,18 @@ demo: build
 
 test: build $(VENV)/.has-test
 ifeq ($(PADDLE),gpu)
-	CUDA_VISIBLE_DEVICES=-1 "$(BIN)/python" -m pytest $(ARGS)
-endif
+	CUDA_VISIBLE_DEVICES=-1 "$(BIN)/python" -m pytest $(IN_PARALLEL) $(ARGS)
 	"$(BIN)/python" -m pytest $(ARGS)
+else
+	"$(BIN)/python" -m pytest $(IN_PARALLEL) $(ARGS)
+endif
 
 test-full: build $(VENV)/.has-test $(VENV)/.has-test-full $(VENV)/.has-finetune
-	"$(BIN)/python" -m pytest -m "slow or not slow" $(ARGS)
+	"$(BIN)/python" -m pytest $(IN_PARALLEL) -m "slow or not slow" $(ARGS)
 
-# Builds the wheel, and compiles it and the tutorial's package from nothing.
+# Builds the wheel, and compiles it, the tutorial's package and some of Paddle's ops from nothing.
 test-install: build $(VENV)/.has-test
-	"$(BIN)/python" -m pytest -m "installs and not slow" $(ARGS)
+	"$(BIN)/python" -m pytest $(IN_PARALLEL) -m "installs and not slow" $(ARGS)
 
 # Needs nvcc, but no GPU.
 test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda
@@ -36,7 +42,7 @@ test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda
 # The models and Trainers of PaddleNLP and PaddleFormers, which stay out of .venv.
 # They bring an older huggingface-hub, which lacks the pytest plugin that the newer one announces.
 test-models: build $(VENV)/.has-test build/models/.installed
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/models "$(BIN)/python" -m pytest unittests/models $(ARGS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/models "$(BIN)/python" -m pytest -p xdist.plugin $(IN_PARALLEL) unittests/models $(ARGS)
 
 lint: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-finetune
 	"$(BIN)/python" tools/lint.py

@@ -1,7 +1,12 @@
+import gc
+import itertools
 import sys
+import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -13,8 +18,33 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# These run under the launcher, from test_ranks.py, by `make test-cuda` and by `make test-models`.
-collect_ignore = ["on_ranks", "cuda", "models"]
+# These run by `make test-cuda` and by `make test-models`.
+collect_ignore = ["cuda", "models"]
+
+
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("support.workers")
+    if not config.pluginmanager.has_plugin("rank"):  # rank_main.py runs them as ordinary tests
+        config.pluginmanager.import_plugin("support.cases_on_ranks")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of Paddle's modules
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stacks_end_at_pytest():
+    """Paddle formats the call stack for every op that it builds, and most of it is pytest's."""
+    walk_stack = traceback.walk_stack
+
+    def is_below_pytest(entry):
+        return "/_pytest/" not in entry[0].f_code.co_filename
+
+    def walk(frame):
+        return itertools.takewhile(is_below_pytest, walk_stack(frame))
+
+    with mock.patch("traceback.walk_stack", walk):
+        yield
 
 
 @pytest.fixture(params=["dygraph", "pir", "old_ir", "translated"])
@@ -41,7 +71,8 @@ def plugin():
     paddle = find_paddle()
     work = build_folder("plugin", paddle.build_id)
     runtime = {"PADDLE_EXT_RUNTIME": ensure_built()}
-    run_cmake(paddle, Path(__file__).with_name("plugin"), work, runtime)
+    with FileLock(f"{work}.lock"):  # against the other workers
+        run_cmake(paddle, Path(__file__).with_name("plugin"), work, runtime)
     sys.path.append(str(work / "out"))
     return importlib.import_module("_probe_ops")
 

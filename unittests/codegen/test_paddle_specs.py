@@ -20,7 +20,7 @@ from paddle_ext_codegen.emit.generate import render, write
 from paddle_ext_codegen.spec.model import Text
 from paddle_ext_codegen.spec.printer import format_specs
 
-pytestmark = needs_paddle_specs
+pytestmark = [needs_paddle_specs, pytest.mark.installs]  # they take long to generate and compile
 
 X, Y = np.random.default_rng(0).standard_normal((2, 4, 6)).astype("f")
 CPU = paddle.CPUPlace()

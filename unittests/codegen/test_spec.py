@@ -287,6 +287,7 @@ def test_keyword_is_a_name_everywhere(tmp_path, name, python, cpp):
 
 
 def test_command_imports_neither_paddle_nor_the_ops():
-    script = "import sys\nfrom paddle_ext_codegen import builder, cli, generate\n"
+    script = "import sys\nfrom paddle_ext_codegen import builder, cli\n"
+    script += "from paddle_ext_codegen.emit import generate\n"
     script += "assert not {'paddle', 'paddle_ext'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, launch
-from support.jobs import assert_passed, run_job, run_on_ranks
+from support.jobs import run_job
 from support.manual import DOCS, PAGES, TUTORIAL, blocks, examples, name_of, pages_with_examples
 from support.manual_examples import run_page
 from support.modes import cpu_only, needs_paddle3
@@ -26,12 +26,6 @@ AS_SHOWN = [needs_paddle3("they use PIR"), cpu_only("the pages show what the CPU
 )
 def test_examples(page, tmp_path):
     run_page(page, tmp_path)
-
-
-@needs_paddle3("they use PIR")
-@cpu_only("the pages show what the CPU prints")
-def test_examples_on_two_ranks(tmp_path):
-    assert_passed(*run_on_ranks(2, tmp_path, "manual.py"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 from support.finetune import SCRIPT, WORDS, command, losses, tiny_job, wait_for_step
-from support.jobs import assert_passed, run_job, run_on_ranks
+from support.jobs import run_job
 
 pytestmark = pytest.mark.slow
 
@@ -73,10 +73,6 @@ def test_distilgpt2_knows_english_and_follows_stock_paddle(tmp_path):
     finetune(*job, "--stock")
     assert losses(tmp_path)[0] < 6  # a guess among its 50,257 tokens would give 10.8
     np.testing.assert_allclose(losses(tmp_path), losses(tmp_path, "stock"), rtol=1e-3)
-
-
-def test_distilgpt2_on_two_ranks_with_varying_lengths_and_accumulation(tmp_path):
-    assert_passed(*run_on_ranks(2, tmp_path, "distilgpt2.py"))
 
 
 @pytest.mark.parametrize(

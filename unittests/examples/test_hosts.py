@@ -8,15 +8,11 @@ import time
 import numpy as np
 import pytest
 from support.finetune import command, losses, tiny_job, wait_for_step
-from support.hosts import Hosts, workers_of
-from support.jobs import MAIN, assert_passed, run_job
+from support.hosts import Hosts, logs_in, workers_of
+from support.jobs import run_job
 
 pytestmark = pytest.mark.slow
 STEPS, DEADLINE = 120, 10
-
-
-def logs_in(folder):
-    return [folder / f"{rank // 2}/workerlog.{rank % 2}" for rank in range(4)]
 
 
 @pytest.fixture
@@ -57,11 +53,6 @@ def test_survivors_say_why_they_end_and_fewer_ranks_resume(hosts, job, tmp_path,
     assert status == 0, output
     assert 10 <= int(re.search(r"Resuming after step (\d+)", output)[1]) < STEPS
     np.testing.assert_allclose(losses(tmp_path), expected, rtol=1e-4)
-
-
-def test_each_term_of_the_formula(hosts, tmp_path):
-    status = max(abs(job.wait(300)) for job in hosts.launch(2, tmp_path, MAIN, "link_traffic.py"))
-    assert_passed(status, [log.read_text() for log in logs_in(tmp_path)])
 
 
 def test_a_host_sends_what_the_formula_says(hosts, tmp_path):

@@ -40,19 +40,24 @@ def kernels(native_build):
     return importlib.import_module("kernel_module")
 
 
-def train(kernels, sizes, dtype, level=0, threads=1, clip=1.0, epsilon=1e-6, scale=1.0):
-    """Returns the weights and masters after three steps, and the reference's."""
+def prepare(sizes, dtype, clip=1.0, epsilon=1e-6, scale=1.0):
+    """A function that gives the weights and masters after three steps, and the reference's."""
     random = np.random.default_rng(sum(sizes))
     cuts = np.cumsum(sizes)[:-1]
-    weights = reference.stored(random.standard_normal(sum(sizes)), dtype)
-    masters = np.zeros(sum(sizes), "f")
-    expected = reference.Lamb(np.split(reference.loaded(weights), cuts), clip=clip, epsilon=epsilon)
-    lamb = kernels.Lamb(sizes, weights, masters, clip, epsilon)
-    for _ in range(3):
-        grads = reference.stored(scale * random.standard_normal(sum(sizes)), dtype)
-        assert not lamb.step(grads, level, threads)
+    first = reference.stored(random.standard_normal(sum(sizes)), dtype)
+    steps = [reference.stored(scale * random.standard_normal(sum(sizes)), dtype) for _ in range(3)]
+    expected = reference.Lamb(np.split(reference.loaded(first), cuts), clip=clip, epsilon=epsilon)
+    for grads in steps:
         expected.step(np.split(reference.loaded(grads), cuts))
-    return weights, weights if dtype == "float32" else masters, np.concatenate(expected.weights)
+
+    def train(kernels, level=0, threads=1):
+        weights, masters = first.copy(), np.zeros(sum(sizes), "f")
+        lamb = kernels.Lamb(sizes, weights, masters, clip, epsilon)
+        for grads in steps:
+            assert not lamb.step(grads.copy(), level, threads)
+        return weights, weights if dtype == "float32" else masters
+
+    return train, np.concatenate(expected.weights)
 
 
 def test_layout_of_the_documented_example(kernels):
@@ -92,25 +97,28 @@ def test_layout_refuses_sizes_that_would_overflow(kernels):
     )
 )
 def test_step_matches_float64_with_the_same_bits_on_any_machine(kernels, dtype, sizes):
-    weights, masters, expected = train(kernels, sizes, dtype)
+    train, expected = prepare(sizes, dtype)
+    weights, masters = train(kernels)
     np.testing.assert_allclose(masters, expected, rtol=0, atol=1.5e-6)
     np.testing.assert_array_equal(weights, reference.stored(masters, dtype))
     for level in range(kernels.best_level() + 1):
         for threads in (1, 2, 3):
-            other_weights, other_masters, _ = train(kernels, sizes, dtype, level, threads)
+            other_weights, other_masters = train(kernels, level, threads)
             np.testing.assert_array_equal(other_masters, masters)
             np.testing.assert_array_equal(other_weights, weights)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_tensors_too_large_to_cache_or_to_keep_their_update(kernels, dtype):
+    train, expected = prepare([3 * 2**20 + 5, 40000, 2**18 + 21], dtype)
     for level in range(kernels.best_level() + 1):
-        _, masters, expected = train(kernels, [3 * 2**20 + 5, 40000, 2**18 + 21], dtype, level, 2)
+        _, masters = train(kernels, level, 2)
         np.testing.assert_allclose(masters, expected, rtol=0, atol=1.5e-6)
 
 
 def test_gradients_whose_squares_overflow_are_clipped_not_skipped(kernels):
-    _, masters, expected = train(kernels, [40000, 7], "float32", scale=1e30)
+    train, expected = prepare([40000, 7], "float32", scale=1e30)
+    _, masters = train(kernels)
     np.testing.assert_allclose(masters, expected, rtol=0, atol=1.5e-6)
 
 

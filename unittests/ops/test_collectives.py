@@ -1,81 +1,22 @@
-"""The collectives on one rank, and the jobs that test them on several."""
+"""The collectives on one rank. on_ranks/ tests them on several."""
 
 import math
 
 import numpy as np
 import paddle
 import pytest
-from support.jobs import assert_passed, run_on_hosts, run_on_ranks
-from support.modes import ON_GPU, Session, cpu_only
+from support.jobs import Job
+from support.modes import ON_GPU, Session
 
 from paddle_ext import collectives
 from paddle_ext.collectives import ReduceOp
 
-ON_HOST = cpu_only("about shared memory, Gloo or the order of sums; a GPU's cases are in cuda/")
-
-
-def test_two_ranks(tmp_path):
-    second = "collective_graphs.py" if ON_GPU else "collective_stress.py"
-    assert_passed(*run_on_ranks(2, tmp_path, "collective_values.py", second))
-
 
 @pytest.mark.skipif(not ON_GPU, reason="on the CPU, the call itself raises")
 def test_a_fault_that_nobody_has_seen_fails_the_job(tmp_path):
-    status, logs = run_on_ranks(2, tmp_path, "unseen_fault.py")
+    status, logs = Job(2).run(tmp_path, "unittests/ops/on_ranks/unseen_fault.py")
     assert status != 0
     assert any("paddle_ext: a collective failed" in log and "[2, 3]" in log for log in logs), logs
-
-
-@ON_HOST
-def test_three_ranks(tmp_path):
-    files = [
-        f"collective_{name}.py" for name in ("values", "graphs", "stress", "faults", "callers")
-    ]
-    assert_passed(*run_on_ranks(3, tmp_path, *files, "stock_ops.py"))
-
-
-@pytest.mark.slow
-@ON_HOST
-@pytest.mark.parametrize("hosts", [[[0, 1]], [[0, 2], [1]]], ids=["one_host", "two_hosts"])
-def test_threads_on_a_default_group_that_is_still_unused(tmp_path, hosts):
-    assert_passed(0, run_on_hosts(hosts, tmp_path, "first_calls.py", shm_options="size=64m"))
-
-
-@ON_HOST
-def test_four_ranks(tmp_path):
-    assert_passed(*run_on_ranks(4, tmp_path, "collective_stress.py"))
-
-
-@pytest.mark.slow
-@ON_HOST
-def test_patience(tmp_path):
-    assert_passed(*run_on_ranks(2, tmp_path, "collective_patience.py"))
-
-
-@ON_HOST
-def test_death(tmp_path):
-    logs = run_on_hosts([[0, 1, 2]], tmp_path, "collective_death.py")
-    assert_passed(0, [logs[0], logs[2]])
-
-
-@pytest.mark.parametrize("options", ["size=64k", "ro"])
-@ON_HOST
-def test_without_shared_memory(tmp_path, options):
-    assert_passed(0, run_on_hosts([[0, 1]], tmp_path, "no_shared_memory.py", shm_options=options))
-
-
-@ON_HOST
-def test_two_hosts(tmp_path):
-    logs = run_on_hosts([[0, 2], [1, 3]], tmp_path, "two_hosts.py", shm_options="size=64m")
-    assert_passed(0, logs)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("options", ["size=64m", "size=900k"], ids=["ample", "room_for_two_ranks"])
-@ON_HOST
-def test_uneven_hosts(tmp_path, options):
-    logs = run_on_hosts([[0, 3, 4], [1], [2, 5]], tmp_path, "uneven_hosts.py", shm_options=options)
-    assert_passed(0, logs[:5])
 
 
 def test_one_rank_needs_no_process_group(mode):

@@ -129,7 +129,8 @@ def test_a_second_derivative_is_refused(native_mode, kind):
             (first,) = differentiate([getattr(paddle_ext, kind)(x)], [x])
             differentiate([first + x], [x])
 
-        with pytest.raises(ValueError, match=rf"{kind}.* has no (second derivative|grad op)"):
+        missing = "grad op" if native_mode == "pir" else "second derivative"
+        with pytest.raises(ValueError, match=f"{kind}.* has no {missing}"):
             second()
 
 

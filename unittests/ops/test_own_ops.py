@@ -54,9 +54,10 @@ def test_lamb_step():
         (collectives.all_to_all, [0, 1]),
     ],
 )
-def test_collective(collective, arguments):
+def test_a_collective_on_one_rank_passes_values_and_gradients_on(collective, arguments):
+    """on_ranks/test_collectives_as_ops.py has them do something."""
     assert "gradients" in check_op(collective, lambda x, *_: x, X, *arguments, skip=["save"])
 
 
-def test_in_place_all_reduce():
+def test_all_reduce_on_one_rank_leaves_its_tensor_alone():
     check_op(collectives.all_reduce, lambda x: x, X, skip=["save"])

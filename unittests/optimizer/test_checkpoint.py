@@ -257,7 +257,8 @@ def test_damaged_checkpoint_is_refused_by_name(damage, message, tmp_path):
     damage(tmp_path / "saved")
     run = Run("dygraph", randoms(9)).train([2])
     before = run.state()
-    with pytest.raises((ValueError, FileNotFoundError), match=message):
+    kind = FileNotFoundError if message.endswith("is missing") else ValueError
+    with pytest.raises(kind, match=message):
         run.optimizer.load(tmp_path / "saved")
     assert_same(run.state(), before)
 

@@ -1,4 +1,4 @@
-"""paddle.Model saves and resumes on one rank. on_ranks/savers.py has several."""
+"""paddle.Model saves and resumes on one rank. on_ranks/test_savers.py has several."""
 
 import paddle
 import pytest

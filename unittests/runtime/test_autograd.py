@@ -57,9 +57,8 @@ def test_missing_second_derivative_is_an_error(plugin, native_mode):
             (first,) = gradients(session, loss, [x], create_graph=True)
             gradients(session, (first + x).mean(), [x])
 
-        with pytest.raises(
-            ValueError, match=r"scaled_product.* has no (second derivative|grad op)"
-        ):
+        missing = "grad op" if native_mode == "pir" else "second derivative"
+        with pytest.raises(ValueError, match=f"scaled_product.* has no {missing}"):
             second()
 
 
@@ -159,13 +158,34 @@ def test_gradient_of_another_shape_never_reaches_the_kernel(plugin, shape):
         out.sum().backward()
 
 
-def test_gradient_of_another_dtype_is_cast_by_paddle_or_refused(plugin):
+def paddle_casts_gradients():
+    """Whether a node gets the gradient that paddle.grad is given in its output's dtype."""
+    dtypes = []
+
+    class Spy(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(_, x):
+            return x * 1
+
+        @staticmethod
+        def backward(_, gradient):
+            dtypes.append(gradient.dtype)
+            return gradient.astype("float32")
+
+    x = paddle.to_tensor([1.0], stop_gradient=False)
+    paddle.grad(Spy.apply(x), x, paddle.ones([1], "float16"))
+    return dtypes == [paddle.float32]
+
+
+def test_gradient_of_another_dtype_never_reaches_the_kernel(plugin):
     x = paddle.to_tensor([1.0, 2.0], stop_gradient=False)
-    try:
-        outcome = paddle.grad(plugin.scaled_product(x), x, paddle.ones([2], "float16"))[0].tolist()
-    except TypeError as error:
-        outcome = str(error)
-    assert outcome == [2, 2] or "has dtype float16, but must be float32" in outcome
+    out, incoming = plugin.scaled_product(x), paddle.to_tensor([0.5, -3.0], "float16")
+    if paddle_casts_gradients():
+        (gradient,) = paddle.grad(out, x, incoming)
+        assert (gradient.dtype, gradient.tolist()) == (paddle.float32, [1, -6])
+    else:
+        with pytest.raises(TypeError, match="has dtype float16, but must be float32"):
+            paddle.grad(out, x, incoming)
 
 
 def test_gradient_of_a_scalar_may_have_an_axis(plugin):

@@ -104,7 +104,7 @@ def test_tail_op():
 
 
 def test_broadcast_op():
-    """on_ranks/ runs it, translated, with a process group."""
+    """optimizer/on_ranks/ runs it, translated, with a process group."""
     session = Session("translated")
     with session.build():
         _ext_ops.broadcast_parameters_([paddle.ones([2])], ["frozen"], [], 7)

@@ -1,4 +1,4 @@
-"""The partitioner's stages, plans and errors. on_ranks/mesh.py has the real ranks."""
+"""The partitioner's stages, plans and errors. on_ranks/ has the real ranks."""
 
 import dataclasses
 from collections import Counter

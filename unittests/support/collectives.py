@@ -33,13 +33,20 @@ def inputs_in_eighths(seed, ranks, shape, dtype):
     return [reference.stored(np.rint(reference.loaded(a) * 999) / 8, dtype) for a in arrays]
 
 
+def integer_mean(arrays):
+    """Rounded toward zero. Dividing first keeps it exact where the sum would wrap."""
+    quotients, remainders = np.divmod(np.stack(arrays), len(arrays))
+    carry, left = np.divmod(remainders.sum(0), len(arrays))
+    floor = np.sum([*quotients, carry], 0)
+    return np.asarray(floor + ((floor < 0) & (left != 0))).astype(arrays[0].dtype)
+
+
 def all_reduce(arrays, reduction):
     """In rank order. Half types add in float32 and are rounded once."""
     dtype = arrays[0].dtype.name.replace("uint16", "bfloat16")
     combine = {"max": np.maximum, "min": np.minimum}.get(reduction, np.add)
     if dtype not in FLOATS and reduction == "mean":
-        total = np.asarray(sum(array.astype(object) for array in arrays), object)
-        return np.asarray(np.where(total < 0, -1, 1) * (abs(total) // len(arrays))).astype(dtype)
+        return integer_mean(arrays)
     with np.errstate(over="ignore", invalid="ignore"):
         if dtype not in FLOATS:
             return np.asarray(functools.reduce(combine, arrays))
@@ -64,4 +71,5 @@ def all_to_all(arrays, rank, split_axis, concat_axis):
 
 def assert_identical(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    np.testing.assert_array_equal(actual, expected)
+    if not np.array_equal(actual, expected):  # which is faster, but takes NaNs to differ
+        np.testing.assert_array_equal(actual, expected)

@@ -7,8 +7,11 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from support.jobs import MAIN, Job
 
 ADDRESSES = ["10.0.0.1", "10.0.0.2"]  # which exist only inside the namespaces
 LINK = "link0"
@@ -56,6 +59,19 @@ class Hosts(ExitStack):
     def bytes_sent(self, host):
         (link,) = json.loads(ip("-n", self.names[host], "-json", "-stats", "link", "show", LINK))
         return link["stats64"]["tx"]["bytes"]
+
+
+def logs_in(folder):
+    """Of two ranks on each host."""
+    return [folder / f"{rank // 2}/workerlog.{rank % 2}" for rank in range(4)]
+
+
+class JobOnLinkedHosts(Job):
+    def run(self, folder, *files):
+        with Hosts() as hosts, mock.patch.dict(os.environ, SHARED_FOLDER=str(folder)):
+            launchers = hosts.launch(self.ranks // 2, folder, MAIN, *files)
+            status = max(abs(launcher.wait(300)) for launcher in launchers)
+        return status, [log.read_text() for log in logs_in(folder)]
 
 
 def workers_of(launcher):

@@ -7,6 +7,8 @@ import tarfile
 import venv
 from pathlib import Path
 
+from filelock import FileLock
+
 from paddle_ext_codegen.builder import ensure_built
 from support import ROOT
 from support.manual import TUTORIAL, blocks
@@ -33,7 +35,8 @@ def finish(process, status=0):
 def build_wheel(folder, paddle_visible):
     """From an sdist, so that both are tested."""
     backend = "from setuptools import build_meta; build_meta.build_{}({!r})"
-    finish(python(backend.format("sdist", str(folder)), ROOT))
+    with FileLock(ROOT / "build" / "sdist.lock"):  # setuptools works in the checkout
+        finish(python(backend.format("sdist", str(folder)), ROOT))
     with tarfile.open(next(folder.glob("*.tar.gz"))) as sdist:
         sdist.extractall(folder / "sdist", filter="data")
     hide = "" if paddle_visible else "import sys; sys.modules['paddle'] = None; "

@@ -1,19 +1,19 @@
-"""Runs the tests of on_ranks/ in several processes, on loopback."""
+"""The ways of starting rank_main.py in several processes of this machine."""
 
 import os
-import re
 import shlex
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
-import paddle
 import pytest
 
 from support import ROOT, launch
 
-MAIN = str(ROOT / "unittests" / "on_ranks" / "main.py")
+MAIN = str(ROOT / "unittests" / "rank_main.py")
+JOB_TIMEOUT = 1500  # each case has a shorter limit of its own
 
 
 def run_job(command, timeout=400, **environment):
@@ -33,51 +33,71 @@ def run_job(command, timeout=400, **environment):
     return job.returncode, output
 
 
-def backend_for(ranks):
-    """With Gloo, Paddle puts the ranks on the CPU."""
-    if not paddle.get_device().startswith("gpu"):
-        return {}
-    if paddle.device.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} GPUs")
-    return {"PADDLE_DISTRI_BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"}
+@dataclass(frozen=True)
+class Job:
+    """Ranks under paddle.distributed.launch, on loopback.
+
+    Cases with equal jobs share their processes, so those that need their own give a `name`.
+    """
+
+    ranks: int
+    name: str = ""
+    environment: dict = field(default_factory=dict, hash=False)
+    killed: int | None = None  # a rank that a case kills
+
+    def __str__(self):
+        return f"{self.ranks}_ranks_{self.name}".rstrip("_")
+
+    def run(self, folder, *files):
+        """Returns the exit status and each rank's output."""
+        logs, nccl = folder / "logs", self._backend()
+        command = launch["command"](self.ranks, logs, [MAIN, *files], on_gpus=bool(nccl))
+        settings = {"SHARED_FOLDER": str(folder), **nccl, **self.environment}
+        status, _ = run_job(command, JOB_TIMEOUT, **settings)
+        return status, [(logs / f"workerlog.{rank}").read_text() for rank in range(self.ranks)]
+
+    def _backend(self):
+        """With Gloo, Paddle puts the ranks on the CPU."""
+        import paddle
+
+        if not paddle.get_device().startswith("gpu"):
+            return {}
+        if paddle.device.cuda.device_count() < self.ranks:
+            pytest.skip(f"needs {self.ranks} GPUs")
+        return {"PADDLE_DISTRI_BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"}
 
 
-def run_on_ranks(ranks, folder, *selection):
-    """Under paddle.distributed.launch. Returns the exit status and each rank's output."""
-    logs = folder / f"logs-{ranks}"
-    nccl = backend_for(ranks)
-    command = launch["command"](ranks, logs, [MAIN, *selection], on_gpus=bool(nccl))
-    status, _ = run_job(command, SHARED_FOLDER=str(folder), **nccl)
-    return status, [(logs / f"workerlog.{rank}").read_text() for rank in range(ranks)]
-
-
-def assert_passed(status, logs):
-    report = "\n".join(f"==== rank {rank}\n{log[-5000:]}" for rank, log in enumerate(logs))
-    assert status == 0, report
-    assert all(re.search(r"^\d+ passed", log, re.MULTILINE) for log in logs), report
-
-
-def run_on_hosts(hosts, folder, *selection, shm_options=None):
-    """Returns each rank's output. No launcher stops the others when one dies.
+@dataclass(frozen=True)
+class JobWithoutLauncher(Job):
+    """Nothing stops the other ranks when one dies.
 
     `hosts` lists the ranks of each. With `shm_options`, each mounts a /dev/shm of its own.
     """
-    isolate = ["unshare", "--map-root-user", "--mount"] if shm_options else []
-    mount = f"mount -t tmpfs -o {shm_options} tmpfs /dev/shm || exit;" if shm_options else ""
-    if isolate and run_job(["sh", "-c", shlex.join([*isolate, "sh", "-c", mount])])[0] != 0:
-        pytest.skip("needs mount namespaces")
-    environments = launch["rank_environments"](sum(map(len, hosts)))
-    logs = [folder / f"rank-{rank}.log" for rank in range(len(environments))]
 
-    def start(rank):
-        settings = [f"{name}={value}" for name, value in environments[rank].items()]
-        command = ["timeout", "-sKILL", "300", "env", *settings, sys.executable, MAIN, *selection]
-        return f"{shlex.join(command)} > {shlex.quote(str(logs[rank]))} 2>&1 &"
+    hosts: tuple = ()
+    shm_options: str = ""
 
-    def run_host(ranks):
-        script = " ".join([mount, *map(start, ranks), "wait"])
-        run_job([*isolate, "sh", "-c", script], SHARED_FOLDER=str(folder))
+    def run(self, folder, *files):
+        isolate, mount = [], ""
+        if self.shm_options:
+            isolate = ["unshare", "--map-root-user", "--mount"]
+            mount = f"mount -t tmpfs -o {self.shm_options} tmpfs /dev/shm || exit;"
+            if run_job(["sh", "-c", shlex.join([*isolate, "sh", "-c", mount])])[0] != 0:
+                pytest.skip("needs mount namespaces")
+        environments = launch["rank_environments"](self.ranks)
+        logs = [folder / f"rank-{rank}.log" for rank in range(self.ranks)]
 
-    with ThreadPoolExecutor(len(hosts)) as pool:
-        list(pool.map(run_host, hosts))
-    return [log.read_text() for log in logs]
+        def start(rank):
+            settings = [f"{name}={value}" for name, value in environments[rank].items()]
+            command = ["timeout", "-sKILL", "300", "env", *settings, sys.executable, MAIN, *files]
+            return f"{shlex.join(command)} > {shlex.quote(str(logs[rank]))} 2>&1 &"
+
+        def run_host(ranks):
+            script = " ".join([mount, *map(start, ranks), "wait"])
+            command = [*isolate, "sh", "-c", script]
+            return run_job(command, SHARED_FOLDER=str(folder), **self.environment)[0]
+
+        hosts = self.hosts or [range(self.ranks)]
+        with ThreadPoolExecutor(len(hosts)) as pool:
+            status = max(pool.map(run_host, hosts), key=abs)
+        return status, [log.read_text() for log in logs]

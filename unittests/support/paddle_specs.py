@@ -1,4 +1,4 @@
-"""Paddle's own op specs, in the folder that PADDLE_EXT_PADDLE_SPECS names."""
+"""Paddle's own op specs: beside the checkout, or where PADDLE_EXT_PADDLE_SPECS says."""
 
 import functools
 import os
@@ -9,16 +9,18 @@ import pytest
 from paddle_ext_codegen.check.library import resolve_library
 from paddle_ext_codegen.spec.errors import SpecError
 from paddle_ext_codegen.spec.reader import read_specs
+from support import ROOT
 
-FOLDER = os.environ.get("PADDLE_EXT_PADDLE_SPECS")
+_NAMED = os.environ.get("PADDLE_EXT_PADDLE_SPECS")
+FOLDER = Path(_NAMED or ROOT.parent / "shared" / "paddle-yaml")
 needs_paddle_specs = pytest.mark.skipif(
-    not FOLDER, reason="PADDLE_EXT_PADDLE_SPECS names no folder with Paddle's own specs"
+    not (_NAMED or FOLDER.is_dir()), reason=f"needs Paddle's own specs in {FOLDER}"
 )
 
 
 @functools.cache
 def entries():
-    paths = [Path(FOLDER, name) for name in ("ops.yaml", "backward.yaml")]
+    paths = [FOLDER / name for name in ("ops.yaml", "backward.yaml")]
     return {spec.name: spec for spec in read_specs(paths)}
 
 

@@ -13,11 +13,12 @@ from paddle.distributed.communication.group import Group
 from paddle_ext import _native, collectives
 from support import collectives as expected
 from support import launch, reference
-from support.modes import assert_close, assert_same, randoms
+from support.modes import assert_close, assert_same, cpu_only, randoms
 
-RANK, SIZE = dist.get_rank(), dist.get_world_size()
+# The process that starts the jobs imports the tests too, only to list them.
+RANK, SIZE = (dist.get_rank(), dist.get_world_size()) if launch["is_worker"]() else (0, 2)
 TIMEOUT = 120  # so that a rank whose test failed does not hold up the others for long
-collectives.set_timeout(TIMEOUT)
+ON_HOST = cpu_only("about shared memory, Gloo or the order of sums; a GPU's cases are in cuda/")
 OPS = {name: collectives.ReduceOp[name.upper()] for name in expected.REDUCTIONS}
 
 
@@ -105,12 +106,13 @@ def timeout(seconds):
 
 def every_collective(x, arrays, rank=RANK, group=None):
     """Pairs of a result and what it must be, for an input with three axes."""
+    reduced = {name: expected.all_reduce(arrays, name) for name in OPS}
     for name, op in OPS.items():
-        yield collectives.all_reduced(x, op, group), expected.all_reduce(arrays, name)
+        yield collectives.all_reduced(x, op, group), reduced[name]
     for axis, name in enumerate(["sum", "mean", "max"]):
         yield (
             collectives.reduce_scatter(x, axis, OPS[name], group),
-            expected.reduce_scatter(arrays, rank, axis, name),
+            np.split(reduced[name], len(arrays), axis)[rank],
         )
         yield collectives.all_gather(x, axis - 3, group), expected.all_gather(arrays, axis)
         for joined in range(3):

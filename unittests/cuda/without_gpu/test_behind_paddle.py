@@ -15,6 +15,10 @@ from paddle_ext_codegen.builder.cmake import run_cmake
 FILES = "init_op update_op optimizer mixed_precision views checkpoint state_dict translation norms"
 FILES += " recompute_ops self_check stock_ops"
 ONE_RANK = ["cuda/behind_paddle/launches.py", *files_of_tests(FILES)]
+SEVERAL_RANKS = {
+    "collectives": "collectives collective_values collective_graphs",
+    "training": "training checkpoints savers unlike_parts nodes partitioned_norms mesh",
+}
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +45,9 @@ def test_one_rank(environment):
     run_tests(environment, *ONE_RANK)
 
 
-def test_several_ranks(environment):
-    run_tests(environment, *files_of_tests("collectives ranks"), "-k", "not test_training[3]")
+@pytest.mark.parametrize("subject", SEVERAL_RANKS)
+def test_several_ranks(environment, subject):
+    run_tests(environment, *files_of_tests(SEVERAL_RANKS[subject]), "-k", "not 3_ranks")
 
 
 def test_on_a_place_that_is_not_the_cpu(environment):

@@ -1,21 +1,20 @@
 """distilgpt2 on real text, with every default, against eager mode and Paddle's own optimizer."""
 
 import re
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+import pytest
 from support import ROOT
+from support.jobs import Job
 from support.ranks import RANK, SIZE
 
 import paddle_ext
 
-sys.path.append(str(ROOT / "examples"))
-import finetune
-import gpt2
+pytestmark = [pytest.mark.ranks(Job(2, "distilgpt2")), pytest.mark.slow]
 
 STEPS, MICRO_BATCHES, RATE = 4, 2, 2e-3
 
@@ -36,7 +35,11 @@ def train(model, optimizer, tokens, before_step):
     return losses
 
 
-def test_varying_lengths_and_accumulation_give_eager_modes_losses():
+def test_varying_lengths_and_accumulation_give_eager_modes_losses(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import finetune  # which needs packages that only the slow tests install
+    import gpt2
+
     folder = Path(finetune.find_model("distilbert/distilgpt2"))
     text = re.sub(r"\s+", " ", topics["objects"])
     tokens = finetune.tokenize(text, folder / "tokenizer.json", gpt2.read_config(folder).vocab_size)

@@ -1,4 +1,4 @@
-"""A real Trainer saves and resumes. models/test_trainers.py names the library."""
+"""A real Trainer saves and resumes."""
 
 import os
 
@@ -6,29 +6,37 @@ import numpy as np
 import paddle
 import pytest
 from paddle.distributed import fleet
+from support.jobs import Job
 from support.modes import assert_same
 from support.ranks import RANK, SIZE, meet
 from support.trainer_libraries import import_library
 
 import paddle_ext
 
-LIBRARY = os.environ["TRAINER_LIBRARY"]
-trainers, models = import_library(LIBRARY)
+
+def on_ranks(sizes=(1, 2), libraries=("paddlenlp", "paddleformers")):
+    """A process can import only one of the libraries."""
+    jobs = (Job(size, name, {"TRAINER_LIBRARY": name}) for name in libraries for size in sizes)
+    return pytest.mark.ranks(*jobs)
+
+
+def in_each_format(sizes=(1, 2)):
+    formats = [
+        pytest.param(name, marks=on_ranks(sizes)) for name in ("plain", "unified_checkpoint")
+    ]
+    formats.append(pytest.param("flex_checkpoint", marks=on_ranks(sizes, ["paddleformers"])))
+    return pytest.mark.parametrize("checkpoint_format", formats)
+
+
+pytestmark = on_ranks()
+LIBRARY = os.environ.get("TRAINER_LIBRARY")  # none in the process that starts the jobs
 IS_FORMERS = LIBRARY == "paddleformers"
-FORMATS = ["plain", "unified_checkpoint", *["flex_checkpoint"] * IS_FORMERS]
 ROWS = list(np.random.default_rng(0).integers(3, 48, (32, 6)))
 
-if SIZE > 1:
-    fleet.init(is_collective=True)  # as TrainingArguments does, unless the ranks have met already
-
-
-class LossLog(trainers.TrainerCallback):
-    def __init__(self):
-        self.losses = {}
-
-    def on_log(self, args, state, control, logs, **_):
-        if "loss" in logs:
-            self.losses[state.global_step] = logs["loss"]
+if LIBRARY:
+    trainers, models = import_library(LIBRARY)
+    if SIZE > 1:
+        fleet.init(is_collective=True)  # as TrainingArguments does, unless the ranks have met
 
 
 def format_options(name):
@@ -83,24 +91,31 @@ def build(folder, checkpoint_format, *, seed=0, cls=paddle_ext.DistributedFusedL
 
 def train(trainer, resume_from=None, *, attach=True, steps=(3, 4, 5)):
     """The losses of those steps, and the last weights."""
+    logged = {}
+
+    class LossLog(trainers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            if "loss" in logs:
+                logged[state.global_step] = logs["loss"]
+
     if attach:
         trainer.optimizer.attach(trainer)
-    trainer.add_callback(log := LossLog())
+    trainer.add_callback(LossLog())
     with paddle.utils.unique_name.guard():
         trainer.train(resume_from_checkpoint=resume_from and str(resume_from))
     meet()
-    losses = np.array([log.losses[step] for step in steps])
+    losses = np.array([logged[step] for step in steps])
     return [losses, *(param.numpy() for param in trainer.model.parameters())]
 
 
-@pytest.mark.parametrize("checkpoint_format", FORMATS)
+@in_each_format()
 def test_resumes_as_the_unbroken_run(checkpoint_format, folder):
     unbroken = train(build(folder / "first", checkpoint_format))
     resumed = build(folder / "second", checkpoint_format, seed=9)
     assert_same(train(resumed, folder / "first/checkpoint-2"), unbroken)
 
 
-@pytest.mark.parametrize("checkpoint_format", FORMATS)
+@in_each_format()
 def test_without_attach_it_resumes_or_fails_at_the_first_save(checkpoint_format, folder):
     is_flex = checkpoint_format == "flex_checkpoint"
     options = {"replicate_saved_into_local": True} if is_flex else {}
@@ -121,7 +136,8 @@ def test_without_attach_it_resumes_or_fails_at_the_first_save(checkpoint_format,
     meet()
 
 
-@pytest.mark.skipif(IS_FORMERS, reason="on one rank its sampler seeds Paddle anew in each epoch")
+# On one rank, PaddleFormers' sampler seeds Paddle anew in each epoch.
+@on_ranks(libraries=["paddlenlp"])
 @pytest.mark.parametrize("steps_in_epoch", [2, 3])
 def test_resumes_at_the_end_of_an_epoch_and_within_a_later_one(steps_in_epoch, folder):
     def start(name, seed):
@@ -162,8 +178,7 @@ def test_a_run_of_stock_lamb_is_taken_over(folder):
     np.testing.assert_allclose(ours[0], stock[0], rtol=1e-4)
 
 
-@pytest.mark.skipif(SIZE == 1, reason="one rank has all experts")
-@pytest.mark.parametrize("checkpoint_format", FORMATS)
+@in_each_format(sizes=[2])  # one rank has all experts
 def test_a_trainer_that_would_lose_experts_is_refused(checkpoint_format, folder):
     trainer = build(folder, checkpoint_format)
     trainer.model.parameters()[-1].no_sync = RANK == 1
@@ -171,7 +186,7 @@ def test_a_trainer_that_would_lose_experts_is_refused(checkpoint_format, folder)
         trainer.optimizer.attach(trainer)
 
 
-@pytest.mark.skipif(SIZE == 1, reason="one rank has all experts")
+@on_ranks(sizes=[2])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_experts_resume(frozen, folder):
     def start(name, seed):

@@ -9,10 +9,12 @@ import numpy as np
 import paddle
 import pytest
 from support.modes import Run, Session, randoms
-from support.ranks import RANK, SIZE, forced, fresh_group, meet
+from support.ranks import ON_HOST, RANK, SIZE, forced, fresh_group, meet
 from support.threads import in_turn, start
 
 from paddle_ext import collectives
+
+pytestmark = [pytest.mark.ranks(3), ON_HOST]
 
 CROSSED = [1, 0] if RANK == 1 else [0, 1]
 

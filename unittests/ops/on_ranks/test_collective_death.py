@@ -6,8 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.jobs import JobWithoutLauncher
 from support.modes import Run, randoms
-from support.ranks import RANK, forced, fresh_group, meet, timeout
+from support.ranks import ON_HOST, RANK, forced, fresh_group, meet, timeout
+
+pytestmark = [pytest.mark.ranks(JobWithoutLauncher(3, "one_dies", killed=1)), ON_HOST]
 
 
 def test_every_survivor_names_the_dead_rank():

@@ -11,10 +11,12 @@ import numpy as np
 import paddle
 import pytest
 from support.modes import Session
-from support.ranks import RANK, SIZE, forced, fresh_group, meet, timeout
+from support.ranks import ON_HOST, RANK, SIZE, forced, fresh_group, meet, timeout
 
 from paddle_ext import collectives
 from paddle_ext.collectives import ReduceOp
+
+pytestmark = [pytest.mark.ranks(3), ON_HOST]
 
 
 def ones(*shape, dtype="float32"):

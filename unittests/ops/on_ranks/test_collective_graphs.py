@@ -7,11 +7,13 @@ import paddle
 import pytest
 from support import collectives as expected
 from support.collectives import assert_identical, inputs
-from support.modes import Session
+from support.modes import ON_GPU, Session
 from support.ranks import RANK, SIZE, fresh_group
 
 from paddle_ext import _groups, collectives
 from paddle_ext.collectives import ReduceOp
+
+pytestmark = pytest.mark.ranks(2) if ON_GPU else pytest.mark.ranks(3)
 
 SHAPE = (SIZE, 2 * SIZE)
 # Ours on this rank's tensor, and NumPy's for any rank on all of them.

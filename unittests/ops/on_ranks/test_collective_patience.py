@@ -3,7 +3,9 @@
 import time
 
 import pytest
-from support.ranks import RANK, forced, meet
+from support.ranks import ON_HOST, RANK, forced, meet
+
+pytestmark = [pytest.mark.ranks(2), pytest.mark.slow, ON_HOST]
 
 
 @pytest.mark.parametrize("route", ["paddle", None])

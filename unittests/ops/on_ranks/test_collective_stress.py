@@ -6,9 +6,11 @@ import numpy as np
 import paddle
 import pytest
 from support.modes import PLACE
-from support.ranks import RANK, SIZE, forced
+from support.ranks import ON_HOST, RANK, SIZE, forced
 
 from paddle_ext import collectives
+
+pytestmark = [pytest.mark.ranks(2, 3, 4), ON_HOST]
 
 RAMP = np.arange(400_000, dtype="f") % 1021
 

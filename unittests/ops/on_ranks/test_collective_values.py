@@ -6,10 +6,12 @@ import pytest
 from support import collectives as expected
 from support.collectives import DTYPES, FLOATS, REDUCTIONS, assert_identical, inputs
 from support.modes import ON_GPU, Session, cpu_only
-from support.ranks import OPS, RANK, SIZE, all_but_the_first, every_collective, forced
+from support.ranks import ON_HOST, OPS, RANK, SIZE, all_but_the_first, every_collective, forced
 from support.reference import loaded, stored
 
 from paddle_ext import collectives
+
+pytestmark = pytest.mark.ranks(2, pytest.param(3, marks=ON_HOST))
 
 
 @pytest.fixture(params=[None, "paddle"] if ON_GPU else ["one_shot", "two_shot", "paddle"])

@@ -5,9 +5,16 @@ import warnings
 import paddle
 import pytest
 from support.collectives import DTYPES, assert_identical, inputs
-from support.ranks import RANK, SIZE, every_collective, forced, fresh_group, meet
+from support.jobs import JobWithoutLauncher
+from support.ranks import ON_HOST, RANK, SIZE, every_collective, forced, fresh_group, meet
 
 from paddle_ext import collectives
+
+JOBS = [
+    JobWithoutLauncher(2, "small_shm", shm_options="size=64k"),
+    JobWithoutLauncher(2, "read_only_shm", shm_options="ro"),
+]
+pytestmark = [pytest.mark.ranks(*JOBS), ON_HOST]
 
 
 def test_one_warning_for_all_groups():

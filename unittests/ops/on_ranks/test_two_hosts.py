@@ -6,8 +6,10 @@ import paddle
 import pytest
 from support import reference
 from support.collectives import DTYPES, assert_identical, inputs, inputs_in_eighths
+from support.jobs import JobWithoutLauncher
 from support.modes import Run, randoms
 from support.ranks import (
+    ON_HOST,
     RANK,
     SIZE,
     assert_weights,
@@ -21,6 +23,9 @@ from support.ranks import (
 )
 
 from paddle_ext import collectives
+
+JOB = JobWithoutLauncher(4, "two_hosts", hosts=((0, 2), (1, 3)), shm_options="size=64m")
+pytestmark = [pytest.mark.ranks(JOB), ON_HOST]
 
 
 def test_routes():
@@ -56,7 +61,7 @@ def test_long_messages_between_hosts_of_unequal_size():
 
 
 @pytest.mark.parametrize(
-    ("collective", "copies"), [("all_reduce", 2), ("reduce_scatter", 1), ("all_gather", SIZE)]
+    ("collective", "copies"), [("all_reduce", 2), ("reduce_scatter", 1), ("all_gather", JOB.ranks)]
 )
 def test_a_host_sends_what_one_rank_would(collective, copies):
     def received():

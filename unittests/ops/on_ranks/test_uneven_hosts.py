@@ -8,7 +8,9 @@ import numpy as np
 import paddle
 import pytest
 from support.collectives import DTYPES, assert_identical, inputs_in_eighths
+from support.jobs import JobWithoutLauncher
 from support.ranks import (
+    ON_HOST,
     RANK,
     SIZE,
     check_long_messages,
@@ -21,9 +23,15 @@ from support.ranks import (
 import paddle_ext
 from paddle_ext import collectives
 
+JOBS = [
+    JobWithoutLauncher(6, name, killed=5, hosts=((0, 3, 4), (1,), (2, 5)), shm_options=options)
+    for name, options in [("ample_shm", "size=64m"), ("shm_for_two", "size=900k")]
+]
+pytestmark = [pytest.mark.ranks(*JOBS), pytest.mark.slow, ON_HOST]
+
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("last", [0, SIZE])
+@pytest.mark.parametrize("last", [0, 6])
 def test_every_collective(dtype, last):
     arrays = inputs_in_eighths(0, SIZE, (SIZE, 2 * SIZE, last), dtype)
     x = paddle.to_tensor(arrays[RANK])

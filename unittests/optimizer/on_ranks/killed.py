@@ -1,4 +1,4 @@
-"""Rank 1 dies in the middle of a save. test_ranks.py looks at what is left."""
+"""Rank 1 dies in the middle of a save. test_killed_rank.py looks at what is left."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ def test_survivor_raises(folder, monkeypatch):
     if RANK == 1:
         monkeypatch.setattr(os, "fsync", lambda _: os.kill(os.getpid(), signal.SIGKILL))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher's, once it notices
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="rank 1 has died"):
         run.optimizer.save(folder.parent / "checkpoint")
     with pytest.raises(RuntimeError, match="distributed_fused_lamb"):
         run.train([3])

@@ -14,6 +14,8 @@ from support.stale_folders import cached_absence
 
 from paddle_ext import _host
 
+pytestmark = pytest.mark.ranks(2, 3)
+
 
 def train(run, steps):
     for step in steps:

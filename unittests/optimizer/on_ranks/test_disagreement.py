@@ -4,10 +4,12 @@ import numpy as np
 import paddle
 import pytest
 from support import reference
-from support.modes import Run, assert_same, mixed, randoms
+from support.modes import Run, assert_same, mixed, needs_paddle3, randoms
 from support.ranks import RANK, SIZE, assert_ranks_agree, assert_weights, grads_of, mean
 
 import paddle_ext
+
+pytestmark = [pytest.mark.ranks(2), needs_paddle3("several ranks need its process groups")]
 
 DTYPES = mixed("bfloat16")
 WEIGHTS = randoms(0, DTYPES)

@@ -11,11 +11,16 @@ from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.base import topology
 from support import fleet as divided
 from support import reference
-from support.modes import Session, assert_close, assert_same, randoms
+from support.modes import Session, assert_close, assert_same, needs_paddle3, randoms
 from support.ranks import RANK, SIZE, fresh_group
 
 import paddle_ext
 from paddle_ext import _ext_ops
+
+pytestmark = [
+    pytest.mark.ranks(2, pytest.param(4, marks=pytest.mark.slow)),
+    needs_paddle3("several ranks need its process groups"),
+]
 
 # "experts" names the axis along which they differ.
 LAYOUTS = {
@@ -35,7 +40,7 @@ LAYOUTS = {
         {"dp": 2, "mp": 2, "experts": "data"},
         {"sharding": 4, "ep": 2, "moe_sharding": 2, "experts": "expert"},
     ],
-}[SIZE]
+}
 # A large epsilon makes the gradient's scale matter, and the clip always acts.
 OPTIONS = {"learning_rate": 0.05, "lamb_weight_decay": 0.1, "epsilon": 0.01}
 CLIP = 0.5
@@ -96,7 +101,15 @@ class Job:
         return [param.numpy() for param in self.layer.parameters()]
 
 
-@pytest.fixture(scope="class", params=LAYOUTS, ids=lambda layout: "-".join(layout))
+def on_its_ranks(layout, size):
+    return pytest.param(layout, marks=[pytest.mark.ranks(size), *[pytest.mark.slow] * (size > 2)])
+
+
+@pytest.fixture(
+    scope="class",
+    params=[on_its_ranks(layout, size) for size in LAYOUTS for layout in LAYOUTS[size]],
+    ids="-".join,
+)
 def job(request):
     degrees = dict(request.param)
     axis = degrees.pop("experts", None)

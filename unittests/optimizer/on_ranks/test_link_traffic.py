@@ -4,11 +4,13 @@ from pathlib import Path
 
 import paddle
 import pytest
-from support.hosts import LINK
-from support.ranks import SIZE, meet
+from support.hosts import LINK, JobOnLinkedHosts
+from support.ranks import meet
 
 import paddle_ext
 from paddle_ext import collectives
+
+pytestmark = [pytest.mark.ranks(JobOnLinkedHosts(4, "linked")), pytest.mark.slow]
 
 HOSTS, ELEMENTS, REPEATS = 2, 3_000_000, 5
 ONE_CROSSING = ELEMENTS * (HOSTS - 1) / HOSTS  # in elements, from each host
@@ -61,7 +63,7 @@ def test_the_first_weights_cross_once():
 
 
 @pytest.mark.parametrize(
-    ("collective", "size"), [("reduce_scatter", ELEMENTS), ("all_gather", ELEMENTS // SIZE)]
+    ("collective", "size"), [("reduce_scatter", ELEMENTS), ("all_gather", ELEMENTS // 4)]
 )
 def test_half_of_an_all_reduce_crosses_once(collective, size):
     sent = sent_by_a_host(lambda: getattr(collectives, collective)(paddle.ones([size])))

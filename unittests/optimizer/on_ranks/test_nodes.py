@@ -1,4 +1,4 @@
-"""Four ranks."""
+"""Two nodes of two ranks."""
 
 import json
 
@@ -7,6 +7,8 @@ import pytest
 from support import reference
 from support.modes import Run, assert_same, mixed, randoms
 from support.ranks import RANK, SIZE, all_but_the_first, assert_weights, grads_of, mean
+
+pytestmark = pytest.mark.ranks(4)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from support.fitting import Fitting
 from support.modes import Run, assert_same, mixed, randoms
 from support.ranks import RANK, SIZE, grads_of, meet
 
+pytestmark = pytest.mark.ranks(2, 3)
+
 
 @pytest.mark.parametrize(("dtype", "accumulate"), [("float32", 1), ("bfloat16", 2)])
 def test_fit_resumes_with_the_losses_of_the_unbroken_run(dtype, accumulate, folder):

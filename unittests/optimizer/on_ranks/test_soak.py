@@ -7,13 +7,21 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+import pytest
 from paddle.base import core
 from support import ROOT
-from support.modes import Session
+from support.jobs import Job
+from support.modes import Session, cpu_only
 from support.ranks import RANK
 
 import paddle_ext
 from paddle_ext import passes
+
+pytestmark = [
+    pytest.mark.ranks(Job(2, "soak")),
+    pytest.mark.slow,
+    cpu_only("it reads the host's memory statistics"),
+]
 
 STEPS, PARTS = 20_000, 5
 
@@ -25,7 +33,7 @@ def usage():
     return resident, {**held, "tensors": core.host_memory_stat_current_value("Allocated", 0)}
 
 
-def test_nothing_grows():
+def test_nothing_grows(folder):
     """As a PIR program, since Paddle's to_static itself leaks about 100 bytes a call."""
     session = Session("pir")
     with session.build():
@@ -44,11 +52,10 @@ def test_nothing_grows():
             (value,) = session.fetch([loss], {"tokens": random.integers(8, size=(2, 8))})
             if step % 100 == 0:
                 with session.running():
-                    optimizer.save(Path(os.environ["SHARED_FOLDER"], "soak"))
+                    optimizer.save(folder)
         seen.append(usage())
         milliseconds = (time.perf_counter() - start) * 1e3 * PARTS / STEPS
-        with Path(os.environ["SHARED_FOLDER"], f"soak-{RANK}.txt").open("a") as report:
-            print(f"{milliseconds:.2f} ms a step, {seen[-1]}", file=report)
+        print(f"{milliseconds:.2f} ms a step, {seen[-1]}")
     assert value < 0.01
     assert all(counts == seen[0][1] for _, counts in seen)
     assert seen[-1][0] - seen[0][0] < 1 << 20  # 65 bytes a step

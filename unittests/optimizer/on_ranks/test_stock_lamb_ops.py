@@ -5,8 +5,10 @@ from unittest import mock
 import pytest
 from support import reference
 from support.modes import Run, randoms
-from support.ranks import RANK, SIZE, assert_weights, grads_of, mean
+from support.ranks import ON_HOST, RANK, SIZE, assert_weights, grads_of, mean
 from support.stock_ops import UnpatchedLamb
+
+pytestmark = [pytest.mark.ranks(3), ON_HOST]
 
 # Without the ops that set up NCCL and broadcast, which Paddle cannot run on a CPU.
 WITHOUT_NCCL = {"init_communicator": lambda *_: 0, "broadcast_parameters": lambda *_: None}

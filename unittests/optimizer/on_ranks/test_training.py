@@ -31,6 +31,8 @@ from support.scaler import enabled_scaler
 
 import paddle_ext
 
+pytestmark = pytest.mark.ranks(2, 3)
+
 WEIGHTS = randoms(0)
 
 
@@ -159,7 +161,8 @@ def test_non_finite_gradient_on_one_rank_skips_on_all(mode, index):
 
 
 def test_bad_parameter_on_one_rank_raises_on_all():
-    with pytest.raises((TypeError, RuntimeError), match=r"param\[0\] has dtype float64"):
+    kind, start = (TypeError, "") if RANK == 1 else (RuntimeError, "rank 1 failed: .*")
+    with pytest.raises(kind, match=rf"{start}param\[0\] has dtype float64"):
         Run("dygraph", WEIGHTS, ["float64" if RANK == 1 else "float32"] * 6)
 
 

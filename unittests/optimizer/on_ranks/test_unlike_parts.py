@@ -18,6 +18,8 @@ from paddle_ext import DistributedFusedLamb
 from paddle_ext._optimizer import ranks
 from paddle_ext._optimizer.part import Region
 
+pytestmark = pytest.mark.ranks(2, 3)
+
 ALONE = Group(0, 1 << 21, [RANK])
 
 
@@ -158,7 +160,7 @@ def test_a_state_dict_with_experts_is_for_its_own_rank(folder):
         optimizer.set_state_dict(paddle.load(str(folder / str((RANK + 1) % SIZE))))
 
 
-@pytest.mark.skipif(SIZE != 2, reason="the layers are cut in two")
+@pytest.mark.ranks(2)  # the layers are cut in two
 def test_frozen_pieces_that_only_the_model_knows_load_on_one_device_and_back(folder):
     def build(cut, seed, **options):
         paddle.seed(seed)

@@ -5,11 +5,13 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from support import ranks  # noqa: F401 (it sets the timeout)
+from support.jobs import Job
 from support.orders import LAMB, WORKING, Script, assert_plain_losses, plain
 from support.partitioned import executor, new_program
 
 from paddle_ext import _pir
+
+pytestmark = [pytest.mark.ranks(Job(2, "passes")), pytest.mark.slow]
 
 
 @pytest.mark.parametrize(("optimizer", "order", "warning"), WORKING)

@@ -14,6 +14,8 @@ from support.ranks import RANK, SIZE, assert_ranks_agree
 import paddle_ext
 from paddle_ext import _host, passes, sharding
 
+pytestmark = pytest.mark.ranks(2, pytest.param(4, marks=pytest.mark.slow))
+
 MESH = mesh_of(dp=SIZE // 2, mp=2)
 OTHER_MESH = ProcessMesh(np.arange(SIZE)[::-1].reshape(2, -1), dim_names=["dp", "mp"])
 BATCH = 5  # like the vocabulary, it divides by neither 2 nor 4
@@ -101,6 +103,7 @@ def assert_finishes(trainer, first_step=0, optimizer=stock_lamb):
     assert_agreed([trainer.weights()])
 
 
+@pytest.mark.ranks(2, 4)
 def test_gpt_trains_as_one_process_does_and_resumes_on_another_mesh(folder):
     with new_program() as programs:
         trainer = Trainer(programs, MESH, seed=1 + RANK)
@@ -177,6 +180,7 @@ def test_every_reshard_of_uneven_pieces(dtype):
         np.testing.assert_array_equal(result, fed, strict=True)
 
 
+@pytest.mark.ranks(2, 4)
 def test_reduce_scatter_and_max_of_uneven_pieces():
     with new_program() as (program, _):
         feeds = Feeds()
@@ -189,6 +193,7 @@ def test_reduce_scatter_and_max_of_uneven_pieces():
     np.testing.assert_array_equal(largest, feeds["x0"].max(1))
 
 
+@pytest.mark.ranks(2, 4)
 def test_random_ops_agree_across_replicas_whatever_their_seeds():
     with new_program() as (program, _):
         x = sharding.constrain(paddle.static.data("x", [-1, 64]), ("dp", None))

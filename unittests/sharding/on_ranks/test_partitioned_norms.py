@@ -9,6 +9,8 @@ from support.ranks import RANK, SIZE
 import paddle_ext
 from paddle_ext import collectives, passes
 
+pytestmark = pytest.mark.ranks(2, 3)
+
 WIDTH, STEPS, RATE = 7, 4, 0.05  # the width needs padding
 PIECE = -(-WIDTH // SIZE)
 WEIGHTS = np.random.default_rng(0).normal(1, 0.3, (3, SIZE, PIECE)).astype("float32")

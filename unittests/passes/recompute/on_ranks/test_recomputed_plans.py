@@ -2,11 +2,14 @@
 
 import paddle
 import pytest
+from support.jobs import Job
 from support.partitioned import executor, gpt_batch, gpt_loss, mesh_of, new_program
 from support.ranks import SIZE
 
 import paddle_ext
 from paddle_ext import passes, sharding
+
+pytestmark = [pytest.mark.ranks(Job(2, "passes")), pytest.mark.slow]
 
 
 def fully_sharded(model):
