@@ -20,6 +20,8 @@ setup: build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-finetune $(VENV)/.
 demo: build
 	@"$(BIN)/python" examples/train_gpt.py $(ARGS)
 
+# Dozens of processes import the same files, so their bytecode is worth keeping.
+test: export PYTHONDONTWRITEBYTECODE =
 test: build $(VENV)/.has-test
 ifeq ($(PADDLE),gpu)
 	CUDA_VISIBLE_DEVICES=-1 "$(BIN)/python" -m pytest $(IN_PARALLEL) $(ARGS)
@@ -33,7 +35,7 @@ test-full: build $(VENV)/.has-test $(VENV)/.has-test-full $(VENV)/.has-finetune
 
 # Builds the wheel, and compiles it, the tutorial's package and some of Paddle's ops from nothing.
 test-install: build $(VENV)/.has-test
-	"$(BIN)/python" -m pytest $(IN_PARALLEL) -m "installs and not slow" $(ARGS)
+	"$(BIN)/python" -m pytest -m "installs and not slow" $(ARGS)
 
 # Needs nvcc, but no GPU.
 test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda

@@ -9,9 +9,6 @@ from pathlib import Path
 
 import paddle.distributed as dist
 import pytest
-from support.ranks import RANK, TIMEOUT
-
-from paddle_ext import collectives
 
 CASE_TIMEOUT = 400
 FOLDER = Path(os.environ["SHARED_FOLDER"])
@@ -22,6 +19,14 @@ class Rank:
     """Runs the cases that support/cases_on_ranks.py asks for, and writes down how each ends."""
 
     __name__ = "rank"  # as conftest.py knows it
+
+    def pytest_sessionstart(self):
+        # Not sooner: these note the device, which init_parallel_env and the plugins choose.
+        from support.ranks import TIMEOUT
+
+        from paddle_ext import collectives
+
+        collectives.set_timeout(TIMEOUT)
 
     @pytest.fixture
     def folder(self, request):
@@ -44,13 +49,12 @@ class Rank:
     def pytest_runtest_logreport(self, report):
         text = report.longrepr[2] if report.skipped else report.longreprtext
         entry = [report.nodeid, report.when, report.outcome, text, report.capstdout]
-        with (FOLDER / f"reports-{RANK}.jsonl").open("a") as file:
+        with (FOLDER / f"reports-{dist.get_rank()}.jsonl").open("a") as file:
             print(json.dumps(entry), file=file)
 
 
 if __name__ == "__main__":
     dist.init_parallel_env()
-    collectives.set_timeout(TIMEOUT)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # none is needed, and they are slow to load
     options = ["-xq", "--disable-warnings", "--tb=short", "-p", "no:cacheprovider"]
     # The process that started the job has chosen among the marks.

@@ -27,7 +27,7 @@ def python(script, cwd, path=(), **environment):
 
 
 def finish(process, status=0):
-    output, _ = process.communicate(timeout=500)
+    output, _ = process.communicate(timeout=1000)
     assert process.returncode == status, output
     return output
 

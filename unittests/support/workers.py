@@ -3,7 +3,16 @@
 import pytest
 
 # They start first, so that no worker is left alone with one at the end.
-LONG_FILES = ["test_kernels.py"]
+LONG_FILES = [
+    "test_versions.py",
+    "test_install.py",
+    "test_tutorial.py",
+    "test_kernels.py",
+    "test_protocol.py",
+    "test_to_static_differential.py",
+    "test_released.py",
+]
+START_LONG_JOBS = ["test_finetune.py", "test_hosts.py"]
 
 
 def share_of(nodeid):
@@ -11,8 +20,8 @@ def share_of(nodeid):
 
     A file's tests share its fixtures. All jobs on ranks take turns, since each fills the cores.
     """
-    path = nodeid.partition("::")[0]
-    return "on_ranks" if "/on_ranks/" in path else path.rpartition("/")[2]
+    folder, _, file = nodeid.partition("::")[0].rpartition("/")
+    return "on_ranks" if folder.endswith("on_ranks") or file in START_LONG_JOBS else file
 
 
 @pytest.hookimpl(trylast=True)
