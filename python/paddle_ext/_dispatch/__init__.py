@@ -15,6 +15,7 @@ from .schema import Attribute, Backward, Schema, Slot
 
 # Every loaded op, by its name in PIR.
 schemas: dict[str, Schema] = {}
+gradients: set[str] = set()  # the names of those that are another's backward op
 
 
 class Op:
@@ -72,5 +73,7 @@ class Library:
             tag,
         )
         schemas[schema.pir_name] = schema
+        if backward is not None:
+            gradients.add(backward.op.pir_name)
         old_ir.declare(schema)
         return Op(schema)

@@ -1,5 +1,10 @@
 """What every pass needs to read and rewrite a PIR program.
 
+To read: `graph` (ops and values), `lists`, `constants`, `facts` (what an op does), `views` and
+`writes` (which values share memory), and `dataflow` (a whole block as plain Python objects).
+To rewrite: `edit` and `erase`, with `stale` for the erased values that a user still has.
+`guards` keeps Paddle from getting our in-place ops wrong, with `isolate`, `export` and `arguments`.
+
 Paddle's PIR is touched only when a function is called, so this imports on Paddle 2.
 """
 
@@ -12,6 +17,7 @@ from .graph import (
     Operation,
     Program,
     Value,
+    captured,
     holds_floats,
     inputs,
     key,
@@ -22,9 +28,10 @@ from .graph import (
     require_paddle_3,
     require_program,
     walk,
+    with_nested,
 )
-from .held import current, settle
 from .partitioned import own_value, warn_if_partitioned
+from .stale import current, settle
 from .user_code import warn, where
 
 __all__ = [
@@ -32,6 +39,7 @@ __all__ = [
     "Operation",
     "Program",
     "Value",
+    "captured",
     "clone",
     "current",
     "erase_unused",
@@ -56,4 +64,5 @@ __all__ = [
     "warn",
     "warn_if_partitioned",
     "where",
+    "with_nested",
 ]

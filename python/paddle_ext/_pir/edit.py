@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager
 import paddle
 from paddle.base import core, framework
 
-from .graph import Operation, Value, inputs, key, nested
-from .held import note_replaced
+from .graph import Operation, Value, inputs, key, with_nested
+from .stale import note_replaced
 
 
 def inserting_before(op: Operation) -> AbstractContextManager[None]:
@@ -45,7 +45,7 @@ def clone(ops: Iterable[Operation], mapping: dict[int, Value]) -> list[Operation
     copies = []
     for op in ops:
         operands = paddle.pir.IrMapping()
-        for value in (value for reader in (op, *nested(op)) for value in inputs(reader)):
+        for value in (value for reader in with_nested(op) for value in inputs(reader)):
             operands.add(value, mapping.get(key(value), value))
         copy = op.clone(operands, options)
         mapping.update(zip(map(key, op.results()), copy.results(), strict=True))

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import paddle
 from paddle.base.libpaddle import pir
 
-from . import facts
+from . import facts, lists
 from .edit import inserting_before
-from .graph import Operation, Program, Value, inputs, key, kind, nested, outputs, walk
+from .graph import Operation, Program, Value, inputs, key, kind, nested, outputs, walk, with_nested
 from .isolate import snapshot
-from .writes import Writes, items, lasts, targets
+from .writes import Writes, lasts, targets
 
 
 def needed_writes(program: Program, feeds: list[Value], fetches: list[Value]) -> set[int]:
@@ -21,16 +21,16 @@ def needed_writes(program: Program, feeds: list[Value], fetches: list[Value]) ->
     fed, kept = set(map(key, feeds)), set()
 
     def memories(values: Iterable[Value]) -> set[int]:
-        return {writes.memory(each) for value in values for each in items(value)}
+        return {writes.memory(each) for value in values for each in lists.items(value)}
 
     # What only training computes: a write to lasting memory that needs it is no part of an export.
     unavailable: set[int] = set()
     steps = []
     for op in block.ops:
-        whole = [op, *nested(op)]
+        whole = with_nested(op)
         read = memories(value for each in whole for value in inputs(each))
         written = [target for each in whole for target in targets(each)]
-        is_unfed = kind(op) in ("data", "feed") and not op.result(0).persistable
+        is_unfed = kind(op) in facts.FEEDS and not op.result(0).persistable
         if trains := is_unfed or facts.is_gradient(op) or not read.isdisjoint(unavailable):
             made = (value for value in outputs(op) if key(value) not in writes.views)
             unavailable |= (set(map(key, made)) | memories(written)) - fed

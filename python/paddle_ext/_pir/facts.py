@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import paddle
 
-from paddle_ext._dispatch import schemas
+from paddle_ext._dispatch import gradients, schemas
 from paddle_ext._dispatch.schema import Schema
 
 from .graph import Operation, Program, kind, walk
 
 
-def _kinds(names: str) -> frozenset[str]:
+def kinds(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
 # No state, no randomness, no communication, and no atomic additions in the GPU's kernel.
-_PURE = _kinds(
+_PURE = kinds(
     """builtin.split builtin.slice full full_int_array full_like
     full_with_tensor arange eye assign cast shape shape64 numel reshape flatten squeeze unsqueeze
     transpose expand expand_as tile repeat_interleave concat stack split split_with_num unbind
@@ -31,23 +31,29 @@ _PURE = _kinds(
     fused_softmax_mask_upper_triangle layer_norm fused_rms_norm_ext
     fused_rotary_position_embedding"""
 )
-_RANDOM = _kinds(
+_RANDOM = kinds(
     """bernoulli binomial class_center_sample dirichlet exponential fractional_max_pool2d
     fractional_max_pool3d gaussian gaussian_inplace gumbel_softmax multinomial poisson randint
     random randperm rrelu standard_gamma top_p_sampling truncated_gaussian_random uniform
     uniform_inplace"""
 )
 _RANDOM_IF_SET = ("dropout", "dropout_prob", "dropout_rate", "dropout_p", "attn_dropout_rate")
-_OBSERVERS = _kinds("print assert py_func py_func_ check_numerics")
+_OBSERVERS = kinds("print assert py_func py_func_ check_numerics")
 
 # In dygraph their results are views of the first operand, though a graph copies. The first kind
 # keeps the order of the elements, the second picks among them, and the third reads them anew.
 DETACH = "share_data_"
-RESHAPES = _kinds("reshape flatten squeeze unsqueeze view_shape share_data")
-SELECTIONS = _kinds("slice strided_slice transpose diagonal unbind")
-REINTERPRETATIONS = _kinds("as_complex as_real real imag view_dtype as_strided tensor_unfold")
+RESHAPES = kinds("reshape flatten squeeze unsqueeze view_shape share_data")
+SELECTIONS = kinds("slice strided_slice transpose diagonal unbind")
+REINTERPRETATIONS = kinds("as_complex as_real real imag view_dtype as_strided tensor_unfold")
 
-SOURCES = _kinds("data feed builtin.parameter builtin.constant")  # their results outlive a run
+PARAMETER = "builtin.parameter"
+FEEDS = kinds("data feed")
+INPUTS = FEEDS | {PARAMETER}  # a run finds their results by name
+SOURCES = INPUTS | {"builtin.constant"}  # their results outlive a run
+# They put their operand into the scope, under the name in this attribute.
+STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
+EXPORTS = frozenset({"fetch", *STORES})  # their operands outlive a run
 
 
 def schema(op: Operation) -> Schema | None:
@@ -56,7 +62,8 @@ def schema(op: Operation) -> Schema | None:
 
 
 def is_gradient(op: Operation) -> bool:
-    return kind(op).endswith(("_grad", "_grad_"))
+    name: str = op.name()
+    return name in gradients if name in schemas else name.endswith(("_grad", "_grad_"))
 
 
 def has_backward(program: Program) -> bool:
@@ -67,14 +74,14 @@ def is_pure(op: Operation) -> bool:
     """Whether running it again gives the same bits, and changes nothing."""
     if ours := schema(op):
         return ours.tag == "pure" and not ours.in_place
-    return bool(op.attrs()["is_test"]) if kind(op) == "dropout" else kind(op) in _PURE
+    return bool(op.attrs()["is_test"]) if (name := kind(op)) == "dropout" else name in _PURE
 
 
 def is_random(op: Operation) -> bool:
     if ours := schema(op):
         return ours.tag == "random"
     name = kind(op).rstrip("_")
-    if is_gradient(op) or (op.has_attr("is_test") and op.attrs()["is_test"]):
+    if name in _PURE or is_gradient(op) or (op.has_attr("is_test") and op.attrs()["is_test"]):
         return False
     if name in _RANDOM or (op.has_attr("seed") and name != "rnn"):  # whose seed is for dropout
         return True
@@ -84,6 +91,12 @@ def is_random(op: Operation) -> bool:
 def communicates(op: Operation) -> bool:
     ours = schema(op)
     return bool(ours.native.collective if ours else op.has_attr("ring_id"))
+
+
+def updates_weights(op: Operation) -> bool:
+    """Whether it is an optimizer's step."""
+    is_in_place = op.name().endswith("_")
+    return is_in_place and not {"learning_rate", "LearningRate"}.isdisjoint(op.get_input_names())
 
 
 def acts_unseen(op: Operation) -> bool:
@@ -115,4 +128,5 @@ def is_our_write(op: Operation) -> bool:
 
 def writes(op: Operation) -> dict[int, int]:
     """Those of `in_place` whose elements it changes."""
-    return {} if kind(op).removesuffix("_") in RESHAPES else in_place(op)
+    found = in_place(op)
+    return {} if found and kind(op).removesuffix("_") in RESHAPES else found

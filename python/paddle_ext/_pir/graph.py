@@ -14,6 +14,7 @@ Program: TypeAlias = Any
 Block: TypeAlias = Any
 Operation: TypeAlias = Any
 Value: TypeAlias = Any
+Type: TypeAlias = Any
 
 
 def require_paddle_3(caller: str) -> None:
@@ -79,3 +80,13 @@ def walk(block: Block) -> Iterator[Operation]:
 def nested(op: Operation) -> list[Operation]:
     """The ops in its blocks, at any depth."""
     return [each for block in op.blocks() for each in walk(block)] if op.num_regions() else []
+
+
+def with_nested(op: Operation) -> list[Operation]:
+    return [op, *nested(op)]
+
+
+def captured(op: Operation) -> list[Value]:
+    """For an op with blocks, the values from outside that it or they read."""
+    values = paddle.base.libpaddle.pir.get_used_external_value(op) if op.num_regions() else ()
+    return [value for value in values if value.initialized()]

@@ -19,11 +19,11 @@ from paddle.base.libpaddle import pir
 
 from paddle_ext._dispatch import schemas
 
-from . import facts
+from . import facts, lists
 from .edit import clone, inserting_before
 from .graph import Block, Operation, Program, Value, inputs, key, kind, nested, outputs, walk
 from .views import View
-from .writes import LIST, Writes, items, lasts, targets
+from .writes import Writes, lasts, targets
 
 _SNAPSHOT, _UPDATED = "ext_snapshot", "ext_updated"
 _SCATTERED = ("FLOAT32", "FLOAT64", "INT32", "INT64")  # the dtypes that every device can scatter
@@ -64,7 +64,7 @@ def _isolate(program: Program, wanted: Callable[[Writes, Operation, Value], bool
         with inserting_before(ops[0]):
             _Rewriter(writes, chosen).run(program.global_block())
         for op in ops:
-            if op.name() == LIST and op.result(0).use_empty():
+            if op.name() == lists.PACK and op.result(0).use_empty():
                 op.get_parent_block().remove_op(op)
     copy_detached(program)
 
@@ -98,7 +98,7 @@ class _Rewriter:
     def run(self, block: Block) -> None:
         self._define([*block.args(), *block.kwargs().values()])
         for op in block.ops:
-            if op.name() != LIST:  # a list is read where it is used
+            if op.name() != lists.PACK:  # a list is read where it is used
                 self._visit(op)
             self._define(outputs(op))
 
@@ -121,7 +121,7 @@ class _Rewriter:
         results = {operand: result for result, operand in updates.items()}
         copies: list[tuple[Value, Value]] = []  # each target whose copy the op changes instead
         for index, operand in enumerate(op.operands_source()):
-            old = items(operand)
+            old = lists.items(operand)
             if index in results:
                 new = [
                     self._writable(op, value, copies, op.result(results[index])) for value in old
@@ -129,9 +129,9 @@ class _Rewriter:
             else:
                 new = [self._readable(op, value) for value in old]
             if list(map(key, new)) != list(map(key, old)):
-                if _made_by(operand, LIST):
+                if (packer := lists.packer(operand)) is not None:
                     mapping = dict(zip(map(key, old), new, strict=True))
-                    new = clone([operand.get_defining_op()], mapping)[0].results()
+                    new = clone([packer], mapping)[0].results()
                 op.operand(index).set_source(new[0])
         if op.num_regions():
             self._visit_blocks(op)

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .graph import Program, Value, key
-from .held import current, was_replaced
+from .stale import current, was_replaced
 from .user_code import warn
 
 MARK = "paddle_ext_sharding"  # the attribute in which `constrain` records a spec
-_COPIED, _ORIGIN = "_paddle_ext_partitioned", "_paddle_ext_origin"
+_ORIGIN = "_paddle_ext_origin"
+# On a program that has been partitioned: how many ops updated weights in it at the time.
+PLANNED = "_paddle_ext_planned_updates"
 
 
 class Origin(NamedTuple):
@@ -19,10 +21,6 @@ class Origin(NamedTuple):
     program: Program  # the user's, for a single device
     pieces: Mapping[int, Value]  # this rank's, by the `key` of that program's values
     fetches: Sequence[Value]  # of the rank's program
-
-
-def note_copied(program: Program) -> None:
-    setattr(program, _COPIED, True)
 
 
 def note_origin(rank_program: Program, origin: Origin) -> None:
@@ -35,7 +33,7 @@ def is_of_a_rank(program: Program) -> bool:
 
 def warn_if_partitioned(program: Program, caller: str, advice: str) -> None:
     """No error, as the program may yet be run by itself or partitioned again."""
-    if hasattr(program, _COPIED):
+    if hasattr(program, PLANNED):
         warn(
             f"{caller} does not change the plan that partition has already made from a copy of "
             f"this program. {advice}"

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import paddle
 
-from . import facts
+from . import facts, lists
 from .constants import integers
 from .graph import Operation, Value, kind
 
@@ -91,7 +91,7 @@ def selected(layout: Layout, op: Operation, result: Value) -> Layout:
 def note_contiguous(value: Value, may_be_written: bool) -> None:
     """In dygraph, `contiguous()` gives a strided tensor memory of its own from then on."""
     op = value.get_defining_op()
-    source = op.operand_source(0).get_defining_op() if op and kind(op) == "builtin.split" else op
+    source = op.operand_source(0).get_defining_op() if op and kind(op) == lists.SPLIT else op
     if source is None or not facts.is_view(source):
         return
     block = paddle.pir.get_current_insertion_point().block()

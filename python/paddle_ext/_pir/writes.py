@@ -8,23 +8,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 
-from . import facts, views
-from .graph import Operation, Value, inputs, key, kind, nested, outputs, producer
+from . import facts, lists, views
+from .graph import Operation, Value, key, kind, nested, outputs, producer
 from .views import View
-
-LIST = "builtin.combine"
-
-
-def items(operand: Value) -> list[Value]:
-    """The tensors that an operand stands for."""
-    if (source := producer(operand)) is not None and source.name() == LIST:
-        return inputs(source)
-    return [operand] if operand.initialized() else []
 
 
 def targets(op: Operation) -> list[Value]:
     """The tensors that it overwrites."""
-    return [each for index in facts.writes(op).values() for each in items(op.operand_source(index))]
+    operands = (op.operand_source(index) for index in facts.writes(op).values())
+    return [each for operand in operands for each in lists.items(operand)]
 
 
 def lasts(value: Value) -> bool:
@@ -133,14 +125,16 @@ class Writes:
             self._add(op.result(0), View(base, op, 0, "same", self._layout(base)))
         elif name in facts.SELECTIONS:
             base = op.operand_source(0)
-            for index, result in _tensors(op.result(0)) if base.is_dense_tensor_type() else ():
+            for index, result in (
+                lists.dense_items(op.result(0)) if base.is_dense_tensor_type() else ()
+            ):
                 layout = views.selected(self._layout(base), op, result)
                 self._add(result, View(base, op, index, "selection", layout))
         elif name in facts.REINTERPRETATIONS:
             self._note_unclear(op.result(0), op.operand_source(0), op)
         for index, operand in facts.writes(op).items():
-            written = items(op.operand_source(operand))
-            for item, result in _tensors(op.result(index)):
+            written = lists.items(op.operand_source(operand))
+            for item, result in lists.dense_items(op.result(index)):
                 if item < len(written) and written[item].is_dense_tensor_type():
                     layout = self._layout(written[item])
                     self._add(result, View(written[item], op, index, "same", layout))
@@ -198,17 +192,3 @@ class Writes:
     def _layout(self, value: Value) -> views.Layout:
         view = self.views.get(key(value))
         return view.layout if view else views.dense(value)
-
-
-def _tensors(result: Value) -> list[tuple[int, Value]]:
-    """The dense tensor that a result is, or those taken out of it if it is a list."""
-    if not result.initialized():
-        return []
-    if result.is_dense_tensor_type():
-        return [(0, result)]
-    found: list[tuple[int, Value]] = []
-    for user in result.all_used_ops():
-        if user.name() in ("builtin.split", "builtin.slice"):
-            first = user.attrs()["index"] if user.name() == "builtin.slice" else 0
-            found += enumerate(user.results(), first)
-    return [(index, value) for index, value in found if value.is_dense_tensor_type()]

@@ -1,4 +1,15 @@
-"""Turns a single-device PIR program with a few marked tensors into one program for each rank."""
+"""Turns a single-device PIR program with a few marked tensors into one program for each rank.
+
+`pipeline.py` runs it all, and each folder imports only those above it here:
+
+    rules/   how each op may be cut. A new sharding rule goes there
+    stages/  from the user's program to steps, which are the same for all ranks
+    emit/    from those steps to one rank's program
+    run/     the plan, which runs that program and stores the rank's part of the weights
+
+The other files are what they share: the `mesh`, the user's `marks`, the `routes` from one sharding
+to another, and the `steps`.
+"""
 
 from .marks import constrain
 from .pipeline import partition

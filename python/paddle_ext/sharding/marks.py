@@ -11,12 +11,11 @@ import paddle.distributed as dist
 from paddle.base import core
 
 from paddle_ext import _pir
+from paddle_ext._pir import facts
 from paddle_ext._pir.partitioned import MARK
 from paddle_ext._to_static import as_op
 
 from .mesh import Axes, Mesh, Shape, Sharding, axes_of
-
-SOURCES = ("data", "feed", "builtin.parameter")
 
 
 @as_op
@@ -39,10 +38,10 @@ def constrain(x: paddle.Tensor, spec: Sequence[Any]) -> paddle.Tensor:
     text = _encode(spec, describe(x), len(x.shape))
     _pir.warn_if_partitioned(x.block.program, "constrain", "Mark tensors before partition")
     op = _pir.producer(x)
-    if op is None or _pir.kind(op) not in SOURCES or holder(op) is not None:
+    if op is None or _pir.kind(op) not in facts.INPUTS or holder(op) is not None:
         x = paddle.assign(x)
         op = x.get_defining_op()
-    elif op.name() == "builtin.parameter":
+    elif op.name() == facts.PARAMETER:
         # Paddle could not save one with another attribute, so a cheap op beside it holds the mark.
         with _pir.inserting_after(op):
             op = paddle._C_ops.numel(x).get_defining_op()
@@ -52,20 +51,20 @@ def constrain(x: paddle.Tensor, spec: Sequence[Any]) -> paddle.Tensor:
 
 def holder(op: _pir.Operation) -> _pir.Operation | None:
     """The op that has the mark on this one's result, if there is a mark."""
-    if op.name() == "builtin.parameter":
+    if op.name() == facts.PARAMETER:
         return next(filter(is_for_a_parameter, op.result(0).all_used_ops()), None)
     return op if op.has_attr(MARK) else None
 
 
 def is_for_a_parameter(op: _pir.Operation) -> bool:
-    return _pir.kind(op) == "numel" and bool(op.has_attr(MARK))
+    return bool(op.has_attr(MARK)) and _pir.kind(op) == "numel"
 
 
 def describe(value: _pir.Value) -> str:
     """A name for errors. Most values of a graph have none of their own."""
     if (op := _pir.producer(value)) is None:
         return f"the block argument of shape {list(value.shape)}"
-    if _pir.kind(op) in SOURCES:
+    if _pir.kind(op) in facts.INPUTS:
         return f"'{value.name}'"
     if op.has_attr(MARK):
         return describe(op.operand_source(0))

@@ -28,6 +28,10 @@ def axes_of(sharding: Iterable[Axes]) -> Axes:
     return tuple(axis for axes in sharding for axis in axes)
 
 
+def with_axes(sharding: Sharding, dim: int, axes: Axes) -> Sharding:
+    return (*sharding[:dim], axes, *sharding[dim + 1 :])
+
+
 def show(sharding: Sharding) -> str:
     return "(" + ",".join("*".join(axes) or "-" for axes in sharding) + ")"
 

@@ -8,16 +8,15 @@ from typing import Any
 import paddle
 
 from paddle_ext import _pir
-from paddle_ext._optimizer.lamb import DistributedFusedLamb
 
-from . import graph
 from .mesh import Mesh
-from .rules import lookup as rules
+from .rules.lookup import find_rules
 from .run.plan import Plan, Stages
-from .run.source import Source
-from .stages import effects, lower, sums, training
+from .stages import check, lower, sums, training
 from .stages.explicit import make_explicit
 from .stages.propagate import propagate
+from .stages.read import MarkedGraph
+from .stages.source import Source
 
 
 def partition(
@@ -40,43 +39,32 @@ def partition(
     """
     _pir.require_program(program, "partition")
     grid = Mesh.of(mesh)
-    if startup_program is None:
-        startup_program = paddle.pir.core.default_startup_program()
-    _pir.require_program(startup_program, "partition's startup_program")
+    startup = startup_program
+    if startup is None:
+        startup = paddle.pir.core.default_startup_program()
+    _pir.require_program(startup, "partition's startup_program")
     _pir.settle(program)
     fetches = _fetches(program, fetch_list)
-    effects.require_single_device(program)
-    effects.require_no_write_through_views(program, fetches)
+    check.require_single_device(program)
+    check.require_no_write_through_views(program, fetches)
     if optimizer is not None:
         training.require_usable(optimizer, program, fetches[0])
 
     source = Source(program)
-    loss, copy, fetches = fetches[0], source.copy, list(map(source.in_copy, fetches))
-    lamb, gradients = None, []
+    lamb = None
+    gradients: list[tuple[_pir.Value, _pir.Value]] = []
     if optimizer is not None:
-        with _pir.inserting_after(copy.global_block().back()):
-            params = training.parameters(optimizer, program, startup_program)
-            if isinstance(optimizer, DistributedFusedLamb):
-                lamb = training.Lamb(optimizer, params)
-            else:  # it adds its state
-                startup_program = _copy_of_startup(startup_program)
-            with paddle.pir.core.program_guard(copy, startup_program):
-                copies, before = list(map(source.in_copy, params)), training.with_state(optimizer)
-                gradients = training.add_backward(
-                    optimizer, fetches[0], params, copies, startup_program
-                )
-                training.guard_state(optimizer, loss, before)
-
-    read = graph.read(copy, grid, fetches, gradients)
-    found = rules.find(read)
-    shardings = propagate(read, found, grid)
-    explicit = make_explicit(read, found, shardings, grid)
+        startup, lamb, gradients = training.add(optimizer, source, fetches[0], startup)
+    graph = MarkedGraph(source.copy, grid, list(map(source.in_copy, fetches)), gradients)
+    rules = find_rules(graph.nodes)
+    shardings = propagate(graph, rules, grid)
+    explicit = make_explicit(graph, rules, shardings, grid)
     merged = sums.merge(explicit)
     if lamb is not None:
-        state = {tensor: shardings[tensor] for tensor in read.sources if tensor.persistent}
+        state = {tensor: shardings[tensor] for tensor in graph.inputs if tensor.persistent}
         merged = sums.leave_to_optimizer(merged, training.replica_axes(state, grid))
-    stages = Stages(read, found, shardings, explicit, lower.lower(merged))
-    plan = Plan(grid, source, stages, startup_program, lamb)
+    stages = Stages(graph, rules, shardings, explicit, lower.lower(merged))
+    plan = Plan(grid, source, stages, startup, lamb)
     source.note_planned()
     return plan
 
@@ -98,9 +86,3 @@ def _fetches(program: _pir.Program, fetch_list: Any) -> list[_pir.Value]:
             )
         fetches.append(value)
     return fetches
-
-
-def _copy_of_startup(startup: _pir.Program) -> _pir.Program:
-    copy = startup.clone()
-    copy.set_parameters_from(startup)
-    return copy

@@ -12,7 +12,7 @@ import paddle_ext
 from paddle_ext import collectives, sharding
 from paddle_ext.passes import recompute_layers
 from paddle_ext.passes.recompute import detect
-from paddle_ext.sharding.emit import program as emit
+from paddle_ext.sharding.emit.program import RankProgram
 
 FORMS = [
     *("pre", "post", "deepnorm", "scaled", "sandwich", "adapter", "routed"),
@@ -294,7 +294,7 @@ def test_a_ranks_program_is_recomputed_around_its_collectives():
         optimizer = paddle.optimizer.SGD(0.1, model.parameters())
         plan = sharding.partition(main, mesh_of(dp=2, mp=2), [loss], startup, optimizer)
         stages = plan._stages  # `plan.program` needs real ranks
-        rank = emit.RankProgram(stages.graph, stages.lowered, plan._mesh, 0, lambda axes: 1)
+        rank = RankProgram(stages.graph, stages.lowered, plan._mesh, 0, lambda axes: 1)
         training = Training(rank.program, startup, [])
         before = training.count("ext_all_reduced")
         report = recompute_layers(rank.program)

@@ -26,7 +26,7 @@ import paddle_ext
 from paddle_ext import _pir
 from paddle_ext.passes import recompute_layers
 from paddle_ext.passes.recompute import detect, memory, plan
-from paddle_ext.passes.recompute.graph import Graph
+from paddle_ext.passes.recompute.training_graph import TrainingGraph
 
 SHAPE = (4, 64, WIDTH)
 SIZES = {"feed_shapes": {"x": SHAPE}}
@@ -209,7 +209,7 @@ def test_a_budget_is_met_at_the_least_cost_of_all_subsets():
         return x.sin().mean()
 
     training = Training.of(loss_of, SHAPE)
-    graph = Graph(training.main)
+    graph = TrainingGraph(training.main)
     plans = plan.make_plans(graph, detect.find_layers(graph), selective=False)
     subsets = [each for size in range(6) for each in itertools.combinations(plans, size)]
     outcomes = [(memory.simulate(graph, s).peak, sum(map(memory.cost, s))) for s in subsets]

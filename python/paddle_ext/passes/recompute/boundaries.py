@@ -11,15 +11,19 @@ from typing import Any
 import paddle
 
 from paddle_ext import _pir
+from paddle_ext._pir import facts
+from paddle_ext._pir.dataflow import Tensor
 
-from .graph import Graph, Tensor
+from .training_graph import TrainingGraph
 
 # Paddle copies a trace before it adds the backward pass, and attributes survive that.
 _MARK = "paddle_ext_layer"
 _OUTSIDE = -1
 
 
-def between_values(program: _pir.Program, graph: Graph, boundaries: Sequence[Any]) -> list[range]:
+def between_values(
+    program: _pir.Program, graph: TrainingGraph, boundaries: Sequence[Any]
+) -> list[range]:
     def locate(value: Any, index: int) -> Tensor:
         if not isinstance(value, paddle.pir.Value):
             raise TypeError(f"boundaries[{index}] must be a Value, got a {type(value).__name__}")
@@ -72,12 +76,12 @@ def watching(sublayers: Iterable[Any]) -> Iterator[list[int]]:
 
 def mark(program: _pir.Program, ids: list[int]) -> None:
     for op in program.global_block().ops:
-        if op.name() != "builtin.parameter":  # Paddle could not save one with another attribute
+        if op.name() != facts.PARAMETER:  # Paddle could not save one with another attribute
             passed = bisect.bisect_left(ids, op.id())
             op.set_int_attr(_MARK, passed // 2 if passed % 2 else _OUTSIDE)
 
 
-def take_marked(graph: Graph) -> list[range]:
+def take_marked(graph: TrainingGraph) -> list[range]:
     """An op that a pass has added since has no mark, and goes with the op after it."""
     spans: dict[int, range] = {}
     layer = _OUTSIDE
@@ -85,7 +89,7 @@ def take_marked(graph: Graph) -> list[range]:
         if node.op.has_attr(_MARK):
             layer = node.op.int_attr(_MARK)
             node.op.erase_attr(_MARK)
-        if layer != _OUTSIDE and node.kind != "builtin.parameter":
+        if layer != _OUTSIDE and node.kind != facts.PARAMETER:
             stop = spans[layer].stop if layer in spans else node.position + 1
             spans[layer] = range(node.position, stop)
     return list(spans.values())

@@ -12,7 +12,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from .graph import Graph, Node, Tensor, kinds
+from paddle_ext._pir.dataflow import Node, Tensor
+from paddle_ext._pir.facts import FEEDS, kinds
+
+from .training_graph import TrainingGraph
 
 PRODUCTS = kinds("matmul bmm einsum addmm baddbmm linear linear_v2 fused_gemm_epilogue conv2d")
 _SOFTMAXES = kinds("softmax softmax_ exp fused_softmax_mask fused_softmax_mask_upper_triangle")
@@ -62,7 +65,7 @@ class _Group:
     norm: list[Node] = field(default_factory=list)  # what follows a sum, in a post-norm layer
 
 
-def find_layers(graph: Graph) -> list[Layer]:
+def find_layers(graph: TrainingGraph) -> list[Layer]:
     varying = _varying(graph)
     attentions = _attentions(graph, varying)
     groups = _grouped(_Blocks(varying, attentions).find(graph.forward))
@@ -74,7 +77,7 @@ def find_layers(graph: Graph) -> list[Layer]:
     return _layers(spans, attentions)
 
 
-def layers_at(graph: Graph, spans: Iterable[range]) -> list[Layer]:
+def layers_at(graph: TrainingGraph, spans: Iterable[range]) -> list[Layer]:
     return _layers(spans, _attentions(graph, _varying(graph)))
 
 
@@ -88,11 +91,11 @@ def _layers(spans: Iterable[range], attentions: dict[Node, Attention]) -> list[L
     return layers
 
 
-def _varying(graph: Graph) -> set[Tensor]:
+def _varying(graph: TrainingGraph) -> set[Tensor]:
     """Activations, as opposed to weights and constants. A graph may be fed its weights."""
     found: set[Tensor] = set()
     for node in graph.forward:
-        if node.kind in ("data", "feed"):
+        if node.kind in FEEDS:
             found.update(t for t in node.results if len(t.shape) > 2 or not t.floating)
         elif node.kind in PRODUCTS or any(tensor in found for tensor in node.reads):
             found.update(node.results)
@@ -100,7 +103,7 @@ def _varying(graph: Graph) -> set[Tensor]:
 
 
 def _producers(node: Node) -> Iterator[Node]:
-    """Of its floating-point operands and lists: a size or an index carries no signal."""
+    """Of its floating-point operands and tensor arrays: a size or an index carries no signal."""
     for tensor in node.reads:
         if tensor.producer and (tensor.floating or not tensor.itemsize):
             yield tensor.producer
@@ -122,7 +125,7 @@ def _nearest_products(start: Node, neighbours: Callable[[Node], Iterable[Node]])
                     queue.append(node)
 
 
-def _attentions(graph: Graph, varying: set[Tensor]) -> dict[Node, Attention]:
+def _attentions(graph: TrainingGraph, varying: set[Tensor]) -> dict[Node, Attention]:
     """By their last node. A router's or a classifier's softmax follows a product with a weight."""
 
     def mixing(nodes: Iterable[Node]) -> Node | None:

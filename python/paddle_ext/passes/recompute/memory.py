@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from . import schedule
 from .detect import PRODUCTS
-from .graph import Graph
 from .plan import Plan
+from .training_graph import TrainingGraph
 
 _FLOPS_PER_BYTE = 10
 _MOST_CHOICES = 512
@@ -20,7 +20,7 @@ _MOST_CHOICES = 512
 class Timeline:
     """Bytes that the step has allocated, for each op of the original program."""
 
-    held: list[int]  # just before the op runs
+    live: list[int]  # just before the op runs
     highest: list[int]  # while it runs, or what a plan adds before it
 
     @property
@@ -28,12 +28,12 @@ class Timeline:
         return max(self.highest, default=0)
 
 
-def simulate(graph: Graph, plans: Sequence[Plan]) -> Timeline:
+def simulate(graph: TrainingGraph, plans: Sequence[Plan]) -> Timeline:
     """Runs the ops in program order, and frees each tensor after its last reader."""
     timeline = Timeline([0] * len(graph.nodes), [0] * len(graph.nodes))
     live = 0
     for event in schedule.events_of(graph, plans):
-        timeline.held[event.position] = live
+        timeline.live[event.position] = live
         live += sum(tensor.nbytes for tensor in event.new)
         reuse = event.reused.nbytes if event.reused else 0
         timeline.highest[event.position] = max(timeline.highest[event.position], live - reuse)
@@ -44,7 +44,7 @@ def simulate(graph: Graph, plans: Sequence[Plan]) -> Timeline:
 def savings(plans: Sequence[Plan], before: Timeline, after: Timeline) -> list[int]:
     """How much less each layer leaves behind for the backward pass."""
     ends = [plan.layer.ops.stop for plan in plans]
-    totals = [0, *(before.held[end] - after.held[end] for end in ends)]
+    totals = [0, *(before.live[end] - after.live[end] for end in ends)]
     return [total - previous for previous, total in itertools.pairwise(totals)]
 
 
@@ -64,7 +64,7 @@ class _Choice(NamedTuple):
     plans: tuple[Plan, ...]
 
 
-def within_budget(graph: Graph, plans: Sequence[Plan], budget: float) -> Sequence[Plan]:
+def within_budget(graph: TrainingGraph, plans: Sequence[Plan], budget: float) -> Sequence[Plan]:
     """The cheapest plans whose peak fits, or else those with the lowest peak."""
     for choice in (_cheapest(graph, plans, budget), plans[:-1], plans):
         if choice is not None and simulate(graph, choice).peak <= budget:
@@ -72,7 +72,7 @@ def within_budget(graph: Graph, plans: Sequence[Plan], budget: float) -> Sequenc
     return min(((), plans[:-1], plans), key=lambda choice: simulate(graph, choice).peak)
 
 
-def _cheapest(graph: Graph, plans: Sequence[Plan], budget: float) -> Sequence[Plan] | None:
+def _cheapest(graph: TrainingGraph, plans: Sequence[Plan], budget: float) -> Sequence[Plan] | None:
     """A layer's saving lasts while later layers run, so the choice is made layer by layer."""
     none, every = simulate(graph, ()), simulate(graph, plans)
     saved = savings(plans, none, every)

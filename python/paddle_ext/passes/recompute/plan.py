@@ -7,17 +7,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from paddle_ext._pir import facts
+from paddle_ext._pir.dataflow import Node, Tensor
+
 from . import replay
 from .detect import Layer
-from .graph import Graph, Node, Tensor
+from .training_graph import TrainingGraph
 
 # Sizes, axes and scalars cost nothing, however early they are computed.
 _TINY = 16
+_COPIED = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool")
 
 
 @dataclass
 class Step:
-    """An op to add. `operands` are in its own order, or for a clone in `node.inputs`'s."""
+    """An op to add. `operands` are in its own order, or for a clone in `node.operands`'s."""
 
     action: Literal["clone", "copy_after", "pack_mask", "unpack_mask", "replay_dropout"]
     before: int
@@ -37,7 +41,7 @@ class Plan:
     start: int | None = None  # where the first result is computed again
 
 
-def make_plans(graph: Graph, layers: list[Layer], selective: bool) -> list[Plan]:
+def make_plans(graph: TrainingGraph, layers: list[Layer], selective: bool) -> list[Plan]:
     plans = [Plan(layer) for layer in layers]
     constants: dict[str, Tensor] = {}
     segments = [
@@ -63,7 +67,7 @@ def _attention_spans(layer: Layer) -> list[range]:
     return spans
 
 
-def _depths(graph: Graph, segments: list[_Segment]) -> dict[Tensor, int]:
+def _depths(graph: TrainingGraph, segments: list[_Segment]) -> dict[Tensor, int]:
     """For each gradient, the set of segments whose backward it has come through, as bits."""
     own: dict[Node, int] = defaultdict(int)
     for index, segment in enumerate(segments):
@@ -72,7 +76,7 @@ def _depths(graph: Graph, segments: list[_Segment]) -> dict[Tensor, int]:
         segment.bit = 1 << index
     depths = dict.fromkeys(graph.seeds, 0)
     for node in graph.backward:
-        passed = [depths[tensor] for tensor in node.inputs if tensor in depths]
+        passed = [depths[tensor] for tensor in node.operands if tensor in depths]
         if passed or node.is_gradient:
             bits = own[node]
             for each in passed:
@@ -86,7 +90,9 @@ class _Segment:
 
     bit = 0
 
-    def __init__(self, graph: Graph, ops: range, plan: Plan, constants: dict[str, Tensor]) -> None:
+    def __init__(
+        self, graph: TrainingGraph, ops: range, plan: Plan, constants: dict[str, Tensor]
+    ) -> None:
         self._graph, self._ops, self._plan, self._constants = graph, ops, plan, constants
         self._nodes = graph.nodes[ops.start : ops.stop]
         self._backward = range(len(graph.forward), len(graph.forward) + len(graph.backward))
@@ -109,8 +115,9 @@ class _Segment:
         for old, new in swaps.items():
             for reader in self._late_readers(old, self._start):
                 self._plan.swaps[reader][old] = new
-        for node in filter(replay.draws_mask, self._nodes):
-            self._unpack_mask(node)
+        for node in self._nodes:
+            if node.draws_mask:
+                self._unpack_mask(node)
         if len(self._plan.steps) > count:
             self._plan.start = min(self._start, self._plan.start or self._start)
 
@@ -121,8 +128,8 @@ class _Segment:
         """
         best, found = -1, None
         for reader in self.readers:
-            for tensor in reader.inputs:
-                if tensor.itemsize and tensor in depths:
+            for tensor in reader.operands:
+                if tensor.itemsize and tensor.value is not None and tensor in depths:
                     depth = (depths[tensor] & ~self.bit).bit_count()
                     if depth > best:
                         best, found = depth, (reader.position, tensor)
@@ -157,25 +164,20 @@ class _Segment:
             if self._can_run_again(node):
                 needed.append(node)
                 wanted.update(self._inner.intersection(node.reads))
-            elif not node.kind.startswith("builtin.") and not all(map(_is_tiny, results)):
+            elif not all(map(_is_tiny, results)):
                 self._plan.kept.add(node.kind)
         return needed[::-1]
 
     def _can_run_again(self, node: Node) -> bool:
-        if node.kind in ("builtin.split", "builtin.slice"):
-            source = node.inputs[0].producer
-            if source is None or node.inputs[0] not in self._inner:
-                return False
-            return self._can_run_again(source)
         if any(self._graph.is_overwritten(t, node) for t in (*node.reads, *node.results)):
             return False
-        if replay.draws_mask(node):
+        if node.draws_mask:
             return replay.dropout_divisor(node) is not None
-        return node.is_pure
+        return facts.is_pure(node.op)
 
     def _run_again(self, node: Node) -> None:
-        drops = replay.draws_mask(node)
-        inputs, reads = (node.inputs[:1],) * 2 if drops else (node.inputs, node.reads)
+        drops = node.draws_mask
+        inputs, reads = (node.operands[:1],) * 2 if drops else (node.operands, node.reads)
         swaps = {t: self._again[t] for t in inputs if t in self._again}
         held_back = not self._held_back.isdisjoint(swaps.values())
         if not held_back and not all(map(_is_tiny, node.results)):
@@ -188,7 +190,7 @@ class _Segment:
         } | swaps
         operands, reads = [swaps.get(t, t) for t in inputs], [swaps.get(t, t) for t in reads]
         originals = node.results[:1] if drops else node.results
-        results = [tensor.twin() for tensor in originals]
+        results = [tensor.another() for tensor in originals]
         if drops:
             operands = reads = [*operands, self._packed_mask(node)]
         action: Literal["replay_dropout", "clone"] = "replay_dropout" if drops else "clone"
@@ -206,12 +208,12 @@ class _Segment:
             # A GPU's sizes and scalars are on the host, and copying one would wait for the GPU.
             return tensor not in self._copies, _is_tiny(tensor), not self._is_private(tensor), size
 
-        return min((tensor for tensor in reads if _can_copy(tensor)), key=cost, default=None)
+        return min((tensor for tensor in reads if tensor.dtype in _COPIED), key=cost, default=None)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if tensor not in self._copies:
             source = self._again.get(tensor, tensor)
-            copy = self._copies[tensor] = tensor.twin()
+            copy = self._copies[tensor] = tensor.another()
             step = Step("copy_after", self._start, [source, self._gradient], [source], [copy])
             self._plan.steps.append(step)
         return self._copies[tensor]
@@ -219,7 +221,7 @@ class _Segment:
     def _share_constant(self, node: Node) -> None:
         """Nothing can hold back an op without operands, so one result serves all equal ones."""
         if node.kind == "full" and (result := node.results[0]) in self._inner:
-            attributes = node.op.attrs()
+            attributes = node.attrs
             name = str([attributes[each] for each in ("shape", "value", "dtype", "place")])
             if (first := self._constants.setdefault(name, result)) is not result:
                 self._again[result] = first
@@ -228,7 +230,7 @@ class _Segment:
         if node not in self._bits:
             mask = node.results[1]
             size = -1 if mask.numel is None else (mask.numel + 7) // 8
-            bits = self._bits[node] = Tensor(None, (size,), 1)
+            bits = self._bits[node] = Tensor((size,), "uint8", 1)
             self._plan.steps.append(Step("pack_mask", node.position + 1, [mask], [mask], [bits]))
         return self._bits[node]
 
@@ -237,8 +239,8 @@ class _Segment:
             return
         for reader in self._late_readers(mask, self._start):
             if reader.kind == "dropout_grad":
-                bits, gradient = self._packed_mask(node), reader.inputs[1]
-                again = self._plan.swaps[reader][mask] = mask.twin()
+                bits, gradient = self._packed_mask(node), reader.operands[1]
+                again = self._plan.swaps[reader][mask] = mask.another()
                 step = Step("unpack_mask", reader.position, [bits, gradient], [bits], [again])
                 self._plan.steps.append(step)
 
@@ -246,10 +248,3 @@ class _Segment:
 def _is_tiny(tensor: Tensor) -> bool:
     size = tensor.numel
     return bool(tensor.itemsize) and len(tensor.shape) < 2 and size is not None and size <= _TINY
-
-
-def _can_copy(tensor: Tensor) -> bool:
-    if tensor.value is None or not tensor.itemsize:
-        return False
-    dtypes = ("FLOAT16", "BFLOAT16", "FLOAT32", "FLOAT64", "INT32", "INT64", "UINT8", "BOOL")
-    return tensor.value.dtype.name in dtypes

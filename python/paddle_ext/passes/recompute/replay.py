@@ -9,17 +9,12 @@ import numpy as np
 import paddle
 
 from paddle_ext import _ext_ops, _pir
-
-from .graph import Node
-
-
-def draws_mask(node: Node) -> bool:
-    return node.kind == "dropout" and not node.op.attrs()["is_test"]
+from paddle_ext._pir.dataflow import Node
 
 
 def dropout_divisor(node: Node) -> float | None:
     """What `replay_dropout` takes to repeat this dropout exactly, or None if it cannot."""
-    attributes = node.op.attrs()
+    attributes = node.attrs
     rate = attributes["p"] if "p" in attributes else _pir.scalar(node.op.operand_source(2))
     if rate is None or not 0 <= rate < 1:
         return None

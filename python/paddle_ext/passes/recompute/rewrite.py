@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import cast
 
 import paddle
 
 from paddle_ext import _ext_ops, _pir
+from paddle_ext._pir import lists
+from paddle_ext._pir.dataflow import Node, Tensor
 
 from .. import _host_memory
 from . import naming, replay
-from .graph import Graph, Node, Tensor
 from .plan import Plan, Step
+from .training_graph import TrainingGraph
 
 ADDED_KINDS = frozenset({"ext_copy_after", "ext_pack_mask"})
 
 
-def apply(graph: Graph, plans: Iterable[Plan]) -> None:
+def apply(graph: TrainingGraph, plans: Iterable[Plan]) -> None:
     plans = list(plans)
     _host_memory.keep_compact()
     # Apart, since `to_static` makes a program of each.
@@ -37,7 +39,7 @@ def apply(graph: Graph, plans: Iterable[Plan]) -> None:
                     tensor.value = value
         for plan in plans:
             for reader, swaps in plan.swaps.items():
-                _redirect(reader, _mapping(swaps.items()))
+                _redirect(reader, swaps)
 
 
 def _build(step: Step) -> list[_pir.Value]:
@@ -47,31 +49,26 @@ def _build(step: Step) -> list[_pir.Value]:
     if step.action == "replay_dropout":
         x, bits = operands
         return [_ext_ops.replay_dropout(x, bits, cast(float, replay.dropout_divisor(step.node)))]
-    mapping = _mapping(zip(step.node.inputs, step.operands, strict=True))
-    lists = [op for _, op in _lists(step.node.op)]
-    return _pir.outputs(_pir.clone([*lists, step.node.op], mapping)[-1])
+    node = step.node
+    mapping = _mapping(zip(node.operands, step.operands, strict=True))
+    packers = [slot.packer for slot in node.inputs if slot.packer is not None]
+    unpackers = [op for slot in node.outputs if slot.is_list for op in lists.unpackers(slot.value)]
+    _pir.clone([*packers, node.op, *unpackers], mapping)
+    return [None if t.value is None else mapping[_pir.key(t.value)] for t in node.results]
 
 
 def _mapping(pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[int, _pir.Value]:
-    return {_pir.key(old.value): new.value for old, new in pairs}
+    return {_pir.key(old.value): new.value for old, new in pairs if old is not new}
 
 
-def _lists(op: _pir.Operation) -> list[tuple[_pir.Value, _pir.Operation]]:
-    producers = ((value, _pir.producer(value)) for value in _pir.inputs(op))
-    return [(value, each) for value, each in producers if each and each.name() == "builtin.combine"]
-
-
-def _redirect(reader: Node, mapping: dict[int, _pir.Value]) -> None:
+def _redirect(reader: Node, swaps: Mapping[Tensor, Tensor]) -> None:
+    mapping = _mapping(swaps.items())
     # A list may have other readers, so this one gets its own.
-    lists = [
-        (value, op)
-        for value, op in _lists(reader.op)
-        if any(_pir.key(item) in mapping for item in _pir.inputs(op))
-    ]
-    if lists:
+    packed = [slot for slot in reader.inputs if slot.packer and swaps.keys() & slot.tensors]
+    if packed:
         paddle.pir.set_insertion_point(reader.op)
-        _pir.clone([op for _, op in lists], mapping)
+        _pir.clone([slot.packer for slot in packed], mapping)
     for operand in reader.op.operands():
         if (new := mapping.get(_pir.key(operand.source()))) is not None:
             operand.set_source(new)
-    _pir.erase_unused([value for value, _ in lists], lambda op: op.name() == "builtin.combine")
+    _pir.erase_unused([slot.value for slot in packed], lambda op: op.name() == lists.PACK)

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from paddle_ext import _pir
 
-from . import boundaries as by_hand
 from . import detect, memory, rewrite, sizes
-from .graph import Graph
+from .boundaries import between_values
 from .plan import Plan, make_plans
 from .report import LayerReport, RecomputeReport, show_bytes
+from .training_graph import TrainingGraph
 
 
 @dataclass(frozen=True)
@@ -69,20 +69,20 @@ def recompute_layers(
             "and then call it on plan.program"
         )
     _pir.settle(program)
-    graph = Graph(program)
+    graph = TrainingGraph(program)
     if any(node.kind in rewrite.ADDED_KINDS for node in graph.nodes):
         raise ValueError(
             "recompute_layers has already rewritten this program. "
             "To try other settings, build it again, or clone it before the first call"
         )
     _pir.warn_if_partitioned(program, "recompute_layers", "Call it on plan.program")
-    spans = None if boundaries is None else by_hand.between_values(program, graph, boundaries)
+    spans = None if boundaries is None else between_values(program, graph, boundaries)
     advice = "boundaries=[x0, x1, ..., xn], each layer's input and then the last one's output"
     return run(graph, spans, settings, advice)
 
 
 def run(
-    graph: Graph, spans: list[range] | None, settings: Settings, advice: str
+    graph: TrainingGraph, spans: list[range] | None, settings: Settings, advice: str
 ) -> RecomputeReport:
     unknown = sizes.resolve(graph, settings.feed_shapes or {})
     layers = detect.find_layers(graph) if spans is None else detect.layers_at(graph, spans)

@@ -10,8 +10,10 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from paddle_ext import _pir
+from paddle_ext._pir import facts
+from paddle_ext._pir.dataflow import Node, Tensor
 
-from .graph import Graph, Node, Tensor
+from .training_graph import TrainingGraph
 
 Shape = Sequence[int]
 
@@ -26,9 +28,9 @@ _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
 _MOVES = frozenset({"stack", "concat", "cast", "assign", "reshape", "squeeze", "unsqueeze"})
 
 
-def resolve(graph: Graph, feed_shapes: Mapping[str, Shape]) -> str | None:
+def resolve(graph: TrainingGraph, feed_shapes: Mapping[str, Shape]) -> str | None:
     """Fills the shapes in. Returns why some size is still unknown, if one is."""
-    feeds = {n.op.attrs()["name"]: n.results[0] for n in graph.nodes if n.kind in ("data", "feed")}
+    feeds = {t.name: t for node in graph.nodes if node.kind in facts.FEEDS for t in node.results}
     for name, shape in feed_shapes.items():
         if name not in feeds:
             raise ValueError(f"feed_shapes has '{name}', but the feeds are {sorted(feeds)}")
@@ -42,7 +44,7 @@ def resolve(graph: Graph, feed_shapes: Mapping[str, Shape]) -> str | None:
         return f"give the dynamic sizes, as in feed_shapes={{'{dynamic[0]}': [...]}}"
     if all(tensor.numel is not None for node in graph.nodes for tensor in node.results):
         return None
-    return _Sizes(graph).resolve()
+    return _Sizes().resolve(graph.nodes)
 
 
 def _fits(shape: Shape | None, declared: Shape) -> bool:
@@ -60,14 +62,13 @@ def _broadcast(shapes: Sequence[Shape]) -> Shape:
 
 
 class _Sizes:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self) -> None:
         self._numbers: dict[Tensor, list[int]] = {}  # the elements of tensors that hold sizes
 
-    def resolve(self) -> str | None:
-        for node in self._graph.nodes:
+    def resolve(self, nodes: Sequence[Node]) -> str | None:
+        for node in nodes:
             for tensor in node.results:
-                if tensor.numel is None and not tensor.given:
+                if tensor.numel is None and not tensor.given and tensor.value is not None:
                     guesses = (self._by_rule(node, tensor), *self._by_analogy(node, tensor))
                     shape = next((each for each in guesses if _fits(each, tensor.shape)), None)
                     if shape is None:
@@ -79,9 +80,7 @@ class _Sizes:
 
     def _operand(self, node: Node, index: int) -> list[int] | None:
         """The numbers in an operand, if they are known."""
-        if index >= node.op.num_operands():
-            return None
-        return self._joined(self._graph.opened(node.op.operand_source(index)))
+        return self._joined(node.inputs[index].tensors) if index < len(node.inputs) else None
 
     def _joined(self, tensors: Sequence[Tensor]) -> list[int] | None:
         if not all(tensor in self._numbers for tensor in tensors):
@@ -90,14 +89,14 @@ class _Sizes:
 
     def _fold(self, node: Node) -> list[int] | None:
         if node.kind in ("full", "full_int_array"):
-            number = node.op.attrs()["value"]
+            number = node.attrs["value"]
             whole = isinstance(number, list) or (isinstance(number, float) and number.is_integer())
             return (
                 _pir.integers(node.results[0].value) if whole or isinstance(number, int) else None
             )
         if node.kind in ("shape", "shape64"):
-            return list(node.inputs[0].shape)
-        if not node.inputs or (first := self._operand(node, 0)) is None:
+            return list(node.operands[0].shape)
+        if not node.operands or (first := self._operand(node, 0)) is None:
             return None
         if node.kind in _MOVES:
             return first
@@ -106,7 +105,7 @@ class _Sizes:
         if node.kind == "slice" and (ends := self._operand(node, 2)):
             return first[second[0] : ends[0]]
         if node.kind == "scale":
-            return [int(number * second[0] + node.op.attrs()["bias"]) for number in first]
+            return [int(number * second[0] + node.attrs["bias"]) for number in first]
         if node.kind in _ARITHMETIC and len(second) == 1:
             return [_ARITHMETIC[node.kind](number, second[0]) for number in first]
         return None
@@ -114,8 +113,6 @@ class _Sizes:
     def _by_rule(self, node: Node, result: Tensor) -> Shape | None:
         if node.is_gradient:
             return self._gradient(node, result)
-        if node.kind == "builtin.split" and (source := node.inputs[0].producer):
-            return self._part(source, node.results.index(result), len(node.results))
         rule = getattr(self, f"_{node.kind.removesuffix('_').removeprefix('ext_')}_shape", None)
         try:
             shape: Shape | None = rule(node, result) if rule else None
@@ -125,12 +122,10 @@ class _Sizes:
 
     def _by_analogy(self, node: Node, result: Tensor) -> list[Shape]:
         """Elementwise ops broadcast. Most others hand an operand's dynamic sizes on, in order."""
-        inputs = node.inputs
-        if node.kind in ("builtin.split", "builtin.slice") and inputs[0].producer:
-            inputs = inputs[0].producer.inputs
+        inputs = node.operands
         guesses = [_broadcast([t.shape for t in inputs if t.itemsize])]
-        for tensor in (tensor for tensor in inputs if tensor.itemsize and tensor.value is not None):
-            declared = tensor.value.shape if tensor.value is not None else ()
+        for tensor in (tensor for tensor in inputs if tensor.itemsize):
+            declared = tensor.type.shape
             sizes = [size for size, known in zip(tensor.shape, declared, strict=True) if known < 0]
             if len(sizes) >= result.shape.count(-1):
                 remaining = iter(sizes)
@@ -138,32 +133,26 @@ class _Sizes:
         return guesses + [tensor.shape for tensor in inputs]
 
     def _gradient(self, node: Node, result: Tensor) -> Shape | None:
-        op = node.op
-        names = (
-            n
-            for n, v in zip(op.get_output_names(), op.results(), strict=True)
-            if self._graph.find(v) is result
-        )
-        name, inputs = next(names).removesuffix("_grad"), op.get_input_names()
-        of = self._graph.opened(op.operand_source(inputs.index(name))) if name in inputs else []
-        if of:
-            return of[0].shape
+        name, slot = next(each for each in node.slots.items() if result in each[1].tensors)
+        if slot.is_list:  # of concat or stack, which take the list first
+            index = slot.tensors.index(result)
+            return node.operands[index].shape if index < len(node.operands) else None
+        if (of := node.slots.get(name.removesuffix("_grad"))) and of.tensors:
+            return of.tensors[0].shape
         if node.kind == "transpose_grad":
-            order = [axis % len(result.shape) for axis in op.attrs()["perm"]]
-            return [node.inputs[0].shape[order.index(axis)] for axis in range(len(order))]
+            order = [axis % len(result.shape) for axis in node.attrs["perm"]]
+            return [node.operands[0].shape[order.index(axis)] for axis in range(len(order))]
         return None
 
-    def _part(self, source: Node, index: int, count: int) -> Shape | None:
-        if source.is_gradient:  # of concat or stack, which take the list first
-            return source.inputs[index].shape if index < len(source.inputs) else None
-        if source.kind == "split_with_num" and (axis := self._operand(source, 1)):
-            shape = list(source.inputs[0].shape)
-            shape[axis[0]] //= count
-            return shape
-        return None
+    def _split_with_num_shape(self, node: Node, result: Tensor) -> Shape | None:
+        if not (axis := self._operand(node, 1)):
+            return None
+        shape = list(node.operands[0].shape)
+        shape[axis[0]] //= len(node.results)
+        return shape
 
     def _matmul_shape(self, node: Node, result: Tensor) -> Shape | None:
-        (x, y), attributes = (tensor.shape for tensor in node.inputs), node.op.attrs()
+        (x, y), attributes = (tensor.shape for tensor in node.operands), node.attrs
         if min(len(x), len(y)) < 2:
             return None
         rows = x[-1] if attributes.get("transpose_x") else x[-2]
@@ -173,16 +162,18 @@ class _Sizes:
     _bmm_shape = _matmul_shape
 
     def _einsum_shape(self, node: Node, result: Tensor) -> Shape | None:
-        terms, _, output = node.op.attrs()["equation"].partition("->")
-        pairs = zip(terms.split(","), node.inputs, strict=False)
+        if result is not node.results[0]:  # the others are caches for its gradient
+            return None
+        terms, _, output = node.attrs["equation"].partition("->")
+        pairs = zip(terms.split(","), node.operands, strict=False)
         sizes = {a: n for term, t in pairs for a, n in zip(term, t.shape, strict=False)}
         return [sizes.get(letter, -1) for letter in output]
 
     def _transpose_shape(self, node: Node, result: Tensor) -> Shape:
-        return [node.inputs[0].shape[axis] for axis in node.op.attrs()["perm"]]
+        return [node.operands[0].shape[axis] for axis in node.attrs["perm"]]
 
     def _reshape_shape(self, node: Node, result: Tensor) -> Shape:
-        x, shape = node.inputs[0].shape, list(result.shape)
+        x, shape = node.operands[0].shape, list(result.shape)
         if len(asked := self._operand(node, 1) or []) == len(shape):
             shape = [
                 x[axis] if size == 0 and axis < len(x) else size for axis, size in enumerate(asked)
@@ -192,19 +183,19 @@ class _Sizes:
         return shape
 
     def _flatten_shape(self, node: Node, result: Tensor) -> Shape:
-        x = node.inputs[0].shape
-        start = node.op.attrs()["start_axis"] % len(x)
+        x = node.operands[0].shape
+        start = node.attrs["start_axis"] % len(x)
         stop = start + len(x) - len(result.shape) + 1
         return [*x[:start], math.prod(x[start:stop]), *x[stop:]]
 
     def _expand_shape(self, node: Node, result: Tensor) -> Shape:
-        return _broadcast([node.inputs[0].shape, self._operand(node, 1) or []])
+        return _broadcast([node.operands[0].shape, self._operand(node, 1) or []])
 
     def _tile_shape(self, node: Node, result: Tensor) -> Shape:
         ones = [1] * len(result.shape)
         x, times = (
             [*ones, *each][-len(ones) :]
-            for each in (node.inputs[0].shape, self._operand(node, 1) or [])
+            for each in (node.operands[0].shape, self._operand(node, 1) or [])
         )
         return [size * count for size, count in zip(x, times, strict=True)]
 
@@ -217,11 +208,11 @@ class _Sizes:
     _gaussian_shape = _uniform_shape
 
     def _arange_shape(self, node: Node, result: Tensor) -> Shape | None:
-        bounds = self._joined(node.inputs)
+        bounds = self._joined(node.operands)
         return [len(range(*bounds))] if bounds and len(bounds) == 3 and bounds[2] else None
 
     def _slice_shape(self, node: Node, result: Tensor) -> Shape | None:
-        attributes, shape = node.op.attrs(), list(node.inputs[0].shape)
+        attributes, shape = node.attrs, list(node.operands[0].shape)
         starts, ends = self._operand(node, 1), self._operand(node, 2)
         if starts is None or ends is None:
             return None
@@ -239,17 +230,17 @@ class _Sizes:
     def _concat_shape(self, node: Node, result: Tensor) -> Shape | None:
         if not (axis := self._operand(node, 1)):
             return None
-        parts = self._graph.opened(node.op.operand_source(0))
+        parts = node.inputs[0].tensors
         shape = list(parts[0].shape)
         shape[axis[0]] = sum(part.shape[axis[0]] for part in parts)
         return shape
 
     def _all_gather_shape(self, node: Node, result: Tensor) -> Shape:
-        attributes, shape = node.op.attrs(), list(node.inputs[0].shape)
+        attributes, shape = node.attrs, list(node.operands[0].shape)
         shape[attributes.get("axis", 0)] *= attributes["nranks"]
         return shape
 
     def _reduce_scatter_shape(self, node: Node, result: Tensor) -> Shape:
-        attributes, shape = node.op.attrs(), list(node.inputs[0].shape)
+        attributes, shape = node.attrs, list(node.operands[0].shape)
         shape[attributes.get("axis", 0)] //= attributes["nranks"]
         return shape

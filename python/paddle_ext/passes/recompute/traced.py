@@ -13,9 +13,9 @@ import paddle
 from paddle_ext import _pir
 
 from . import boundaries
-from .graph import Graph
 from .report import RecomputeReport
 from .run import Settings, run
+from .training_graph import TrainingGraph
 
 __all__ = ["RecomputeReport", "Settings", "recompute_traced", "settings_of", "watching"]
 
@@ -65,7 +65,7 @@ def recompute_traced(
 
     Those are the names of the inputs and weights that the recomputation reads without a copy.
     """
-    graph = Graph(program, forward_end, seeds)
+    graph = TrainingGraph(program, forward_end, seeds)
     spans = None if settings.boundaries is None else boundaries.take_marked(graph)
     advice = "to_static(model, recompute={'boundaries': model.layers}), or pass recompute=False"
     report = run(graph, spans, settings, advice)
@@ -78,7 +78,7 @@ def recompute_traced(
     return report, forward_end + copies, shared
 
 
-def _keep_copies(graph: Graph, backward: Sequence[_pir.Operation]) -> tuple[int, set[str]]:
+def _keep_copies(graph: TrainingGraph, backward: Sequence[_pir.Operation]) -> tuple[int, set[str]]:
     """Ends the forward pass with copies of what may change before the backward one.
 
     The caller may refill a mask, set a bias or overwrite a result. That is harmless in eager mode,
@@ -89,7 +89,7 @@ def _keep_copies(graph: Graph, backward: Sequence[_pir.Operation]) -> tuple[int,
         _pir.key(tensor.value): tensor
         for node in graph.forward
         for tensor in node.results
-        if (tensor.given or tensor.exported) and tensor.itemsize
+        if (tensor.given or tensor.exported) and tensor.itemsize and tensor.value is not None
     }
     old = {node.op.id() for node in graph.backward}
     copies: dict[int, _pir.Value] = {}

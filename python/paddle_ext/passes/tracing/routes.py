@@ -19,7 +19,7 @@ from typing import Any
 import paddle
 
 from paddle_ext import _ext_ops, _native, _pir
-from paddle_ext._pir.writes import LIST, items
+from paddle_ext._pir.lists import PACK, items
 
 from . import refusals
 from .report import MisfitError
@@ -47,7 +47,7 @@ class Routes:
                 with _pir.inserting_after(ops.get(gradient.get_defining_op().id(), backward[-1])):
                     gradients[index] = _ext_ops.route_gradient(_summed_in_place(gradient), slot)
                 replaced.append(gradient)
-        _pir.erase_unused(replaced, lambda op: _pir.kind(op) in ("add_n", LIST))
+        _pir.erase_unused(replaced, lambda op: _pir.kind(op) in ("add_n", PACK))
 
     def admit(self, given: list[Any]) -> Pass:
         """Before a run, which must take `given` as this leaves it."""

@@ -10,15 +10,16 @@ import paddle
 from paddle.base.libpaddle import pir
 
 from paddle_ext import _pir
-from paddle_ext._pir import Value
+from paddle_ext._pir import Value, facts, lists
+from paddle_ext._pir.dataflow import Slot
 from paddle_ext._pir.partitioned import MARK
 
-from ..graph import Graph, Slot
 from ..mesh import Axes, Mesh, axes_of
 from ..rules import reshapes
 from ..rules.lookup import takes_our_seed
 from ..stages.lower import Move
-from ..stages.steps import Compute, Piece, Steps
+from ..stages.read import MarkedGraph
+from ..steps import Compute, Piece, Steps
 from . import squeezes
 from .transfers import transfer
 
@@ -27,7 +28,7 @@ MAX_SEED = 1 << 30
 
 
 @contextmanager
-def building(graph: Graph, *programs: _pir.Program) -> Iterator[None]:
+def building(graph: MarkedGraph, *programs: _pir.Program) -> Iterator[None]:
     """Paddle's functions add to this main and startup program, whatever Paddle's mode."""
     with _pir.inserting_after(graph.nodes[-1].op), paddle.pir.core.program_guard(*programs):
         yield
@@ -35,7 +36,12 @@ def building(graph: Graph, *programs: _pir.Program) -> Iterator[None]:
 
 class RankProgram:
     def __init__(
-        self, graph: Graph, steps: Steps, mesh: Mesh, rank: int, group_id: Callable[[Axes], int]
+        self,
+        graph: MarkedGraph,
+        steps: Steps,
+        mesh: Mesh,
+        rank: int,
+        group_id: Callable[[Axes], int],
     ) -> None:
         self._mesh, self._place = mesh, mesh.place(rank)
         self.values: dict[Piece, Value] = {}
@@ -67,7 +73,7 @@ class RankProgram:
 
     def _compute(self, step: Compute, operands: list[Value]) -> list[Value]:
         node = step.node
-        if node.is_source:
+        if node.is_input:
             self.sources[node.results[0].name] = self._source(step)
             return [self.sources[node.results[0].name]]
         if node.is_mark and not any(t.overwritten for t in (*node.operands, *node.results)):
@@ -85,7 +91,7 @@ class RankProgram:
 
     def _source(self, step: Compute) -> Value:
         node, (piece,) = step.node, step.results
-        if node.kind == "builtin.parameter":
+        if node.kind == facts.PARAMETER:
             return self._clone(step, [])[0]
         original = node.op.result(0)
         place = node.attrs.get("place", paddle.base.core.Place())
@@ -101,7 +107,7 @@ class RankProgram:
         inputs = [_packed(slot, [next(remaining) for _ in slot.tensors]) for slot in node.inputs]
         for name, value in (given or {}).items():
             inputs[list(node.slots).index(name)] = value
-        count = node.op.num_operands()
+        count = len(inputs) - len(node.captured)
         captured = dict(zip(map(_pir.key, node.captured), inputs[count:], strict=True))
         (copy,) = _pir.clone([node.op], captured)
         for operand, value in zip(copy.operands(), inputs, strict=False):
@@ -115,7 +121,7 @@ class RankProgram:
             types = [self._type(next(pieces)) for _ in slot.tensors]
             if slot.is_list:
                 value.set_type(pir.create_vec_type(types))
-                results += paddle._pir_ops.builtin_split(value)
+                results += lists.unpack(value)
             elif types:
                 value.set_type(types[0])
                 results.append(value)
@@ -123,8 +129,8 @@ class RankProgram:
 
     def _type(self, piece: Piece) -> object:
         if not any(piece.sharding):
-            return piece.tensor.pir_type
-        return pir.create_shaped_type(piece.tensor.pir_type, self._shape(piece))
+            return piece.tensor.type
+        return pir.create_shaped_type(piece.tensor.type, self._shape(piece))
 
     def _next_seed(self, step: Compute) -> Value:
         """One for each piece of each dropout, so replicas agree and other ranks are independent."""
@@ -222,5 +228,5 @@ def _integers(values: Sequence[int]) -> Value:
 
 def _packed(slot: Slot, values: list[Value]) -> Value | None:
     if slot.is_list:
-        return paddle._pir_ops.builtin_combine(values)
+        return lists.pack(values)
     return values[0] if values else None

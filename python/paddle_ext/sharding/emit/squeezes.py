@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 import paddle
 
 from paddle_ext import _pir
+from paddle_ext._pir.dataflow import Node
 
-from ..graph import Node
-from ..stages.steps import Compute, Piece, Step, Steps
+from ..steps import Compute, Piece, Step, Steps
 
 
 def uncertain(program: Steps) -> set[Step]:

@@ -13,10 +13,10 @@ import paddle
 
 from paddle_ext import _ext_ops
 from paddle_ext._pir import Value
+from paddle_ext._pir.dataflow import Tensor
 
-from ..graph import Tensor
 from ..mesh import Axes, Mesh, Place, Sharding
-from ..stages.routes import Hop
+from ..routes import Hop
 
 _CARRIED = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 
@@ -47,7 +47,7 @@ def transfer(
         return _slice(value, hop.cut, sum(cut[:index]), cut[index])
 
     if tensor.dtype not in _CARRIED:
-        value = paddle.cast(value, "int32" if "float" not in tensor.dtype else "float32")
+        value = paddle.cast(value, "float32" if tensor.floating else "int32")
     if hop.cut is not None and len(set(cut)) > 1:
         value = _padded(value, hop.cut, cut, max(cut))
     if hop.joined is not None and joined and joined[index] < max(joined):

@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from paddle_ext._pir.dataflow import Node, Tensor
 from paddle_ext_codegen.spec.sharding_rule import WHOLE, Pattern, ShardingRule
-
-from ..graph import Node, Tensor
 
 Dims = tuple[str | None, ...]  # None is a dimension that needs replication
 

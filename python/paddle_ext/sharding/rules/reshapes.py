@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection
 
 from paddle_ext import _pir
+from paddle_ext._pir.dataflow import Node
 
-from ..graph import Node
 from ..mesh import Shape
 from .factors import Dims, UnfitError
 
@@ -16,10 +16,10 @@ _GENERIC = 2**61 - 1  # a prime that no real size shares a factor with
 
 def copied(node: Node) -> set[int]:
     """The dimensions that are sure to have the same size before and after."""
-    if node.kind.endswith("_grad"):  # which does not say, but its forward op is among x's users
+    if node.is_gradient:  # which does not say, but its forward op is among x's users
         x, out_grad = node.operands[:2]
-        kind = node.kind.removesuffix("_grad")
-        forward = [n for n in x.users if n.kind == kind and n.results[0].shape == out_grad.shape]
+        kind = node.forward_kind
+        forward = [n for n in x.readers if n.kind == kind and n.results[0].shape == out_grad.shape]
         return set.intersection(*map(copied, forward)) if forward else set()
     if node.kind.startswith("flatten"):
         return set(range(node.attrs["start_axis"] % max(len(node.operands[0].shape), 1)))

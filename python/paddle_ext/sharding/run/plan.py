@@ -12,22 +12,24 @@ import paddle.distributed as dist
 
 from paddle_ext._host import Array, numpy_dtype
 from paddle_ext._optimizer.ranks import dygraph
+from paddle_ext._pir.dataflow import Tensor
 
-from ..emit import program as emit
 from ..emit import squeezes
-from ..graph import Graph, Tensor
+from ..emit.program import MAX_SEED, SEED, RankProgram
 from ..mesh import NOMINAL_SIZE, Mesh, Sharding, show
-from ..rules import lookup as rules
+from ..rules.lookup import Rules, show_rules
 from ..stages import lower, propagate, training
-from ..stages.steps import Steps
+from ..stages.read import MarkedGraph
+from ..stages.source import Source
+from ..steps import Steps
 from .job import Job, is_running_on
-from .source import Source
+from .optimizer import add_lamb, lamb_collectives
 from .stored import Stored
 
 
 class Stages(NamedTuple):
-    graph: Graph
-    rules: rules.Rules
+    graph: MarkedGraph
+    rules: Rules
     shardings: propagate.Shardings
     explicit: Steps
     lowered: Steps
@@ -35,7 +37,7 @@ class Stages(NamedTuple):
 
 class _Running(NamedTuple):
     job: Job
-    local: emit.RankProgram
+    local: RankProgram
     stored: Stored
     optimizer_startup: Any
 
@@ -51,13 +53,13 @@ class Plan:
         self, mesh: Mesh, source: Source, stages: Stages, startup: Any, lamb: training.Lamb | None
     ) -> None:
         self._mesh, self._source, self._stages, self._startup = mesh, source, stages, startup
-        sources = {tensor: stages.shardings[tensor] for tensor in stages.graph.sources}
+        sources = {tensor: stages.shardings[tensor] for tensor in stages.graph.inputs}
         self._state = {t: sharding for t, sharding in sources.items() if t.persistent}
         self._feeds = {t: sharding for t, sharding in sources.items() if not t.persistent}
         self.collectives: list[lower.Collective] = lower.collectives(stages.lowered, mesh)
         if lamb is not None:
             replicas = training.replica_axes(self._state, mesh)
-            self.collectives += training.lamb_collectives(stages.lowered, replicas, mesh)
+            self.collectives += lamb_collectives(stages.lowered, replicas, mesh)
 
         self._initialized = lamb is None
         self._running = self._start(lamb) if is_running_on(mesh) else None
@@ -93,8 +95,8 @@ class Plan:
         stored.require_pieces()
         if local.seed is not None:
             with dygraph():
-                drawn = paddle.randint(1, emit.MAX_SEED, [1], "int32").numpy()
-            pieces[emit.SEED] = job.everyone.from_first(drawn)
+                drawn = paddle.randint(1, MAX_SEED, [1], "int32").numpy()
+            pieces[SEED] = job.everyone.from_first(drawn)
         with squeezes.explaining(local.checks):
             results = executor.run(local.program, feed=pieces, fetch_list=local.fetches)
         return [
@@ -114,8 +116,8 @@ class Plan:
         """The output of a stage, to read: "rules", "propagation", "reshards" or "lowering"."""
         stages = self._stages
         printers = {
-            "rules": lambda: rules.show(stages.rules),
-            "propagation": lambda: propagate.show(stages.shardings),
+            "rules": lambda: show_rules(stages.rules),
+            "propagation": lambda: propagate.show_shardings(stages.shardings),
             "reshards": lambda: str(stages.explicit),
             "lowering": lambda: str(stages.lowered),
         }
@@ -149,9 +151,14 @@ class Plan:
 
     def _start(self, lamb: training.Lamb | None) -> _Running:
         graph, steps, job = self._stages.graph, self._stages.lowered, Job(self._mesh)
-        local = emit.RankProgram(graph, steps, job.mesh, job.rank, job.group_id)
-        self._source.link(local, graph, self._stages.shardings)
-        startup = lamb and training.add_lamb(lamb, graph, steps, self._state, local, job)
+        local = RankProgram(graph, steps, job.mesh, job.rank, job.group_id)
+        values = {
+            piece.tensor: value
+            for piece, value in local.values.items()
+            if piece.sharding == self._stages.shardings[piece.tensor] and not piece.partial
+        }
+        self._source.link(local.program, local.fetches, graph, values)
+        startup = lamb and add_lamb(lamb, graph, steps, self._state, local, job)
         return _Running(job, local, Stored(self._state, job), startup)
 
     def _require_ranks(self) -> _Running:

@@ -13,13 +13,13 @@ import xxhash
 from paddle_ext import _host, _pir
 from paddle_ext._host import Array
 from paddle_ext._paddle import patches
+from paddle_ext._pir import facts
+from paddle_ext._pir.dataflow import Tensor
 from paddle_ext._pir.partitioned import is_of_a_rank
 
-from ..graph import Tensor
 from ..mesh import Mesh, Sharding
 from .job import Job
 
-_NAMING_OPS = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
 _PARAMETERS = "_paddle_ext_parameters"
 
 # How `initialize` cut each tensor, by scope and name. Pieces of two cuts may have the same shape.
@@ -103,23 +103,21 @@ class Stored:
 
 
 def _created_by(program: _pir.Program) -> set[str]:
-    ops = [op for op in program.global_block().ops if op.name() in _NAMING_OPS]
-    return {op.str_attr(_NAMING_OPS[op.name()]) for op in ops}
+    ops = [op for op in program.global_block().ops if op.name() in facts.STORES]
+    return {op.str_attr(facts.STORES[op.name()]) for op in ops}
 
 
 @functools.cache
 def _guard_executor() -> None:
     """Paddle would run the user's own program on this rank's pieces, and often not notice."""
-    stock = paddle.base.executor.Executor._run_pir_impl
+    patches.wrap(paddle.base.executor.Executor, "_run_pir_impl", _run)
 
-    @functools.wraps(stock)
-    def run(self: Any, program: Any, *args: Any, **options: Any) -> Any:
-        target = paddle.pir.core.default_main_program() if program is None else program
-        if isinstance(target, paddle.pir.Program) and not is_of_a_rank(target):
-            _require_whole(target, options.get("scope") or paddle.static.global_scope())
-        return stock(self, program, *args, **options)
 
-    patches.replace(paddle.base.executor.Executor, "_run_pir_impl", run)
+def _run(stock: Any, executor: Any, program: Any, *args: Any, **options: Any) -> Any:
+    target = paddle.pir.core.default_main_program() if program is None else program
+    if isinstance(target, paddle.pir.Program) and not is_of_a_rank(target):
+        _require_whole(target, options.get("scope") or paddle.static.global_scope())
+    return stock(executor, program, *args, **options)
 
 
 def _require_whole(program: _pir.Program, scope: Any) -> None:
@@ -144,7 +142,7 @@ def _parameters_read_by(program: _pir.Program) -> dict[str, list[int]]:
         shapes = {
             name: list(op.result(0).shape)
             for op in program.global_block().ops
-            if op.name() == "builtin.parameter"
+            if op.name() == facts.PARAMETER
             and (name := op.str_attr("parameter_name")) not in created
         }
         setattr(program, _PARAMETERS, (program.num_ops(), shapes))

@@ -1,4 +1,8 @@
-"""Stage 3: gives each op's factors their axes, and puts reshards and all-reduces around it."""
+"""Gives each op's factors their axes, and puts reshards and all-reduces around it.
+
+It takes the graph, the rules and every tensor's sharding. It leaves steps in which each op can run
+on a rank's own pieces. Where an op's tensors disagree, it takes the choice that moves fewest bytes.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,21 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ..graph import Graph, Node, Tensor
+from paddle_ext._pir.dataflow import Node, Tensor
+
 from ..mesh import Axes, Mesh, Sharding, axes_of
+from ..routes import route
 from ..rules.factors import Dims, Rule, replicated
 from ..rules.lookup import Rules
+from ..steps import AllReduce, Compute, Piece, Reshard, Step, Steps, Store
 from .propagate import Shardings
-from .routes import route
-from .steps import AllReduce, Compute, Piece, Reshard, Step, Steps, Store
+from .read import MarkedGraph
 
 _Choice = Mapping[str, Axes]
 _Cost = tuple[int, int]  # the bytes that a rank moves, and in how many collectives
 
 
-def make_explicit(graph: Graph, rules: Rules, shardings: Shardings, mesh: Mesh) -> Steps:
+def make_explicit(graph: MarkedGraph, rules: Rules, shardings: Shardings, mesh: Mesh) -> Steps:
     builder = _Builder(graph, shardings, mesh)
     for node in graph.nodes:
         builder.add(node, rules.get(node) or replicated(node))
@@ -33,7 +39,7 @@ def _sharding(dims: Dims, choice: _Choice) -> Sharding:
 
 
 class _Builder:
-    def __init__(self, graph: Graph, shardings: Shardings, mesh: Mesh) -> None:
+    def __init__(self, graph: MarkedGraph, shardings: Shardings, mesh: Mesh) -> None:
         self._shardings, self._mesh = shardings, mesh
         self._outputs = {*graph.fetches, *graph.gradients.values()}
         self._made: dict[Tensor, dict[Sharding, Piece]] = defaultdict(dict)
@@ -42,7 +48,7 @@ class _Builder:
         self.steps: list[Step] = []
 
     def add(self, node: Node, rule: Rule) -> None:
-        if node.is_source:
+        if node.is_input:
             (tensor,) = node.results
             piece = self._stored[tensor] = self._keep(Piece(tensor, self._shardings[tensor]))
             self.steps.append(Compute(node, [], [piece], rule, {}))
@@ -58,7 +64,7 @@ class _Builder:
         ]
         self.steps.append(Compute(node, operands, results, rule, choice))
         for result in results:
-            final = self._settle(result, node, rule.reduction)
+            final = self._finish(result, node, rule.reduction)
             if (storage := result.tensor.storage) and storage.persistent:
                 if final is not result or self._stored[storage] not in operands:
                     self.steps.append(Store(node, [final, self._stored[storage]], []))
@@ -74,7 +80,7 @@ class _Builder:
             self._reshard(made[nearest], sharding, cause)
         return made[sharding]
 
-    def _settle(self, piece: Piece, node: Node, reduction: str) -> Piece:
+    def _finish(self, piece: Piece, node: Node, reduction: str) -> Piece:
         """Takes a result to the sharding that propagation gave it."""
         wanted = self._shardings[piece.tensor]
         if piece.partial:
@@ -132,7 +138,7 @@ class _Builder:
         )
 
     def _is_read(self, tensor: Tensor) -> bool:
-        return bool(tensor.users or tensor.storage) or tensor in self._outputs
+        return bool(tensor.readers or tensor.storage) or tensor in self._outputs
 
     def _price(self, node: Node, rule: Rule, choice: _Choice) -> tuple[int, int, int]:
         """Of equally cheap choices, the one that repeats the least work wins."""

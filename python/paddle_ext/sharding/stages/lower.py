@@ -1,12 +1,16 @@
-"""Stage 4: turns reshards and all-reduces into slices and collectives."""
+"""Turns reshards and all-reduces into slices and collectives.
+
+It takes steps, and leaves them with a `Move` for each call that a rank makes, in place of every
+`Reshard` and `AllReduce`. An all-reduce whose result is only cut becomes a reduce-scatter.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from ..mesh import Axes, Mesh
-from .routes import Hop, route
-from .steps import AllReduce, Piece, Reshard, Step, Steps
+from ..routes import Hop, route
+from ..steps import AllReduce, Piece, Reshard, Step, Steps
 
 
 @dataclass(frozen=True)

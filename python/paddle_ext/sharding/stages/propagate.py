@@ -1,47 +1,54 @@
-"""Stage 2: spreads the marks along factors, forwards and backwards, until nothing changes."""
+"""Spreads the marks along factors, forwards and backwards, until nothing changes.
+
+It takes the graph and each op's rule, and leaves a sharding for every tensor. An op's tensors may
+still disagree about a factor, which the next stage resolves.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
-from .. import mesh as meshes
-from ..graph import Graph, Node, Tensor
-from ..mesh import Axes, Mesh, Sharding, axes_of
+from paddle_ext._pir.dataflow import Node, Tensor
+
+from ..mesh import Axes, Mesh, Sharding, axes_of, show, whole, with_axes
 from ..rules.factors import Rule
 from ..rules.lookup import Rules
+from .read import MarkedGraph
 
 Shardings = dict[Tensor, Sharding]
 
 
-def propagate(graph: Graph, rules: Rules, mesh: Mesh) -> Shardings:
+def propagate(graph: MarkedGraph, rules: Rules, mesh: Mesh) -> Shardings:
     """An unmarked tensor only ever gains axes, which is why this ends."""
-    tensors = [tensor for node in graph.nodes for tensor in node.results]
-    found = {t.root: t.root.mark or meshes.whole(len(t.shape)) for t in tensors}
+    leaders = {t: graph.leader(t) for node in graph.nodes for t in node.results}
+    found = {t: graph.marks.get(t) or whole(len(t.shape)) for t in leaders.values()}
     neighbours: dict[Tensor, list[Node]] = defaultdict(list)
     for node in rules:
         for tensor in (*node.operands, *node.results):
-            neighbours[tensor.root].append(node)
+            neighbours[leaders[tensor]].append(node)
 
     queue, queued = deque(rules), set(rules)
     while queue:
         node = queue.popleft()
-        for tensor in _spread(node, rules[node], found, mesh):
+        for tensor in _spread(graph, node, rules[node], found, mesh):
             waiting = [other for other in neighbours[tensor] if other not in queued]
             queue.extend(waiting)
             queued.update(waiting)
         queued.discard(node)
-    return {tensor: found[tensor.root] for tensor in tensors}
+    return {tensor: found[leader] for tensor, leader in leaders.items()}
 
 
-def _spread(node: Node, rule: Rule, found: Shardings, mesh: Mesh) -> Iterator[Tensor]:
+def _spread(
+    graph: MarkedGraph, node: Node, rule: Rule, found: Shardings, mesh: Mesh
+) -> Iterator[Tensor]:
     """Yields the tensors that gain an axis."""
     places: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
-    tensors = (*node.operands, *node.results)
+    tensors = map(graph.leader, (*node.operands, *node.results))
     for tensor, dims in zip(tensors, (*rule.operands, *rule.results), strict=True):
         for dim, factor in enumerate(dims):
             if factor:
-                places[factor].append((tensor.root, dim))
+                places[factor].append((tensor, dim))
 
     claims = []
     for factor, holders in places.items():
@@ -58,13 +65,13 @@ def _spread(node: Node, rule: Rule, found: Shardings, mesh: Mesh) -> Iterator[Te
             agreed = agreed[:-1]
         taken.update(agreed)
         for tensor, dim in places[factor]:
-            if tensor.mark is None and (grown := _extended(found[tensor], dim, agreed)):
+            if tensor not in graph.marks and (grown := _extended(found[tensor], dim, agreed)):
                 found[tensor] = grown
                 yield tensor
 
 
 def _size(tensor: Tensor, mesh: Mesh) -> int:
-    return mesh.largest_piece(tensor.shape, meshes.whole(len(tensor.shape)))
+    return mesh.largest_piece(tensor.shape, whole(len(tensor.shape)))
 
 
 def _agreed(choices: Iterable[Axes]) -> Axes:
@@ -83,8 +90,8 @@ def _extended(sharding: Sharding, dim: int, wanted: Axes) -> Sharding | None:
     used, axes = axes_of(sharding), own
     while len(axes) < len(wanted) and wanted[len(axes)] not in used:
         axes = wanted[: len(axes) + 1]
-    return (*sharding[:dim], axes, *sharding[dim + 1 :]) if axes != own else None
+    return with_axes(sharding, dim, axes) if axes != own else None
 
 
-def show(shardings: Shardings) -> str:
-    return "\n".join(f"{t.name} {list(t.shape)} {meshes.show(s)}" for t, s in shardings.items())
+def show_shardings(shardings: Shardings) -> str:
+    return "\n".join(f"{t.name} {list(t.shape)} {show(s)}" for t, s in shardings.items())

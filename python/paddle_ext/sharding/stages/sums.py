@@ -1,6 +1,8 @@
 """Moves all-reduces past linear ops, so that partial sums that are added are reduced once.
 
-The gradients that flow back from the query, the key and the value are the usual case.
+It takes steps, and leaves steps with the same results and fewer all-reduces. The gradients that
+flow back from the query, the key and the value are the usual case. It also drops the all-reduces
+that our optimizer does itself.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ..mesh import Axes
-from .steps import AllReduce, Compute, Piece, Reshard, Step, Steps
+from ..steps import AllReduce, Compute, Piece, Reshard, Step, Steps
 
 # With the operand in which each is linear.
 _LINEAR = {
@@ -44,7 +46,7 @@ def _past(step: Compute, movable: dict[Piece, AllReduce], is_gradient: bool) -> 
     kind, tensors = step.node.kind, [piece.tensor for piece in (*step.operands, *step.results)]
     if step.node.is_mark or any(tensor.overwritten for tensor in tensors):
         return [step]
-    if not step.results or "float" not in step.results[0].tensor.dtype:
+    if not step.results or not step.results[0].tensor.floating:
         return [step]
     linear = _LINEAR | _LINEAR_FOR_GRADIENTS if is_gradient else _LINEAR
     if kind == "scale" and step.node.attrs["bias"] == 0:

@@ -1,7 +1,8 @@
 """Adds the backward pass and the optimizer.
 
-Backward is built on the single-device program, and partitioned with it. So is one of Paddle's
-optimizers. Ours communicates by itself, so it is added to each rank's program afterwards.
+It takes the copy of a program that computes a loss, and leaves the backward pass in it, to be
+partitioned with the rest. One of Paddle's optimizers is added too. Ours communicates by itself, so
+this only finds its gradients, and `run/optimizer.py` adds it to each rank's program.
 """
 
 from __future__ import annotations
@@ -16,16 +17,12 @@ import paddle
 from paddle_ext import _pir
 from paddle_ext._optimizer.graph import parameters_in_order
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
-from paddle_ext._optimizer.part import Part, Region
 from paddle_ext._pir import Program, Value
+from paddle_ext._pir.dataflow import Tensor
 
-from ..emit import program as emit
-from ..graph import Graph, Tensor
-from ..mesh import Axes, Mesh, Sharding, axes_of, show
-from ..run.job import Job
+from ..mesh import Axes, Mesh, Sharding, axes_of
 from . import backward
-from .lower import Collective
-from .steps import Steps
+from .source import Source
 
 _PARAMETER_SETTINGS = ("optimize_attr", "regularizer", "need_clip")
 
@@ -59,7 +56,24 @@ def require_usable(optimizer: Any, program: Program, loss: Value) -> None:
         )
 
 
-def parameters(optimizer: Any, program: Program, startup: Program) -> list[Value]:
+def add(
+    optimizer: Any, source: Source, loss: Value, startup: Program
+) -> tuple[Program, Lamb | None, list[tuple[Value, Value]]]:
+    """Returns the startup program to run, and for our optimizer what it needs later."""
+    with _pir.inserting_after(source.copy.global_block().back()):
+        params = _parameters(optimizer, source.program, startup)
+        lamb = Lamb(optimizer, params) if isinstance(optimizer, DistributedFusedLamb) else None
+        if lamb is None:  # Paddle's optimizers add their state to it
+            original, startup = startup, startup.clone()
+            startup.set_parameters_from(original)
+        with paddle.pir.core.program_guard(source.copy, startup):
+            copies, before = list(map(source.in_copy, params)), _with_state(optimizer)
+            gradients = _add_backward(optimizer, source.in_copy(loss), params, copies, startup)
+            _guard_state(optimizer, loss, before)
+    return startup, lamb, gradients
+
+
+def _parameters(optimizer: Any, program: Program, startup: Program) -> list[Value]:
     with paddle.pir.core.program_guard(program, startup):
         own = parameters_in_order()
     if not optimizer._parameter_list:
@@ -71,7 +85,7 @@ def parameters(optimizer: Any, program: Program, startup: Program) -> list[Value
     return list(optimizer._parameter_list)
 
 
-def add_backward(
+def _add_backward(
     optimizer: Any, loss: Value, params: Sequence[Value], copies: Sequence[Value], startup: Program
 ) -> list[tuple[Value, Value]]:
     """`loss` and `copies` are in our copy of the program. Returns our optimizer's gradients."""
@@ -88,7 +102,7 @@ def add_backward(
     for param, copy in trained:
         for name in _PARAMETER_SETTINGS:
             setattr(copy, name, getattr(param, name))
-    if not with_state(optimizer).isdisjoint(copy.name for copy, _ in pairs):
+    if not _with_state(optimizer).isdisjoint(copy.name for copy, _ in pairs):
         _refuse_second_use()
     if optimizer._dtype is None:  # as its own `backward` would see to
         optimizer._dtype = loss.dtype
@@ -96,9 +110,9 @@ def add_backward(
     return []
 
 
-def guard_state(optimizer: Any, planned_loss: Value, before: set[str]) -> None:
+def _guard_state(optimizer: Any, planned_loss: Value, before: set[str]) -> None:
     """Its new state is in our copy of the program. It may still serve other parameters."""
-    if not (taken := with_state(optimizer) - before):
+    if not (taken := _with_state(optimizer) - before):
         return
     stock_minimize, stock_pass = optimizer.minimize, optimizer._pir_create_optimization_pass
 
@@ -116,7 +130,7 @@ def guard_state(optimizer: Any, planned_loss: Value, before: set[str]) -> None:
     optimizer.minimize, optimizer._pir_create_optimization_pass = minimize, add_updates
 
 
-def with_state(optimizer: Any) -> set[str]:
+def _with_state(optimizer: Any) -> set[str]:
     """The names of the parameters that one of Paddle's optimizers has state for."""
     return set(optimizer._master_weights).union(*optimizer._accumulators.values())
 
@@ -132,52 +146,3 @@ def replica_axes(state: Mapping[Tensor, Sharding], mesh: Mesh) -> Axes:
     """The axes along which ranks hold the same parameters."""
     cutting = {axis for sharding in state.values() for axis in axes_of(sharding)}
     return mesh.ordered(mesh.sizes.keys() - cutting)
-
-
-def lamb_collectives(steps: Steps, replicas: Axes, mesh: Mesh) -> list[Collective]:
-    """The two large ones. Those of the norms have 24 bytes for each parameter."""
-    if not replicas:
-        return []
-    size = sum(
-        mesh.largest_piece(param.shape, piece.sharding) * param.itemsize
-        for param, piece in steps.gradients.items()
-    )
-    return [
-        Collective("all_reduce", replicas, size, "DistributedFusedLamb (gradients)", "sum"),
-        Collective("all_gather", replicas, size, "DistributedFusedLamb (weights)"),
-    ]
-
-
-def add_lamb(
-    lamb: Lamb,
-    graph: Graph,
-    steps: Steps,
-    state: Mapping[Tensor, Sharding],
-    local: emit.RankProgram,
-    job: Job,
-) -> Program:
-    """Returns the program that creates its state, once each parameter has been cut."""
-    mesh, replicas = job.mesh, replica_axes(state, job.mesh)
-    parts = mesh.ordered(mesh.sizes.keys() - set(replicas))
-    regions = {
-        tensor.name: Region(
-            tensor.shape,
-            tuple((cut.start, cut.stop) for cut in mesh.box(tensor.shape, sharding, job.place)),
-            is_copy=any(job.place[axis] for axis in parts if axis not in axes_of(sharding)),
-            index=index,
-        )
-        for index, (tensor, sharding) in enumerate(state.items())
-    }
-    layout = f"{mesh} {mesh.ranks} " + " ".join(map(show, state.values()))
-    part = Part(job.everyone, job.group_id(parts) if parts else None, regions, layout, len(regions))
-
-    startup = paddle.pir.Program()
-    with emit.building(graph, local.program, startup):
-        grads = {}
-        for param, piece in steps.gradients.items():
-            # The optimizer sums over all replicas, also those that have the same gradient.
-            repeats = mesh.count(axis for axis in replicas if axis not in piece.partial)
-            grads[param.name] = emit.scaled(local.gradients[param.name], 1 / repeats)
-        pairs = [(param, grads[param.name]) for param in lamb.params if param.name in grads]
-        lamb.optimizer._apply_to_part(part, job.along(replicas), lamb.params, pairs, local.sources)
-    return startup

@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from paddle_ext import _pir
-from paddle_ext._pir import facts
+from paddle_ext._pir.dataflow import Node
 
-from ..graph import Node
 from ..mesh import Shape
 from . import reshapes
 from .factors import Dims, Rule, UnfitError, checked
@@ -43,10 +42,6 @@ def _rule(kinds: str) -> Callable[[_Maker], _Maker]:
     return register
 
 
-def forward_kind(node: Node) -> str:
-    return node.kind.rstrip("_").removesuffix("_grad")
-
-
 def _named(
     node: Node,
     dims: Mapping[str, Dims],
@@ -57,16 +52,15 @@ def _named(
     unaffected: Collection[str] = (),
     broadcast: bool = False,
 ) -> Rule:
-    is_gradient = facts.is_gradient(node.op)
     listed = []
     for name, slot in node.slots.items():
         factors = dims.get(name, dims.get(name.removesuffix("_grad").removesuffix("_out")))
         for tensor in slot.tensors:
-            if factors is None and is_gradient and tensor in node.results:
+            if factors is None and node.is_gradient and tensor in node.results:
                 raise UnfitError(f"its rule does not cover {name}")
             skipped = len(factors) - len(tensor.shape) if broadcast and factors else 0
             listed.append(factors and factors[skipped:])
-    if is_gradient:
+    if node.is_gradient:
         reduced, reduction = [factor for factors in dims.values() for factor in factors], "sum"
     free = [t for name in unaffected if name in node.slots for t in node.slots[name].tensors]
     summed = set(filter(None, reduced))
@@ -115,7 +109,7 @@ def _elementwise(node: Node) -> Rule:
         raise UnfitError("it broadcasts from an axis")
     dims = _letters(len(_shape(node, "out", "x")))
     names: tuple[str, ...] = ("x", "y", "out", "inputs", "condition", "mask")
-    names += ("value",) * (forward_kind(node) == "masked_fill")
+    names += ("value",) * (node.forward_kind == "masked_fill")
     return _named(node, dict.fromkeys(names, dims), broadcast=True)
 
 
@@ -144,13 +138,13 @@ def _matmul(node: Node) -> Rule:
 
 @_rule("sum mean max min any all amax amin prod logsumexp argmax argmin")
 def _reduction(node: Node) -> Rule:
-    kind, ndim = forward_kind(node), len(_shape(node, "x"))
+    kind, ndim = node.forward_kind, len(_shape(node, "x"))
     everything = node.attrs.get("reduce_all") or node.attrs.get("flatten")
     axes = (not everything and _axes(node, ndim)) or list(range(ndim))
     combiner = _COMBINERS.get(kind)
-    if combiner != "sum" and node.kind.endswith("_grad"):
+    if combiner != "sum" and node.is_gradient:
         combiner = None  # the gradient is shared out among ties, which no rank can count alone
-    if kind == "mean" and "float" not in node.results[0].dtype:
+    if kind == "mean" and not node.results[0].floating:
         combiner = None
     x = _letters(ndim, whole=() if combiner else axes)
     out = _letters(ndim, whole=axes) if len(_shape(node, "out")) == ndim else _without(x, axes)
@@ -273,10 +267,10 @@ def _fewer_axes(node: Node) -> Rule:
     shape = _shape(node, "x", "input")
     axes = _axes(node, len(shape))
     # A piece may have size 1 where the tensor has not, and must not be squeezed.
-    if forward_kind(node) == "squeeze" and not axes:
+    if node.forward_kind == "squeeze" and not axes:
         raise UnfitError("it names no axis")
     x = _letters(len(shape), whole=axes)
-    dropped = [a for a in axes if forward_kind(node) != "squeeze" or (shape and shape[a] == 1)]
+    dropped = [a for a in axes if node.forward_kind != "squeeze" or (shape and shape[a] == 1)]
     return _named(node, {"x": x, "input": x, "out": _without(x, dropped)})
 
 

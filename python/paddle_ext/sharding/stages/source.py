@@ -1,25 +1,26 @@
-"""Ties a plan to the user's program, of which it has only a copy."""
+"""Copies the user's program, which `partition` must leave as it is.
+
+It takes that program, and leaves a `Source`: the copy that later stages add to and read. The plan
+keeps it, to find the user's values in a rank's program and to notice what the user adds too late.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
 
 from paddle_ext import _pir
-from paddle_ext._pir import partitioned
+from paddle_ext._pir import facts, partitioned
+from paddle_ext._pir.dataflow import Graph, Tensor
 
-from ..emit.program import RankProgram
-from ..graph import Graph
-from ..stages.propagate import Shardings
-
-_UPDATES = "_paddle_ext_planned_updates"  # how many the program had at its latest partition
 _SCHEDULER_ATTRIBUTES = ("lr_scheduler", "lr_var", "lr_name")  # which the executor looks for
 
 
 class Source:
     def __init__(self, program: _pir.Program) -> None:
-        self._program, self._size = program, program.num_ops()
+        self.program, self._size = program, program.num_ops()
         self._mapping = paddle.pir.IrMapping()
         self.copy = program.clone(self._mapping)
         _copy_scheduler(program, self.copy)
@@ -28,32 +29,30 @@ class Source:
         return self._mapping.look_up(value)
 
     def note_planned(self) -> None:
-        partitioned.note_copied(self._program)
-        setattr(self._program, _UPDATES, _count_updates(self._program))
+        setattr(self.program, partitioned.PLANNED, _count_updates(self.program))
 
-    def link(self, local: RankProgram, graph: Graph, shardings: Shardings) -> None:
+    def link(
+        self,
+        rank_program: _pir.Program,
+        fetches: Sequence[_pir.Value],
+        graph: Graph,
+        values: Mapping[Tensor, _pir.Value],
+    ) -> None:
         """Lets the executor and the passes treat a rank's program as they would the user's."""
-        _copy_scheduler(self.copy, local.program)
-        settled = {
-            piece.tensor: value
-            for piece, value in local.values.items()
-            if piece.sharding == shardings[piece.tensor] and not piece.partial
-        }
+        _copy_scheduler(self.copy, rank_program)
         pieces = {
-            _pir.key(value): settled[tensor]
-            for op in self._program.global_block().ops
+            _pir.key(value): values[tensor]
+            for op in self.program.global_block().ops
             for value in _pir.outputs(op)
-            if (tensor := graph.tensor_of(self.in_copy(value))) in settled
+            if (tensor := graph.find(self.in_copy(value))) and tensor in values
         }
-        partitioned.note_origin(
-            local.program, partitioned.Origin(self._program, pieces, local.fetches)
-        )
+        partitioned.note_origin(rank_program, partitioned.Origin(self.program, pieces, fetches))
 
     def warn_of_late_optimizer(self, plan_program: _pir.Program) -> None:
         """No error, as the plan may be meant to evaluate what the program itself trains."""
-        if (size := self._program.num_ops()) == self._size:
+        if (size := self.program.num_ops()) == self._size:
             return
-        is_late = _count_updates(self._program) > getattr(self._program, _UPDATES)
+        is_late = _count_updates(self.program) > getattr(self.program, partitioned.PLANNED)
         if is_late and not _count_updates(plan_program):
             _pir.warn(
                 "minimize was called after partition, so this plan does not train. Do not call "
@@ -64,11 +63,7 @@ class Source:
 
 
 def _count_updates(program: _pir.Program) -> int:
-    return sum(
-        op.name().endswith("_")
-        and not {"learning_rate", "LearningRate"}.isdisjoint(op.get_input_names())
-        for op in _pir.walk(program.global_block())
-    )
+    return sum(map(facts.updates_weights, _pir.walk(program.global_block())))
 
 
 def _copy_scheduler(source: Any, target: Any) -> None:

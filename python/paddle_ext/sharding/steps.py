@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..graph import Node, Tensor
-from ..mesh import Axes, Sharding, show
-from ..rules.factors import Rule
+from paddle_ext._pir.dataflow import Node, Tensor
+
+from .mesh import Axes, Sharding, show
+from .rules.factors import Rule
 
 
 @dataclass(eq=False)

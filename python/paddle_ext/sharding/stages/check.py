@@ -1,10 +1,12 @@
-"""The programs that cannot be partitioned, for what their ops do besides computing results."""
+"""Refuses the programs that cannot be partitioned, for what their ops do besides computing results.
+
+It takes the user's program and changes nothing. Later stages may assume that no op communicates,
+that blocks do the same on every rank, and that no write of ours goes through a view.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-
-import paddle
 
 from paddle_ext import _pir
 from paddle_ext._pir import facts
@@ -14,22 +16,23 @@ from paddle_ext.passes.recompute.rewrite import ADDED_KINDS
 
 def require_single_device(program: _pir.Program) -> None:
     for op in _pir.walk(program.global_block()):
-        if "distributed_fused_lamb" in op.name():
+        kind = _pir.kind(op)
+        if "distributed_fused_lamb" in kind:
             raise ValueError(
                 "the program has DistributedFusedLamb in it already. Do not call minimize: "
                 "pass optimizer= to partition, with the loss first in fetch_list"
             )
-        if _pir.kind(op) in ADDED_KINDS:
+        if kind in ADDED_KINDS:
             raise ValueError(
                 "recompute_layers has rewritten this program, but must come after partition: "
                 "call it on plan.program"
             )
         if facts.communicates(op):
             raise ValueError(
-                f"the program has the collective {_pir.kind(op)}, but partition takes a program "
+                f"the program has the collective {kind}, but partition takes a program "
                 "for a single device, and only once"
             )
-        if _pir.kind(op).rstrip("_") == "rnn" and facts.is_random(op):
+        if kind.rstrip("_") == "rnn" and facts.is_random(op):
             raise NotImplementedError(
                 "cannot partition an rnn with dropout, as the ranks cannot share its masks. "
                 "Stack single layers, with a Dropout between them"
@@ -52,7 +55,7 @@ def require_no_write_through_views(program: _pir.Program, fetches: Sequence[_pir
 
 def _require_pure_blocks(op: _pir.Operation) -> None:
     """Blocks run as they are on every rank, so they must do the same on each."""
-    outer = {_pir.key(value) for value in paddle.base.libpaddle.pir.get_used_external_value(op)}
+    outer = set(map(_pir.key, _pir.captured(op)))
     for inner in _pir.nested(op):
         if facts.is_random(inner):
             problem = "is random, so the ranks would disagree"

@@ -77,82 +77,60 @@ def _current_in(program: Program, values: Any) -> Any:
 @functools.cache
 def guard_paddle() -> None:
     """Called at the first erasure, so that no other process pays for it."""
-    _guard_executor()
-    _guard_backward()
-    _guard_export()
+    backward, export = paddle.autograd.ir_backward, paddle.static.pir_io
+    patches.wrap(paddle.base.executor.Executor, "_run_pir_impl", _run)
+    patches.wrap(backward, "calc_gradient_helper", _gradients)
+    patches.wrap(backward, "append_backward", _append_backward)
+    patches.wrap(export, "normalize_pir_program", _normalize)
+    patches.replace(paddle.static.io, "normalize_pir_program", export.normalize_pir_program)
     for method in ("clone", "_prune", "_prune_with_input"):
-        _guard_copy(paddle.pir.Program, method)
-    _guard_copy(paddle.base.core, "serialize_pir_program")
+        patches.wrap(paddle.pir.Program, method, _copy)
+    patches.wrap(paddle.base.core, "serialize_pir_program", _copy)
 
 
-def _guard_executor() -> None:
-    stock = paddle.base.executor.Executor._run_pir_impl
-
-    @functools.wraps(stock)
-    def run(self: Any, program: Program, feed: Any, fetch_list: Any, *args: Any, **kw: Any) -> Any:
-        target = paddle.pir.core.default_main_program() if program is None else program
-        if hasattr(target, _ERASED):
-            settle(target)
-            fetch_list = _current_in(target, self._check_fetch_list(fetch_list))
-        return stock(self, program, feed, fetch_list, *args, **kw)
-
-    patches.replace(paddle.base.executor.Executor, "_run_pir_impl", run)
+def _run(
+    stock: Any, executor: Any, program: Program, feed: Any, fetch_list: Any, *args: Any, **kw: Any
+) -> Any:
+    target = paddle.pir.core.default_main_program() if program is None else program
+    if hasattr(target, _ERASED):
+        settle(target)
+        fetch_list = _current_in(target, executor._check_fetch_list(fetch_list))
+    return stock(executor, program, feed, fetch_list, *args, **kw)
 
 
-def _guard_backward() -> None:
-    module = paddle.autograd.ir_backward
-    stock_gradients, stock_append = module.calc_gradient_helper, module.append_backward
+def _gradients(
+    stock: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, no_grad_set: Any = None
+) -> Any:
+    settle(program := _being_built())
+    for value in [value for value in no_grad_set or () if is_erased(value)]:
+        no_grad_set.add(current(program, value))
+    arguments = (_current_in(program, each) for each in (outputs, inputs, grad_outputs))
+    found = stock(*arguments, no_grad_set)
+    # The caller looks up what it asked for.
+    for value in filter(is_erased, paddle.autograd.ir_backward._as_list(inputs)):
+        found[value] = found[current(program, value)]
+    return found
 
-    @functools.wraps(stock_gradients)
-    def gradients(
-        outputs: Any, inputs: Any, grad_outputs: Any = None, no_grad_set: Any = None
-    ) -> Any:
-        settle(program := _being_built())
-        for value in [value for value in no_grad_set or () if is_erased(value)]:
-            no_grad_set.add(current(program, value))
-        arguments = (_current_in(program, each) for each in (outputs, inputs, grad_outputs))
-        found = stock_gradients(*arguments, no_grad_set)
-        # The caller looks up what it asked for.
-        for value in filter(is_erased, module._as_list(inputs)):
-            found[value] = found[current(program, value)]
-        return found
 
-    @functools.wraps(stock_append)
-    def append_backward(loss: Any, *args: Any, **kw: Any) -> Any:
-        # It looks for the parameters in the block of the loss.
-        return stock_append(_current_in(_being_built(), loss), *args, **kw)
-
-    patches.replace(module, "calc_gradient_helper", gradients)
-    patches.replace(module, "append_backward", append_backward)
+def _append_backward(stock: Any, loss: Any, *args: Any, **kw: Any) -> Any:
+    """It looks for the parameters in the block of the loss."""
+    return stock(_current_in(_being_built(), loss), *args, **kw)
 
 
 def _being_built() -> Program:
     return paddle.base.libpaddle.pir.get_current_insertion_point().block().program
 
 
-def _guard_export() -> None:
-    stock = paddle.static.pir_io.normalize_pir_program
-
-    @functools.wraps(stock)
-    def normalize(program: Program, feed_vars: Any, fetch_vars: Any, **options: Any) -> Any:
-        settle(program)
-        return stock(program, *_current_in(program, [feed_vars, fetch_vars]), **options)
-
-    patches.replace(paddle.static.pir_io, "normalize_pir_program", normalize)
-    patches.replace(paddle.static.io, "normalize_pir_program", normalize)
+def _normalize(stock: Any, program: Program, feed_vars: Any, fetch_vars: Any, **kw: Any) -> Any:
+    settle(program)
+    return stock(program, *_current_in(program, [feed_vars, fetch_vars]), **kw)
 
 
-def _guard_copy(owner: Any, name: str) -> None:
+def _copy(stock: Any, program: Program, *args: Any, **kw: Any) -> Any:
     """For a function of a program, and perhaps of lists of its values."""
-    stock = getattr(owner, name)
 
-    @functools.wraps(stock)
-    def copy(program: Program, *args: Any, **kw: Any) -> Any:
-        def resolved(argument: Any) -> Any:
-            is_list = isinstance(argument, (list, tuple))
-            return _current_in(program, argument) if is_list else argument
+    def resolved(argument: Any) -> Any:
+        return _current_in(program, argument) if isinstance(argument, (list, tuple)) else argument
 
-        settle(program)
-        return stock(program, *map(resolved, args), **{k: resolved(v) for k, v in kw.items()})
-
-    patches.replace(owner, name, copy)
+    settle(program)
+    return stock(program, *map(resolved, args), **{k: resolved(v) for k, v in kw.items()})

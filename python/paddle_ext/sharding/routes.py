@@ -6,7 +6,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from ..mesh import Axes, Mesh, Shape, Sharding, axes_of
+from .mesh import Axes, Mesh, Shape, Sharding, axes_of, with_axes
 
 
 class Hop(NamedTuple):
@@ -55,10 +55,6 @@ def _is_wrong(own: Axes, wanted: Axes) -> bool:
     return wanted[: len(own)] != own
 
 
-def _with(sharding: Sharding, dim: int, axes: Axes) -> Sharding:
-    return (*sharding[:dim], axes, *sharding[dim + 1 :])
-
-
 def _cut(source: Sharding, target: Sharding, partial: Axes) -> Hop | None:
     used = set(axes_of(source))
     for kind, usable in (
@@ -67,7 +63,7 @@ def _cut(source: Sharding, target: Sharding, partial: Axes) -> Hop | None:
     ):
         for dim, (own, wanted) in enumerate(zip(source, target, strict=True)):
             if axes := tuple(itertools.takewhile(usable, _missing(own, wanted))):
-                return Hop(kind, axes, source, _with(source, dim, own + axes), cut=dim)
+                return Hop(kind, axes, source, with_axes(source, dim, own + axes), cut=dim)
     return None
 
 
@@ -76,8 +72,8 @@ def _exchange(source: Sharding, target: Sharding) -> Hop | None:
         missing = _missing(source[cut], target[cut])
         for count in range(len(missing), 0, -1):
             if (axes := missing[:count]) == source[joined][-count:]:
-                after = _with(source, joined, source[joined][:-count])
-                after = _with(after, cut, source[cut] + axes)
+                after = with_axes(source, joined, source[joined][:-count])
+                after = with_axes(after, cut, source[cut] + axes)
                 return Hop("all_to_all", axes, source, after, cut, joined)
     return None
 
@@ -86,5 +82,5 @@ def _gather(source: Sharding, target: Sharding) -> Hop:
     """One axis, if possible one that would not have to be cut again."""
     wrong = [dim for dim in range(len(source)) if _is_wrong(source[dim], target[dim])]
     dim = min(wrong, key=lambda dim: source[dim][-1] in axes_of(target))
-    after = _with(source, dim, source[dim][:-1])
+    after = with_axes(source, dim, source[dim][:-1])
     return Hop("all_gather", source[dim][-1:], source, after, joined=dim)
