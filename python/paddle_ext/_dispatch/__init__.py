@@ -73,7 +73,7 @@ class Library:
             tag,
         )
         schemas[schema.pir_name] = schema
-        if backward is not None:
-            gradients.add(backward.op.pir_name)
+        if schema.backward is not None:
+            gradients.add(schema.backward.op.pir_name)
         old_ir.declare(schema)
         return Op(schema)
