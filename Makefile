@@ -80,7 +80,8 @@ clean:
 	rm -rf build $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/.created
-	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[$(PADDLE),$*]"
+	@echo "Installing the packages for $* into $(VENV)"
+	@"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[$(PADDLE),$*]"
 	@touch $@
 
 build/models/.installed: unittests/models/requirements.txt | $(VENV)/.created
@@ -90,5 +91,5 @@ build/models/.installed: unittests/models/requirements.txt | $(VENV)/.created
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10+ is needed: make PYTHON=...")'
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
 	@touch $@

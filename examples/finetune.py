@@ -43,7 +43,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--ranks", type=int, default=2, help="unless paddle.distributed.launch starts them")
     add("--timeout", type=float, default=300, help="seconds to wait for another rank")
     add("--stock", action="store_true", help="compare: plain Paddle, and no checkpoints")
-    add("--terminal", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if min(args.steps, args.batch, args.context, args.save_every, args.ranks) < 1:
         parser.error("--steps, --batch, --context, --save-every and --ranks must be at least 1")
@@ -150,7 +149,7 @@ def take_peak_memory() -> int:
 
 
 def train(args: argparse.Namespace) -> None:
-    dist.init_parallel_env()
+    launch.join_ranks()
     collectives.set_timeout(args.timeout)
     is_first = dist.get_rank() == 0
     model = gpt2.load(args.model, args.dropout)
@@ -172,7 +171,7 @@ def train(args: argparse.Namespace) -> None:
         print(f"Resuming after step {done}.{finished}" if done else "Starting.", flush=True)
 
     was_signalled, stop = listen_for_stop(), False
-    with progress_bar(args.steps, args.terminal, done) as bar:
+    with progress_bar(args.steps, done) as bar:
         while done < args.steps and not stop:
             start, batch = time.perf_counter(), batch_for(done, args)
             loss = run(paddle.to_tensor(batch[:, :-1]), paddle.to_tensor(batch[:, 1:]))

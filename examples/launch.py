@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
+import io
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import time
+import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
-INTERRUPTED = 130  # the status after Ctrl-C, from when on the launcher relays no output
+INTERRUPTED = 130  # the status after Ctrl-C
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "PADDLE_DISTRI_BACKEND": "gloo"}
+BAR_COLUMNS = "PROGRESS_BAR_COLUMNS"  # set for the workers if their output ends up on a terminal
+
+warnings.filterwarnings("ignore", "No ccache found")  # which importing Paddle says
 
 
 def is_worker() -> bool:
     return "PADDLE_TRAINER_ID" in os.environ
+
+
+def join_ranks() -> None:
+    """init_parallel_env, without its list of the flags that Paddle itself has changed."""
+    import paddle.distributed as dist
+
+    with redirect_stderr(io.StringIO()):
+        dist.init_parallel_env()
 
 
 def command(ranks: int, logs: Path, script: Sequence[str], *, on_gpus: bool = False) -> list[str]:
@@ -42,17 +58,41 @@ def worker_environment() -> dict[str, str]:
 
 
 def start_workers(ranks: int, *options: str) -> int:
-    """Runs this script again on each rank, with `options` after its own."""
-    # The launcher relays a worker's output line by line, so a live bar goes around it.
-    terminal = ["--terminal", os.ttyname(sys.stderr.fileno())] if sys.stderr.isatty() else []
-    with tempfile.TemporaryDirectory() as logs:
-        launcher = command(ranks, Path(logs), [*sys.argv, *options, *terminal])
-        with subprocess.Popen(launcher, env=worker_environment()) as job:
+    """Runs this script again on each rank, with `options` after its own.
+
+    Shows the first rank's output as it comes, and every rank's after a failure. The launcher would
+    show only one failed rank's, which may just say that it lost the rank with the real error.
+    """
+    environment = worker_environment()
+    if sys.stdout.isatty():
+        environment[BAR_COLUMNS] = str(shutil.get_terminal_size().columns)
+    with tempfile.TemporaryDirectory() as folder:
+        first, *others = (Path(folder, f"workerlog.{rank}") for rank in range(ranks))
+        launcher = command(ranks, Path(folder), ["--log_level", "CRITICAL", *sys.argv, *options])
+        with subprocess.Popen(launcher, env=environment, stdout=subprocess.DEVNULL) as job:
             try:
-                return job.wait()
+                status = _relay(first, job)
             except KeyboardInterrupt:
                 job.wait()  # it got the signal too, and stops the workers
                 return INTERRUPTED
+        if status != 0:
+            for rank, log in enumerate(others, 1):
+                if log.exists() and (output := log.read_text(errors="replace").strip()):
+                    print(f"\nRank {rank} wrote:\n{output}", file=sys.stderr)
+            print(f"\nA rank failed, with exit status {status}.", file=sys.stderr)
+        return status
+
+
+def _relay(log: Path, job: subprocess.Popen[bytes]) -> int:
+    log.touch()
+    with log.open("rb") as output:
+        while True:
+            status = job.poll()
+            sys.stdout.buffer.write(output.read())
+            sys.stdout.flush()
+            if status is not None:
+                return status
+            time.sleep(0.1)
 
 
 def rank_environments(ranks: int) -> list[dict[str, str]]:

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
+import launch
 import paddle.distributed as dist
 from tqdm import tqdm
 
 
-@contextmanager
-def progress_bar(steps: int, terminal: str | None, done: int = 0) -> Iterator[Any]:
-    hidden = dist.get_rank() != 0
-    if terminal is None:
-        with tqdm(
-            total=steps, initial=done, disable=hidden, file=sys.stdout, mininterval=5, ascii=True
-        ) as bar:
-            yield bar
-        return
-    with (
-        Path(terminal).open("w") as file,
-        tqdm(total=steps, initial=done, disable=hidden, file=file, dynamic_ncols=True) as bar,
-    ):
-        yield bar
+def progress_bar(steps: int, done: int = 0) -> Any:
+    columns = int(os.environ.get(launch.BAR_COLUMNS, 0))
+    return tqdm(
+        total=steps,
+        initial=done,
+        disable=dist.get_rank() != 0,
+        file=sys.stdout,
+        ncols=columns - 1 if columns else None,
+        mininterval=0.1 if columns else 5,
+        ascii=not columns,
+    )

@@ -36,7 +36,6 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--terminal", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.steps < 1 or args.ranks < 1:
         parser.error("--steps and --ranks must be at least 1")
@@ -84,7 +83,7 @@ def plan_training(model: GPT, mesh: dist.ProcessMesh, schedule: Any) -> sharding
 
 
 def train(args: argparse.Namespace) -> None:
-    dist.init_parallel_env()
+    launch.join_ranks()
     paddle.enable_static()
     alphabet, data = np.unique(list(args.corpus), return_inverse=True)
     model, mesh = GPT(len(alphabet), CONTEXT, width=96, heads=4, layers=2), make_mesh()
@@ -94,7 +93,7 @@ def train(args: argparse.Namespace) -> None:
     plan.initialize(executor := static.Executor())
     random = np.random.default_rng(0)  # every rank passes the whole batch, and the plan cuts it
     losses = []
-    with progress_bar(args.steps, args.terminal) as bar:
+    with progress_bar(args.steps) as bar:
         for _ in range(args.steps):
             starts = random.integers(len(data) - CONTEXT, size=(BATCH * mesh.shape[0], 1))
             batch = data[starts + np.arange(CONTEXT + 1)]

@@ -33,7 +33,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--rate", type=float, default=1e-3, help="the learning rate")
     add("--save-every", type=int, default=20, help="steps between checkpoints")
     add("--ranks", type=int, default=2, help="unless paddle.distributed.launch starts them")
-    add("--terminal", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.text.is_file():
         parser.error(f"{args.text} is not a file")
