@@ -8,14 +8,13 @@ import platform
 import shutil
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 import filelock
 
-from . import hints, sources
+from . import cleanup, hints, sources
 from .cmake import run_cmake
 from .environment import BuildError, Paddle, find_paddle
 
@@ -62,6 +61,7 @@ def build_once(target: Path, build: Callable[[], None]) -> None:
     try:
         with _locked(target):
             if not target.is_dir():
+                cleanup.remove_scratch_folders(target)
                 build()
     except OSError as failure:
         raise BuildError(
@@ -75,30 +75,24 @@ def build_into(target: Path, paddle: Paddle) -> None:
     announce(
         f"compiling for Paddle {paddle.version}. This happens once, and takes a minute or two."
     )
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
-        # A checkout rebuilds only what was edited. Installers do not keep file times in order, so
-        # installed sources are always built afresh.
-        kept = sources.ROOT / "build" / f"cmake-{tree_identity(paddle)}"
-        work = kept if sources.IN_CHECKOUT else Path(scratch, "work")
 
-        def compile_unchanged() -> None:
-            run_cmake(paddle, sources.ROOT, work)
-            if build_key(paddle) != target.name:  # it would be loaded once the edit is undone
-                raise BuildError(
-                    "paddle_ext's sources changed while they were compiled. Try again."
-                )
+    def compile_unchanged(work: Path) -> None:
+        run_cmake(paddle, sources.ROOT, work)
+        if build_key(paddle) != target.name:  # it would be loaded once the edit is undone
+            raise BuildError("paddle_ext's sources changed while they were compiled. Try again.")
 
-        publish(target, work, compile_unchanged)
+    # A checkout rebuilds only what was edited. Installers do not keep file times in order, so
+    # installed sources are always built afresh.
+    kept = sources.ROOT / "build" / f"cmake-{tree_identity(paddle)}"
+    publish(target, kept if sources.IN_CHECKOUT else None, compile_unchanged)
 
 
-def publish(target: Path, work: Path, compile_in_work: Callable[[], object]) -> None:
+def publish(target: Path, kept_work: Path | None, compile_in: Callable[[Path], None]) -> None:
     """`target` appears only once it is complete, so an interrupted build is never loaded."""
-    with _locked(work):
-        compile_in_work()
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
-            shutil.copytree(work / "out", Path(scratch, "out"))
-            Path(scratch, "out").rename(target)
+    with cleanup.scratch_folder(target) as scratch, _locked(work := kept_work or scratch / "work"):
+        compile_in(work)
+        shutil.copytree(work / "out", scratch / "out")
+        (scratch / "out").rename(target)
 
 
 def tree_identity(paddle: Paddle, *more: object) -> str:

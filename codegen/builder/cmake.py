@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from . import sources
+from . import cleanup, sources
 from .environment import (
     BuildError,
     Paddle,
@@ -73,15 +72,7 @@ def _affordable_jobs() -> int:
 
 def _run(command: Sequence[str], environment: Mapping[str, str], name: str) -> list[str]:
     messages = []
-    with subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as process:
+    with cleanup.running(command, environment) as process:
         assert process.stdout is not None
         for line in process.stdout:
             if step := re.match(r"(\[\d+/\d+\]) .*?([^/\s]+?)(\.o)?$", line):

@@ -117,7 +117,7 @@ def _build(
         copies = rf"{re.escape(str(source))}/|(?<![\w/]){source.name}/"
         return re.sub(copies, lambda _: f"{package.folder}/", message)
 
-    def compile_copy() -> None:
+    def compile_copy(work: Path) -> None:
         _mirror(files, source)
         settings = {"PADDLE_EXT_RUNTIME": runtime}
         try:
