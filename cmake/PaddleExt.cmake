@@ -4,6 +4,7 @@
 #   PADDLE_EXT_WITH_GPU    whether to build the GPU kernels
 #   PADDLE_EXT_PYTHON      the interpreter that runs the generator
 #   PADDLE_EXT_GENERATOR   the generator's package folder
+#   PADDLE_EXT_GENERATOR_FILES   the files in it that decide the generated code
 #   PADDLE_EXT_RUNTIME     (for other projects) the folder of paddle_ext's own build
 include_guard(GLOBAL)
 
@@ -84,10 +85,7 @@ function(paddle_ext_add_ops prefix)
 
   cmake_path(GET PADDLE_EXT_GENERATOR PARENT_PATH generator_parent)
   cmake_path(GET PADDLE_EXT_GENERATOR FILENAME generator_package)
-  set(stages spec check emit)
-  list(TRANSFORM stages REPLACE ".+" "${PADDLE_EXT_GENERATOR}/\\0/*")
-  file(GLOB_RECURSE generator_files ${stages})
-  list(FILTER generator_files INCLUDE REGEX "\\.(py|j2)$")
+  list(TRANSFORM PADDLE_EXT_GENERATOR_FILES PREPEND ${PADDLE_EXT_GENERATOR}/ OUTPUT_VARIABLE generator_files)
   add_custom_command(
     OUTPUT ${generated}
     COMMAND ${PADDLE_EXT_PYTHON} -m ${generator_package} generate ${specs} --prefix ${prefix} -o ${folder}

@@ -34,11 +34,11 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _generate(args: argparse.Namespace) -> int:
-    from .check.library import load_library
+    from .check.library import load_library, prefix_warnings
     from .emit import generate
 
     library = load_library(args.specs)
-    for warning in (*library.warnings, *generate.prefix_warnings(library, args.prefix)):
+    for warning in (*library.warnings, *prefix_warnings(library, args.prefix)):
         print(warning, file=sys.stderr)
     generate.write(generate.render(library, args.prefix), args.output)
     return 0

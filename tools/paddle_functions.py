@@ -1,4 +1,4 @@
-"""Rewrites codegen/check/paddle_functions.py from the headers of the installed Paddle."""
+"""Rewrites codegen/emit/paddle_functions.py from the headers of the installed Paddle."""
 
 from __future__ import annotations
 

@@ -47,6 +47,7 @@ def run_cmake(
         "PADDLE_EXT_PYTHON": sys.executable,
         "PADDLE_EXT_PYTHON_INCLUDE": find_python_headers(),
         "PADDLE_EXT_GENERATOR": sources.GENERATOR,
+        "PADDLE_EXT_GENERATOR_FILES": ";".join(map(str, sources.generator_files())),
         **(defines or {}),
     }
     options = [f"-D{key}={value}" for key, value in settings.items()]

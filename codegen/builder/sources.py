@@ -14,6 +14,8 @@ IN_CHECKOUT = not (GENERATOR / SHIPPED).is_dir()
 ROOT = GENERATOR.parent if IN_CHECKOUT else GENERATOR / SHIPPED
 
 _NATIVE = ("CMakeLists.txt", "ops.yaml", "cmake", "infermeta", "kernels", "ops", "runtime")
+# Whatever else is in the package counts as deciding the generated code, so a new stage does too.
+_NOT_GENERATOR = ("builder", "package", "doctor.py", SHIPPED, PREBUILT)
 _SUFFIXES = (".cc", ".cu", ".cuh", ".h", ".inl", ".txt", ".cmake", ".yaml", ".py", ".j2")
 
 
@@ -27,10 +29,17 @@ def native_files() -> list[Path]:
     return [file.relative_to(ROOT) for entry in _NATIVE for file in _files(ROOT / entry)]
 
 
+def generator_files() -> list[Path]:
+    """Relative to GENERATOR."""
+    entries = (entry for entry in sorted(GENERATOR.iterdir()) if entry.name not in _NOT_GENERATOR)
+    return [file.relative_to(GENERATOR) for entry in entries for file in _files(entry)]
+
+
 def source_digest() -> str:
     """Covers all that a build reads, and is the same for a checkout and a wheel made from it."""
-    generator = [file for stage in ("spec", "check", "emit") for file in _files(GENERATOR / stage)]
+    python = [*generator_files(), Path("builder/cmake.py")]  # which has the build's settings
     digest = hashlib.sha256()
-    for file in [*(ROOT / name for name in native_files()), *generator]:
-        digest.update(hashlib.sha256(file.name.encode() + b"\0" + file.read_bytes()).digest())
+    for root, names in ((ROOT, native_files()), (GENERATOR, python)):
+        for name in names:
+            digest.update(hashlib.sha256(bytes(name) + b"\0" + (root / name).read_bytes()).digest())
     return digest.hexdigest()

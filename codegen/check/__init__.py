@@ -1,1 +1,1 @@
-"""Resolves the names in a spec's model, and checks that code can be generated from it."""
+"""Checks the model and resolves its names into a library (resolved.py), from library.py."""

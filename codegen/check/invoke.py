@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..spec import expression
-from ..spec.constants import evaluate
+from ..spec import cpp_expression
+from ..spec.cpp_constants import evaluate
+from ..spec.cpp_expression import Expression
 from ..spec.errors import Location, error, quote, unknown
-from ..spec.expression import Expression
-from .kernel_choice import Choice
-from .names import RANDOM
-from .passed import DtypeOf, Literal, Passed
-from .resolve import Attribute, Invocation, Op, Slot
+from .resolved import Attribute, Choice, DtypeOf, Invocation, Literal, Op, Passed, Slot
+from .traits import RANDOM
 
 # The C++ types that a parameter's type is made from without loss.
 _WIDENS = {
@@ -29,7 +27,7 @@ def bind(op: Op, ops: Mapping[str, Op]) -> Op:
         return op
     where = text.where
     try:
-        call = expression.parse(text.value)
+        call = cpp_expression.parse(text.value)
     except ValueError:
         call = Expression("name")
     if call.form != "call":

@@ -1,24 +1,15 @@
-"""Which of Paddle's kernel keys picks the kernel: its name, its dtype and its device."""
+"""Reads the keys that pick an op's kernel: its name, its dtype and its device."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
+from ..spec.attribute_types import ATTRIBUTE_TYPES
 from ..spec.errors import error, quote, unknown
 from ..spec.grammar import NAME, each
 from ..spec.model import Kernel, Op, Signature, Text
-from ..spec.spelling import ATTRIBUTE_TYPES
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Where a dtype or a device may come from. Of several, the first that has one wins."""
-
-    kind: Literal["Input", "ComplexOf", "Attribute", "Constant"]
-    name: str  # of the argument, or of the dtype
+from .resolved import Choice
 
 
 def candidates(kernel: Kernel) -> Iterator[tuple[str, bool]]:

@@ -6,16 +6,12 @@ import re
 from collections.abc import Collection, Iterable
 
 from ..spec import model
+from ..spec.attribute_types import stored_name
 from ..spec.errors import Location, Problems, quote, unknown
-from ..spec.spelling import stored_name
-from .unhonoured import HINT_TRAITS, unsupported
+from ..spec.model import has
+from .traits import OPTIMIZER, TAGS, TRAITS
+from .unsupported import unsupported
 
-SIDE_EFFECT = "pir::SideEffectTrait"
-FORWARD_ONLY = "paddle::dialect::ForwardOnlyTrait"
-COLLECTIVE = "paddle_ext::CollectiveTrait"
-OPTIMIZER = "paddle_ext::OptimizerTrait"
-OUR_TRAITS = (COLLECTIVE, OPTIMIZER)  # which PIR does not know
-PURE, RANDOM = "pure", "random"
 MISROUTED = "Paddle misroutes an op with 'custom_op' or 'py_op' in its name"
 
 
@@ -27,10 +23,6 @@ def legacy_name(spec: model.Op, name: str) -> str:
 
 def is_misrouted(name: str) -> bool:
     return "custom_op" in name or "py_op" in name
-
-
-def has(texts: Iterable[model.Text], name: str) -> bool:
-    return any(text.value == name for text in texts)
 
 
 def _keys(pairs: Iterable[model.Pair]) -> list[model.Text]:
@@ -63,7 +55,8 @@ def check_names(spec: model.Op, problems: Problems) -> None:
     require(spec.intermediate, "output", outputs, problems)
     require(spec.no_need_buffer + spec.skip_transform, "input", inputs, problems)
     require(_keys(spec.arg_docs), "argument", arguments, problems)
-    require(spec.traits, "trait", (SIDE_EFFECT, FORWARD_ONLY, *OUR_TRAITS, *HINT_TRAITS), problems)
+    require(spec.traits, "trait", TRAITS, problems)
+    require(spec.tags, "tag", TAGS, problems)
 
     # An output may share its name with the input that it updates, and with nothing else.
     own_names = [
@@ -100,25 +93,6 @@ def check_names(spec: model.Op, problems: Problems) -> None:
         problems.add(spec.where, f"{MISROUTED}; rename it")
     if spec.name.startswith("_"):
         problems.add(spec.where, f"'{spec.name}' is reserved; start an op's name with a letter")
-
-
-def tag_of(spec: model.Op, problems: Problems) -> str | None:
-    """None promises nothing. A backward op's `seed` only repeats its forward op's draw."""
-    require(spec.tags, "tag", (PURE, RANDOM), problems)
-    attributes = [attribute.name for attribute in spec.signature.attributes]
-    seeded = "seed" in attributes and not spec.forward
-    against = {
-        f"is tagged {RANDOM}": has(spec.tags, RANDOM),
-        "has a 'seed', which makes it random": seeded,
-        "communicates": has(spec.traits, COLLECTIVE) or "ring_id" in attributes,
-        f"has {SIDE_EFFECT}": has(spec.traits, SIDE_EFFECT),
-    }
-    for tag in (tag for tag in spec.tags if tag.value == PURE):
-        if reason := next((reason for reason, holds in against.items() if holds), None):
-            problems.add(tag.where, f"'{spec.name}' {reason}, so it cannot be {PURE}; remove one")
-    if seeded or has(spec.tags, RANDOM):
-        return RANDOM
-    return PURE if has(spec.tags, PURE) else None
 
 
 def check_aliases(spec: model.Op, problems: Problems) -> None:

@@ -1,1 +1,1 @@
-"""Writes a checked library of ops as C++ and Python."""
+"""Writes a checked library as C++ and Python, from generate.py. Nothing here refuses a spec."""

@@ -5,51 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from ..check.kernel_choice import Choice
-from ..check.names import OUR_TRAITS, PURE, SIDE_EFFECT
-from ..check.paddle_functions import INFER_META
-from ..check.passed import DtypeOf, Literal, Passed
-from ..check.resolve import Op, Slot
-from ..spec.spelling import DTYPES, AttributeType, Scalar, Value
-
-# C++'s keywords and common macros, and the names that generated functions use themselves.
-_TAKEN = frozenset(
-    """alignas alignof and asm auto bitand bitor bool break case catch char class compl
-    const constexpr continue decltype default delete do double else enum explicit export
-    extern false float for friend goto if inline int long mutable namespace new noexcept
-    not nullptr operator or private protected public register return short signed sizeof
-    static struct switch template this throw true try typedef typeid typename union
-    unsigned using virtual void volatile while xor and_eq not_eq or_eq xor_eq char16_t char32_t
-    wchar_t const_cast dynamic_cast reinterpret_cast static_cast static_assert thread_local
-    typeof errno linux unix NULL EOF NAN INFINITY int64_t uint32_t
-    T Context dev_ctx meta meta_config phi paddle paddle_ext pir rules std""".split()  # noqa: SIM905
-)
-_PIR_OP_MEMBERS = frozenset(
-    {"name", "operation", "attribute", "result", "operand_source", "attributes"}
-    | {"attributes_name", "attributes_num", "Attr", "PirOp"}
-)
-
-
-def camel(name: str) -> str:
-    return "".join(word[:1].upper() + word[1:] for word in name.split("_"))
-
-
-def stem(op: Op) -> str:
-    """What the names of the op's classes and functions are made from."""
-    return camel(op.name) + "InPlace" * (op.out_of_place is not None)
-
-
-def identifier(name: str) -> str:
-    return f"{name}_" if name in _TAKEN else name
-
-
-def output_name(slot: Slot, op: Op) -> str:
-    shared = any(slot.name == other.name for other in op.inputs)
-    return f"{slot.name}_out" if shared else identifier(slot.name)
-
-
-def accessor(name: str) -> str:
-    return f"{name}_" if name in _PIR_OP_MEMBERS else identifier(name)
+from ..check.generated_names import camel, in_cpp, output_name, stem
+from ..check.resolved import Choice, DtypeOf, Literal, Op, Passed, Slot
+from ..check.traits import OUR_TRAITS, PURE, SIDE_EFFECT
+from ..spec.attribute_types import DTYPES, AttributeType, Scalar, Value
+from .paddle_functions import INFER_META
 
 
 def flags(slot: Slot) -> str:
@@ -210,15 +170,15 @@ def _declared(
             declared.append((_attribute_type(value.type), ""))
         else:
             assert isinstance(value, str)
-            declared.append((types[value], "" if value in passed[:position] else identifier(value)))
+            declared.append((types[value], "" if value in passed[:position] else in_cpp(value)))
     return [*declared, *(_output(slot, op, tensor) for slot in outputs)]
 
 
 def _values(op: Op, passed: Iterable[Passed], outputs: Iterable[Slot]) -> list[str]:
     def spell(value: Passed) -> str:
         if isinstance(value, DtypeOf):
-            return f"{identifier(value.input)}.dtype()"
-        return literal(value.type, value.value) if isinstance(value, Literal) else identifier(value)
+            return f"{in_cpp(value.input)}.dtype()"
+        return literal(value.type, value.value) if isinstance(value, Literal) else in_cpp(value)
 
     return [*map(spell, passed), *(output_name(slot, op) for slot in outputs)]
 

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import jinja2
 
-from ..check.library import Library
-from ..check.names import MISROUTED, is_misrouted
-from ..spec.errors import Problem
-from . import cpp_code, python_code, rule_code
+from ..check import generated_names
+from ..check.resolved import Library
+from . import cpp_code, python_code, shape_code
 
 _TEMPLATES = Path(__file__).with_name("templates")
 # CMake lists the same names as the generator's outputs.
@@ -37,7 +36,9 @@ def templates_in(folder: Path) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(cpp=cpp_code, py=python_code, rules=rule_code)
+    environment.globals.update(
+        names=generated_names, cpp=cpp_code, py=python_code, rules=shape_code
+    )
     return environment
 
 
@@ -53,16 +54,6 @@ def render(library: Library, prefix: str) -> dict[str, str]:
     return {name: templates.get_template(f"{name}.j2").render(context) for name in _FILES}
 
 
-def prefix_warnings(library: Library, prefix: str) -> list[Problem]:
-    """A spec is checked without its prefix, but `happy` and `optimize` make `happy_optimize`."""
-    fix = "to use it in a graph, rename it or change the prefix"
-    return [
-        Problem(op.spec.where, f"{MISROUTED}, as '{name}' has; {fix}", "warning")
-        for op in library.ops
-        if is_misrouted(name := f"{prefix}_{op.name}")
-    ]
-
-
 def write(files: dict[str, str], folder: Path) -> None:
     """Writes every file or none. Unchanged ones are left alone, so that nothing recompiles."""
     changed = {
@@ -73,14 +64,18 @@ def write(files: dict[str, str], folder: Path) -> None:
     if not changed:
         return
     with ExitStack() as undo_folders:
-        for parent in reversed([folder, *folder.parents]):
-            if not parent.is_dir():
-                parent.mkdir(exist_ok=True)
-                undo_folders.callback(parent.rmdir)
+        make_folder(folder, undo_folders)
         # Inside the folder, because only a rename within one file system is atomic.
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
             _replace_all(changed, folder, Path(scratch))
         undo_folders.pop_all()
+
+
+def make_folder(folder: Path, undo: ExitStack) -> None:
+    for parent in reversed([folder, *folder.parents]):
+        if not parent.is_dir():
+            parent.mkdir(exist_ok=True)
+            undo.callback(parent.rmdir)
 
 
 def _replace_all(files: dict[str, bytes], folder: Path, scratch: Path) -> None:

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import keyword
 import math
 import re
 import textwrap
 
-from ..check.resolve import Attribute, Op, Slot
+from ..check.generated_names import in_python, result_class
+from ..check.resolved import Attribute, Op, Slot
+from ..spec.attribute_types import Value
 from ..spec.errors import printable
-from ..spec.spelling import Value
-from .cpp_code import camel
-
-
-def identifier(name: str) -> str:
-    return f"{name}_" if keyword.iskeyword(name) else name
 
 
 def annotation(slot: Slot, *, is_input: bool = False) -> str:
@@ -27,23 +22,19 @@ def annotation(slot: Slot, *, is_input: bool = False) -> str:
     return f"{type_} | None" if slot.optional else type_
 
 
-def results(op: Op) -> list[Slot]:
-    return [slot for slot in op.outputs if not slot.intermediate]
-
-
 def return_type(op: Op) -> str:
-    match results(op):
+    match op.results:
         case []:
             return "None"
         case [only]:
             return annotation(only)
-    return f"{camel(op.name)}Result"
+    return result_class(op)
 
 
 def parameters(op: Op) -> list[str]:
     declared = [
         (
-            f"{identifier(slot.name)}: {annotation(slot, is_input=True)}",
+            f"{in_python(slot.name)}: {annotation(slot, is_input=True)}",
             "None" if slot.optional else "",
         )
         for slot in op.inputs
@@ -60,7 +51,7 @@ def parameters(op: Op) -> list[str]:
 
 
 def _attribute(attribute: Attribute) -> tuple[str, str]:
-    head = f"{identifier(attribute.name)}: {attribute.type.python}"
+    head = f"{in_python(attribute.name)}: {attribute.type.python}"
     if attribute.default is None:
         return head, ""
     if attribute.default == () or (attribute.type.is_enumeration and not attribute.default):
@@ -77,7 +68,7 @@ def literal(value: Value) -> str:
 
 def attribute_value(attribute: Attribute, op: Op) -> str:
     """The argument as the runtime takes it."""
-    name = identifier(attribute.name)
+    name = in_python(attribute.name)
     value = f"() if {name} is None else {name}" if attribute.default == () else name
     if not (form := attribute.type.form):
         return value
@@ -89,9 +80,9 @@ def attribute_value(attribute: Attribute, op: Op) -> str:
 def docstring(op: Op) -> str:
     sections = [op.spec.doc or f"Call the op `{op.spec.name}`."]
     if op.spec.arg_docs:
-        lines = [_item(f"{identifier(pair.key)}: {pair.value}") for pair in op.spec.arg_docs]
+        lines = [_item(f"{in_python(pair.key)}: {pair.value}") for pair in op.spec.arg_docs]
         sections.append("\n".join(["Args:", *lines]))
-    if names := ", ".join(identifier(slot.name) for slot in results(op)):
+    if names := ", ".join(in_python(slot.name) for slot in op.results):
         sections.append(f"Returns:\n{_item(names)}")
     text = "\n\n".join(sections).replace("\\", "\\\\").replace('"', '\\"')
     text = "\n".join(map(printable, text.split("\n")))

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from ..builder import hints
 from ..builder.package import Package
+from ..check.generated_names import camel
 from ..check.library import load_library
-from ..emit import cpp_code
-from ..spec import grammar, model, printer
+from ..spec import grammar, model
 from ..spec.errors import Location, Problems
-from ..spec.nodes import Scalar
+from ..spec.yaml_nodes import Scalar
 from . import UsageError
 from .files import writing
 
@@ -35,8 +35,8 @@ def add(package: Package, text: str, differentiable: bool) -> list[Path]:
             "add/op.yaml",
             name=name,
             stem=stem,
-            forward=printer.format_signature(signature),
-            entry=_entry(signature, rules, None if is_shaped else f"{cpp_code.camel(stem)}Shapes"),
+            forward=str(signature),
+            entry=_entry(signature, rules, None if is_shaped else f"{camel(stem)}Shapes"),
             updated=updated,
             backward=backward and _entry(backward, _gradient_rules(signature)),
         )
@@ -85,7 +85,7 @@ def _tests(package: Package) -> Path:
 def _entry(
     signature: model.Signature, rules: dict[str, str], function: str | None = None
 ) -> dict[str, object]:
-    args, _, output = printer.format_signature(signature).rpartition(" -> ")
+    args, _, output = str(signature).rpartition(" -> ")
     return {"args": args, "output": output, "rules": rules, "function": function}
 
 

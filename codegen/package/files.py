@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ..emit.generate import templates_in
-from ..emit.python_code import identifier
+from ..check.generated_names import in_python
+from ..emit.generate import make_folder, templates_in
 from . import UsageError
 
 
@@ -17,16 +17,13 @@ class Writer:
         self.written: list[Path] = []
         self._undo = undo
         self._templates = templates_in(Path(__file__).with_name("templates"))
-        self._templates.filters.update(python=identifier, yaml=_yaml_scalar)
+        self._templates.filters.update(python=in_python, yaml=_yaml_scalar)
 
     def render(self, path: Path, template: str, **context: object) -> None:
         self.write(path, self._templates.get_template(f"{template}.j2").render(context))
 
     def write(self, path: Path, text: str) -> None:
-        for folder in reversed(path.parents):
-            if not folder.is_dir():
-                folder.mkdir()
-                self._undo.callback(folder.rmdir)
+        make_folder(path.parent, self._undo)
         try:
             file = path.open("x", encoding="utf-8")
         except FileExistsError:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from ..check.library import Library
-from ..check.resolve import Attribute, Op, Slot
-from ..spec.printer import format_rule
+from ..check.resolved import Attribute, Library, Op, Slot
 
 
 def render(library: Library, prefix: str) -> str:
@@ -72,7 +70,7 @@ def _attribute(attribute: Attribute) -> list[str]:
 
 
 def _output(op: Op, slot: Slot) -> list[str]:
-    rules = {rule.output: f"`{format_rule(rule)}`" for rule in op.spec.infer_meta.outputs}
+    rules = {rule.output: f"`{rule}`" for rule in op.spec.infer_meta.outputs}
     if slot.updates is not None:
         shape = f"`{op.inputs[slot.updates].name}`, in place"
     elif slot.name in rules:

@@ -1,1 +1,1 @@
-"""Reads spec files into a model, and prints it back. Nothing here resolves a name."""
+"""Reads spec files into a model (model.py), from reader.py. Nothing here resolves a name."""

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from .document import limit_items
+from .attribute_types import TENSOR_TYPES, TYPES, bad_default, cannot_convert
 from .errors import Location, Problems, closest, error, quote, unknown
 from .model import Attribute, Forward, Input, Output, Pair, Signature, Text
-from .nodes import Node, Scalar
-from .spelling import TENSOR_TYPES, TYPES, bad_default, cannot_convert
+from .yaml_file import limit_items
+from .yaml_nodes import Node, Scalar
 
 _Item = TypeVar("_Item")
 _Parsed = TypeVar("_Parsed")

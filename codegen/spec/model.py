@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from .errors import Location
@@ -17,6 +18,10 @@ class Text(Located):
     """A name, or any other piece of the spec that is kept as it was written."""
 
     value: str
+
+
+def has(texts: Iterable[Text], name: str) -> bool:
+    return any(text.value == name for text in texts)
 
 
 @dataclass(frozen=True)
@@ -46,12 +51,18 @@ class Input(Located):
     name: str
     is_list: bool
 
+    def __str__(self) -> str:
+        return f"Tensor{'[]' * self.is_list} {self.name}"
+
 
 @dataclass(frozen=True)
 class Attribute(Located):
     name: str
     type: str
     default: str | None
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}" + ("" if self.default is None else f" = {self.default}")
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,11 @@ class Output(Located):
     is_list: bool
     size: str | None
     kind: str | None = None  # StringTensor, in Tensor(out@StringTensor)
+
+    def __str__(self) -> str:
+        kind = f"@{self.kind}" if self.kind else ""
+        size = f"{{{self.size}}}" if self.size else ""
+        return f"Tensor{'[]' * self.is_list}({self.name}{kind}){size}"
 
 
 @dataclass(frozen=True)
@@ -71,6 +87,9 @@ class Signature:
     @property
     def arguments(self) -> tuple[Input | Attribute, ...]:
         return (*self.inputs, *self.attributes)
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.arguments))}) -> {', '.join(map(str, self.outputs))}"
 
 
 @dataclass(frozen=True)
@@ -139,12 +158,18 @@ class Like(Located):
     output: str
     input: str
 
+    def __str__(self) -> str:
+        return f"like({self.input})"
+
 
 @dataclass(frozen=True)
 class Shaped(Located):
     output: str
     dtype: Term
     shape: Term  # a list
+
+    def __str__(self) -> str:
+        return f"{self.dtype.beside(1)}{self.shape if self.shape.operands else '[()]'}"
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from . import document, grammar, rules
+from . import grammar, shape_rule, yaml_file
 from .errors import Location, Problems, SpecError, closest, error, quote, unknown
 from .model import InferMeta, Kernel, Like, Op, Pair, Setting, Shaped, Signature, Text
-from .nodes import Node, Scalar
+from .yaml_nodes import Node, Scalar
 
 _T = TypeVar("_T")
 
@@ -69,7 +69,7 @@ def read(paths: Iterable[Path]) -> Reading:
     for path in paths:
         entries: list[Node] = []
         with reading.skipping_on_error():
-            entries = document.load(path).items()
+            entries = yaml_file.load(path).items()
         seen: dict[str, Location] = {}
         for entry in entries:
             reading.problems.stop_if_too_many(entry.where)
@@ -218,12 +218,12 @@ def _read_op(node: Node, mended: Problems) -> Op:
 def _infer_meta(section: _Section) -> InferMeta:
     def outputs(node: Node) -> tuple[Like | Shaped, ...]:
         stated = _fields(node, None, section.mended)
-        return grammar.each(lambda name: rules.output_rule(name, stated[name].text()), stated)
+        return grammar.each(lambda name: shape_rule.output_rule(name, stated[name].text()), stated)
 
     checks = []
     for item in section.get("checks", lambda node: node.items()) or ():
         with section.mended.collecting():  # nothing depends on a check
-            checks.append(rules.check(item.text()))
+            checks.append(shape_rule.check(item.text()))
     return InferMeta(
         func=section.get("func", grammar.function),
         param=section.get("param", grammar.words),

@@ -11,6 +11,7 @@ import pytest
 from support import ROOT, build_folder
 from support.modes import Session, assert_close
 from support.paddle_specs import FOLDER, needs_paddle_specs, survey, with_dependencies
+from support.spec_printer import format_specs
 
 from paddle_ext_codegen.builder import ensure_built, find_paddle
 from paddle_ext_codegen.builder.cmake import run_cmake
@@ -18,7 +19,6 @@ from paddle_ext_codegen.check.library import resolve_library
 from paddle_ext_codegen.emit import cpp_code
 from paddle_ext_codegen.emit.generate import render, write
 from paddle_ext_codegen.spec.model import Text
-from paddle_ext_codegen.spec.printer import format_specs
 
 pytestmark = [needs_paddle_specs, pytest.mark.installs]  # they take long to generate and compile
 

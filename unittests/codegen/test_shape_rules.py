@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from support.modes import Session
 
-from paddle_ext_codegen.spec import rules
+from paddle_ext_codegen.spec import shape_rule
 from paddle_ext_codegen.spec.errors import Location
 from paddle_ext_codegen.spec.model import Text
 
@@ -97,4 +97,4 @@ def test_error_names_the_op_and_the_shapes(plugin, native_mode, shapes, attribut
     ],
 )
 def test_rule_prints_as_it_was_written(text):
-    assert str(rules.check(Text(Location("ops.yaml", 1), text))) == text
+    assert str(shape_rule.check(Text(Location("ops.yaml", 1), text))) == text

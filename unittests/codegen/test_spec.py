@@ -218,6 +218,9 @@ def test_ops_that_would_share_a_class(check):
         (b"```yaml\n- op : x\n```", "remove this Markdown fence"),
         (b"op: x", "expected a list"),
         (b"#\n\xe9", "2: error: the file is not UTF-8"),
+        ("#\n\n#".encode("utf-16")[:-1], "3: error: the file is not UTF-8"),
+        ("# é\r\n\r\n# \x1b".encode("utf-16"), "3: error: character 0x1b is not allowed"),
+        ("- op : f".encode("utf-16-le"), "1: error: character 0x0 is not allowed"),
     ],
 )
 def test_file_that_is_no_spec(check, data, message):
@@ -287,7 +290,7 @@ def test_keyword_is_a_name_everywhere(tmp_path, name, python, cpp):
 
 
 def test_command_imports_neither_paddle_nor_the_ops():
-    script = "import sys\nfrom paddle_ext_codegen import builder, cli\n"
+    script = "import sys\nfrom paddle_ext_codegen import builder, cli, doctor\n"
     script += "from paddle_ext_codegen.emit import generate\n"
     script += "assert not {'paddle', 'paddle_ext'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -10,10 +10,10 @@ from support.specs import DIALECT, SPEC, assert_prints_back
 
 from paddle_ext_codegen.check.library import load_library
 from paddle_ext_codegen.cli import main
-from paddle_ext_codegen.spec import document
+from paddle_ext_codegen.spec import yaml_file
+from paddle_ext_codegen.spec.attribute_types import ATTRIBUTE_TYPES
 from paddle_ext_codegen.spec.errors import SpecError
 from paddle_ext_codegen.spec.reader import read_specs
-from paddle_ext_codegen.spec.spelling import ATTRIBUTE_TYPES
 
 PLUGIN_SPEC = ROOT / "unittests" / "plugin" / "ops.yaml"
 
@@ -152,7 +152,7 @@ def test_specs_print_back(dialect, tmp_path):
 
 def test_yaml_without_libyaml_reads_the_same(dialect, monkeypatch):
     expected = read_specs([dialect, PLUGIN_SPEC])
-    monkeypatch.setattr(document, "_LOADER", yaml.BaseLoader)
+    monkeypatch.setattr(yaml_file, "_LOADER", yaml.BaseLoader)
     assert read_specs([dialect, PLUGIN_SPEC]) == expected
 
 

@@ -10,6 +10,7 @@ import pytest
 from support import ROOT
 from support.specs import SPEC
 
+from paddle_ext_codegen.builder import sources
 from paddle_ext_codegen.cli import main
 
 
@@ -108,3 +109,19 @@ def test_prefix_that_completes_a_misrouted_name_gets_a_warning(tmp_path, out, ca
     warning = capsys.readouterr().err
     assert "ops.yaml:1: warning: Paddle misroutes" in warning
     assert "'happy_optimize'" in warning
+
+
+def test_builds_depend_on_every_file_that_generating_reads(tmp_path):
+    script = f"""
+import sys
+sys.pycache_prefix, sys.dont_write_bytecode = "{tmp_path}", True  # so that the sources are read
+sys.addaudithook(lambda event, arguments: event == "open" and print(arguments[0]))
+from paddle_ext_codegen.cli import main
+main(["generate", "{ROOT}/ops.yaml", "-o", "{tmp_path}"])
+"""
+    opened = map(
+        Path, subprocess.check_output([sys.executable, "-c", script], text=True).split("\n")
+    )
+    read = {f.relative_to(sources.GENERATOR) for f in opened if sources.GENERATOR in f.parents}
+    assert Path("emit/templates/macros.j2") in read
+    assert read - {*sources.generator_files()} == {Path("package/__init__.py")}  # for an exception

@@ -6,8 +6,8 @@ import re
 from paddle_ext_codegen.check.library import load_library
 from paddle_ext_codegen.emit.generate import render
 from paddle_ext_codegen.spec.errors import SpecError
-from paddle_ext_codegen.spec.printer import format_specs
 from paddle_ext_codegen.spec.reader import read_specs
+from support.spec_printer import format_specs
 
 SPEC = """\
 - op : shift

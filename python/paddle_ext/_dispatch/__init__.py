@@ -11,7 +11,7 @@ from paddle.framework import in_dynamic_mode, in_pir_mode
 from paddle_ext import _native
 
 from . import in_place, old_ir, static
-from .schema import Attribute, Backward, Schema, Slot
+from .schema import Schema
 
 # Every loaded op, by its name in PIR.
 schemas: dict[str, Schema] = {}
@@ -46,32 +46,9 @@ class Library:
     def __init__(self, path: Path) -> None:
         self._native_ops = _native.load_library(str(path))
 
-    def define(
-        self,
-        op_type: str,
-        *,
-        inputs: tuple[Slot, ...],
-        attributes: tuple[Attribute, ...],
-        outputs: tuple[Slot, ...],
-        backward: Backward | None = None,
-        out_of_place: str | None = None,
-        sharding: str | None = None,
-        optimizer: bool = False,
-        tag: str | None = None,
-    ) -> Op:
-        native = self._native_ops[op_type]
-        schema = Schema(
-            op_type,
-            native,
-            inputs,
-            attributes,
-            outputs,
-            backward,
-            out_of_place,
-            sharding,
-            optimizer,
-            tag,
-        )
+    def define(self, op_type: str, **fields: Any) -> Op:
+        """The fields are those of a Schema."""
+        schema = Schema(op_type, self._native_ops[op_type], **fields)
         schemas[schema.pir_name] = schema
         if schema.backward is not None:
             gradients.add(schema.backward.op.pir_name)

@@ -66,7 +66,7 @@ class Schema:
     inputs: tuple[Slot, ...]
     attributes: tuple[Attribute, ...]
     outputs: tuple[Slot, ...]
-    backward: Backward | None
+    backward: Backward | None = None
     out_of_place: str | None = None  # the function whose in-place form this is
     sharding: str | None = None
     optimizer: bool = False  # it runs outside what is differentiated, and checks its own lists

@@ -8,7 +8,13 @@ from typing import Any
 
 import yaml
 
-from .model import Attribute, Data, Input, Like, Op, Output, Pair, Shaped, Signature, Table, Text
+from paddle_ext_codegen.spec.model import (
+    Data,
+    Op,
+    Pair,
+    Table,
+    Text,
+)
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _UNFOLDED = 1 << 30
@@ -19,29 +25,19 @@ def format_specs(ops: Iterable[Op]) -> str:
     return yaml.dump(entries, Dumper=_DUMPER, sort_keys=False, allow_unicode=True, width=_UNFOLDED)
 
 
-def format_signature(signature: Signature) -> str:
-    return f"{_arguments(signature)} -> {_outputs(signature)}"
-
-
-def format_rule(rule: Like | Shaped) -> str:
-    if isinstance(rule, Like):
-        return f"like({rule.input})"
-    return f"{rule.dtype.beside(1)}{rule.shape if rule.shape.operands else '[()]'}"
-
-
 def _entry(op: Op) -> dict[str, Any]:
     meta, kernel, forward = op.infer_meta, op.kernel, op.forward
     values = {
         "backward_op" if forward else "op": op.name,
         "doc": op.doc or None,
-        "forward": forward and f"{forward.name} {format_signature(forward.signature)}",
-        "args": _arguments(op.signature),
+        "forward": forward and f"{forward.name} {forward.signature}",
+        "args": f"({', '.join(map(str, op.signature.arguments))})",
         "arg_docs": _mapping(op.arg_docs),
-        "output": _outputs(op.signature),
+        "output": ", ".join(map(str, op.signature.outputs)),
         "infer_meta.func": _text(meta.func),
         "infer_meta.param": _list(meta.param),
         "infer_meta.checks": [str(check) for check in meta.checks] or None,
-        "infer_meta.outputs": {rule.output: format_rule(rule) for rule in meta.outputs} or None,
+        "infer_meta.outputs": {rule.output: str(rule) for rule in meta.outputs} or None,
         "kernel.func": kernel and kernel.func.value,
         "kernel.data_type": kernel and _text(kernel.data_type),
         "kernel.param": kernel and _list(kernel.param),
@@ -71,27 +67,6 @@ def _entry(op: Op) -> dict[str, Any]:
             section, _, key = path.rpartition(".")
             (entry.setdefault(section, {}) if section else entry)[key] = value
     return entry
-
-
-def _arguments(signature: Signature) -> str:
-    return f"({', '.join(map(_argument, signature.arguments))})"
-
-
-def _argument(argument: Input | Attribute) -> str:
-    if isinstance(argument, Input):
-        return f"Tensor{'[]' * argument.is_list} {argument.name}"
-    default = "" if argument.default is None else f" = {argument.default}"
-    return f"{argument.type} {argument.name}{default}"
-
-
-def _outputs(signature: Signature) -> str:
-    return ", ".join(map(_output, signature.outputs))
-
-
-def _output(output: Output) -> str:
-    kind = f"@{output.kind}" if output.kind else ""
-    size = f"{{{output.size}}}" if output.size else ""
-    return f"Tensor{'[]' * output.is_list}({output.name}{kind}){size}"
 
 
 def _text(text: Text | None) -> str | None:

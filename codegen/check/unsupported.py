@@ -5,17 +5,8 @@ from __future__ import annotations
 from ..spec.errors import Problems
 from ..spec.model import Op
 from . import kernel_choice
+from .traits import HINT_TRAITS
 
-# Promises to Paddle's optimiser. Without them it only does less.
-HINT_TRAITS = (
-    "pir::BinaryElementWiseTrait",
-    "pir::UnaryElementWiseTrait",
-    "pir::ImmutableLayoutTrait",
-    "pir::SameOperandsAndResultTypeTrait",
-    "pir::SameOperandsAndResultShapeTrait",
-    "pir::SameOperandsAndResultElementTypeTrait",
-    "paddle::dialect::CustomVjpTrait",
-)
 _NO_AUTO_PARALLEL = "Paddle's auto-parallel gets no rule for this op, and ours reads `sharding`"
 _INSTEAD = {
     "composite": "the op is never decomposed",
@@ -34,7 +25,7 @@ def unsupported(what: str, fix: str) -> str:
     return f"{what} is valid in Paddle's specs, but not supported here; {fix}"
 
 
-def report_unhonoured(spec: Op, problems: Problems) -> None:
+def report_unsupported(spec: Op, problems: Problems) -> None:
     for setting in spec.unsupported:
         if (setting.key, str(setting.value).lower()) == ("support_dygraph_mode", "true"):
             continue

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..spec.attribute_types import DTYPES
 from ..spec.errors import error, unknown
 from ..spec.model import Op, Term
-from ..spec.spelling import DTYPES
 
 INTEGER, REAL, BOOL, SHAPE, DTYPE = "an integer", "a number", "a bool", "a shape", "a dtype"
 TENSOR, TENSORS, INTEGERS, LIST = "a tensor", "a list of tensors", "a list of integers", "a list"

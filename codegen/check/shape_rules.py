@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..spec.errors import Problems, error, unknown
 from ..spec.model import Check, Like, Op, Shaped, Term
-from .rule_kinds import DTYPE, INTEGER, INTEGERS, REAL, SHAPE, TENSOR, kind, require
+from .term_kinds import DTYPE, INTEGER, INTEGERS, REAL, SHAPE, TENSOR, kind, require
 
 
 def check_rules(op: Op, problems: Problems) -> None:

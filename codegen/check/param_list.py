@@ -1,34 +1,19 @@
-"""What an op passes on to its kernel, its InferMeta function or the op that it invokes."""
+"""Reads a `param` list: what an op passes to its kernel or its InferMeta function."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from ..spec import expression
-from ..spec.constants import Enumerator, evaluate
+from ..spec import cpp_expression
+from ..spec.attribute_types import ATTRIBUTE_TYPES
+from ..spec.cpp_constants import Enumerator, evaluate
 from ..spec.errors import error, quote, unknown
 from ..spec.grammar import each
 from ..spec.model import Signature, Text
-from ..spec.spelling import ATTRIBUTE_TYPES, AttributeType, Value
+from .resolved import Literal, Passed
 
 
-@dataclass(frozen=True)
-class Literal:
-    type: AttributeType
-    value: Value
-
-
-@dataclass(frozen=True)
-class DtypeOf:
-    input: str
-
-
-Passed = str | Literal | DtypeOf  # a str names one of the op's arguments
-
-
-def parameters(texts: Sequence[Text], signature: Signature) -> tuple[Passed, ...]:
-    """The items of a `param` list."""
+def read(texts: Sequence[Text], signature: Signature) -> tuple[Passed, ...]:
     return each(lambda text: _parameter(text, signature), texts)
 
 
@@ -37,7 +22,7 @@ def _parameter(text: Text, signature: Signature) -> Passed:
     if text.value in names:
         return text.value
     try:
-        value = evaluate(expression.parse(text.value))
+        value = evaluate(cpp_expression.parse(text.value))
         if isinstance(value, Enumerator):
             type_name = value.type
         else:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
 from .errors import Location, SpecError, error, quote
-from .nodes import Mapping, Node, Scalar, Sequence
+from .yaml_nodes import Mapping, Node, Scalar, Sequence
 
 MAX_FILE_BYTES = 1 << 20
 MAX_EXPANDED_SIZE = 2 << 20  # characters of values, and one for each node
@@ -20,7 +21,6 @@ MAX_DEPTH = 16
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # libyaml is ten times as fast
 _LINE_BREAK = re.compile("\r\n|[\n\r\x85\u2028\u2029]")  # as YAML counts lines
-_FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _TOO_DEEP = f"nesting is over the limit of {MAX_DEPTH} levels; remove some brackets"
 _QUOTING = "quote a value that holds `: ` or ` #`, or starts with a symbol"
 
@@ -28,14 +28,13 @@ _QUOTING = "quote a value that holds `: ` or ` #`, or starts with a symbol"
 def load(path: Path) -> Node:
     text = _read(path)
     composer = _Composer(str(path), _LINE_BREAK.split(text))
-    if bad := _FORBIDDEN.search(text):
-        before = _LINE_BREAK.split(text[: bad.start()])
-        raise error(
-            composer.at(len(before) - 1, len(before[-1])),
-            f"character {ord(bad.group()):#x} is not allowed; remove it, and save as UTF-8",
-        )
     try:
         return composer.compose(yaml.parse(text, _LOADER))
+    except ReaderError as failure:
+        raise error(
+            _place(path, text, text.index(chr(failure.character))),
+            f"character {failure.character:#x} is not allowed; remove it, and save as UTF-8",
+        ) from None
     except yaml.MarkedYAMLError as failure:
         raise composer.explain(failure) from None
     except (ValueError, OverflowError):  # an escape beyond Unicode, without libyaml
@@ -53,14 +52,25 @@ def _read(path: Path) -> str:
         raise error(
             start, f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it in several"
         )
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
     try:
-        return data.decode(encoding).lstrip("\ufeff")
-    except UnicodeDecodeError as failure:
-        before = _LINE_BREAK.split(data[: failure.start].decode(encoding, "replace"))
-        line = _LINE_BREAK.split(data.decode(encoding, "replace"))[len(before) - 1]
-        where = Location(str(path), len(before), len(before[-1]), line)
+        return _Decoder(data).buffer[:-1].lstrip("\ufeff")  # it ends the text with a zero
+    except ReaderError as failure:
+        offset = len(data[: failure.position].decode(failure.encoding))
+        where = _place(path, data.decode(failure.encoding, "replace"), offset)
         raise error(where, "the file is not UTF-8; save it as UTF-8") from None
+
+
+class _Decoder(Reader):
+    """PyYAML's own decoding, for the lines that messages show."""
+
+    def check_printable(self, data: str) -> None:
+        """Left to the parser, by when there are lines to point at."""
+
+
+def _place(path: Path, text: str, offset: int) -> Location:
+    before = _LINE_BREAK.split(text[:offset])
+    line = _LINE_BREAK.split(text)[len(before) - 1]
+    return Location(str(path), len(before), len(before[-1]), line)
 
 
 class _Composer:

@@ -2,135 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ..spec import model, sharding_rule
-from ..spec.errors import Problems, error, unknown
-from ..spec.spelling import (
+from ..spec.attribute_types import (
     ATTRIBUTE_TYPES,
     DTYPES,
     TYPES,
-    AttributeType,
-    Value,
     bad_default,
-    stored_name,
 )
-from . import kernel_choice, passed
-from .kernel_choice import Choice
-from .names import (
-    COLLECTIVE,
-    OPTIMIZER,
-    SIDE_EFFECT,
-    check_aliases,
-    check_names,
-    has,
-    legacy_name,
-    require,
-    tag_of,
-)
-from .passed import Passed
-from .rule_checks import check_rules
-from .sizes import size_code
-from .unhonoured import HINT_TRAITS, unsupported
+from ..spec.errors import Problems, error, unknown
+from ..spec.model import has
+from . import kernel_choice, list_sizes, param_list
+from .names import check_aliases, check_names, legacy_name, require
+from .resolved import Attribute, Choice, Op, Passed, Slot
+from .shape_rules import check_rules
+from .traits import COLLECTIVE, HINT_TRAITS, tag_of
+from .unsupported import unsupported
 
 # Paddle's executors give attributes with these names a meaning of their own.
 _RESERVED = ("op_name", "stop_gradient", "persistable", "op_role", "op_device")
-
-
-@dataclass(frozen=True)
-class Slot:
-    """A tensor input or output."""
-
-    name: str
-    legacy_name: str
-    is_list: bool
-    optional: bool
-    no_need_buffer: bool = False
-    skip_transform: bool = False
-    intermediate: bool = False
-    on_host: bool = False
-    if_wanted: bool = False  # a gradient that the kernel can leave out
-    updates: int | None = None  # the input that this output changes in place
-    views: int | None = None  # the input whose memory this output shares
-    sized_by: int | None = None  # the input list that is as long as this output list
-    size_code: str | None = None  # or else, how its length is computed
-
-
-@dataclass(frozen=True)
-class Attribute:
-    name: str
-    type: AttributeType
-    default: Value | None
-
-    @property
-    def stored_name(self) -> str:
-        return stored_name(self.name)
-
-
-@dataclass(frozen=True)
-class Invocation:
-    op: Op
-    arguments: Mapping[str, Passed]  # for each of its parameters
-
-
-@dataclass(frozen=True)
-class Op:
-    spec: model.Op
-    name: str  # without the underscore of an op that is only in place
-    inputs: tuple[Slot, ...]
-    attributes: tuple[Attribute, ...]
-    outputs: tuple[Slot, ...]
-    traits: tuple[str, ...]
-    collective: bool
-    tag: str | None = None
-    infer_meta_arguments: tuple[Passed, ...] = ()
-    sharding: str | None = None
-    # An op with `invoke` has no kernel, and gets the rest of these from the op that it invokes.
-    kernel: str = ""
-    kernel_arguments: tuple[Passed, ...] = ()
-    dtype_choices: tuple[Choice, ...] = ()
-    device_choices: tuple[Choice, ...] = ()
-    dtypes: tuple[str, ...] = ()
-    on_gpu: bool = False
-    invokes: Invocation | None = None
-    constants: tuple[Attribute, ...] = ()  # a backward op's attributes that its forward op lacks
-    out_of_place: Op | None = None  # the op whose in-place form this is
-
-    @property
-    def in_place(self) -> bool:
-        return any(slot.updates is not None for slot in self.outputs)
-
-    @property
-    def optimizer(self) -> bool:
-        return OPTIMIZER in self.traits
-
-    @property
-    def effects(self) -> tuple[str, ...]:
-        return tuple(trait for trait in self.traits if trait in (SIDE_EFFECT, COLLECTIVE))
-
-    @property
-    def python_name(self) -> str:
-        return self.spec.python_name.value if self.spec.python_name else self.spec.name
-
-    @property
-    def dtype_sources(self) -> tuple[Choice, ...]:
-        """The choices up to the first that cannot fail to give a dtype."""
-        for count, choice in enumerate(self.dtype_choices, 1):
-            if choice.kind == "Constant" or choice.name in self._required:
-                return self.dtype_choices[:count]
-        return self.dtype_choices
-
-    @property
-    def dtype_input(self) -> int | None:
-        """The input whose device the kernel runs on, which is usually that of the dtype too."""
-        names = [choice.name for choice in (*self.device_choices, *self.dtype_sources)]
-        required = self._required
-        return next((required[name] for name in (*names, *required) if name in required), None)
-
-    @property
-    def _required(self) -> dict[str, int]:
-        return {slot.name: i for i, slot in enumerate(self.inputs) if not slot.optional}
 
 
 def resolve_op(spec: model.Op) -> Op:
@@ -225,7 +116,7 @@ def _with_kernel(op: Op, kernel: model.Kernel, problems: Problems) -> Op:
     op = replace(op, kernel_arguments=tuple(argument.name for argument in signature.arguments))
     if kernel.param is not None:
         with problems.collecting():
-            op = replace(op, kernel_arguments=passed.parameters(kernel.param, signature))
+            op = replace(op, kernel_arguments=param_list.read(kernel.param, signature))
     dtypes = tuple(dict.fromkeys(dtype.value for dtype in kernel.dtypes)) or _default_dtypes(op)
     return replace(op, dtypes=dtypes, on_gpu=has(kernel.devices, "gpu"))
 
@@ -247,7 +138,7 @@ def _infer_meta_arguments(spec: model.Op) -> tuple[Passed, ...]:
     for text in spec.infer_meta.param:
         if text.value in places:
             raise error(text.where, f"InferMeta cannot take a Place; remove '{text.value}'")
-    return passed.parameters(spec.infer_meta.param, spec.signature)
+    return param_list.read(spec.infer_meta.param, spec.signature)
 
 
 def _sharding(spec: model.Op) -> str | None:
@@ -314,7 +205,7 @@ def _with_size(slot: Slot, spec: model.Op, tensor: model.Output, updated: str) -
     if tensor.size is None or updated:
         example = f"{updated}.size()" if updated else next(iter(lists), "2")
         raise error(tensor.where, f"list '{tensor.name}' needs a size; write {{{example}}}")
-    return replace(slot, size_code=size_code(tensor, spec.signature))
+    return replace(slot, size=list_sizes.read(tensor, spec.signature))
 
 
 def _attribute(attribute: model.Attribute) -> Attribute:

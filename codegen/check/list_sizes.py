@@ -1,24 +1,26 @@
-"""The length of a list output, such as `{x.dims()[axis]}`, as C++ over runtime/op/sizes.h."""
+"""Checks the length of a list output, such as `{x.dims()[axis]}`.
+
+In the result, whatever reads an argument is a call of Integer, Length, Rank or Dim on its name.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..spec import expression
-from ..spec.constants import evaluate
+from ..spec import cpp_expression
+from ..spec.attribute_types import stored_name
+from ..spec.cpp_constants import evaluate
+from ..spec.cpp_expression import Expression
 from ..spec.errors import error, quote, unknown
-from ..spec.expression import Expression
 from ..spec.model import Output, Signature
-from ..spec.spelling import stored_name
 
 _INTEGERS = ("bool", "int", "int64_t", "Scalar", "Scalar(int)", "Scalar(int64_t)")
-_CHECKED = {"+": "Sum", "-": "Difference", "*": "Product", "/": "Quotient", "%": "Remainder"}
 
 
-def size_code(output: Output, signature: Signature) -> str:
+def read(output: Output, signature: Signature) -> Expression:
     assert output.size is not None
     try:
-        return _Size(output, signature).code(expression.parse(output.size))
+        return _Size(output, signature).checked(cpp_expression.parse(output.size))
     except ValueError:
         raise error(
             output.where,
@@ -37,35 +39,31 @@ class _Size:
             item.name for item in signature.attributes if item.type.endswith(("[]", "IntArray"))
         ]
 
-    def code(self, size: Expression) -> str:
+    def checked(self, size: Expression) -> Expression:
         match size:
             case Expression("number"):
                 if not isinstance(value := evaluate(size), int) or value >= 2**63:
                     raise ValueError
-                return str(value)
+                return Expression("number", str(value))
             case Expression("name"):
-                return f"of.Integer({self._name(size, 'int attribute', self._integers)})"
+                return _call("Integer", self._name(size, "int attribute", self._integers))
             case Expression("method", "size", (Expression("method", "dims" | "shape", (tensor,)),)):
-                return f"of.Rank({self._name(tensor, 'tensor', self._tensors)})"
+                return _call("Rank", self._name(tensor, "tensor", self._tensors))
             case Expression("method", "size", (whole,)):
-                return f"of.Length({self._name(whole, 'list', self._lists)})"
+                return _call("Length", self._name(whole, "list", self._lists))
             case Expression("index", _, (Expression("method", "dims" | "shape", (tensor,)), axis)):
-                return f"of.Dim({self._name(tensor, 'tensor', self._tensors)}, {self.code(axis)})"
-            case Expression("unary", "-", (operand,)):
-                return f"Sizes::Difference(0, {self.code(operand)})"
-            case Expression("unary", sign, (operand,)):
-                return f"({sign}{self.code(operand)})"
-            case Expression("binary", sign, (left, right)) if sign in _CHECKED:
-                return f"Sizes::{_CHECKED[sign]}({self.code(left)}, {self.code(right)})"
-            case Expression("binary", sign, (left, right)) if sign not in ("<<", ">>"):
-                return f"({self.code(left)} {sign} {self.code(right)})"
-            case Expression("choice", _, (condition, yes, no)):
-                return f"({self.code(condition)} ? {self.code(yes)} : {self.code(no)})"
+                return _call("Dim", self._name(tensor, "tensor", self._tensors), self.checked(axis))
+            case Expression("unary" | "binary" | "choice", sign) if sign not in ("<<", ">>"):
+                return Expression(size.form, sign, tuple(map(self.checked, size.operands)))
         raise ValueError
 
-    def _name(self, name: Expression, kind: str, known: Collection[str]) -> str:
+    def _name(self, name: Expression, kind: str, known: Collection[str]) -> Expression:
         if name.form != "name":
             raise ValueError
         if name.text not in known:
             raise error(self._where, unknown(kind, name.text, known))
-        return f'"{name.text if name.text in self._inputs else stored_name(name.text)}"'
+        return name if name.text in self._inputs else Expression("name", stored_name(name.text))
+
+
+def _call(function: str, *arguments: Expression) -> Expression:
+    return Expression("call", function, arguments)

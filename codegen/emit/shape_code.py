@@ -1,12 +1,14 @@
-"""InferMeta rules as C++, over runtime/op/rules.h."""
+"""InferMeta rules and the lengths of list outputs as C++, over runtime/op/rules.h and sizes.h."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..check import rule_kinds as kinds
+from ..check import term_kinds as kinds
+from ..check.generated_names import camel, in_cpp
+from ..spec.cpp_expression import Expression
 from ..spec.model import Check, Op, Term
-from .cpp_code import camel, data_type, identifier
+from .cpp_code import data_type
 
 _COMPARISONS = {
     "<": "less",
@@ -16,6 +18,24 @@ _COMPARISONS = {
     "==": "equal_to",
     "!=": "not_equal_to",
 }
+_CHECKED = {"+": "Sum", "-": "Difference", "*": "Product", "/": "Quotient", "%": "Remainder"}
+
+
+def list_size(size: Expression) -> str:
+    match size.form, [list_size(operand) for operand in size.operands]:
+        case "name", _:
+            return f'"{size.text}"'
+        case "call", arguments:
+            return f"of.{size.text}({', '.join(arguments)})"
+        case "unary", [only]:
+            return f"Sizes::Difference(0, {only})" if size.text == "-" else f"({size.text}{only})"
+        case "binary", [left, right] if size.text in _CHECKED:
+            return f"Sizes::{_CHECKED[size.text]}({left}, {right})"
+        case "binary", [left, right]:
+            return f"({left} {size.text} {right})"
+        case "choice", [condition, yes, no]:
+            return f"({condition} ? {yes} : {no})"
+    return size.text
 
 
 def value(term: Term, op: Op) -> str:
@@ -49,9 +69,9 @@ def value(term: Term, op: Op) -> str:
 
 def _name(name: str, op: Op) -> str:
     if _type_of(name, op) == "IntArray":
-        return f"{identifier(name)}.GetData()"
+        return f"{in_cpp(name)}.GetData()"
     is_argument = any(name == argument.name for argument in op.signature.arguments)
-    return identifier(name) if is_argument else data_type(name)
+    return in_cpp(name) if is_argument else data_type(name)
 
 
 def _type_of(name: str, op: Op) -> str | None:
@@ -100,7 +120,7 @@ def _violation(left: Term, operator: str, right: Term, op: Op) -> str:
     """An absent input or an unknown size breaks nothing."""
     optional = {text.value for text in op.optional}
     guards = dict.fromkeys(
-        identifier(term.text)
+        in_cpp(term.text)
         for side in (left, right)
         for term in kinds.walk(side)
         if term.form == "name" and term.text in optional

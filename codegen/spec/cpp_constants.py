@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .expression import Expression
+from .cpp_expression import Expression
 
 FLOAT_MAX = 3.4028234663852886e38
 

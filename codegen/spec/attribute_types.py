@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from . import expression
-from .constants import FLOAT_MAX, Constant, Enumerator, evaluate
+from . import cpp_expression
+from .cpp_constants import FLOAT_MAX, Constant, Enumerator, evaluate
 from .errors import quote
 
 Scalar = bool | int | float | str
@@ -118,7 +118,7 @@ class AttributeType:
         return tuple(map(self.convert_element, value))
 
     def parse_default(self, text: str) -> Value:
-        return self.convert(evaluate(expression.parse(text)))
+        return self.convert(evaluate(cpp_expression.parse(text)))
 
     def stored(self, value: Value) -> Value:
         """As paddle_ext._dispatch.stored would give it."""
