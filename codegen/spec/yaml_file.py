@@ -53,11 +53,12 @@ def _read(path: Path) -> str:
             start, f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it in several"
         )
     try:
-        return _Decoder(data).buffer[:-1].lstrip("\ufeff")  # it ends the text with a zero
+        text: str = _Decoder(data).buffer[:-1]  # it adds a zero
     except ReaderError as failure:
         offset = len(data[: failure.position].decode(failure.encoding))
         where = _place(path, data.decode(failure.encoding, "replace"), offset)
         raise error(where, "the file is not UTF-8; save it as UTF-8") from None
+    return text.lstrip("\ufeff")
 
 
 class _Decoder(Reader):
