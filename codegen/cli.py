@@ -15,21 +15,16 @@ from .spec.errors import SpecError
 
 
 def _check(args: argparse.Namespace) -> int:
-    if args.syntax_only:
-        from .spec.reader import read_specs
+    from .check.library import load_library
+    from .spec.reader import read_specs
 
-        count = len(read_specs(args.specs))
-    else:
-        from .check.library import load_library
-
-        library = load_library(args.specs)
-        count = len(library.ops)
-        if warnings := library.warnings:
-            print(*warnings, sep="\n", file=sys.stderr)
-            plural = "s" * (len(warnings) != 1)
-            print(f"{count} op{'s' * (count != 1)}, {len(warnings)} warning{plural}")
-            return 0
-    print(f"{count} op{'s' * (count != 1)}, no problems")
+    library = None if args.syntax_only else load_library(args.specs)
+    count = len(library.ops if library else read_specs(args.specs))
+    verdict = "no problems"
+    if library and (warnings := library.warnings):
+        print(*warnings, sep="\n", file=sys.stderr)
+        verdict = f"{len(warnings)} warning{'s' * (len(warnings) != 1)}"
+    print(f"{count} op{'s' * (count != 1)}, {verdict}")
     return 0
 
 

@@ -55,7 +55,10 @@ class Finding:
 
 
 class _CommandError(Exception):
-    """A program could not run, or failed."""
+    """A program could not run, or failed. The arguments are the fact and the fix."""
+
+
+_FAILURES = (BuildError, OSError, ValueError, _CommandError)
 
 
 def report() -> bool:
@@ -99,11 +102,9 @@ def _paragraph(head: str, text: str) -> str:
 def _examine() -> Iterator[tuple[str, Finding]]:
     paddle = None
     try:
-        paddle = find_paddle()
-    except (BuildError, OSError) as failure:
+        found = _paddle(paddle := find_paddle())
+    except _FAILURES as failure:
         found = _from_failure(failure)
-    else:
-        found = _paddle(paddle)
     yield "Paddle", found
     # Without a Paddle that imports, no build can be loaded.
     usable = paddle if found.level == "ok" else None
@@ -121,7 +122,7 @@ def _examine() -> Iterator[tuple[str, Finding]]:
     for topic, check in rows:
         try:
             finding = check()
-        except (BuildError, OSError, ValueError) as failure:
+        except _FAILURES as failure:
             finding = _from_failure(failure)
         yield topic, finding
         if topic == "Registered ops" and finding.level == "ok":  # or importing could compile
@@ -130,55 +131,49 @@ def _examine() -> Iterator[tuple[str, Finding]]:
 
 def _from_failure(failure: Exception) -> Finding:
     """A BuildError's first sentence is the fault, and the rest is the fix."""
+    if isinstance(failure, _CommandError):
+        return Finding("error", *failure.args)
     fact, _, fix = str(failure).partition(". ")
     return Finding("error", fact.rstrip("."), fix or "Mend that, then run this again.")
 
 
-def _run(command: Sequence[str]) -> str:
+def _run(command: Sequence[str], fault: str = "", fix: str = "") -> str:
+    """If it fails, the finding is `fault` followed by the reason."""
     try:
-        result = subprocess.run(
+        return subprocess.check_output(
             command,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
+            stderr=subprocess.PIPE,
             errors="replace",
             timeout=_TIMEOUT_S,
-            check=False,
         )
     except subprocess.TimeoutExpired:
-        raise _CommandError(f"no answer in {_TIMEOUT_S} s") from None
+        reason = f"no answer in {_TIMEOUT_S} s"
     except OSError as failure:
-        raise _CommandError(failure.strerror) from None
-    if result.returncode != 0:
-        last_line = (result.stderr or result.stdout).strip().rpartition("\n")[2]
-        raise _CommandError(f"{last_line} (exit status {result.returncode})".strip())
-    return result.stdout
+        reason = str(failure.strerror)
+    except subprocess.CalledProcessError as failure:
+        last_line = (failure.stderr or failure.stdout).strip().rpartition("\n")[2]
+        reason = f"{last_line} (exit status {failure.returncode})".strip()
+    raise _CommandError(fault + reason, fix)
 
 
-def _run_python(script: str, *arguments: str) -> str:
-    """In another process, which may crash. The current folder must not shadow a package."""
+def _python(script: str, *arguments: str) -> list[str]:
+    """Another process, which may crash. The current folder must not shadow a package."""
     prelude = "import sys; sys.path[:] = filter(None, sys.path)\n"
-    return _run([sys.executable, "-c", prelude + script, *arguments])
+    return [sys.executable, "-c", prelude + script, *arguments]
 
 
 def _paddle(paddle: Paddle) -> Finding:
     fact = f"{paddle.version} in {paddle.root}, on Python {platform.python_version()}"
-    try:
-        _run_python("import paddle")
-    except _CommandError as failure:
-        fix = "Install what that names, or reinstall Paddle with `pip install --force-reinstall`."
-        return Finding("error", f"{fact}, cannot be imported: {failure}", fix)
+    fix = "Install what that names, or reinstall Paddle with `pip install --force-reinstall`."
+    _run(_python("import paddle"), f"{fact}, cannot be imported: ", fix)
     return Finding("ok", fact)
 
 
 def _compiler() -> Finding:
-    command = find_compiler()
-    try:
-        version = _run([*shlex.split(command), "--version"]).partition("\n")[0]
-    except _CommandError as failure:
-        fix = "Reinstall it, or name another C++17 compiler in CXX."
-        return Finding("error", f"`{command} --version` failed: {failure}", fix)
-    return Finding("ok", version or command)
+    command, fix = find_compiler(), "Reinstall it, or name another C++17 compiler in CXX."
+    version = _run([*shlex.split(command), "--version"], f"`{command} --version` failed: ", fix)
+    return Finding("ok", version.partition("\n")[0] or command)
 
 
 def _build_tools() -> Finding:
@@ -208,11 +203,9 @@ def _cuda(paddle: Paddle | None) -> Finding:
     nvcc = find_nvcc()
     toolkit = "Install the CUDA toolkit, {}.{} or newer, and name its nvcc in CUDACXX."
     toolkit = toolkit.format(*_OLDEST_CUDA)
-    try:
-        command = [nvcc] if Path(nvcc).is_file() else shlex.split(nvcc)
-        release = re.search(r"release (\d+)\.(\d+)", _run([*command, "--version"]))
-    except _CommandError as failure:
-        return Finding("error", f"`{nvcc} --version` failed: {failure}", toolkit)
+    command = [nvcc] if Path(nvcc).is_file() else shlex.split(nvcc)
+    version = _run([*command, "--version"], f"`{nvcc} --version` failed: ", toolkit)
+    release = re.search(r"release (\d+)\.(\d+)", version)
     fact = f"{nvcc}, {release[0] if release else 'of no known release'}; {devices}"
     if release is None or (int(release[1]), int(release[2])) < _OLDEST_CUDA:
         return Finding("error", fact, toolkit)
@@ -267,20 +260,18 @@ def _registered_ops(paddle: Paddle | None) -> Finding:
             return Finding("error", f"none: there is no build, and {cache} cannot hold one", fix)
         fix = "Run `paddle-ext build`, or let the first `import paddle_ext` compile."
         return Finding("warning", "none: paddle_ext is not built for this Paddle yet", fix)
-    try:
-        names = re.findall(r"^op: (\w+)$", _run_python(_LIST_OPS, str(build)), re.MULTILINE)
-    except _CommandError as failure:
-        fix = f"Delete {build}, then run `paddle-ext build`."
-        return Finding("error", f"the build cannot be loaded: {failure}", fix)
+    fix = f"Delete {build}, then run `paddle-ext build`."
+    listing = _run(_python(_LIST_OPS, str(build)), "the build cannot be loaded: ", fix)
+    names = re.findall(r"^op: (\w+)$", listing, re.MULTILINE)
     return Finding("ok", f"{len(names)}, from {build}: {', '.join(names)}")
 
 
 def _self_check() -> Finding:
     try:
-        return Finding("ok", _run_python(_SELF_CHECK).strip().rpartition("\n")[2])
+        return Finding("ok", _run(_python(_SELF_CHECK)).strip().rpartition("\n")[2])
     except _CommandError as failure:
         fix = "Do not train on this device yet. Report it as a bug, with the whole of this output."
-        return Finding("error", str(failure), fix)
+        return Finding("error", failure.args[0], fix)
 
 
 def _package(name: str, paddle: Paddle | None) -> Finding:

@@ -7,7 +7,6 @@ One that is defined with other parameters, or in another namespace, would then n
 from __future__ import annotations
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -32,12 +31,8 @@ def check_infer_meta(work: Path, prefix: str) -> None:
 
 
 def _functions(file: Path, kinds: str) -> set[str]:
-    if (nm := shutil.which("nm")) is None:
-        raise BuildError("paddle_ext needs nm to build. Install it with `apt install binutils`.")
-    listing = subprocess.run([nm, "-gC", str(file)], capture_output=True, text=True, check=False)
-    if listing.returncode != 0:
-        raise BuildError(f"cannot read the symbols of {file}: {listing.stderr.strip()}")
-    return set(re.findall(rf"^[0-9a-f ]+ [{kinds}] ([\w:]+\(.*\))$", listing.stdout, re.MULTILINE))
+    listing = subprocess.check_output(["nm", "-gC", file], text=True)  # CMake has required nm
+    return set(re.findall(rf"^[0-9a-f ]+ [{kinds}] ([\w:]+\(.*\))$", listing, re.MULTILINE))
 
 
 def _name(function: str) -> str:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ..spec import model, sharding_rule
+from ..spec import cpp_expression, model, sharding_rule
 from ..spec.attribute_types import (
     ATTRIBUTE_TYPES,
     DTYPES,
     TYPES,
     bad_default,
 )
-from ..spec.errors import Problems, error, unknown
+from ..spec.cpp_constants import Enumerator, evaluate
+from ..spec.errors import Problems, error, quote, unknown
+from ..spec.grammar import each
 from ..spec.model import has
-from . import kernel_choice, list_sizes, param_list
+from . import kernel_choice, list_sizes
 from .names import check_aliases, check_names, legacy_name, require
-from .resolved import Attribute, Choice, Op, Passed, Slot
+from .resolved import Attribute, Choice, Literal, Op, Passed, Slot
 from .shape_rules import check_rules
 from .traits import COLLECTIVE, HINT_TRAITS, tag_of
 from .unsupported import unsupported
@@ -116,7 +119,7 @@ def _with_kernel(op: Op, kernel: model.Kernel, problems: Problems) -> Op:
     op = replace(op, kernel_arguments=tuple(argument.name for argument in signature.arguments))
     if kernel.param is not None:
         with problems.collecting():
-            op = replace(op, kernel_arguments=param_list.read(kernel.param, signature))
+            op = replace(op, kernel_arguments=_param_list(kernel.param, signature))
     dtypes = tuple(dict.fromkeys(dtype.value for dtype in kernel.dtypes)) or _default_dtypes(op)
     return replace(op, dtypes=dtypes, on_gpu=has(kernel.devices, "gpu"))
 
@@ -138,7 +141,29 @@ def _infer_meta_arguments(spec: model.Op) -> tuple[Passed, ...]:
     for text in spec.infer_meta.param:
         if text.value in places:
             raise error(text.where, f"InferMeta cannot take a Place; remove '{text.value}'")
-    return param_list.read(spec.infer_meta.param, spec.signature)
+    return _param_list(spec.infer_meta.param, spec.signature)
+
+
+def _param_list(texts: Sequence[model.Text], signature: model.Signature) -> tuple[Passed, ...]:
+    return each(lambda text: _parameter(text, signature), texts)
+
+
+def _parameter(text: model.Text, signature: model.Signature) -> Passed:
+    names = [argument.name for argument in signature.arguments]
+    if text.value in names:
+        return text.value
+    try:
+        value = evaluate(cpp_expression.parse(text.value))
+        if isinstance(value, Enumerator):
+            type_name = value.type
+        else:
+            type_name = {bool: "bool", int: "int", float: "double", str: "str"}[type(value)]
+        return Literal(ATTRIBUTE_TYPES[type_name], ATTRIBUTE_TYPES[type_name].convert(value))
+    except (ValueError, KeyError):
+        if text.value.isidentifier():
+            raise error(text.where, unknown("argument", text.value, names)) from None
+        message = f"cannot pass {quote(text.value)}; write an argument's name or a constant"
+        raise error(text.where, message) from None
 
 
 def _sharding(spec: model.Op) -> str | None:

@@ -22,38 +22,34 @@ _TOKEN = re.compile(r'"(?:\\.|[^"\\])*("?)|[(){}\[\],]', re.DOTALL)
 
 
 class _Form(NamedTuple):
-    pattern: re.Pattern[str]
+    pattern: str
     what: str
     example: str
 
 
-def _form(pattern: str, what: str, example: str) -> _Form:
-    return _Form(re.compile(pattern, re.DOTALL), what, example)
-
-
-_NAME = _form(NAME, "a name", "ASCII letters, digits and underscores")
-_FUNCTION = _form(rf"{NAME}(?:::{NAME})*", "a C++ name", "`MyInferMeta`")
-_FLAG = _form("(?i:true|false)", "a flag", "`true` or `false`")
-_CALL = _form(rf"{NAME}\s*\(.*\)", "a call", "`name(arguments)`")
-_KERNELS = _form(
+_NAME = _Form(NAME, "a name", "ASCII letters, digits and underscores")
+_FUNCTION = _Form(rf"{NAME}(?:::{NAME})*", "a C++ name", "`MyInferMeta`")
+_FLAG = _Form("(?i:true|false)", "a flag", "`true` or `false`")
+_CALL = _Form(rf"{NAME}\s*\(.*\)", "a call", "`name(arguments)`")
+_KERNELS = _Form(
     rf"(?:{NAME}\b(?:\s*\{{[^{{}}]*\}})?[\s,]*)+", "kernel names", "`name` or `name {in -> out}`"
 )
-_ARGUMENTS = _form(r"\(.*\)", "arguments in parentheses", "`(Tensor x, float by = 1.0f)`")
-_ARGUMENT = _form(
+_ARGUMENTS = _Form(r"\(.*\)", "arguments in parentheses", "`(Tensor x, float by = 1.0f)`")
+_ARGUMENT = _Form(
     rf"([\w:<>]+(?:\s*\(\s*\w+\s*\))?(?:\s*\[\s*\])?)\s*(?<!\w)({NAME})\s*(?:=\s*(\S.*))?",
     "an argument",
     "`type name` or `type name = default`, with commas between",
 )
-_OUTPUT = _form(
+_OUTPUT = _Form(
     rf"(\w+(?:\s*\[\s*\])?)(?:\s*\(\s*({NAME})(?:@({NAME}))?\s*\))?(?:\s*\{{\s*(\S.*)\}})?",
     "an output",
     "`Tensor(name)` or `Tensor[](name){size}`, with commas between",
 )
-_FORWARD = _form(
+_FORWARD = _Form(
     rf"({NAME})\s*(\(.*\))\s*->(.*)", "the forward op's signature", "`name (arguments) -> outputs`"
 )
-_GROUP = _form(r"\(.+\)", "a pair in parentheses", "`(input -> output)`")
-_PAIR = _form(rf"({NAME})\s*->\s*({NAME})", "a pair", "`(input -> output)`")
+_GROUP = _Form(r"\(.+\)", "a pair in parentheses", "`(input -> output)`")
+_PAIR = _Form(rf"({NAME})\s*->\s*({NAME})", "a pair", "`(input -> output)`")
 
 
 class _Piece(NamedTuple):
@@ -77,7 +73,7 @@ class _Piece(NamedTuple):
         return _Piece(self.node, self.start + begin + len(part) - len(part.lstrip()), part.strip())
 
     def match(self, form: _Form) -> re.Match[str]:
-        if match := form.pattern.fullmatch(self.text):
+        if match := re.fullmatch(form.pattern, self.text, re.DOTALL):
             return match
         raise error(
             self.where, f"expected {form.what}, found {quote(self.text)}; write {form.example}"

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from .errors import Location, SpecError, error, quote, unknown
+from .errors import Location, error, quote, unknown
 
 WHOLE = "_"  # in place of a factor: no rank may hold only a part of this dimension
 REDUCTIONS = ("sum", "max", "min")
@@ -181,12 +181,8 @@ def _check_factors(rule: ShardingRule, where: Location) -> None:
         if new := own - in_inputs:
             raise error(where, f"no input has the factor '{min(new)}' of '{pattern}'; write _")
         if lost := in_inputs - own - set(rule.reduced):
-            raise _lost(min(lost), pattern, where)
-
-
-def _lost(factor: str, output: Pattern, where: Location) -> SpecError:
-    return error(
-        where,
-        f"'{output}' lacks the factor '{factor}'; add '; sum({factor})' or max or min if the "
-        "ranks' results combine so, or else write _ for it",
-    )
+            raise error(
+                where,
+                f"'{pattern}' lacks the factor '{min(lost)}'; add '; sum({min(lost)})' or max or "
+                "min if the ranks' results combine so, or else write _ for it",
+            )

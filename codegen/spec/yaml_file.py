@@ -27,14 +27,13 @@ _QUOTING = "quote a value that holds `: ` or ` #`, or starts with a symbol"
 
 def load(path: Path) -> Node:
     text = _read(path)
-    composer = _Composer(str(path), _LINE_BREAK.split(text))
+    composer = _Composer(path, text)
     try:
         return composer.compose(yaml.parse(text, _LOADER))
     except ReaderError as failure:
-        raise error(
-            _place(path, text, text.index(chr(failure.character))),
-            f"character {failure.character:#x} is not allowed; remove it, and save as UTF-8",
-        ) from None
+        where = composer.after(text.partition(chr(failure.character))[0])
+        message = f"character {failure.character:#x} is not allowed; remove it, and save as UTF-8"
+        raise error(where, message) from None
     except yaml.MarkedYAMLError as failure:
         raise composer.explain(failure) from None
     except (ValueError, OverflowError):  # an escape beyond Unicode, without libyaml
@@ -55,8 +54,8 @@ def _read(path: Path) -> str:
     try:
         text: str = _Decoder(data).buffer[:-1]  # it adds a zero
     except ReaderError as failure:
-        offset = len(data[: failure.position].decode(failure.encoding))
-        where = _place(path, data.decode(failure.encoding, "replace"), offset)
+        before = data[: failure.position].decode(failure.encoding)
+        where = _Composer(path, data.decode(failure.encoding, "replace")).after(before)
         raise error(where, "the file is not UTF-8; save it as UTF-8") from None
     return text.lstrip("\ufeff")
 
@@ -68,24 +67,22 @@ class _Decoder(Reader):
         """Left to the parser, by when there are lines to point at."""
 
 
-def _place(path: Path, text: str, offset: int) -> Location:
-    before = _LINE_BREAK.split(text[:offset])
-    line = _LINE_BREAK.split(text)[len(before) - 1]
-    return Location(str(path), len(before), len(before[-1]), line)
-
-
 class _Composer:
     """Builds nodes from the parser's events. PyYAML's own composers recurse without a limit."""
 
-    def __init__(self, file: str, lines: list[str]) -> None:
-        self._file = file
-        self._lines = lines
+    def __init__(self, path: Path, text: str) -> None:
+        self._file = str(path)
+        self._lines = _LINE_BREAK.split(text)
         self._size = 0
         self._anchors: dict[str, tuple[Node, int, int]] = {}  # with its size and height
 
     def at(self, line: int, column: int) -> Location:
         line = min(line, len(self._lines) - 1)
         return Location(self._file, line + 1, column, self._lines[line])
+
+    def after(self, text: str) -> Location:
+        lines = _LINE_BREAK.split(text)
+        return self.at(len(lines) - 1, len(lines[-1]))
 
     def compose(self, stream: Iterable[Any]) -> Node:
         events = iter(stream)
