@@ -1,7 +1,7 @@
 """The notation of an op's sharding rule, such as `x(*b, i, k), y(k, j) -> out(*b, i, j); sum(k)`.
 
-docs/sharding.md describes it. The generator checks a rule against its op, and the partitioner
-fits it to shapes.
+docs/reference/sharding.md describes it. The generator checks a rule against its op, and the
+partitioner fits it to shapes.
 """
 
 from __future__ import annotations

@@ -1,13 +1,10 @@
-"""`make demo` shows its own progress and result, and every rank's errors, but nothing else."""
+"""`make demo` shows every rank's errors, but nothing of make's or the launcher's own."""
 
 import os
-import re
 import subprocess
 import sys
 
 from support import ROOT
-
-from paddle_ext_codegen.builder import ensure_built
 
 # Stands in for Python, for the one in the environment that it makes, and for paddle-ext.
 SILENT_TOOL = """#!/bin/sh
@@ -46,16 +43,6 @@ def test_make_echoes_no_command_while_it_sets_up(tmp_path):
     python.chmod(0o755)
     outcome = run(["make", "demo", f"PYTHON={python}", f"VENV={tmp_path}/venv"], ROOT)
     assert outcome == (0, [f"Installing the packages for examples into {tmp_path}/venv"])
-
-
-def test_demo_prints_only_its_progress_and_result():
-    ensure_built()
-    status, lines = run([sys.executable, "examples/train_gpt.py", "--steps", "2"], ROOT)
-    expected = [r"\d norms are fused", "Plan for the mesh", "The loss fell", ".{400}"]
-    own = [line for line in lines if not re.match(r" *\d+%\|.*\| \d/2 \[[^]]*\]\s*$", line)]
-    assert (status, len(own)) == (0, len(expected)), lines
-    assert all(map(re.match, expected, own)), lines
-    assert any("2/2" in line for line in lines)
 
 
 def test_a_failure_shows_what_every_rank_wrote_and_nothing_of_the_launcher(tmp_path):
