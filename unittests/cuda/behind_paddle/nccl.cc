@@ -1,29 +1,37 @@
-// NCCL's functions, over our collectives on the host. A communicator is non-blocking: a call runs
-// only at the second poll. Any use that NCCL's contract forbids ends the process.
+// NCCL's functions, over our collectives on the host. A communicator is non-blocking: a call starts
+// at the first poll, on a thread of its own, and waits for its peers until it is aborted. Any use
+// that NCCL's contract forbids ends the process.
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <functional>
+#include <future>
+#include <limits>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "kernels/gpu/comm/nccl_api.h"
+#include "runtime/distributed/gloo_network.h"
 #include "runtime/distributed/process_group.h"
 #include "runtime/gpu/paddle_gpu.h"
 
 struct ncclComm {  // NOLINT(misc-use-internal-linkage)
-  int group_id = 0;
+  paddle_ext::comm::Settings settings;
+  std::unique_ptr<paddle_ext::comm::HostGroup> group;
   int size = 0;
   std::mutex inside;
-  bool aborted = false;
+  std::atomic<bool> aborted = false;
   ncclResult_t state = ncclSuccess;
   std::function<void()> unqueued;
-  bool polled = false;
+  std::future<void> running;
 };
 
 namespace {
@@ -48,6 +56,7 @@ struct Pending {
 thread_local Pending pending;
 // As in NCCL 2.25, a call stays in its thread until the next call on its communicator.
 thread_local const ncclComm* last_used = nullptr;
+thread_local const ncclComm* served = nullptr;  // by the thread of a call
 
 void Expect(bool holds, const char* breach) {
   if (holds) return;
@@ -69,7 +78,6 @@ ncclResult_t Begin(ncclComm* comm, std::function<void()> work) {
          "a call on another communicator was not cleared");
   last_used = comm;
   comm->unqueued = std::move(work);
-  comm->polled = false;
   return comm->state = ncclInProgress;
 }
 
@@ -81,7 +89,7 @@ void Run(const ncclComm* comm, Kind kind, const void* from, void* to, size_t cou
                                                {7, Element::kFloat32},
                                                {8, Element::kFloat64}};
   const auto call = Collective::Of(kind, {nullptr, static_cast<int64_t>(count), elements.at(type)});
-  paddle_ext::GroupCommunicator(comm->group_id)->Run(call, from, to);
+  comm->group->Run(call, from, to);
 }
 
 ncclResult_t Begin(ncclComm* comm, Kind kind, const void* from, void* to, size_t count,
@@ -95,7 +103,7 @@ void* phi::dynload::GetNCCLDsoHandle() { return dlopen("libpaddle_ext_runtime.so
 
 extern "C" {
 
-// Tells it which of our groups on the host carries a communicator.
+// Tells it which of our groups a communicator is for.
 void name_nccl_id(const char* id, int group_id) { groups_by_id[id] = group_id; }
 
 const char* ncclGetErrorString(ncclResult_t /*result*/) { return last_error.c_str(); }
@@ -116,12 +124,18 @@ ncclResult_t ncclCommInitRankConfig(ncclComm** comm, int size, ncclUniqueId id, 
   Expect(config->magic == 0xCAFEBEEF && config->blocking == 0,
          "only a non-blocking communicator may be aborted");
   ncclComm* made = *comm = new ncclComm;  // never freed, so that a late use is seen
-  made->group_id = groups_by_id.at(id.internal.data());
+  made->settings.timeout_seconds = std::numeric_limits<double>::infinity();
+  made->settings.interrupted = [](auto /*since*/) { return served->aborted.load(); };
+  const int group_id = groups_by_id.at(id.internal.data());
+  const std::vector<int> ranks = paddle_ext::GroupNames(group_id);
+  const int tag = ~group_id;  // which no group of ours has
+  made->group = std::make_unique<paddle_ext::comm::HostGroup>(
+      paddle_ext::MakeGlooNetwork(paddle_ext::kAllRanks, ranks, tag), ranks, &made->settings);
   made->size = size;
   return Begin(made, [=] {
     std::vector<ncclUniqueId> ids(size);
     Run(made, Kind::kAllGather, &id, ids.data(), sizeof(id), ncclInt8);
-    Expect(rank == paddle_ext::GroupCommunicator(made->group_id)->rank(), "a rank is wrong");
+    Expect(rank == made->group->rank(), "a rank is wrong");
     Expect(ids[0].internal == id.internal, "the ranks' ids differ");
   });
 }
@@ -129,6 +143,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm** comm, int size, ncclUniqueId id, 
 ncclResult_t ncclCommAbort(ncclComm* comm) {
   const auto lock = Enter(comm);
   comm->aborted = true;
+  if (comm->running.valid()) comm->running.wait();
   return ncclSuccess;
 }
 
@@ -142,9 +157,16 @@ ncclResult_t ncclCommCount(ncclComm* comm, int* count) {
 
 ncclResult_t ncclCommGetAsyncError(ncclComm* comm, ncclResult_t* error) {
   const auto lock = Enter(comm);
-  if (comm->state == ncclInProgress && std::exchange(comm->polled, true)) {
+  if (comm->unqueued) {
+    comm->running =
+        std::async(std::launch::async, [comm, work = std::exchange(comm->unqueued, {})] {
+          served = comm;
+          work();
+        });
+  } else if (comm->running.valid() &&
+             comm->running.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
     try {
-      comm->unqueued();
+      comm->running.get();
       comm->state = ncclSuccess;
     } catch (const std::exception& failure) {
       last_error = failure.what();

@@ -16,7 +16,7 @@ FILES = "init_op update_op optimizer mixed_precision views checkpoint state_dict
 FILES += " recompute_ops self_check stock_ops"
 ONE_RANK = ["cuda/behind_paddle/launches.py", *files_of_tests(FILES)]
 SEVERAL_RANKS = {
-    "collectives": "collectives collective_values collective_graphs",
+    "collectives": "collectives collective_values collective_graphs collective_gpu_faults",
     "training": "training checkpoints savers unlike_parts nodes partitioned_norms mesh",
 }
 
