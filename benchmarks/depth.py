@@ -17,8 +17,7 @@ import paddle
 from common import print_table
 
 import paddle_ext
-from paddle_ext.passes import norms
-from paddle_ext.passes.recompute import traced
+from paddle_ext.passes import pipeline
 
 CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
@@ -45,7 +44,7 @@ def first_step(name: str, layers: int) -> tuple[float, float, int]:
 
     layer = paddle.nn.TransformerEncoderLayer(64, 4, 256)
     model = CONVERSIONS[name](paddle.nn.TransformerEncoder(layer, layers))
-    with timed(norms, "find_norms"), timed(norms, "rewrite"), timed(traced, "recompute_traced"):
+    with timed(pipeline, "run"):
         start = time.process_time()
         model(paddle.randn([4, 128, 64])).square().mean().backward()
         seconds = time.process_time() - start

@@ -49,7 +49,7 @@ class Outcome:
     arrays: list  # the results, and then the gradients, with None where there is none
 
 
-def evaluate(build, dtype="float32", fuse=True):
+def evaluate(build, dtype="float32", fuse=True, run_pass=passes.fuse_norms):
     with new_program() as program:
         inputs = Inputs(dtype)
         results = paddle.utils.flatten(build(inputs))
@@ -57,10 +57,10 @@ def evaluate(build, dtype="float32", fuse=True):
         loss = sum((result * 1.7).sin().sum() for result in wide)
         report, before = None, str(program)
         if fuse:
-            report = passes.fuse_norms(program)
+            report = run_pass(program)
             once = str(program)
             assert report.fused or once == before
-            again = passes.fuse_norms(program)
+            again = run_pass(program)
             assert (again.fused, again.skipped, str(program)) == ([], report.skipped, once)
         after = kinds(program)
         wanted = [*wide, *paddle.autograd.ir_backward.grad(loss, inputs.values)]
@@ -69,9 +69,9 @@ def evaluate(build, dtype="float32", fuse=True):
         return Outcome(report, after, [None if value is None else next(arrays) for value in wanted])
 
 
-def compare(build, dtype="float32", tolerance=None):
+def compare(build, dtype="float32", tolerance=None, run_pass=passes.fuse_norms):
     """`build(inputs)` returns the graph's results. Gives the outcome of the fused copy."""
-    expected, found = evaluate(build, dtype, fuse=False), evaluate(build, dtype)
+    expected, found = evaluate(build, dtype, fuse=False), evaluate(build, dtype, True, run_pass)
     for got, want in zip(found.arrays, expected.arrays, strict=True):
         assert (got is None) == (want is None)
         if want is not None:

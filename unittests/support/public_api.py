@@ -18,7 +18,7 @@ MODULES = ["", ".collectives", ".passes", ".sharding", ".testing"]
 # Public functions return these, though no `__all__` has them.
 RETURNED = {
     "_ext_ops": ["DistributedFusedLambInitResult", "DistributedFusedLambResult"],
-    "passes.norms.report": ["FusionReport", "Fused", "Skipped"],
+    "passes.fusions.report": ["FusionReport", "Fused", "Skipped"],
     "passes.recompute.report": ["RecomputeReport", "LayerReport"],
     "passes.static_function": ["Reports"],
 }

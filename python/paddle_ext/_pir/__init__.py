@@ -3,6 +3,7 @@
 To read: `graph` (ops and values), `lists`, `constants`, `facts` (what an op does), `views` and
 `writes` (which values share memory), and `dataflow` (a whole block as plain Python objects).
 To rewrite: `edit` and `erase`, with `stale` for the erased values that a user still has.
+`match` finds a formula and replaces it.
 `guards` keeps Paddle from getting our in-place ops wrong, with `isolate`, `export` and `arguments`.
 
 Paddle's PIR is touched only when a function is called, so this imports on Paddle 2.

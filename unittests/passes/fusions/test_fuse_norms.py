@@ -52,6 +52,14 @@ WHOLE = {
         lambda t: var_of_centered(t(3, 8, declared=[-1, -1])) * t(8),
         ("layer_norm", True, False),
     ),
+    "var of the centered input, with no epsilon": (
+        lambda t: (x := (y := t(3, 8)) - mean(y)) * (1 / x.std(-1, unbiased=False, keepdim=True)),
+        ("layer_norm", False, False),
+    ),
+    "a reshape that changes nothing": (
+        lambda t: (x := t(3, 8)).reshape([3, 8]) * paddle.rsqrt(mean(x * x) + 0.01),
+        ("rms_norm", False, False),
+    ),
     "run-time size of the centered input": (
         lambda t: by_size((x := t(3, 8, declared=[-1, -1])) - mean(x)),
         ("layer_norm", False, False),

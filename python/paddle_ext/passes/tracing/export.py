@@ -36,8 +36,8 @@ class ExportCache(stock.ProgramCache):  # type: ignore[misc]
             raise NotImplementedError(
                 "a view of a tensor that is then assigned to needs eager mode"
             )
-        fuses = cache_key.kwargs[OPTIONS].fuse_norms
-        self._reports.append(Reports(program.fuse_norms(traced, runner) if fuses else None))
+        program.run_forward_passes(traced, runner, cache_key.kwargs[OPTIONS], reports := Reports())
+        self._reports.append(reports)
         copy_detached(traced.main_program)
         with _pir.inserting_after(traced.main_program.global_block().back()):
             program.replace_results(traced, runner, _unshared)

@@ -20,8 +20,7 @@ from paddle_ext import _pir
 from paddle_ext._paddle import patches
 from paddle_ext._pir.isolate import copy_detached
 
-from .. import _host_memory, norms
-from ..recompute import traced as recomputing
+from .. import _host_memory, pipeline
 from . import unused
 from .report import MisfitError, Options, Reports, UntraceableError
 from .routes import Routes
@@ -58,16 +57,13 @@ class Program:
         self._runner._train_program_id, self._runner._infer_program_id = next(_ids), next(_ids)
         self._runner._set_grad_type = self._note_gradient_types
 
-    def finish(
-        self, fuse: bool, recompute: recomputing.Settings | None, trains: bool, reports: Reports
-    ) -> None:
+    def finish(self, options: Options, trains: bool, reports: Reports) -> None:
         """Runs the passes, and adds the backward pass if it trains."""
-        if fuse:
-            reports.fuse_norms = fuse_norms(self._traced, self._runner)
+        run_forward_passes(self._traced, self._runner, options, reports)
         copy_detached(self.graph)
         if trains:
             self._follow_gradients()
-        hook = _AfterBackward(recompute, reports, self._routes)
+        hook = _AfterBackward(options, reports, self._routes)
         self._runner.add_hooker(hook)
         self._runner.training = trains
         try:
@@ -143,13 +139,11 @@ def require_pir() -> None:
         raise RuntimeError("paddle_ext.to_static needs PIR, but FLAGS_enable_pir_api is off")
 
 
-def fuse_norms(traced: Any, runner: Any) -> norms.FusionReport:
+def run_forward_passes(traced: Any, runner: Any, options: Options, reports: Reports) -> None:
     """On the trace itself, from which Paddle derives what it trains, infers and saves."""
-    program, keep = traced.main_program, runner._outputs.var_list
-    # Not `fuse_norms`, which would raise for a function that calls `paddle.grad` itself.
-    report = norms.rewrite(program, norms.find_norms(program, keep), keep)
+    program = traced.main_program
+    pipeline.run("forward", pipeline.Target(program, runner._outputs.var_list), options, reports)
     replace_results(traced, runner, lambda each: _pir.current(program, each))
-    return report
 
 
 def replace_results(traced: Any, runner: Any, new: Callable[[_pir.Value], _pir.Value]) -> None:
@@ -205,7 +199,7 @@ def _trace(function: Callable[..., Any], specs: list[Any], options: Options) -> 
 class _AfterBackward:
     """A `PartialProgramLayerHook`. Paddle calls it on a copy of the trace."""
 
-    settings: recomputing.Settings | None
+    options: Options
     reports: Reports
     routes: Routes
     gradients: list[Any] = field(default_factory=list)  # Paddle reads this list after the hook
@@ -230,24 +224,21 @@ class _AfterBackward:
     ) -> tuple[Any, int, Any]:
         seeds = backward_start - forward_end
         unused.mask_zeros(program.global_block().ops[backward_start:], output_gradients)
-        if self.settings is not None:
-            forward_end = self._recompute(program, self.settings, forward_end, output_gradients)
+        forward_end = self._run_passes(
+            pipeline.Target(program, outputs, forward_end, output_gradients)
+        )
         if backward := program.global_block().ops[forward_end + seeds :]:
             self.routes.insert(self.gradients, backward)
         return program, forward_end, outputs
 
-    def _recompute(
-        self, program: _pir.Program, settings: recomputing.Settings, forward_end: int, seeds: Any
-    ) -> int:
+    def _run_passes(self, target: pipeline.Target) -> int:
         self.is_running = True
         with warnings.catch_warnings() if self.reports.part else contextlib.nullcontext():
             if self.reports.part:  # most parts are no transformer layer
                 warnings.filterwarnings("ignore", "recompute found no transformer layer")
-            self.reports.recompute, forward_end, self.read_again = recomputing.recompute_traced(
-                program, settings, forward_end, seeds
-            )
-        self.is_running = False
-        return forward_end
+            pipeline.run("backward", target, self.options, self.reports)
+        self.is_running, self.read_again = False, target.read_again
+        return target.forward_end
 
     def after_infer(self, program: Any) -> Any:
         return program

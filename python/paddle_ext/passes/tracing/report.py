@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .. import norms
+from .. import fusions
 from ..recompute import traced as recomputing
 
 # Paddle hands its keyword arguments on to each copy of a function, and to each trace.
@@ -31,7 +31,7 @@ class Options:
 class Reports:
     """What the passes did to one traced program. None where a pass has not run."""
 
-    fuse_norms: norms.FusionReport | None = None
+    fuse_norms: fusions.FusionReport | None = None
     recompute: recomputing.RecomputeReport | None = None
     part: str = ""  # the sublayer's name, if the model runs in parts
     not_traced: str | None = None  # why there is no program

@@ -57,7 +57,7 @@ class Trace:
         fed = zip(self._names, (call.leaves[index] for index in self._fed), strict=False)
         shapes = {name: leaf.shape for name, leaf in fed if is_tensor(leaf)}
         recompute = _for_sizes(options.recompute, call, sizes, shapes)
-        self.program.finish(options.fuse_norms, recompute, trains, self.reports)
+        self.program.finish(dataclasses.replace(options, recompute=recompute), trains, self.reports)
 
         # A tensor that the state holds may be replaced. Any other stays the one that was traced.
         self._state = self._watch.state(call.objects)

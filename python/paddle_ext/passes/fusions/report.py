@@ -1,0 +1,64 @@
+"""What the fusions did. It holds no part of the program, so it may outlive that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from paddle_ext import _pir
+from paddle_ext._pir.match.search import Found
+
+
+@dataclass(frozen=True)
+class Fused:
+    kind: str
+    where: str
+    shape: tuple[int, ...]  # of its first input
+    begin_norm_axis: int | None  # None where the op has no such argument
+    epsilon: float | None
+    has_scale: bool
+    has_bias: bool
+    note: str = ""
+
+    def __str__(self) -> str:
+        text = f"{self.kind} at {self.where}: {list(self.shape)}"
+        text += "" if self.begin_norm_axis is None else f" from axis {self.begin_norm_axis}"
+        text += "" if self.epsilon is None else f", epsilon {self.epsilon:g}"
+        text += ", scale" * self.has_scale + ", bias" * self.has_bias
+        return text + f" ({self.note})" * bool(self.note)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    kind: str
+    where: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} at {self.where}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class FusionReport:
+    fused: list[Fused] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"fuse_norms: {len(self.fused)} fused, {len(self.skipped)} skipped"]
+        lines += [f"  fused {entry}" for entry in self.fused]
+        lines += [f"  skipped {entry}" for entry in self.skipped]
+        return "\n".join(lines)
+
+
+def describe(found: list[Found]) -> FusionReport:
+    report = FusionReport()
+    for each in found:
+        kind, where = each.rule.name, _pir.where(each.anchor.op)
+        if each.candidate is None:
+            report.skipped.append(Skipped(kind, where, str(each.refusal)))
+            continue
+        inputs = each.candidate.inputs
+        shape = tuple(inputs[next(iter(each.candidate.tensors or inputs))].shape)
+        axis, epsilon = each.settings.get("begin_norm_axis"), each.settings.get("epsilon")
+        extras = "scale" in inputs, "bias" in inputs
+        report.fused.append(Fused(kind, where, shape, axis, epsilon, *extras, each.note))
+    return report

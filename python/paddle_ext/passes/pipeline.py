@@ -1,0 +1,58 @@
+"""The passes that a trace goes through, in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from paddle_ext import _pir
+
+from . import fusions
+from .recompute import traced as recomputing
+
+# Paddle adds the backward pass between the two. An export or an evaluation has only the first.
+Stage = Literal["forward", "backward"]
+
+
+@dataclass
+class Target:
+    """What a pass is given. It keeps this up to date for the next."""
+
+    program: _pir.Program
+    results: Sequence[_pir.Value]
+    forward_end: int = 0  # this and the rest belong to the backward stage
+    result_gradients: Sequence[_pir.Value] = ()
+    read_again: set[str] = field(default_factory=set)  # inputs that must not change until then
+
+
+class Pass(NamedTuple):
+    name: str  # of its option in `to_static`, and of its report
+    stage: Stage
+    run: Callable[[Target, Any], object]  # takes the option's value, and returns the report
+
+
+def _fuse(target: Target, _: bool) -> fusions.FusionReport:
+    report = fusions.fuse(target.program, fusions.RULES, target.results)
+    target.results = [_pir.current(target.program, result) for result in target.results]
+    return report
+
+
+def _recompute(target: Target, settings: recomputing.Settings) -> recomputing.RecomputeReport:
+    report, target.forward_end, target.read_again = recomputing.recompute_traced(
+        target.program, settings, target.forward_end, target.result_gradients
+    )
+    return report
+
+
+PASSES = (
+    Pass("fuse_norms", "forward", _fuse),
+    Pass("recompute", "backward", _recompute),
+)
+
+
+def run(stage: Stage, target: Target, options: object, reports: object) -> None:
+    """Runs that stage's passes. Each has an attribute in `options`, and one in `reports`."""
+    for each in PASSES:
+        if each.stage == stage and (option := getattr(options, each.name)):
+            setattr(reports, each.name, each.run(target, option))
