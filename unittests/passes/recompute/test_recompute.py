@@ -300,3 +300,18 @@ def test_a_ranks_program_is_recomputed_around_its_collectives():
         report = recompute_layers(rank.program)
     assert [layer.kept for layer in report.layers] == [("ext_all_reduced",)] * 3
     assert (training.count("ext_all_reduced"), training.count("softmax")) == (before, 6)
+
+
+THROUGH_LISTS = {
+    "einsum": lambda x: paddle.einsum("bts,bus,bud->btd", x, x, x).sin(),
+    "unbind": lambda x: paddle.concat([t.sin() for t in x.reshape([0, 0, 2, WIDTH]).unbind(2)], 2),
+    "an unused item": lambda x: paddle.split(x, 2, -1)[0].sin().tile([1, 1, 2]),
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_LISTS)
+def test_an_op_that_makes_a_list_runs_again_and_has_its_sizes_predicted(name):
+    training = Training.of(lambda x: Stack(1, inside=THROUGH_LISTS[name])(x))
+    report = rewritten(training, feed_shapes={"x": [2, 5, WIDTH]})
+    assert [layer.kept for layer in report.layers] == [()]
+    assert report.peak_bytes is not None
