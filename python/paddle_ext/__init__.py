@@ -16,11 +16,11 @@ from paddle_ext._ext_ops import (
     layer_norm,
     rms_norm,
 )
-from paddle_ext._optimizer import hapi as _hapi
-from paddle_ext._optimizer import static_amp as _static_amp
-from paddle_ext._optimizer import stock as _stock
-from paddle_ext._optimizer import stock_ops as _stock_ops
-from paddle_ext._optimizer import translation as _translation
+from paddle_ext._optimizer.integrations import hapi as _hapi
+from paddle_ext._optimizer.integrations import static_amp as _static_amp
+from paddle_ext._optimizer.stock import incubate as _stock
+from paddle_ext._optimizer.stock import ops as _stock_ops
+from paddle_ext._optimizer.integrations import translation as _translation
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
 from paddle_ext._packages import load_ops
 from paddle_ext._pir import guards as _guards

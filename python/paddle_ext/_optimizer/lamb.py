@@ -20,11 +20,14 @@ from paddle.optimizer.lr import LRScheduler
 from paddle_ext import _groups, _host
 from paddle_ext._to_static import outside_graph
 
-from . import data_parallel, fleet, graph, ranks, settings
-from .dygraph import DygraphTrainer
-from .members import Groups, by_parameter, own_copy
-from .part import Part
-from .saving import Saving
+from .integrations import data_parallel, fleet
+from .modes import graph
+from .distributed import ranks
+from .arguments import settings
+from .modes.dygraph import DygraphTrainer
+from .arguments.groups import Groups, by_parameter, own_copy
+from .distributed.part import Part
+from .base import Saving
 
 
 def _setting(name: str, check: Callable[[str, Any], Any]) -> property:

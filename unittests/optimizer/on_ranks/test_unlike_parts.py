@@ -15,8 +15,8 @@ from support.modes import Run, assert_same, randoms
 from support.ranks import RANK, SIZE, meet
 
 from paddle_ext import DistributedFusedLamb
-from paddle_ext._optimizer import ranks
-from paddle_ext._optimizer.part import Region
+from paddle_ext._optimizer.distributed import ranks
+from paddle_ext._optimizer.distributed.part import Region
 
 pytestmark = pytest.mark.ranks(2, 3)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from paddle_ext._host import Array
-from paddle_ext._optimizer.part import Box
+from paddle_ext._optimizer.distributed.part import Box
 
 
 class Stretch(NamedTuple):

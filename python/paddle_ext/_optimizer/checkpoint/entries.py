@@ -12,8 +12,8 @@ import paddle
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
 from paddle_ext import _host
-from paddle_ext._optimizer.part import Box, Part, Region
-from paddle_ext._optimizer.shard import Piece, Shard
+from paddle_ext._optimizer.distributed.part import Box, Part, Region
+from paddle_ext._optimizer.buffers.shard import Piece, Shard
 
 _Records = Mapping[int, dict[str, Any]]  # by index into the manifest's tensors
 

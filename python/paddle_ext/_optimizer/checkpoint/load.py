@@ -16,12 +16,12 @@ import numpy as np
 
 from paddle_ext import _host
 from paddle_ext._host import Array
-from paddle_ext._optimizer import generators, schedule
-from paddle_ext._optimizer.controls import Controls
-from paddle_ext._optimizer.part import Box
-from paddle_ext._optimizer.shard import Piece, Shard
+from paddle_ext._optimizer.checkpoint import generators, schedule
+from paddle_ext._optimizer.checkpoint.run import Controls
+from paddle_ext._optimizer.distributed.part import Box
+from paddle_ext._optimizer.buffers.shard import Piece, Shard
 
-from . import boxes, folders, holdings, manifest
+from . import boxes, folders, survey as holdings, manifest
 from .entries import Entry, match
 from .progress import Progress
 from .tensor_file import Reader

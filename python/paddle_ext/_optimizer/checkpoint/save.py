@@ -13,11 +13,11 @@ import numpy as np
 
 from paddle_ext import _host
 from paddle_ext._host import Array
-from paddle_ext._optimizer import generators, schedule
-from paddle_ext._optimizer.controls import Controls
-from paddle_ext._optimizer.shard import Shard
+from paddle_ext._optimizer.checkpoint import generators, schedule
+from paddle_ext._optimizer.checkpoint.run import Controls
+from paddle_ext._optimizer.buffers.shard import Shard
 
-from . import folders, holdings, manifest, table, tensor_file
+from . import folders, survey as holdings, manifest, table, tensor_file
 from .entries import Entry
 from .progress import Progress
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from paddle_ext._optimizer.state import Recipe
-from paddle_ext._optimizer.trainers import is_expert
+from paddle_ext._optimizer.buffers.state import Recipe
+from paddle_ext._optimizer.integrations.trainers import is_expert
 
 from .entries import Entry
 

@@ -9,7 +9,7 @@ import paddle.distributed as dist
 
 from paddle_ext import _groups
 from paddle_ext._host import Array
-from paddle_ext._optimizer.ranks import Ranks
+from paddle_ext._optimizer.distributed.ranks import Ranks
 
 from ..mesh import Axes, Mesh, Shape, Sharding, axes_of
 

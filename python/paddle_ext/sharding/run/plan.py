@@ -11,7 +11,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_ext._host import Array, numpy_dtype
-from paddle_ext._optimizer.ranks import dygraph
+from paddle_ext._optimizer.distributed.ranks import dygraph
 from paddle_ext._pir.dataflow import Tensor
 
 from ..emit import squeezes

@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 import paddle
 
 from paddle_ext import _pir
-from paddle_ext._optimizer.graph import parameters_in_order
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
+from paddle_ext._optimizer.modes.graph import parameters_in_order
 from paddle_ext._pir import Program, Value
 from paddle_ext._pir.dataflow import Tensor
 

@@ -15,8 +15,8 @@ from paddle.incubate import DistributedFusedLamb as StockLamb
 from paddle_ext import _paddle
 from paddle_ext._paddle import patches
 
-from .graph import GraphTrainer
-from .lamb import DistributedFusedLamb
+from ..modes.graph import GraphTrainer
+from ..lamb import DistributedFusedLamb
 
 
 def patch() -> None:

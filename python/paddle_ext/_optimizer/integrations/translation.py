@@ -15,7 +15,7 @@ import paddle
 
 from paddle_ext._paddle import patches
 
-from . import stock_ops
+from ..stock import ops as stock_ops
 
 _UPDATE_OP = "ext_distributed_fused_lamb"
 

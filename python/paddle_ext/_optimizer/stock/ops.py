@@ -19,7 +19,7 @@ from paddle_ext._dispatch import old_ir
 from paddle_ext._dispatch.schema import Schema
 from paddle_ext._paddle import patches
 
-from . import stock_accumulators
+from . import accumulators as stock_accumulators
 
 _INIT, _UPDATE = "distributed_fused_lamb_init", "distributed_fused_lamb"
 _OURS = {

@@ -18,8 +18,9 @@ from paddle.callbacks import ModelCheckpoint
 from paddle_ext._optimizer.checkpoint import folders
 from paddle_ext._paddle import patches
 
-from . import generators, lamb_dict, trainers
-from .saving import Saving
+from ..checkpoint import generators, state_dict as lamb_dict
+from . import trainers
+from ..base import Saving
 
 _GENERATORS = "generators"
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from paddle_ext import _groups, _host
 
-from . import fleet
-from .members import Member
+from ..integrations import fleet
+from ..arguments.groups import Member
 from .part import Part, Region
 from .ranks import Ranks
-from .settings import Settings
-from .state import Recipe
+from ..arguments.settings import Settings
+from ..buffers.state import Recipe
 
 
 class _Claim(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import paddle.distributed as dist
 
-from paddle_ext._optimizer import placement
-from paddle_ext._optimizer.shard import Shard
+from paddle_ext._optimizer.distributed import placement
+from paddle_ext._optimizer.buffers.shard import Shard
 
 from .entries import Entry, live_entries
 

@@ -14,8 +14,8 @@ from paddle_ext import _host
 from paddle_ext._host import Array
 
 from . import schedule
-from .controls import Controls
-from .shard import Piece, Shard
+from .run import Controls
+from ..buffers.shard import Piece, Shard
 
 _OURS = "distributed_fused_lamb"  # holds what Lamb has no key for
 _SCHEDULER = "LR_Scheduler"

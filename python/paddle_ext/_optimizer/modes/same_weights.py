@@ -14,8 +14,8 @@ import paddle
 
 from paddle_ext import _host
 
-from .members import Member
-from .state import Recipe
+from ..arguments.groups import Member
+from ..buffers.state import Recipe
 
 # What the forward pass writes, from each rank's own data: the statistics of a batch norm, the
 # vectors of a spectral norm, and the scales of quantization's observers.

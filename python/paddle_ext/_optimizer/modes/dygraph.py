@@ -13,13 +13,15 @@ from paddle.base import core
 
 from paddle_ext import _devices, _groups, _host
 
-from . import agreement, flat_state, placement, state
+from . import same_weights as agreement, flat_state
+from ..distributed import placement
+from ..buffers import state
 from .flat_state import FlatState, JointShard
-from .fleet import Grid
-from .members import Groups, Member
-from .ranks import Ranks
-from .settings import Settings
-from .shard import Shard
+from ..integrations.fleet import Grid
+from ..arguments.groups import Groups, Member
+from ..distributed.ranks import Ranks
+from ..arguments.settings import Settings
+from ..buffers.shard import Shard
 
 
 class _MidCycleError(RuntimeError):

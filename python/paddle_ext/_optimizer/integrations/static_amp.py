@@ -14,7 +14,7 @@ from paddle.static.amp.decorator import OptimizerWithMixedPrecision
 
 from paddle_ext._paddle import patches
 
-from .graph import as_optimizer
+from ..modes.graph import as_optimizer
 
 
 def patch() -> None:

@@ -13,14 +13,15 @@ import paddle
 from paddle_ext import _host
 from paddle_ext._optimizer import checkpoint
 
-from . import lamb_dict, sharded_dict, trainers
-from .controls import Controls
-from .dials import Dials, History
-from .dygraph import DygraphTrainer
-from .graph import GraphTrainer
-from .members import Groups
-from .ranks import Ranks
-from .shard import Shard
+from .checkpoint import state_dict as lamb_dict, sharded_state_dict as sharded_dict
+from .integrations import trainers
+from .checkpoint.run import Controls
+from .checkpoint.hyperparameters import Dials, History
+from .modes.dygraph import DygraphTrainer
+from .modes.graph import GraphTrainer
+from .arguments.groups import Groups
+from .distributed.ranks import Ranks
+from .buffers.shard import Shard
 
 
 class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]

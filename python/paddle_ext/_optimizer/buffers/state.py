@@ -11,10 +11,10 @@ import paddle
 
 from paddle_ext import _ext_ops
 
-from .members import Member
-from .part import Part
-from .ranks import Ranks
-from .settings import Settings
+from ..arguments.groups import Member
+from ..distributed.part import Part
+from ..distributed.ranks import Ranks
+from ..arguments.settings import Settings
 
 _VIEWS = ("param_out", "master_param_out", "grad_out")
 Updated = _ext_ops.DistributedFusedLambResult | _ext_ops.DistributedFusedLambPartResult

@@ -13,8 +13,8 @@ from paddle.optimizer.lr import LRScheduler
 
 from paddle_ext import _host
 
-from .dials import RATE, Readings
-from .shard import Shard
+from .hyperparameters import RATE, Readings
+from ..buffers.shard import Shard
 
 
 @dataclass(frozen=True)

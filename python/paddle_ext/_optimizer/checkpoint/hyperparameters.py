@@ -12,9 +12,9 @@ from paddle.optimizer.lr import LRScheduler
 
 from paddle_ext import _host
 
-from . import settings
-from .graph import GraphTrainer
-from .members import _DECAY_KEYS
+from ..arguments import settings
+from ..modes.graph import GraphTrainer
+from ..arguments.groups import _DECAY_KEYS
 
 RATE = "learning_rate"
 _SETTINGS = ("lamb_weight_decay", "beta1", "beta2", "epsilon")

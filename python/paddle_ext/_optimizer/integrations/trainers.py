@@ -15,7 +15,7 @@ from paddle.distributed import fleet
 
 from paddle_ext._optimizer.checkpoint import manifest
 
-from . import generators
+from ..checkpoint import generators
 
 _FOLDER = "paddle_ext"  # within a Trainer's checkpoint
 _STOCK_FILE = "scheduler.pdparams"  # which a Trainer writes whenever it saves an optimizer itself

@@ -10,7 +10,7 @@ from typing import Any
 from paddle_ext import _host
 from paddle_ext._host import Array
 
-from .members import Member
+from ..arguments.groups import Member
 from .state import FLAT_BUFFERS, Recipe
 
 

@@ -17,12 +17,13 @@ from paddle.framework import in_pir_mode
 from paddle_ext import _ext_ops, _host, _pir
 from paddle_ext._paddle import identity
 
-from . import coalesced, state
-from .members import Groups, Member, by_parameter, rate_reader
-from .part import Part
-from .ranks import Ranks
-from .settings import Settings
-from .shard import Shard
+from . import coalesced
+from ..buffers import state
+from ..arguments.groups import Groups, Member, by_parameter, rate_reader
+from ..distributed.part import Part
+from ..distributed.ranks import Ranks
+from ..arguments.settings import Settings
+from ..buffers.shard import Shard
 
 _HOST_STATE = _ext_ops._distributed_fused_lamb_op.schema.host_inputs
 

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle.utils import dlpack
 
-from .shard import Shard
+from ..buffers.shard import Shard
 
 _COUNTERS = ("step", "skipped_steps", "grad_norm")
 

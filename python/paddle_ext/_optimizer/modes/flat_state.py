@@ -13,9 +13,9 @@ from paddle.base import core, framework
 
 from paddle_ext import _devices, _host, _native
 
-from . import state
-from .members import rate_reader
-from .shard import Shard
+from ..buffers import state
+from ..arguments.groups import rate_reader
+from ..buffers.shard import Shard
 
 
 class FlatState:
