@@ -42,7 +42,7 @@ def floor(optimizer: Any) -> Step:
     """On the optimizer's own buffers, since some memory is faster than other."""
     one_pass = compile_library("floor.cc", "-fopenmp").one_pass
     names = ("fp32_fused_grad", "moment1", "moment2", "fp32_fused_param")
-    arrays = [optimizer._trainer.handles[name] for name in names]
+    arrays = [optimizer._mode.handles[name] for name in names]
     pointers = [ctypes.c_void_p(array.data_ptr()) for array in arrays]
     return lambda: one_pass(*pointers, ctypes.c_int64(arrays[0].size), THREADS, ctypes.c_float(0))
 

@@ -16,22 +16,23 @@ from paddle_ext._ext_ops import (
     layer_norm,
     rms_norm,
 )
+from paddle_ext._optimizer.base import FusedOptimizer as _FusedOptimizer
 from paddle_ext._optimizer.integrations import hapi as _hapi
 from paddle_ext._optimizer.integrations import static_amp as _static_amp
-from paddle_ext._optimizer.stock import incubate as _stock
-from paddle_ext._optimizer.stock import ops as _stock_ops
 from paddle_ext._optimizer.integrations import translation as _translation
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
+from paddle_ext._optimizer.stock import incubate as _stock
+from paddle_ext._optimizer.stock import ops as _stock_ops
 from paddle_ext._packages import load_ops
 from paddle_ext._pir import guards as _guards
 
 # Each mends something in Paddle that could only raise, or that concerns only our ops.
 _guards.install()
-_hapi.patch()
+_hapi.patch(_FusedOptimizer)
 _static_amp.patch()
-_stock.patch()
-_stock_ops.patch()
 _translation.patch()
+_stock.patch()
+_stock_ops.patch()  # last, so that the others see our ops in place of Paddle's
 
 __version__ = "0.1.0"
 

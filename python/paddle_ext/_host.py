@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -83,6 +84,11 @@ def view(handle: Any, elements: slice | None = None) -> Array:
         "typestr": dtype.str,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def checksum(tensor: Any) -> int:
+    """Of a dygraph tensor's values, for ranks to compare."""
+    return zlib.crc32(np.ascontiguousarray(view(tensor)).data) if tensor._is_initialized() else 0
 
 
 @contextmanager

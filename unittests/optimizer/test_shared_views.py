@@ -46,7 +46,7 @@ def test_a_view_knows_the_block_that_its_buffer_lies_in(tmp_path: Path) -> None:
 
     run = Training("dygraph", ours())
     run.train([0])
-    base = base_of(run.optimizer._trainer.handles["fp32_fused_param"])
+    base = base_of(run.optimizer._mode.handles["fp32_fused_param"])
     parameters = run.model.parameters()
     assert len({parameter.data_ptr() for parameter in parameters}) > 1
     assert base is not None

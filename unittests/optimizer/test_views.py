@@ -26,7 +26,7 @@ from paddle_ext import _host
 
 def buffer_of(run, name):
     """The addresses of a flat buffer. A static graph keeps only an empty view of its end."""
-    handles = run.optimizer._trainer.handles
+    handles = run.optimizer._mode.handles
     dense = (
         run.scope.find_var(handles[name]).get_tensor()
         if not run.eager

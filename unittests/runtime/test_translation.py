@@ -64,7 +64,7 @@ def test_init_op(run):
         "nranks": 1,
     }
     assert expected.items() <= op.attrs().items()
-    offsets = run.scope.find_var(run.optimizer._trainer.handles["fused_param_offsets"])
+    offsets = run.scope.find_var(run.optimizer._mode.handles["fused_param_offsets"])
     assert offsets.get_tensor().__array__().tolist() == [0, 64, 96, 224]
 
 

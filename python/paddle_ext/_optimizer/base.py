@@ -1,48 +1,134 @@
-"""The optimizer's methods that save and load its state."""
+"""The class that all of our optimizers derive from."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import paddle
+from paddle import static
+from paddle.base import core
+from paddle.base.dygraph.base import in_to_static_mode
+from paddle.base.layer_helper import LayerHelper
+from paddle.framework import in_dynamic_mode, in_pir_mode
+from paddle.optimizer.lr import LRScheduler
 
-from paddle_ext import _host
-from paddle_ext._optimizer import checkpoint
+from paddle_ext import _groups, _host
+from paddle_ext._to_static import outside_graph
 
-from .checkpoint import state_dict as lamb_dict, sharded_state_dict as sharded_dict
-from .integrations import trainers
-from .checkpoint.run import Controls
-from .checkpoint.hyperparameters import Dials, History
-from .modes.dygraph import DygraphTrainer
-from .modes.graph import GraphTrainer
-from .arguments.groups import Groups
-from .distributed.ranks import Ranks
-from .buffers.shard import Shard
+from .arguments import settings
+from .arguments.groups import Exclusion, by_parameter
+from .changes import ChangeableOptimizer
+from .checkpoint import load, save, sharded_state_dict
+from .checkpoint import state_dict as dicts
+from .checkpoint.run import Run
+from .distributed import grid, ranks
+from .distributed.part import Part
+from .integrations import data_parallel, fleet, trainers
+from .modes.dygraph import DygraphMode
+from .modes.graph import GraphMode, parameters_in_order
+from .rule import Rule
 
 
-class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
-    _groups: Groups
-    _ranks: Ranks
-    _trainer: DygraphTrainer | GraphTrainer | None
+class FusedOptimizer(ChangeableOptimizer):
+    """Applies a `Rule` to all parameters in one op, with the state sharded over the ranks."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._param_groups = self._groups.entries
-        self._history = History()
-        self._dials.note_new()
+    # Tells paddle.static.amp to hand over the loss scale and to read `_found_inf`.
+    _supports_check_nan_inf = True
+
+    def __init__(
+        self,
+        rule: Rule,
+        learning_rate: float | LRScheduler,
+        parameters: Any,
+        grad_clip: Any,
+        exclude_from_weight_decay_fn: Exclusion,
+        name: str | None,
+        *,
+        nproc_per_node: int | None,
+        use_hierarchical_allreduce: bool,
+        group: Any,
+        **options: Any,
+    ) -> None:
+        """`options` are the rest of `Settings`."""
+        if not isinstance(learning_rate, LRScheduler):
+            learning_rate = settings.number("learning_rate", learning_rate, minimum=0)
+        first_rate = float(learning_rate() if callable(learning_rate) else learning_rate)
+        checked = settings.Settings(rule, first_rate, settings.clip_norm(grad_clip), **options)
+        if parameters is None and in_dynamic_mode():
+            raise ValueError("parameters is required in dygraph; pass model.parameters()")
+        super().__init__(
+            checked, learning_rate, parameters, grad_clip, exclude_from_weight_decay_fn, name
+        )
+        hierarchical = settings.flag("use_hierarchical_allreduce", use_hierarchical_allreduce)
+        _groups.resolve(group)  # which checks it
+        self._grid = grid.find(group, self._groups.parameters or ())
+        if self._grid.cuts_model:
+            if not in_dynamic_mode():
+                raise ValueError(
+                    "fleet's mp_degree and pp_degree work only in dygraph. In a static graph, use "
+                    "sharding.partition"
+                )
+            group = None  # norms span all parts
+        self._ranks = ranks.connect(group, nproc_per_node, hierarchical)
+
+        self._scale: Any = None
+        self._found_inf: Any = None
+        self._stop_update: Any = None
+        if in_dynamic_mode():
+            parent = _groups.resolve(group)
+            self._mode = DygraphMode(checked, self._ranks, parent, self._grid, self._groups)
+            if paddle.distributed.get_world_size() > 1:
+                fleet.patch(FusedOptimizer)
+            if len(self._grid.replicas) > 1 and self._mode.handles["step"].place.is_cpu_place():
+                data_parallel.take_over(self._current_groups, self._grid.replicas)
 
     @property
-    def _dials(self) -> Dials:
-        return Dials(self, self._history)
+    def grad_norm(self) -> float:
+        """The last step's global gradient norm: reduced and unscaled, before a clip of that."""
+        return float(_host.view(self._started().handles["grad_norm"])[0])
 
-    def set_lr(self, value: float) -> None:
-        """As for Paddle's optimizers. A later `set_state_dict` keeps this rate."""
-        super().set_lr(value)
-        self._history.rate_was_set = True
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were skipped because a gradient was not finite."""
+        return int(_host.view(self._started().handles["skipped_steps"])[0])
+
+    @outside_graph
+    def step(self) -> None:
+        """Updates the parameters from their gradients, in dygraph. Every rank must call it."""
+        self._step(None)
+
+    @outside_graph
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        """Zeroes the gradients or, if `set_to_zero` is false, drops them."""
+        self._dygraph("clear_grad").clear_grad(set_to_zero)
+
+    def minimize(
+        self,
+        loss: Any,
+        startup_program: Any = None,
+        parameters: Any = None,
+        no_grad_set: Any = None,
+    ) -> Any:
+        """As for Paddle's optimizers. In a static graph, it can be called once."""
+        if in_dynamic_mode():
+            self._current_groups()  # whose gradients Paddle's class collects
+        else:
+            self._prepare_for_graph()  # before the program gets a second backward pass
+        return super().minimize(loss, startup_program, parameters, no_grad_set)
+
+    def apply_gradients(self, params_grads: Sequence[tuple[Any, Any]]) -> list[Any]:
+        """Updates with these gradients, or in a static graph adds the ops that do."""
+        if in_dynamic_mode():
+            self._step(by_parameter(params_grads))
+            return []
+        self._prepare_for_graph()
+        params = self._parameter_list or parameters_in_order()
+        return self._append(params, params_grads)
 
     def save(
         self,
@@ -56,7 +142,7 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         With `scaler`, so is its dynamic loss scale.
         """
         self._refresh_together()
-        checkpoint.save(*self._opened(folder), model, Controls(self, scaler))
+        save.save(*self._everyone().together(lambda: (Path(folder), self._run(scaler))), model)
 
     def load(
         self,
@@ -74,39 +160,33 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         """
         self._refresh_together()
         with _host.editing():
-            checkpoint.load(*self._opened(folder), model, Controls(self, scaler), recut=recut)
-        if isinstance(self._trainer, DygraphTrainer):
-            self._trainer.compare_weights_next()
+            path, run = self._everyone().together(lambda: (Path(folder), self._run(scaler)))
+            load.load(path, run, model, recut=recut)
+        if isinstance(self._mode, DygraphMode):
+            self._mode.compare_weights_next()
 
     def attach(self, trainer: Any) -> None:
         """Makes a Trainer of PaddleNLP or PaddleFormers save and resume through `save` and `load`.
 
         Every rank must call it, before `trainer.train()`.
         """
-        trainers.Attachment(self, trainer)
+        trainers.Attachment(self, self._everyone(), trainer)
 
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """This rank's share, for `paddle.distributed.save_state_dict` and `load_state_dict`.
 
         It takes `model.sharded_state_dict()`. The tensors are views of the live state, in dygraph.
         """
-        trainer = self._started()
-        if not isinstance(trainer, DygraphTrainer):
+        if not isinstance(mode := self._started(), DygraphMode):
             raise RuntimeError("sharded_state_dict is for dygraph; use optimizer.save and load")
-        shard = self._shard(refresh=trainer.recipe.everyone.size == 1)
-        tensors = [weight.local_tensor for weight in model_sharded_state_dict.values()]
-        tensors += [member.handle for member in shard.recipe.members]
-        if shard.recipe.everyone.size > 1 and any(map(trainers.is_expert, tensors)):
-            raise RuntimeError(
-                "sharded_state_dict cannot hold experts; use optimizer.save and load"
-            )
-        return sharded_dict.export(shard, trainer.handles, model_sharded_state_dict)
+        self._refresh_if_alone()
+        return sharded_state_dict.export(mode.shard(), model_sharded_state_dict)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's share of the state, under the keys of `paddle.optimizer.Lamb`."""
+        """A copy of this rank's share of the state, under the keys of Paddle's own optimizer."""
         recipe = self._started().recipe
         trainers.refuse_unattached(is_whole=recipe.ranks.nshards == 1 and recipe.part is None)
-        state = self._own_state()
+        state = self._own_state_dict()
         if self._ranks.nshards > 1:
             warnings.warn(
                 f"this state_dict holds one of {self._ranks.nshards} shards. To resume, keep every "
@@ -116,62 +196,140 @@ class Saving(paddle.optimizer.Optimizer):  # type: ignore[misc]
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes this rank's `state_dict`, or a whole one: a single process's or a stock Lamb's."""
-        self._refuse_pieces("set_state_dict")
+        """Takes this rank's `state_dict`, or a whole one: a single process's or Paddle's own."""
+        dicts.refuse_parts(self._started().recipe, "set_state_dict")
         with _host.editing():
-            shard = self._shard(refresh=True)
-            try:
-                apply = lamb_dict.plan_import(shard, Controls(self, keeps_changes=True), state_dict)
-            except ValueError as error:
-                raise ValueError(f"cannot use this state_dict: {error}") from None
-            apply()
+            if isinstance(self._mode, DygraphMode):
+                self._mode.refresh()
+            dicts.restore(self._run(), state_dict)
 
     load_state_dict = set_state_dict
 
-    def _own_state(self) -> dict[str, Any]:
-        self._refuse_pieces("state_dict")
-        # Laying the state out again is collective, and scripts call this on one rank only.
-        return lamb_dict.export(self._shard(refresh=self._ranks.size == 1), Controls(self))
+    def _own_state_dict(self) -> dict[str, Any]:
+        dicts.refuse_parts(self._started().recipe, "state_dict")
+        self._refresh_if_alone()
+        return dicts.export(self._run())
 
-    def _started(self) -> DygraphTrainer | GraphTrainer:
-        if self._trainer is None:
-            raise RuntimeError("there is no state yet: call minimize, and run the startup program")
-        return self._trainer
-
-    def _shard(self, *, refresh: bool) -> Shard:
-        trainer = self._started()
-        if refresh:
-            trainer.refresh()
-        return trainer.shard()
-
-    def _opened(self, folder: str | os.PathLike[str]) -> tuple[Path, Shard]:
-        trainer = self._started()
-        return trainer.recipe.everyone.together(lambda: (Path(folder), trainer.shard()))
+    def _run(self, scaler: Any = None) -> Run:
+        return Run(
+            shard=self._started().shard(),
+            grid=self._grid,
+            scheduler=self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None,
+            hyperparameters=list(self._hyperparameters()),
+            history=self._history,
+            current_groups=self._current_groups,
+            loss_scale=self._scale,
+            scaler=scaler,
+        )
 
     def _refresh_together(self) -> None:
-        """A new layout needs all replicas, so none starts on one until all are known to follow."""
-        trainer = self._started()
-        if not isinstance(trainer, DygraphTrainer):
-            return
-        everyone, states = trainer.recipe.everyone, list(trainer._states)
+        if isinstance(self._mode, DygraphMode):
+            self._mode.refresh_together(self._follow_changes)
 
-        def find_moves() -> list[bool]:
-            self._follow_changes()
-            members = trainer._checked_members()
-            return [not flat.fits(flat.recipe.with_members(members)) for flat in states]
+    def _refresh_if_alone(self) -> None:
+        """Laying the state out again is collective, and scripts ask only one rank for a dict."""
+        if isinstance(self._mode, DygraphMode) and self._ranks.size == 1:
+            self._mode.refresh()
 
-        def compare(moves: list[bool]) -> None:
-            answers = [s.recipe.ranks.gather(move) for s, move in zip(states, moves, strict=True)]
-            if any(len(set(answer)) > 1 for answer in answers):
-                raise ValueError("a parameter was unfrozen, cast or added on only some ranks")
+    def _started(self) -> DygraphMode | GraphMode:
+        if self._mode is None:
+            raise RuntimeError("there is no state yet: call minimize, and run the startup program")
+        return self._mode
 
-        moves = everyone.together(find_moves)
-        everyone.together(lambda: compare(moves))
-        everyone.together(trainer.refresh)
+    def _everyone(self) -> ranks.Ranks:
+        return self._started().recipe.everyone
 
-    def _refuse_pieces(self, method: str) -> None:
-        if (part := self._started().recipe.part) and part.group_id is not None:
+    def _dygraph(self, method: str) -> DygraphMode:
+        if in_to_static_mode() and not in_dynamic_mode():
+            raise RuntimeError(f"call {method} outside the function that to_static converts")
+        if not (in_dynamic_mode() and isinstance(self._mode, DygraphMode)):
+            raise RuntimeError(f"{method} is for dygraph; in a static graph, call minimize")
+        return self._mode
+
+    def _step(self, grads: dict[Any, Any] | None) -> None:
+        # GradScaler leaves what this rank found here, and afterwards reads what all ranks found.
+        found = self._get_auxiliary_var("found_inf")
+        mode, skip = self._dygraph("step"), None
+        if found is not None and found is not self._found_inf:
+            skip = mode.flag(found)
+        self._found_inf = mode.step(self.get_lr(), skip, grads, self._follow_changes)
+        self._set_auxiliary_var("found_inf", self._found_inf)
+
+    def _prepare_for_graph(self) -> None:
+        if self._mode is not None:
             raise RuntimeError(
-                f"{method} cannot describe the pieces of partitioned parameters; "
-                "use optimizer.save and optimizer.load"
+                "this optimizer is in use already, in dygraph or in a program. Create one for each "
+                "call of minimize or partition, after paddle.enable_static()"
             )
+        self._follow_changes()
+
+    def _append(self, *arguments: Any) -> list[Any]:
+        """Takes the last arguments of `GraphMode`."""
+        mode = GraphMode(self._settings, self._ranks, self._groups, *arguments)
+        self.helper = LayerHelper(type(self).__name__)
+        # The rate's dtype, which would otherwise follow the first parameter's or the loss's.
+        self._dtype = core.DataType.FLOAT32 if in_pir_mode() else core.VarDesc.VarType.FP32
+        self._create_global_learning_rate()
+        skip = self._get_auxiliary_var("found_inf")
+        result = mode.append(self._global_learning_rate(), self._scale, skip)
+        self._mode, self._found_inf, self._stop_update = mode, result.found_inf, result.stop_update
+        return [result.found_inf.get_defining_op() if in_pir_mode() else result.found_inf.op]
+
+    # The partitioner calls these two.
+
+    def _require_partitionable(self) -> None:
+        self._prepare_for_graph()
+        if not self._ranks.nshards == self._ranks.size == paddle.distributed.get_world_size():
+            raise ValueError(
+                "the mesh decides which ranks train together, so leave out the optimizer's group "
+                "and nproc_per_node"
+            )
+        if not isinstance(self._scale, (float, type(None))):
+            raise ValueError("in a partitioned program, the loss scale must be a number")
+
+    def _apply_to_part(
+        self,
+        part: Part,
+        replicas: ranks.Ranks,
+        params: Sequence[Any],
+        params_grads: Sequence[tuple[Any, Any]],
+        pieces: Mapping[str, Any],
+    ) -> None:
+        """The gradients are terms of a single device's, to be summed."""
+        self._ranks = replicas
+        self._settings = replace(
+            self._settings, clip_after_allreduce=True, is_grad_scaled_by_nranks=True
+        )
+        self._append(params, params_grads, part, pieces)
+
+    # Paddle, and scripts for its DistributedFusedLamb, call the rest.
+
+    def _apply_optimize(
+        self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
+    ) -> list[Any]:
+        if in_dynamic_mode():
+            return self.apply_gradients(params_grads)
+        with static.program_guard(loss.block.program, startup_program):
+            return self.apply_gradients(params_grads)
+
+    def _get_parameter(self, name: str, scope: Any = None) -> tuple[Any, Any]:
+        """In a static graph, a parameter's tensor and its master's, which is None for float32."""
+        if not isinstance(mode := self._started(), GraphMode):
+            raise RuntimeError("_get_parameter is for a static graph")
+        scope = static.global_scope() if scope is None else scope
+        if (variable := scope.find_var(name)) is None:
+            raise ValueError(f"the scope has no parameter '{name}'. Run the startup program first")
+        return variable.get_tensor(), mode.master_of(name, scope)
+
+    def _set_scale(self, scale: Any) -> None:
+        """Sets the loss scale that gradients are divided by."""
+        if isinstance(scale, (int, float)):
+            scale = settings.number("scale", scale)
+        if isinstance(self._mode, DygraphMode):
+            self._mode.set_scale(scale)
+        elif self._mode is not None:
+            raise RuntimeError("set the loss scale before minimize")
+        self._scale = scale
+
+    def _get_stop_update_var(self) -> Any:
+        return self._stop_update if self._settings.gradient_accumulation_steps > 1 else False

@@ -131,8 +131,8 @@ class TestLayout:
 
     def test_replicas_share_the_moments(self, job):
         run = job()
-        pieces = run.optimizer._shard(refresh=False).pieces.values()
-        held = paddle.to_tensor([sum(piece.moment1.size for piece in pieces)])
+        pieces = run.optimizer._mode.shard().pieces.values()
+        held = paddle.to_tensor([sum(piece.sharded["moment1"].size for piece in pieces)])
         total = paddle_ext.collectives.all_reduce(held).item()
         unique = sum(param.size for param in run.whole.parameters())
         # Only stages and tensor-parallel ranks repeat some.

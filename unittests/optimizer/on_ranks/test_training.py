@@ -108,7 +108,7 @@ def test_split_parameters_of_many_blocks():
 
 
 def test_each_rank_holds_only_its_shard_of_the_moments():
-    state = Run("dygraph", WEIGHTS).optimizer._trainer.handles
+    state = Run("dygraph", WEIGHTS).optimizer._mode.handles
     assert state["moment1"].size == state["moment2"].size == state["fp32_fused_param"].size / SIZE
 
 

@@ -4,7 +4,6 @@ In `as_part`, each rank trains alone, and is told of the others only for the sav
 """
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -16,7 +15,7 @@ from support.ranks import RANK, SIZE, meet
 
 from paddle_ext import DistributedFusedLamb
 from paddle_ext._optimizer.distributed import ranks
-from paddle_ext._optimizer.distributed.part import Region
+from paddle_ext._optimizer.distributed.part import Part, Region
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -43,10 +42,8 @@ def as_part(run, method, folder, *, named=True, layout="stages"):
         p.name: Region(tuple(p.shape), tuple((0, n) for n in p.shape), name == "tied0" and RANK > 0)
         for name, p in run.model.named_parameters()
     }
-    part = SimpleNamespace(
-        everyone=ranks.connect(None, None, False), regions=regions, layout=layout
-    )
-    (state,) = run.optimizer._trainer._states
+    part = Part(ranks.connect(None, None, False), None, regions, layout)
+    (state,) = run.optimizer._mode._states
     alone, state.recipe = state.recipe, replace(state.recipe, part=part)
     try:
         run.call(method, folder, run.model if named else None)

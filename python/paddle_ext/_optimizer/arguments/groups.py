@@ -1,9 +1,10 @@
-"""The optimizer's parameters, each with the rate and decay of its group."""
+"""The optimizer's parameters, each with the rate and the rule of its group."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import attrgetter, is_, itemgetter
 from types import SimpleNamespace
 from typing import Any
@@ -14,25 +15,28 @@ from paddle.base import core
 from paddle_ext import _host
 from paddle_ext._paddle import TENSORS
 
+from ..rule import Rule, short_name
 from .settings import Settings, number
 
 Exclusion = Callable[[Any], bool] | None
-
-_DECAY_KEYS = ("lamb_weight_decay", "weight_decay")
-_GROUP_KEYS = ("params", "learning_rate", *_DECAY_KEYS, "exclude_from_weight_decay_fn")
-_SHARED_KEYS = ("beta1", "beta2", "epsilon")
 
 
 @dataclass(frozen=True)
 class Group:
     index: int
     rate: float | None  # None leaves it to each parameter's ParamAttr
-    decay: float
+    rule: Rule
     exclude: Exclusion
+
+    @cached_property
+    def undecayed_rule(self) -> Rule:
+        return replace(self.rule, **{self.rule.decay: 0.0})
 
 
 @dataclass(frozen=True)
-class Member:
+class ParamInfo:
+    """A parameter, as it was when the optimizer last looked."""
+
     handle: Any  # see _host.view
     name: str
     shape: tuple[int, ...]
@@ -40,19 +44,38 @@ class Member:
     group: Group
     trained: bool
     decayed: bool
-    rate: float  # multiplies the learning rate; as it was when the state was laid out
-    expert: bool  # marked `no_sync`: ranks with other data hold other ones
-    distributed: bool  # marked `is_distributed`: other tensor-parallel ranks hold the rest
+    rate: float  # multiplies the learning rate
+    expert: bool
+    distributed: bool
+
+    @property
+    def rule(self) -> Rule:
+        return self.group.rule if self.decayed else self.group.undecayed_rule
 
     @property
     def role(self) -> str:
         """What replicas must agree on, besides its shape and dtype."""
-        decay = self.group.decay if self.decayed else "none"
-        return f"decay {decay}, rate {self.rate}" if self.trained else "frozen"
+        if not self.trained:
+            return "frozen"
+        values = {name: getattr(self.rule, name) for name in self.rule.group_keys}
+        if not self.decayed:
+            values[self.rule.decay] = "none"
+        values["rate"] = self.rate
+        return ", ".join(f"{short_name(name)} {value}" for name, value in values.items())
 
     @property
     def half(self) -> bool:
         return self.dtype != "float32"
+
+
+def is_expert(tensor: Any) -> bool:
+    """Whether ranks with other data hold other tensors in its place."""
+    return bool(getattr(tensor, "no_sync", False))
+
+
+def is_distributed(tensor: Any) -> bool:
+    """Whether other tensor-parallel ranks hold the rest of it."""
+    return bool(getattr(tensor, "is_distributed", False))
 
 
 def _forgetting(edit: Callable[..., Any]) -> Any:
@@ -81,7 +104,7 @@ class Groups:
 
     def __init__(self, entries: list[Any] | None, settings: Settings, exclude: Exclusion) -> None:
         self._settings = settings
-        self._default = Group(0, None, settings.lamb_weight_decay, _exclusion(exclude))
+        self._default = Group(0, None, settings.rule, _exclusion(exclude))
         self._by_key: dict[object, Group] = {}  # a dygraph tensor hashes by identity
         self.parameters: list[Any] | None = None
         self.entries = entries  # the optimizer's `_param_groups`
@@ -129,15 +152,18 @@ class Groups:
             raise ValueError(
                 f"'{getattr(lost[0], 'name', lost[0])}' was taken out of the optimizer's "
                 "parameters. Freeze it instead. fleet's own sharding optimizers do this too, and "
-                "are not needed: DistributedFusedLamb shards its state itself"
+                "are not needed: this optimizer shards its state itself"
             )
 
-    def member(self, param: Any, *, trained: bool) -> Member:
+    def of(self, handle: Any) -> Group:
+        return self._by_key.get(handle, self._default)
+
+    def info(self, param: Any, *, trained: bool) -> ParamInfo:
         trained = trained and 0 not in param.shape
-        group = self._by_key.get(_host.handle_of(param), self._default)
+        group = self.of(_host.handle_of(param))
         if trained:
             self._refuse_unsupported(param)
-        return Member(
+        return ParamInfo(
             handle=_host.handle_of(param),
             name=param.name,
             shape=tuple(param.shape),
@@ -146,8 +172,8 @@ class Groups:
             trained=trained,
             rate=_rate_source(group, param).optimize_attr["learning_rate"],
             decayed=trained and not (group.exclude is not None and group.exclude(param)),
-            expert=bool(getattr(param, "no_sync", False)),
-            distributed=bool(getattr(param, "is_distributed", False)),
+            expert=is_expert(param),
+            distributed=is_distributed(param),
         )
 
     def _add(self, param: Any, group: Group, parameters: list[Any]) -> None:
@@ -164,20 +190,34 @@ class Groups:
         where = f"parameters[{index}]"
         if not isinstance(entry, Mapping) or "params" not in entry:
             raise TypeError(f"{where} must be a parameter group: a dict with 'params'")
+        rule = self._settings.rule
+        own_keys = (key for keys in rule.group_keys.values() for key in keys)
+        allowed = ("learning_rate", *own_keys, "exclude_from_weight_decay_fn")
         for key, value in entry.items():
-            repeats_shared = key in _SHARED_KEYS and value == getattr(self._settings, key)
-            if key not in _GROUP_KEYS and not repeats_shared:
+            if key == "params" or key in allowed:
+                continue
+            if key not in rule.hyperparameters or value != getattr(rule, key):
                 raise ValueError(
-                    f"{where} sets {key} = {value!r}, but a group can only set {_GROUP_KEYS[1:]}"
+                    f"{where} sets {key} = {value!r}, but a group can only set {allowed}"
                 )
-        decays = {number(f"{where}['{k}']", entry[k] or 0.0) for k in _DECAY_KEYS if k in entry}
-        if len(decays) > 1:
-            raise ValueError(f"{where} has two decays, {sorted(decays)}; give one of {_DECAY_KEYS}")
+        for name, keys in rule.group_keys.items():
+            given = {
+                k: entry[k] or 0.0 if name == rule.decay else entry[k] for k in keys if k in entry
+            }
+            values = sorted(
+                {rule.hyperparameters[name](f"{where}['{k}']", given[k]) for k in given}
+            )
+            if len(values) > 1:
+                raise ValueError(
+                    f"{where} has two {short_name(name)}s, {values}; give one of {keys}"
+                )
+            if values:
+                rule = replace(rule, **{name: values[0]})
         rate = entry.get("learning_rate")
         return Group(
             index,
             None if rate is None else number(f"{where}['learning_rate']", rate, minimum=0),
-            decays.pop() if decays else self._default.decay,
+            rule,
             _exclusion(entry.get("exclude_from_weight_decay_fn", self._default.exclude)),
         )
 
@@ -229,9 +269,9 @@ def _is_same(one: Any, other: Any) -> bool:
     return np.array_equal(one.numpy(), other.numpy(), equal_nan=True)
 
 
-def rate_reader(members: Sequence[Member], params: Sequence[Any]) -> Callable[[], list[float]]:
+def rate_reader(infos: Sequence[ParamInfo], params: Sequence[Any]) -> Callable[[], list[float]]:
     """Returns what multiplies the learning rate of each parameter, at the time of each call."""
-    sources = [_rate_source(m.group, param) for m, param in zip(members, params, strict=True)]
+    sources = [_rate_source(i.group, param) for i, param in zip(infos, params, strict=True)]
     return lambda: list(map(itemgetter("learning_rate"), map(attrgetter("optimize_attr"), sources)))
 
 

@@ -1,33 +1,38 @@
-"""The optimizer's arguments, checked before anything changes."""
+"""The arguments that hold for all parameters, and the checks of single values."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 
+from ..rule import Rule
+
 
 @dataclass(frozen=True)
 class Settings:
+    rule: Rule
     learning_rate: float  # the first one; it is here for the ranks to compare
-    lamb_weight_decay: float
-    beta1: float
-    beta2: float
-    epsilon: float
     clip_norm: float | None
     clip_after_allreduce: bool
     is_grad_scaled_by_nranks: bool
     alignment: int
-    use_master_param_norm: bool
     gradient_accumulation_steps: int
     use_master_acc_grad: bool
 
+    def __post_init__(self) -> None:
+        for name, check in _CHECKS.items():
+            object.__setattr__(self, name, check(name, getattr(self, name)))
+
     def describe(self) -> list[str]:
-        return [f"{name} = {value}" for name, value in asdict(self).items()]
+        values = {**vars(self), **vars(self.rule), "rule": self.rule.name}
+        return [f"{name} = {value}" for name, value in values.items()]
 
 
 def number(name: str, value: Any, minimum: float = -math.inf) -> float:
@@ -59,10 +64,10 @@ def beta(name: str, value: Any) -> float:
     return checked
 
 
-def alignment(value: Any) -> int:
-    checked = -1 if value is None else integer("alignment", value)
+def _alignment(name: str, value: Any) -> int:
+    checked = -1 if value is None else integer(name, value)
     if checked > 0 and checked & (checked - 1):
-        raise ValueError(f"alignment must be a power of two, in bytes, got {value}")
+        raise ValueError(f"{name} must be a power of two, in bytes, got {value}")
     return checked
 
 
@@ -75,3 +80,12 @@ def clip_norm(grad_clip: Any) -> float | None:
         )
     limit = grad_clip.clip_norm
     return None if limit == math.inf or number("grad_clip.clip_norm", limit) <= 0 else float(limit)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "clip_after_allreduce": flag,
+    "is_grad_scaled_by_nranks": flag,
+    "alignment": _alignment,
+    "gradient_accumulation_steps": partial(integer, minimum=1),
+    "use_master_acc_grad": flag,
+}

@@ -10,56 +10,69 @@ from typing import Any
 from paddle_ext import _host
 from paddle_ext._host import Array
 
-from ..arguments.groups import Member
-from .state import FLAT_BUFFERS, Recipe
+from ..arguments.groups import ParamInfo
+from ..rule import Rule
+from .recipe import FLAT_BUFFERS, Recipe
+
+_UNSHARDED = (*FLAT_BUFFERS, "fp32_acc_fused_grad", "fp16_acc_fused_grad")
+COUNTERS = ("step", "skipped_steps", "grad_norm")
 
 
 @dataclass(frozen=True)
 class Piece:
     """The state of elements [begin, end) of a flattened parameter. The range may be empty."""
 
-    member: Member
+    param: ParamInfo
     begin: int
     end: int
-    moment1: Array
-    moment2: Array
-    master: Array | None  # only a half parameter has one of its own
-    # These cover the whole parameter.
-    beta1_pow: Array
-    beta2_pow: Array
+    sharded: Mapping[str, Array]  # the rule's moments and, for a half parameter, its "master"
+    # These two cover the whole parameter.
+    powers: Mapping[str, Array]
     accumulated_any: Array | None  # None without gradient accumulation
-    sums: tuple[Any, slice]  # where `accumulated` finds them
-    # Where the piece lies in the state's buffers.
-    in_moments: slice
-    in_masters: slice
+    # The buffer and the elements of each that is sharded, of each power, and of "accumulated".
+    spans: Mapping[str, tuple[Any, slice]]
 
     @property
     def is_whole(self) -> bool:
-        return self.end - self.begin == math.prod(self.member.shape)
-
-    def sharded(self) -> dict[str, Array]:
-        arrays = {"moment1": self.moment1, "moment2": self.moment2}
-        return arrays if self.master is None else {**arrays, "master": self.master}
+        return self.end - self.begin == math.prod(self.param.shape)
 
     def weight(self) -> Array:
         """For reading: it is a copy if the parameter is strided."""
-        return _host.view(self.member.handle, slice(self.begin, self.end))
+        return _host.view(self.param.handle, slice(self.begin, self.end))
 
     def accumulated(self) -> Array:
         """This rank's sum for the whole parameter, which leaves a GPU only when asked for."""
-        return _host.view(*self.sums)
+        return _host.view(*self.spans["accumulated"])
+
+    def reset(self, rule: Rule) -> None:
+        """To the state of a parameter that was never updated."""
+        for name in rule.moments:
+            self.sharded[name][:] = 0
+        for name, field in rule.powers.items():
+            self.powers[name][:] = getattr(rule, field)
+        if "master" in self.sharded:
+            # Viewed whole, as a load has it: on a GPU, another view would be another copy.
+            weight = _host.view(self.param.handle).reshape(-1)
+            self.sharded["master"][:] = _host.widen(weight[self.begin : self.end])
+        if self.accumulated_any is not None:
+            self.accumulated()[:] = self.accumulated_any[:] = 0
 
 
 class Shard:
-    def __init__(self, recipe: Recipe, handles: Mapping[str, Any]) -> None:
-        self.recipe = recipe
-        unsharded = (*FLAT_BUFFERS, "fp32_acc_fused_grad", "fp16_acc_fused_grad")
-        self._arrays = {k: _host.view(v) for k, v in handles.items() if k not in unsharded}
-        self.pieces = self._cut(handles)  # by position among all members
+    def __init__(self, *states: tuple[Recipe, Mapping[str, Any]]) -> None:
+        """Each state comes with the handles of its tensors. They all keep the same counters."""
+        self.recipe, self.handles = states[0]
+        self.in_graph = isinstance(self.handles["step"], str)
+        self.pieces: dict[int, Piece] = {}  # by position among all parameters
+        self._arrays = []
+        for recipe, handles in states:
+            arrays = {k: _host.view(v) for k, v in handles.items() if k not in _UNSHARDED}
+            self._arrays.append(arrays)
+            self.pieces |= _cut(recipe, handles, arrays)
 
     def counters(self) -> dict[str, Any]:
         """The state that belongs to no parameter, as plain values."""
-        arrays = self._arrays
+        arrays = self._arrays[0]
         steps = self.recipe.settings.gradient_accumulation_steps
         return {
             "step": arrays["step"].item(),
@@ -91,63 +104,51 @@ class Shard:
 
     def restore_counters(self, saved: Mapping[str, Any]) -> None:
         """Call it last: it rescales the accumulated gradients to the present loss scale."""
-        for name in ("step", "skipped_steps", "grad_norm"):
-            self._arrays[name][:] = saved[name]
-        if "acc_step" in self._arrays:
-            self._arrays["acc_step"][:] = saved["accumulated_steps"]
-        change = self._arrays["global_scale"].item() / saved["loss_scale"]
+        for arrays in self._arrays:
+            for name in COUNTERS:
+                arrays[name][:] = saved[name]
+            if "acc_step" in arrays:
+                arrays["acc_step"][:] = saved["accumulated_steps"]
+        change = self._arrays[0]["global_scale"].item() / saved["loss_scale"]
         if saved["accumulated_steps"] and change != 1:
             for sums in map(Piece.accumulated, self.pieces.values()):
                 sums[:] = _host.narrow(_host.widen(sums) * change, sums.dtype)
 
-    def reset(self, piece: Piece) -> None:
-        """To the state of a parameter that was never updated."""
-        piece.moment1[:] = piece.moment2[:] = 0
-        piece.beta1_pow[:] = self.recipe.settings.beta1
-        piece.beta2_pow[:] = self.recipe.settings.beta2
-        if piece.master is not None:
-            # Viewed whole, as a load has it: on a GPU, another view would be another copy.
-            weight = _host.view(piece.member.handle).reshape(-1)
-            piece.master[:] = _host.widen(weight[piece.begin : piece.end])
-        if piece.accumulated_any is not None:
-            piece.accumulated()[:] = piece.accumulated_any[:] = 0
 
-    def _cut(self, handles: Mapping[str, Any]) -> dict[int, Piece]:
-        arrays, ranks = self._arrays, self.recipe.ranks
-        offsets = arrays["fused_param_offsets"].tolist()
-        starts = dict(zip(arrays["param_order"].tolist(), offsets, strict=False))
-        fp32_size = offsets[sum(not member.half for member in self.recipe.trained)]
-        # A graph keeps only the masters of that buffer, so they are counted from its end.
-        half_shard = (offsets[-1] - fp32_size) // ranks.nshards
-        flat = handles["fp32_fused_param"]
-        own = math.prod(_host.outline(flat)[0]) - (ranks.nshards - ranks.shard) * half_shard
-        masters = _host.view(flat, slice(own, own + half_shard))
-        positions = [i for i, member in enumerate(self.recipe.members) if member.trained]
+def _cut(
+    recipe: Recipe, handles: Mapping[str, Any], arrays: Mapping[str, Array]
+) -> dict[int, Piece]:
+    ranks, rule = recipe.ranks, recipe.settings.rule
+    offsets = arrays["fused_param_offsets"].tolist()
+    starts = dict(zip(arrays["param_order"].tolist(), offsets, strict=False))
+    fp32_size = offsets[sum(not param.half for param in recipe.trained)]
+    # A graph keeps only the masters of that buffer, so they are counted from its end.
+    half_shard = (offsets[-1] - fp32_size) // ranks.nshards
+    flat = handles["fp32_fused_param"]
+    own = math.prod(_host.outline(flat)[0]) - (ranks.nshards - ranks.shard) * half_shard
+    masters = _host.view(flat, slice(own, own + half_shard))
+    positions = [i for i, param in enumerate(recipe.params) if param.trained]
 
-        pieces = {}
-        for index, member in enumerate(self.recipe.trained):
-            group_start, group_end = (fp32_size, offsets[-1]) if member.half else (0, fp32_size)
-            shard_size = (group_end - group_start) // ranks.nshards
-            start, numel = starts[index], math.prod(member.shape)
-            # Where the shard starts, counted from the parameter's first element.
-            first = group_start + ranks.shard * shard_size - start
-            begin, end = (min(max(edge, 0), numel) for edge in (first, first + shard_size))
-            at = max(group_start // ranks.nshards + begin - first, 0)
-            moments, one = slice(at, at + end - begin), slice(index, index + 1)
-            sums = handles.get("fp16_acc_fused_grad" if member.half else "fp32_acc_fused_grad")
-            master = max(begin - first, 0)
-            pieces[positions[index]] = Piece(
-                member,
-                begin,
-                end,
-                arrays["moment1"][moments],
-                arrays["moment2"][moments],
-                masters[master:][: end - begin] if member.half else None,
-                arrays["beta1_pow"][one],
-                arrays["beta2_pow"][one],
-                None if sums is None else arrays["acc_has_grad"][one],
-                (sums, slice(start - group_start, start - group_start + numel)),
-                moments,
-                slice(own + master, own + master + end - begin),
-            )
-        return pieces
+    pieces = {}
+    for index, param in enumerate(recipe.trained):
+        group_start, group_end = (fp32_size, offsets[-1]) if param.half else (0, fp32_size)
+        shard_size = (group_end - group_start) // ranks.nshards
+        start, numel = starts[index] - group_start, math.prod(param.shape)
+        # Where the shard starts, counted from the parameter's first element.
+        first = ranks.shard * shard_size - start
+        begin, end = (min(max(edge, 0), numel) for edge in (first, first + shard_size))
+        at = max(group_start // ranks.nshards + begin - first, 0)
+        moments, one = slice(at, at + end - begin), slice(index, index + 1)
+        sharded = {name: arrays[name][moments] for name in rule.moments}
+        powers = {name: arrays[name][one] for name in rule.powers}
+        spans = {name: (handles[name], moments) for name in sharded}
+        spans |= {name: (handles[name], one) for name in powers}
+        if param.half:
+            at = max(begin - first, 0)
+            sharded["master"] = masters[at : at + end - begin]
+            spans["master"] = (flat, slice(own + at, own + at + end - begin))
+        sums = handles.get("fp16_acc_fused_grad" if param.half else "fp32_acc_fused_grad")
+        spans["accumulated"] = (sums, slice(start, start + numel))
+        has_grad = None if sums is None else arrays["acc_has_grad"][one]
+        pieces[positions[index]] = Piece(param, begin, end, sharded, powers, has_grad, spans)
+    return pieces

@@ -1,6 +1,1 @@
-"""Checkpoints that load on any number of ranks. docs/reference/checkpoints.md gives the format."""
-
-from .load import load
-from .save import save
-
-__all__ = ["load", "save"]
+"""Saves and restores a `Run`: as a folder that loads on any number of ranks, or as a dict."""

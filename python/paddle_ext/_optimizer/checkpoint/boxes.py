@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from paddle_ext._host import Array
-from paddle_ext._optimizer.distributed.part import Box
+
+from ..distributed.part import Box
 
 
 class Stretch(NamedTuple):

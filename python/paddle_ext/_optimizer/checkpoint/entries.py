@@ -12,8 +12,10 @@ import paddle
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
 from paddle_ext import _host
-from paddle_ext._optimizer.distributed.part import Box, Part, Region
-from paddle_ext._optimizer.buffers.shard import Piece, Shard
+
+from ..buffers.shard import Piece, Shard
+from ..distributed.part import Box, Part, Region
+from .hyperparameters import Values
 
 _Records = Mapping[int, dict[str, Any]]  # by index into the manifest's tensors
 
@@ -29,7 +31,6 @@ class Entry:
     is_buffer: bool  # may differ between ranks, like a batch norm's statistics
     region: Region | None = None  # in a partitioned model, where `shape` is that of a piece
     tensor: Any = None  # the model's, with its marks
-    dials: Any = None  # see Readings
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -49,15 +50,15 @@ class Entry:
         """The ranks that hold the same, if they are not the optimizer's own."""
         return self.region.replicas if self.region else None
 
-    def describe(self) -> dict[str, Any]:
-        piece = self.piece
+    def describe(self, hyperparameters: Values) -> dict[str, Any]:
+        piece, own = self.piece, hyperparameters.get(self.handle)
         return {
             "name": self.name,
             "shape": self.whole_shape,
             "dtype": self.dtype,
             "group": self.group,
-            "beta_pows": piece and [piece.beta1_pow.item(), piece.beta2_pow.item()],
-            **({"dials": self.dials} if self.dials else {}),
+            "beta_pows": piece and [power.item() for power in piece.powers.values()],
+            **({"dials": own} if own else {}),
         }
 
     def within(self, region: Region | None) -> Entry:
@@ -87,16 +88,16 @@ def live_entries(shard: Shard, model: Any) -> list[Entry]:
 
     entries = []
     outside = 0
-    for position, member in enumerate(shard.recipe.members):
-        name, tensor = named.pop(member.handle, (None, None))
+    for position, param in enumerate(shard.recipe.params):
+        name, tensor = named.pop(param.handle, (None, None))
         if model is not None and name is None:
             name, outside = f"<parameter {outside} outside the model>", outside + 1
         piece = shard.pieces.get(position)
-        shape, dtype = _host.outline(member.handle)
-        is_buffer = piece is None and (model is None or member.handle in buffers)
-        group = member.group.index
+        shape, dtype = _host.outline(param.handle)
+        is_buffer = piece is None and (model is None or param.handle in buffers)
+        group = param.group.index
         entries.append(
-            Entry(member.handle, name, shape, dtype, group, piece, is_buffer, tensor=tensor)
+            Entry(param.handle, name, shape, dtype, group, piece, is_buffer, tensor=tensor)
         )
     for handle, (name, tensor) in named.items():
         outline = _host.outline(handle)

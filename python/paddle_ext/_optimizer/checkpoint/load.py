@@ -8,34 +8,33 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paddle_ext import _host
 from paddle_ext._host import Array
-from paddle_ext._optimizer.checkpoint import generators, schedule
-from paddle_ext._optimizer.checkpoint.run import Controls
-from paddle_ext._optimizer.distributed.part import Box
-from paddle_ext._optimizer.buffers.shard import Piece, Shard
 
-from . import boxes, folders, survey as holdings, manifest
+from ..buffers.shard import Piece
+from ..distributed.part import Box
+from . import boxes, folders, generators, manifest, schedule
 from .entries import Entry, match
 from .progress import Progress
+from .run import Restore, Run
+from .survey import Survey, survey
 from .tensor_file import Reader
 
 _LARGE = 1 << 20
 
 
-def load(folder: Path, shard: Shard, model: Any, controls: Controls, *, recut: bool) -> None:
+def load(folder: Path, run: Run, model: Any, *, recut: bool) -> None:
     """Takes no lock, so that it works on a read-only disk and never holds up a training job.
 
     A save may therefore remove the files that it is about to read. It then starts again.
     """
-    ranks = shard.recipe.everyone
-    live = holdings.survey(shard, model, controls.optimizer)
+    ranks = run.shard.recipe.everyone
+    live = survey(run, model)
     names = [entry.name for entry in live.entries]
     all_names = set().union(*ranks.gather(names)) if live.is_divided else set(names)
 
@@ -46,7 +45,7 @@ def load(folder: Path, shard: Shard, model: Any, controls: Controls, *, recut: b
     def attempt(content: dict[str, Any], seen: list[str]) -> None:
         if len(set(seen)) > 1:
             raise ValueError(f"the ranks see different checkpoints in {folder}")
-        saved, now = content.get("tensor_parallel", 1), controls.optimizer._grid.pieces
+        saved, now = content.get("tensor_parallel", 1), run.grid.pieces
         if saved != now and not recut:
             raise ValueError(
                 f"{folder} was saved with an mp_degree of {saved}, and this job has {now}. A fused "
@@ -54,8 +53,8 @@ def load(folder: Path, shard: Shard, model: Any, controls: Controls, *, recut: b
                 "each piece is a plain slice of its tensor, pass recut=True"
             )
         with ExitStack() as resources:
-            plan = _Plan(folder, content, shard, resources)
-            ranks.together(lambda: plan.prepare(live, all_names, controls))
+            plan = _Plan(folder, content, run, resources)
+            ranks.together(lambda: plan.prepare(live, all_names))
             ranks.together(plan.apply)
 
     content, seen = read_manifest()
@@ -69,8 +68,7 @@ def load(folder: Path, shard: Shard, model: Any, controls: Controls, *, recut: b
             seen = now
 
 
-@dataclass(frozen=True)
-class _Read:
+class _Read(NamedTuple):
     rank: int
     key: str
     first: int
@@ -79,25 +77,20 @@ class _Read:
 
 class _Plan:
     def __init__(
-        self, folder: Path, content: dict[str, Any], shard: Shard, resources: ExitStack
+        self, folder: Path, content: dict[str, Any], run: Run, resources: ExitStack
     ) -> None:
-        self._folder, self._content, self._shard = folder, content, shard
+        self._folder, self._content, self._run = folder, content, run
         self._resources = resources
         self._files = content["files"]
-        self._rank = shard.recipe.everyone.rank
-        self._generators: Array | None = None
+        self._rank = run.shard.recipe.everyone.rank
         self._progress = resources.enter_context(Progress(f"Loading {folder}", 0, self._rank))
         self._readers: dict[int, Reader] = {}
         self._reads: list[_Read] = []
         self._recuts: list[tuple[int, str, boxes.Stretch, boxes.Stretch, Array]] = []
-        self._assignments: list[tuple[Array, Any]] = []
-        self._untrained: list[Piece] = []
         self._dropped_moments = 0
         self._holders: dict[str, list[int]] = defaultdict(list)
 
-    def prepare(
-        self, live: holdings.Holdings, all_names: set[str | None], controls: Controls
-    ) -> None:
+    def prepare(self, live: Survey, all_names: set[str | None]) -> None:
         folder = self._folder
         folders.refresh(folder / manifest.shards_name(self._content))
         for rank, file in enumerate(self._files):
@@ -105,15 +98,15 @@ class _Plan:
             for key in file["ranges"]:
                 self._holders[key].append(rank)
         try:
-            self._shard.check_counters(self._content["counters"])
+            self._restore = Restore(self._run, self._content["counters"])
+            self._restore.add(self._read)
             self._check_layout(live.layout)
-            records, dials = self._content["tensors"], {}
+            records, values = self._content["tensors"], {}
             for entry, index in match(live.entries, records, self._rank, all_names):
                 self._plan_entry(entry, index)
-                dials[entry.handle] = records[index].get("dials", {})
-            self._restore_scheduler = self._plan_scheduler(controls.scheduler)
-            saved = self._content.get("controls")
-            self._restore_controls = controls.plan_restore(self._shard, saved, dials)
+                values[entry.handle] = records[index].get("dials", {})
+            self._plan_scheduler()
+            self._restore.controls(self._content.get("controls"), values, keep_changes=False)
         except ValueError as error:
             raise ValueError(f"cannot load {folder}: {error}") from None
         self._plan_generators()
@@ -131,8 +124,9 @@ class _Plan:
             )
 
     def apply(self) -> None:
-        self._restore_scheduler()
-        self._restore_controls()
+        self._restore.apply()
+
+    def _read(self) -> None:
         self._for_each_read(
             lambda reader, read: reader.read_into(read.key, read.first, read.target)
         )
@@ -140,13 +134,6 @@ class _Plan:
             values = np.empty(saved.end - saved.begin, target.dtype)
             self._reader(rank).read_into(key, 0, values)
             boxes.copy_shared(values, saved, target, wanted)
-        for target, values in self._assignments:
-            target[...] = values
-        for piece in self._untrained:
-            self._shard.reset(piece)
-        self._shard.restore_counters(self._content["counters"])
-        if self._generators is not None:
-            generators.restore(self._generators.tobytes())
 
     def _check_layout(self, layout: str | None) -> None:
         private = [record for record in self._content["tensors"] if "ranks" in record]
@@ -160,9 +147,9 @@ class _Plan:
 
     def _plan_generators(self) -> None:
         if self._same_layout() and manifest.GENERATORS in self._files[self._rank]["tensors"]:
-            size = self._reader(self._rank).size_of(manifest.GENERATORS)
-            self._generators = np.empty(size, np.uint8)
-            self._reads.append(_Read(self._rank, manifest.GENERATORS, 0, self._generators))
+            saved = np.empty(self._reader(self._rank).size_of(manifest.GENERATORS), np.uint8)
+            self._reads.append(_Read(self._rank, manifest.GENERATORS, 0, saved))
+            self._restore.add(lambda: generators.restore(saved.tobytes()))
 
     def _for_each_read(self, action: Callable[[Reader, _Read], None]) -> None:
         """Large reads overlap on a few threads, which pays for reading everything twice."""
@@ -175,23 +162,23 @@ class _Plan:
             if job[1].target.nbytes < _LARGE:
                 action(*job)
 
-    def _plan_scheduler(self, scheduler: Any) -> Callable[[], None]:
-        if scheduler is not None:
-            kind, *state = self._content["scheduler"] or [schedule.kind(None)]
-            if kind == schedule.kind(scheduler):
-                return schedule.plan_restore(scheduler, *state)
+    def _plan_scheduler(self) -> None:
+        saved, *state = self._content["scheduler"] or [schedule.kind(None)]
+        if self._run.scheduler is None:
+            return
+        if saved == (now := schedule.kind(self._run.scheduler)):
+            self._restore.scheduler(*state)
+        else:
             warnings.warn(
-                f"{self._folder} was saved with a {kind}, so the {schedule.kind(scheduler)} is "
-                "left as it is",
+                f"{self._folder} was saved with a {saved}, so the {now} is left as it is",
                 stacklevel=2,
             )
-        return lambda: None
 
     def _plan_entry(self, entry: Entry, index: int) -> None:
         weight = _host.view(entry.handle)
         if not weight.flags.c_contiguous:
             weight, strided = np.empty(weight.shape, weight.dtype), weight
-            self._assignments.append((strided, weight))
+            self._restore.assign(strided, weight)
         beta_pows = self._content["tensors"][index]["beta_pows"]
         holders = self._holders[f"weight/{index}"]
         if beta_pows is None and not any(self._box(rank, index) for rank in holders):
@@ -204,10 +191,11 @@ class _Plan:
             self._dropped_moments += beta_pows is not None
             return
         if beta_pows is None:
-            self._untrained.append(piece)
+            self._restore.reset(piece)
             return
-        self._assignments += zip((piece.beta1_pow, piece.beta2_pow), beta_pows, strict=True)
-        for kind, target in piece.sharded().items():
+        for power, value in zip(piece.powers.values(), beta_pows, strict=True):
+            self._restore.assign(power, value)
+        for kind, target in piece.sharded.items():
             holders = self._holders[f"{kind}/{index}"]
             self._assemble(kind, index, entry, holders, piece.begin, target)
         if self._content["counters"]["accumulated_steps"]:
@@ -216,9 +204,9 @@ class _Plan:
     def _plan_accumulated(self, piece: Piece, key: str) -> None:
         assert piece.accumulated_any is not None
         sums, saved = piece.accumulated(), self._rank in self._holders[key]
-        self._assignments.append((piece.accumulated_any, saved))
+        self._restore.assign(piece.accumulated_any, saved)
         if not saved:
-            self._assignments.append((sums, 0))
+            self._restore.assign(sums, 0)
         elif self._reader(self._rank).size_of(key) == sums.nbytes:
             self._reads.append(_Read(self._rank, key, 0, sums))
         else:
@@ -251,10 +239,10 @@ class _Plan:
         return box and tuple(map(tuple, box))
 
     def _same_ranks(self) -> bool:
-        return len(self._files) == self._shard.recipe.everyone.size
+        return len(self._files) == self._run.shard.recipe.everyone.size
 
     def _same_layout(self) -> bool:
-        saved, now = self._content["counters"], self._shard.counters()
+        saved, now = self._content["counters"], self._run.shard.counters()
         return self._same_ranks() and saved.get("partition") == now.get("partition")
 
     def _reader(self, rank: int) -> Reader:

@@ -1,9 +1,10 @@
-"""What a run changes besides its tensors: its dials, such as the rate, and the loss scale."""
+"""All that this package sees of an optimizer, and the one way in which it changes one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,75 +14,53 @@ from paddle.optimizer.lr import LRScheduler
 
 from paddle_ext import _host
 
-from .hyperparameters import RATE, Readings
-from ..buffers.shard import Shard
+from ..arguments.groups import Groups
+from ..buffers.shard import Piece, Shard
+from ..distributed.grid import Grid
+from . import schedule
+from .hyperparameters import RATE, History, Hyperparameter, Values
 
 
 @dataclass(frozen=True)
-class Controls:
-    optimizer: Any
-    scaler: Any = None  # a GradScaler
-    keeps_changes: bool = False  # a dial that the script has set wins over the saved one
+class Run:
+    """A training run on this rank, for the length of one save or load."""
 
-    @property
-    def scheduler(self) -> LRScheduler | None:
-        rate = self.optimizer._learning_rate
-        return rate if isinstance(rate, LRScheduler) else None
+    shard: Shard
+    grid: Grid
+    scheduler: LRScheduler | None
+    hyperparameters: Sequence[Hyperparameter]
+    history: History
+    current_groups: Callable[[], Groups]  # which change when hyperparameters are assigned
+    loss_scale: Any  # as the script gave it: None, a number or a tensor
+    scaler: Any  # a GradScaler, or None
 
-    def describe(self) -> tuple[dict[str, Any], Readings]:
-        """As plain values: the optimizer's, and each parameter's. `schedule` has the scheduler."""
-        by_parameter = dict(self.optimizer._dials.read())
-        own = dict(by_parameter.pop(None))
-        scaler = {}
-        if self.scaler is not None:
-            if not isinstance(self.scaler, paddle.amp.AmpScaler):
-                raise TypeError(f"scaler must be a paddle.amp.GradScaler, got {self.scaler!r}")
-            if paddle.in_dynamic_mode():  # a graph has it in its variables
-                scaler = self.scaler.state_dict()
+    def describe(self) -> tuple[dict[str, Any], Values]:
+        """The stored `controls`, and each parameter's hyperparameters, stored as `dials`."""
+        by_parameter = self.history.values(self.hyperparameters)
+        own = by_parameter.pop(None)
         return {
             "rates": own.pop(RATE, None),
             "settings": own,
-            "scale": [_host.view(handle).item() for handle in self._scale_handles()],
-            "scale_is_variable": self._scale_is_variable(),
-            "scaler": {key: np.asarray(value).item() for key, value in scaler.items()},
+            "scale": [_host.view(handle).item() for handle in self.scale_handles()],
+            "scale_is_variable": self.scale_is_variable,
+            "scaler": self.scaler_state(),
         }, by_parameter
 
-    def plan_restore(
-        self, shard: Shard, saved: Mapping[str, Any] | None, by_parameter: Readings
-    ) -> Callable[[], None]:
-        """What the script has chosen anew stays: another first value, or a number as the scale."""
-        now, _ = self.describe()
-        if saved is None:
-            return lambda: None
-        if saved["scale_is_variable"]:
-            takes_scale = now["scale_is_variable"]
-        else:  # a graph's fixed scale is built into its loss
-            takes_scale = self.optimizer._scale is None and paddle.in_dynamic_mode()
-        handles = self._scale_handles() if takes_scale else []
-        own = {**saved.get("settings", {}), RATE: saved["rates"]}
-        restore_dials = self.optimizer._dials.plan_restore(
-            {**by_parameter, None: own}, keep_changes=self.keeps_changes
-        )
+    def scaler_state(self) -> dict[str, Any]:
+        if not isinstance(self.scaler, (paddle.amp.AmpScaler, type(None))):
+            raise TypeError(f"scaler must be a paddle.amp.GradScaler, got {self.scaler!r}")
+        if self.scaler is None or not paddle.in_dynamic_mode():  # a graph has it in its variables
+            return {}
+        return {key: np.asarray(value).item() for key, value in self.scaler.state_dict().items()}
 
-        def restore() -> None:
-            restore_dials()
-            # Fresh beta powers start from the restored betas.
-            shard.recipe = replace(shard.recipe, settings=self.optimizer._settings)
-            for handle, value in zip(handles, saved["scale"], strict=False):
-                _host.view(handle)[...] = value
-            if saved["scaler"] and now["scaler"]:
-                scale = np.array([saved["scaler"]["scale"]])
-                self.scaler.load_state_dict({**saved["scaler"], "scale": scale})
+    @property
+    def scale_is_variable(self) -> bool:
+        return not isinstance(self.loss_scale, (float, type(None)))
 
-        return restore
-
-    def _scale_is_variable(self) -> bool:
-        return not isinstance(self.optimizer._scale, (float, type(None)))
-
-    def _scale_handles(self) -> list[Any]:
+    def scale_handles(self) -> list[Any]:
         """The scale and, if a graph adjusts it, its counts of good and bad steps."""
-        scale, handles = self.optimizer._scale, [self.optimizer._trainer.handles["global_scale"]]
-        if not self._scale_is_variable() or isinstance(scale, core.eager.Tensor):
+        scale, handles = self.loss_scale, [self.shard.handles["global_scale"]]
+        if not self.scale_is_variable or isinstance(scale, core.eager.Tensor):
             return handles
         if isinstance(scale, paddle.static.Variable):
             for op in scale.block.ops:
@@ -92,3 +71,56 @@ class Controls:
                 if op.name() == "pd_op.update_loss_scaling_":
                     handles += [count.name for count in op.operands_source()[3:5]]
         return handles
+
+
+class Restore:
+    """Collects the changes to a run while everything is checked. Only `apply` makes them."""
+
+    def __init__(self, run: Run, counters: Mapping[str, Any]) -> None:
+        run.shard.check_counters(counters)
+        self._run, self._counters = run, counters
+        self._changes: list[Callable[[], object]] = []
+
+    def add(self, change: Callable[[], object]) -> None:
+        self._changes.append(change)
+
+    def assign(self, target: _host.Array, values: Any) -> None:
+        self.add(partial(target.__setitem__, ..., values))
+
+    def reset(self, piece: Piece) -> None:
+        self.add(lambda: piece.reset(self._restored_groups.of(piece.param.handle).rule))
+
+    def scheduler(self, state: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
+        self.add(schedule.plan_restore(self._run.scheduler, state, extras))
+
+    def controls(
+        self, saved: Mapping[str, Any] | None, by_parameter: Values, *, keep_changes: bool
+    ) -> None:
+        """What the script has chosen anew stays: another first value, or a number as the scale."""
+        run, has_scaler = self._run, bool(self._run.scaler_state())
+        if saved is None:
+            return
+        values = {**by_parameter, None: {**saved.get("settings", {}), RATE: saved["rates"]}}
+        restore = run.history.plan_restore(
+            run.hyperparameters, values, in_graph=run.shard.in_graph, keep_changes=keep_changes
+        )
+        self._changes.insert(0, restore)  # fresh beta powers start from the restored betas
+        if saved["scale_is_variable"]:
+            takes_scale = run.scale_is_variable
+        else:  # a graph's fixed scale is built into its loss
+            takes_scale = run.loss_scale is None and paddle.in_dynamic_mode()
+        if takes_scale:
+            for handle, value in zip(run.scale_handles(), saved["scale"], strict=False):
+                self.assign(_host.view(handle), value)
+        if saved["scaler"] and has_scaler:
+            state = {**saved["scaler"], "scale": np.array([saved["scaler"]["scale"]])}
+            self.add(partial(run.scaler.load_state_dict, state))
+
+    def apply(self) -> None:
+        for change in self._changes:
+            change()
+        self._run.shard.restore_counters(self._counters)
+
+    @cached_property
+    def _restored_groups(self) -> Groups:
+        return self._run.current_groups()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +12,20 @@ import numpy as np
 
 from paddle_ext import _host
 from paddle_ext._host import Array
-from paddle_ext._optimizer.checkpoint import generators, schedule
-from paddle_ext._optimizer.checkpoint.run import Controls
-from paddle_ext._optimizer.buffers.shard import Shard
 
-from . import folders, survey as holdings, manifest, table, tensor_file
+from ..buffers.shard import Shard
+from . import folders, generators, manifest, schedule, table, tensor_file
 from .entries import Entry
 from .progress import Progress
+from .run import Run
+from .survey import survey
 
 
-def save(folder: Path, shard: Shard, model: Any, controls: Controls) -> None:
-    ranks = shard.recipe.everyone
-    live = holdings.survey(shard, model, controls.optimizer)
-    described, dials = ranks.together(controls.describe)
-    entries = [replace(entry, dials=dials.get(entry.handle)) for entry in live.entries]
-    records, placed = table.build(shard.recipe, entries, is_divided=live.is_divided)
+def save(folder: Path, run: Run, model: Any) -> None:
+    shard, scheduler, ranks = run.shard, run.scheduler, run.shard.recipe.everyone
+    live = survey(run, model)
+    controls, values = ranks.together(run.describe)
+    records, placed = table.build(shard.recipe, live.entries, values, is_divided=live.is_divided)
     shards = folder / ranks.gather(folders.new_shards_name())[0]
 
     def on_first_rank(action: Callable[[], None]) -> None:
@@ -43,14 +41,13 @@ def save(folder: Path, shard: Shard, model: Any, controls: Controls) -> None:
         shards.mkdir()
 
     def stage_manifest(files: list[dict[str, Any]]) -> None:
-        scheduler = controls.scheduler
         content = {
             "counters": shard.counters(),
             "scheduler": scheduler
             and [schedule.kind(scheduler), scheduler.state_dict(), schedule.omitted(scheduler)],
-            "controls": described,
+            "controls": controls,
             "layout": live.layout,
-            "tensor_parallel": controls.optimizer._grid.pieces,
+            "tensor_parallel": run.grid.pieces,
             "tensors": records,
             "files": files,
         }
@@ -131,7 +128,7 @@ def _own_tensors(
                 add("weight", index, _host.view(entry.handle))
             continue
         if ranks.rank < ranks.nshards and not is_copy:  # the other nodes hold copies
-            for kind, values in {"weight": piece.weight(), **piece.sharded()}.items():
+            for kind, values in {"weight": piece.weight(), **piece.sharded}.items():
                 add(kind, index, values, piece.begin)
         if half_done and piece.accumulated_any:
             add("accumulated", index, piece.accumulated())

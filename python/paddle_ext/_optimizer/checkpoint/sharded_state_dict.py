@@ -8,13 +8,16 @@ from typing import Any
 import paddle
 from paddle.utils import dlpack
 
-from ..buffers.shard import Shard
+from ..arguments.groups import is_expert
+from ..buffers.shard import COUNTERS, Shard
 
-_COUNTERS = ("step", "skipped_steps", "grad_norm")
 
-
-def export(shard: Shard, handles: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
+def export(shard: Shard, weights: Mapping[str, Any]) -> dict[str, Any]:
     """Views of the live state, which Paddle loads into, under the keys that its AdamW has."""
+    recipe = shard.recipe
+    tensors = [*(w.local_tensor for w in weights.values()), *(p.handle for p in recipe.params)]
+    if recipe.everyone.size > 1 and any(map(is_expert, tensors)):
+        raise RuntimeError("sharded_state_dict cannot hold experts; use optimizer.save and load")
     if shard.counters()["accumulated_steps"]:
         raise RuntimeError(
             "sharded_state_dict cannot hold a half-done gradient accumulation; use optimizer.save"
@@ -22,26 +25,20 @@ def export(shard: Shard, handles: Mapping[str, Any], weights: Mapping[str, Any])
     names: dict[str, str] = {}
     for key in sorted(weights):
         names.setdefault(weights[key].local_tensor.name, key)  # a tied one by its first name
-    states = [_replicated(f"distributed_fused_lamb.{kind}", handles[kind]) for kind in _COUNTERS]
-    for index, piece in enumerate(shard.pieces.values()):
-        if (name := names.get(piece.member.name)) is None:
-            raise ValueError(f"the model's sharded_state_dict lacks '{piece.member.name}'")
-        for kind in ("beta1_pow", "beta2_pow"):
-            power = _view(handles[kind], slice(index, index + 1))
-            states.append(_replicated(f"{name}.{kind}_acc_0", power))
-        if piece.begin == piece.end:
-            continue
-        buffers = {f"{kind}_0": (kind, piece.in_moments) for kind in ("moment1", "moment2")}
-        if piece.master is not None:
-            buffers["w_0"] = ("fp32_fused_param", piece.in_masters)
+    states = [_replicated(f"{recipe.settings.rule.key}.{k}", shard.handles[k]) for k in COUNTERS]
+    for piece in shard.pieces.values():
+        if (name := names.get(piece.param.name)) is None:
+            raise ValueError(f"the model's sharded_state_dict lacks '{piece.param.name}'")
+        for kind in piece.powers:
+            states.append(_replicated(f"{name}.{kind}_acc_0", _view(*piece.spans[kind])))
         weight = weights[name]
-        for suffix, (kind, where) in buffers.items():
-            values = _view(handles[kind], where)
+        for kind in piece.sharded if piece.begin < piece.end else ():
+            values = _view(*piece.spans[kind])
             if piece.is_whole:
                 values.get_tensor()._set_dims(list(weight.local_shape))
             states.append(
                 paddle.distributed.ShardedWeight(
-                    f"{name}.{suffix}",
+                    f"{name}.w_0" if kind == "master" else f"{name}.{kind}_0",
                     values,
                     weight.local_shape,
                     weight.global_shape,

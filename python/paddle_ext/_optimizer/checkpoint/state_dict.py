@@ -1,10 +1,10 @@
-"""The state under the keys of paddle.optimizer.Lamb, so that a run can switch between the two."""
+"""The state under the keys of Paddle's optimizer of the same rule, so that a run can switch."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,53 +13,73 @@ import paddle
 from paddle_ext import _host
 from paddle_ext._host import Array
 
-from . import schedule
-from .run import Controls
+from ..buffers.recipe import Recipe
 from ..buffers.shard import Piece, Shard
+from ..rule import Rule
+from . import schedule
+from .run import Restore, Run
 
-_OURS = "distributed_fused_lamb"  # holds what Lamb has no key for
 _SCHEDULER = "LR_Scheduler"
 _FORMAT = 1
 _PROGRESS = ("nranks", "step", "skipped_steps", "accumulated_steps", "grad_norm")
-_POWS = {"beta1_pow_acc": "beta1_pow", "beta2_pow_acc": "beta2_pow"}
 
 
-def export(shard: Shard, controls: Controls) -> dict[str, Any]:
+def refuse_parts(recipe: Recipe, method: str) -> None:
+    if recipe.part and recipe.part.group_id is not None:
+        raise RuntimeError(
+            f"{method} cannot describe the pieces of partitioned parameters; "
+            "use optimizer.save and optimizer.load"
+        )
+
+
+def export(run: Run) -> dict[str, Any]:
     """Copies of this rank's share. A piece of a parameter is flat; a whole one has its shape."""
-    counters, scheduler = shard.counters(), controls.scheduler
-    ours = {"format": _FORMAT, "rank": shard.recipe.ranks.rank, "ranges": {}, **counters}
-    ours["controls"], dials = controls.describe()
-    ours["dials"] = {m.name: dials[m.handle] for m in shard.recipe.members if m.handle in dials}
+    shard, scheduler, rule = run.shard, run.scheduler, run.shard.recipe.settings.rule
+    # What Paddle's optimizer has no key for.
+    ours = {"format": _FORMAT, "rank": shard.recipe.ranks.rank, "ranges": {}, **shard.counters()}
+    ours["controls"], values = run.describe()
+    ours["dials"] = {p.name: values[p.handle] for p in shard.recipe.params if p.handle in values}
     if owner := _owner_of_experts(shard):
         ours["experts_of"] = owner
-    result: dict[str, Any] = {_OURS: ours}
+    result: dict[str, Any] = {rule.key: ours}
     if scheduler is not None:
         result[_SCHEDULER], ours["scheduler"] = scheduler.state_dict(), schedule.omitted(scheduler)
     for name, piece in _by_name(shard).items():
-        shape = piece.member.shape if piece.is_whole else (-1,)
+        shape = piece.param.shape if piece.is_whole else (-1,)
         if not piece.is_whole:
             ours["ranges"][name] = [piece.begin, piece.end]
-        stem = _stem(name, has_master=piece.master is not None)
-        for kind, attribute in _POWS.items():
-            result[f"{stem}_{kind}_0"] = _copy(getattr(piece, attribute))
-        result[f"{stem}_moment1_0"] = _copy(piece.moment1.reshape(shape))
-        result[f"{stem}_moment2_0"] = _copy(piece.moment2.reshape(shape))
-        if piece.master is not None:
-            master = _copy(_current_master(piece.master, piece.weight()).reshape(shape), stem)
+        stem = _stem(name, has_master=piece.param.half)
+        for kind, power in piece.powers.items():
+            result[f"{stem}_{kind}_acc_0"] = _copy(power)
+        for kind in rule.moments:
+            result[f"{stem}_{kind}_0"] = _copy(piece.sharded[kind].reshape(shape))
+        if piece.param.half:
+            master = _copy(_current_master(piece).reshape(shape), stem)
             result.setdefault("master_weights", {})[name] = master
-        if counters["accumulated_steps"] and piece.accumulated_any:
+        if ours["accumulated_steps"] and piece.accumulated_any:
             ours.setdefault("accumulated", {})[name] = _copy(_host.widen(piece.accumulated()))
     return result
 
 
-def plan_import(shard: Shard, controls: Controls, state: Mapping[str, Any]) -> Callable[[], None]:
-    """Checks everything, and returns the function that then changes the state."""
-    pieces, scheduler = _by_name(shard), controls.scheduler
-    found = _accumulators(state, {member.name for member in shard.recipe.members})
-    ours = state.get(_OURS) or _stock_counters(shard, found)
+def restore(run: Run, state: Mapping[str, Any]) -> None:
+    try:
+        plan = _plan(run, state)
+    except ValueError as error:
+        raise ValueError(f"cannot use this state_dict: {error}") from None
+    plan.apply()
+
+
+def _plan(run: Run, state: Mapping[str, Any]) -> Restore:
+    shard, rule = run.shard, run.shard.recipe.settings.rule
+    pieces, params = _by_name(shard), {param.name: param for param in shard.recipe.params}
+    found = _accumulators(rule, state, set(params))
+    if not (ours := state.get(rule.key)):
+        step = max((_steps(params[name].rule, found[name]) for name in found), default=0)
+        fresh = {"step": step, "skipped_steps": [0, 0], "grad_norm": 0.0, "accumulated_steps": 0}
+        ours = {**shard.counters(), **fresh, "format": _FORMAT, "ranges": {}}
     if ours["format"] > _FORMAT:
         raise ValueError(f"it has format {ours['format']}; upgrade paddle_ext to read it")
-    shard.check_counters(ours)
+    plan = Restore(run, ours)
     if ours["accumulated_steps"] and ours["rank"] != shard.recipe.ranks.rank:
         raise ValueError(f"it holds a half-done gradient accumulation of rank {ours['rank']}")
     if (owner := ours.get("experts_of")) and list(owner) != _owner_of_experts(shard):
@@ -68,61 +88,34 @@ def plan_import(shard: Shard, controls: Controls, state: Mapping[str, Any]) -> C
             "rank's. Give each rank its own state_dict, or use save and load"
         )
 
-    copies: list[tuple[Array, Array]] = []
     for name, piece in pieces.items():
+        plan.reset(piece)
         if name in found:
             saved = {**found[name], "master": state.get("master_weights", {}).get(name)}
-            copies += _copies(piece, saved, ours["ranges"].get(name))
+            _plan_piece(plan, piece, saved, ours["ranges"].get(name))
         sums = ours.get("accumulated", {}).get(name)
         if sums is not None and piece.accumulated_any is not None:
             target = piece.accumulated()
-            values = _floats(f"the accumulated gradient of '{name}'", sums, target.size)
-            copies.append((target, _host.narrow(values, target.dtype)))
-            copies.append((piece.accumulated_any, np.array(True)))
-
-    restore_scheduler = None
-    if scheduler is not None and _SCHEDULER in state:
-        extras = ours.get("scheduler", {})
-        restore_scheduler = schedule.plan_restore(scheduler, state[_SCHEDULER], extras)
-
-    dials = {m.handle: ours.get("dials", {}).get(m.name, {}) for m in shard.recipe.members}
-    restore_controls = controls.plan_restore(shard, ours.get("controls"), dials)
-
-    def apply() -> None:
-        restore_controls()
-        if restore_scheduler is not None:
-            restore_scheduler()
-        for piece in pieces.values():
-            shard.reset(piece)
-        for target, source in copies:
-            target[:] = source
-        shard.restore_counters(ours)
-
-    return apply
+            floats = _floats(f"the accumulated gradient of '{name}'", sums, target.size)
+            plan.assign(target, _host.narrow(floats, target.dtype))
+            plan.assign(piece.accumulated_any, True)
+    if run.scheduler is not None and _SCHEDULER in state:
+        plan.scheduler(state[_SCHEDULER], ours.get("scheduler", {}))
+    values = {p.handle: ours.get("dials", {}).get(p.name, {}) for p in shard.recipe.params}
+    plan.controls(ours.get("controls"), values, keep_changes=True)
+    return plan
 
 
-def is_ours(state: Mapping[str, Any]) -> bool:
-    return _OURS in state
-
-
-def is_whole(state: Mapping[str, Any]) -> bool:
-    return not state[_OURS]["ranges"]
-
-
-def world_size(state: Mapping[str, Any]) -> int:
-    return int(state[_OURS]["nranks"])
-
-
-def join(states: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
+def join(rule: Rule, states: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
     """A whole dict for `rank`, from the dicts of all ranks of one save, which hold arrays."""
-    marks = {repr([state[_OURS][key] for key in _PROGRESS]) for state in states}
+    marks = {repr([state[rule.key][key] for key in _PROGRESS]) for state in states}
     if len(marks) > 1:
         raise ValueError("the ranks' files are from different saves")
     whole = dict(states[rank % len(states)])
-    cut = {name for state in states for name in state[_OURS]["ranges"]}
+    cut = {name for state in states for name in state[rule.key]["ranges"]}
 
     def joined(name: str, pieces: Iterable[Any]) -> Array:
-        spans = [state[_OURS]["ranges"].get(name) for state in states]
+        spans = [state[rule.key]["ranges"].get(name) for state in states]
         # Another node repeats the same spans, and a rank that has no span has everything.
         by_span = {tuple(span or ()): piece for span, piece in zip(spans, pieces, strict=True)}
         return np.concatenate([np.ravel(by_span[span]) for span in sorted(by_span)])
@@ -130,18 +123,18 @@ def join(states: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
     masters, ranges = dict(whole.get("master_weights", {})), {}
     for name in cut:
         stem = _stem(name, has_master=name in masters)
-        for key in (f"{stem}_moment1_0", f"{stem}_moment2_0"):
+        for key in (f"{stem}_{kind}_0" for kind in rule.moments):
             whole[key] = joined(name, (state[key] for state in states))
             ranges[name] = [0, whole[key].size]
         if name in masters:
             masters[name] = joined(name, (state["master_weights"][name] for state in states))
-    return {**whole, "master_weights": masters, _OURS: {**whole[_OURS], "ranges": ranges}}
+    return {**whole, "master_weights": masters, rule.key: {**whole[rule.key], "ranges": ranges}}
 
 
 def _owner_of_experts(shard: Shard) -> list[Any] | None:
     """Other ranks' experts have the same names and shapes, so nothing else tells them apart."""
     recipe = shard.recipe
-    if recipe.part and any(piece.member.expert for piece in shard.pieces.values()):
+    if recipe.part and any(piece.param.expert for piece in shard.pieces.values()):
         return [recipe.everyone.rank, recipe.part.layout]
     return None
 
@@ -151,7 +144,7 @@ def _stem(name: str, *, has_master: bool) -> str:
 
 
 def _by_name(shard: Shard) -> dict[str, Piece]:
-    pieces = {piece.member.name: piece for piece in shard.pieces.values()}
+    pieces = {piece.param.name: piece for piece in shard.pieces.values()}
     if len(pieces) != len(shard.pieces):
         raise ValueError("two parameters have the same name; use save and load instead")
     return pieces
@@ -162,20 +155,24 @@ def _copy(values: Array, name: str | None = None) -> Any:
         return values.copy()
     tensor = paddle.to_tensor(values)
     if name is not None:
-        tensor.name = name  # Lamb names a master's moments after it
+        tensor.name = name  # Paddle names a master's moments after it
     return tensor
 
 
-def _current_master(master: Array, weight: Array) -> Array:
+def _current_master(piece: Piece) -> Array:
     """As the kernel has it: a weight that was set since the last step wins over its master."""
+    master, weight = piece.sharded["master"], piece.weight()
     return np.where(_host.narrow(master, weight.dtype) == weight, master, _host.widen(weight))
 
 
-def _accumulators(state: Mapping[str, Any], names: set[str]) -> dict[str, dict[str, Any]]:
-    """By parameter and kind. Lamb has none for a parameter that never had a gradient."""
+def _accumulators(
+    rule: Rule, state: Mapping[str, Any], names: set[str]
+) -> dict[str, dict[str, Any]]:
+    """By parameter and kind. Paddle has none for a parameter that never had a gradient."""
+    kinds = "|".join([*rule.moments, *(f"{power}_acc" for power in rule.powers)])
     found: dict[str, dict[str, Any]] = {}
     for key, value in state.items():
-        match = re.fullmatch(r"(.+)_(moment[12]|beta[12]_pow_acc)_\d+", key)
+        match = re.fullmatch(rf"(.+)_({kinds})_\d+", key)
         if match is None:
             continue
         name = match[1]
@@ -189,24 +186,23 @@ def _accumulators(state: Mapping[str, Any], names: set[str]) -> dict[str, dict[s
                 "model= do not"
             )
         found.setdefault(name, {})[match[2]] = value
-    if not found and state.keys() - {_SCHEDULER}:  # which is all that a new Lamb has
-        raise ValueError("it has no moments, so it is not the state of a LAMB optimizer")
+    if not found and state.keys() - {_SCHEDULER}:  # which is all that a new one of Paddle's has
+        raise ValueError(f"it has no moments, so it is not the state of a {rule.name} optimizer")
     return found
 
 
-def _stock_counters(shard: Shard, found: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Lamb keeps no step count, but its beta powers tell it."""
-    beta2 = float(np.float32(shard.recipe.settings.beta2))
-    powers = [np.asarray(kinds.get("beta2_pow_acc", beta2)).min() for kinds in found.values()]
-    lowest = max(float(min(powers, default=beta2)), float(np.finfo(np.float32).tiny))
-    step = max(round(math.log(lowest) / math.log(beta2)) - 1, 0) if beta2 > 0 else 0
-    fresh = {"step": step, "skipped_steps": [0, 0], "grad_norm": 0.0, "accumulated_steps": 0}
-    return {**shard.counters(), **fresh, "format": _FORMAT, "ranges": {}}
+def _steps(rule: Rule, saved: Mapping[str, Any]) -> int:
+    """Paddle keeps no step count, but the last beta power, which shrinks slowest, tells it."""
+    *_, (power, field) = rule.powers.items()
+    beta, tiny = float(np.float32(getattr(rule, field))), float(np.finfo(np.float32).tiny)
+    lowest = max(float(np.asarray(saved.get(f"{power}_acc", beta)).min()), tiny)
+    return max(round(math.log(lowest) / math.log(beta)) - 1, 0) if beta > 0 else 0
 
 
-def _copies(piece: Piece, saved: Mapping[str, Any], held: Any) -> list[tuple[Array, Array]]:
-    name, shape = piece.member.name, piece.member.shape
-    if missing := sorted({"moment1", "moment2", *_POWS} - saved.keys()):
+def _plan_piece(plan: Restore, piece: Piece, saved: Mapping[str, Any], held: Any) -> None:
+    name, shape, moments = piece.param.name, piece.param.shape, piece.param.rule.moments
+    powers = {f"{kind}_acc": power for kind, power in piece.powers.items()}
+    if missing := sorted({*moments, *powers} - saved.keys()):
         raise ValueError(f"it has no {missing[0]} for '{name}'")
     begin, end = held or (0, math.prod(shape))
     if piece.begin < piece.end and not begin <= piece.begin < piece.end <= end:
@@ -214,17 +210,14 @@ def _copies(piece: Piece, saved: Mapping[str, Any], held: Any) -> list[tuple[Arr
             f"it holds elements {begin} to {end} of '{name}', but this rank needs {piece.begin} to "
             f"{piece.end}. Give each rank its own state_dict, or use save and load"
         )
-    if held is None and tuple(saved["moment1"].shape) != shape:
-        raise ValueError(f"'{name}' has shape {list(shape)}, not {list(saved['moment1'].shape)}")
-    copies = [
-        (getattr(piece, attribute), _floats(f"{kind} of '{name}'", saved[kind], 1))
-        for kind, attribute in _POWS.items()
-    ]
-    for kind, target in piece.sharded().items():
+    if held is None and tuple(saved[moments[0]].shape) != shape:
+        raise ValueError(f"'{name}' has shape {list(shape)}, not {list(saved[moments[0]].shape)}")
+    for kind, power in powers.items():
+        plan.assign(power, _floats(f"{kind} of '{name}'", saved[kind], 1))
+    for kind, target in piece.sharded.items():
         if saved[kind] is not None and target.size:
             values = _floats(f"{kind} of '{name}'", saved[kind], end - begin)
-            copies.append((target, values[piece.begin - begin : piece.end - begin]))
-    return copies
+            plan.assign(target, values[piece.begin - begin : piece.end - begin])
 
 
 def _floats(what: str, value: Any, size: int) -> Array:

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from paddle_ext._optimizer.buffers.state import Recipe
-from paddle_ext._optimizer.integrations.trainers import is_expert
-
+from ..arguments.groups import is_expert
+from ..buffers.recipe import Recipe
 from .entries import Entry
+from .hyperparameters import Values
 
 
 class _Claim(NamedTuple):
@@ -31,18 +31,18 @@ class Table(NamedTuple):
     placed: dict[int, Entry]  # this rank's entries, by index into `records`
 
 
-def build(recipe: Recipe, entries: Sequence[Entry], *, is_divided: bool) -> Table:
+def build(recipe: Recipe, entries: Sequence[Entry], values: Values, *, is_divided: bool) -> Table:
     """Collective. A name means one tensor if its pieces add up to one, or else one in each part.
 
     So it is with experts, which have the same name on every rank, and with the positions of
     parameters in pipeline stages. Such a record lists the `ranks` that it belongs to.
     """
     if not is_divided:
-        return Table([entry.describe() for entry in entries], dict(enumerate(entries)))
+        return Table([entry.describe(values) for entry in entries], dict(enumerate(entries)))
     rank = recipe.everyone.rank
     replicas = recipe.ranks.gather(rank)
     own = [
-        _Claim(position, list(e.replicas or replicas), e.describe(), list(e.shape), _share(e))
+        _Claim(position, list(e.replicas or replicas), e.describe(values), list(e.shape), _share(e))
         for position, e in enumerate(entries)
     ]
     gathered = recipe.everyone.gather([claim for claim in own if claim.ranks[0] == rank])

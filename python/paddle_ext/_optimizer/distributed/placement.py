@@ -5,23 +5,23 @@ Every rank describes its parameters, and all draw the same conclusions from all 
 
 from __future__ import annotations
 
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import paddle.distributed as dist
+
 from paddle_ext import _groups, _host
 
-from ..integrations import fleet
-from ..arguments.groups import Member
+from ..arguments.groups import ParamInfo, is_distributed
+from ..arguments.settings import Settings
+from .grid import Grid, shared_between_stages
 from .part import Part, Region
 from .ranks import Ranks
-from ..arguments.settings import Settings
-from ..buffers.state import Recipe
 
 
-class _Claim(NamedTuple):
+class Claim(NamedTuple):
     """A rank's word on one of its parameters."""
 
     tensor: str  # equal for all pieces and copies of one tensor of the model
@@ -31,45 +31,44 @@ class _Claim(NamedTuple):
     axis: int | None  # along which tensor parallelism cuts it
     shape: list[int]
     facts: str  # what else they must have in common
-    checksum: int | None  # where replicas cannot be told from other experts by anything else
+    checksum: int | None = None  # if nothing else tells an expert's replica from another expert
 
 
-class _Holder(NamedTuple):
+class Holder(NamedTuple):
+    """What one rank holds."""
+
     piece: int
     replicas: list[list[int]]  # of the other parameters, and of the experts
     settings: list[str]
-    claims: list[_Claim]
+    claims: list[Claim]
 
 
-def recipes(
+def divide(
     settings: Settings,
     everyone: Ranks,
     parent: _groups.Group,
-    grid: fleet.Grid,
-    members: Sequence[Member],
-) -> list[Recipe]:
-    """Collective. A recipe for each kind of replicas that this rank has parameters of."""
+    grid: Grid,
+    params: Sequence[ParamInfo],
+) -> list[tuple[Ranks, Part | None]]:
+    """Collective. The replicas and the part of this rank's parameters, and those of its experts."""
     if everyone.size == 1:
-        return [Recipe(settings, everyone, tuple(members))]
-    claims = everyone.together(lambda: _claims(grid, members))
+        return [(everyone, None)]
+    claims = everyone.together(lambda: _claims(grid, params))
     if not any(everyone.gather(grid.cuts_model or any(claim.expert for claim in claims))):
-        return [Recipe(settings, everyone, tuple(members))]
-    everyone.together(lambda: _require_divisible(settings, everyone, members))
+        return [(everyone, None)]
+    everyone.together(lambda: _require_divisible(settings, everyone, params))
 
-    replicas = [list(map(parent.members.index, r)) for r in (grid.replicas, grid.expert_replicas)]
-    gathered = everyone.gather(_Holder(grid.piece, replicas, settings.describe(), claims))
-    holders = [_Holder._make([*rest, list(map(_Claim._make, own))]) for *rest, own in gathered]
+    holders = gather_holders(everyone, grid, claims, settings.describe())
     _require_alike_replicas(holders)
-    regions, sizes = _regions(holders, everyone.rank, grid.pieces)
-    layout = f"fleet {[(holder.piece, holder.replicas) for holder in holders]}"
+    regions, sizes = find_regions(holders, everyone.rank, grid.pieces)
 
     def group_of(ranks: Sequence[int]) -> int:
         if len(ranks) == everyone.size:
             return parent.id
         return parent.subgroup([parent.members[rank] for rank in ranks])
 
-    result = []
-    for expert, ranks in zip((False, True), replicas, strict=True):
+    result: list[tuple[Ranks, Part | None]] = []
+    for expert, ranks in zip((False, True), holders[everyone.rank].replicas, strict=True):
         if not any(claim.expert == expert for claim in claims):
             continue
         place = ranks.index(everyone.rank)
@@ -80,75 +79,92 @@ def recipes(
             if holder.replicas[expert].index(rank) == place
             and any(claim.expert == expert and claim.trained for claim in holder.claims)
         ]
-        is_cut = len(parts) > 1 and everyone.rank in parts
-        part = Part(everyone, group_of(parts) if is_cut else None, regions, layout, sizes[expert])
-        result.append(Recipe(settings, same, (), part, experts=expert).with_members(members))
+        others = group_of(parts) if len(parts) > 1 and everyone.rank in parts else None
+        result.append(
+            (same, Part(everyone, others, regions, layout_of(holders), sizes[expert], expert))
+        )
     return result
 
 
-def _claims(grid: fleet.Grid, members: Sequence[Member]) -> list[_Claim]:
-    params = [member.handle for member in members]
-    shared = fleet.shared_between_stages(params) if grid.stages > 1 else {}
-    unsure = len(grid.expert_replicas) > 1 and not grid.syncs_experts
+def gather_holders(
+    everyone: Ranks, grid: Grid, claims: Sequence[Claim], settings: Sequence[str] = ()
+) -> list[Holder]:
+    """Collective. Ranks are numbered among `everyone`."""
+    replicas = (grid.replicas, grid.expert_replicas)
+    gathered = everyone.gather([dist.get_rank(), grid.piece, replicas, settings, claims])
+    place = {rank: index for index, (rank, *_) in enumerate(gathered)}
+    return [
+        Holder(
+            piece, [[place[r] for r in ranks] for ranks in kinds], facts, [Claim(*c) for c in own]
+        )
+        for _, piece, kinds, facts, own in gathered
+    ]
+
+
+def layout_of(holders: Sequence[Holder]) -> str:
+    return f"fleet {[(holder.piece, holder.replicas) for holder in holders]}"
+
+
+def _claims(grid: Grid, params: Sequence[ParamInfo]) -> list[Claim]:
+    shared = shared_between_stages([param.handle for param in params]) if grid.stages > 1 else {}
     claims, counts = [], Counter[bool]()
-    for member, param in zip(members, params, strict=True):
-        kind = f"expert {grid.expert}'s parameter" if member.expert else "parameter"
-        tensor = shared.get(id(param), f"{kind} {counts[member.expert]} of stage {grid.stage}")
-        counts[member.expert] += 1
-        axis = _cut_axis(grid, member)
-        if axis is None and member.distributed:
+    for param in params:
+        kind = f"expert {grid.expert}'s parameter" if param.expert else "parameter"
+        tensor = shared.get(
+            id(param.handle), f"{kind} {counts[param.expert]} of stage {grid.stage}"
+        )
+        counts[param.expert] += 1
+        axis = cut_axis(grid, param.handle, expert=param.expert)
+        if axis is None and param.distributed:
             tensor += f" on tensor-parallel rank {grid.piece}"
-        checksum = None
-        if member.expert and unsure:
-            checksum = zlib.crc32(_host.view(param).tobytes())
-        facts = f"{member.dtype}, {member.role}"
-        shape = list(member.shape)
+        checksum = (
+            _host.checksum(param.handle) if param.expert and grid.experts_may_differ else None
+        )
+        facts, shape = f"{param.dtype}, {param.role}", list(param.shape)
         claims.append(
-            _Claim(tensor, member.name, member.expert, member.trained, axis, shape, facts, checksum)
+            Claim(tensor, param.name, param.expert, param.trained, axis, shape, facts, checksum)
         )
     return claims
 
 
-def _cut_axis(grid: fleet.Grid, member: Member) -> int | None:
-    if not member.distributed:
+def cut_axis(grid: Grid, tensor: Any, *, expert: bool) -> int | None:
+    if not is_distributed(tensor):
         return None
-    axis = getattr(member.handle, "split_axis", None)
+    axis, shape = getattr(tensor, "split_axis", None), list(tensor.shape)
     # Mixtures of experts use the mark for whole tensors that no other rank has.
-    if axis is None and (member.expert or hasattr(member.handle, "expert")) and grid.by_fleet:
+    if axis is None and (expert or hasattr(tensor, "expert")) and grid.by_fleet:
         return None
-    if not grid.by_fleet and not member.expert:
+    if not grid.by_fleet and not expert:
         raise ValueError(
-            f"'{member.name}' is marked is_distributed, but no ranks are known to hold its other "
+            f"'{tensor.name}' is marked is_distributed, but no ranks are known to hold its other "
             "pieces. Call fleet.init first, and leave out group="
         )
     if grid.pieces == 1:
         return None
-    if not -len(member.shape) <= (axis or 0) < len(member.shape):
-        raise ValueError(
-            f"'{member.name}' of shape {list(member.shape)} has no axis {axis or 0} to cut"
-        )
-    return (axis or 0) % len(member.shape)
+    if not -len(shape) <= (axis or 0) < len(shape):
+        raise ValueError(f"'{tensor.name}' of shape {shape} has no axis {axis or 0} to cut")
+    return (axis or 0) % len(shape)
 
 
-def _require_divisible(settings: Settings, everyone: Ranks, members: Sequence[Member]) -> None:
+def _require_divisible(settings: Settings, everyone: Ranks, params: Sequence[ParamInfo]) -> None:
     where = "when ranks hold different stages, pieces or experts"
     if everyone.nshards != everyone.size:
         raise ValueError(f"leave out nproc_per_node {where}")
     if not settings.clip_after_allreduce:
         raise ValueError(f"clip_after_allreduce must be True {where}")
-    name, count = Counter(member.name for member in members).most_common(1)[0]
+    name, count = Counter(param.name for param in params).most_common(1)[0]
     if count > 1:
         raise ValueError(f"{count} parameters are named '{name}', but names must differ {where}")
 
 
-def _require_alike_replicas(holders: Sequence[_Holder]) -> None:
+def _require_alike_replicas(holders: Sequence[Holder]) -> None:
     """Before any weight is broadcast, which checks only its own group."""
 
-    def describe(holder: _Holder, expert: bool) -> list[str]:
+    def describe(holder: Holder, expert: bool) -> list[str]:
         own = (claim for claim in holder.claims if claim.expert == expert)
         return [f"{c.tensor} as {c.shape} ({c.facts})" for c in own]
 
-    def checksums(holder: _Holder) -> list[int | None]:
+    def checksums(holder: Holder) -> list[int | None]:
         return [claim.checksum for claim in holder.claims if claim.expert]
 
     for rank, holder in enumerate(holders):
@@ -173,11 +189,11 @@ def _require_equal(rank: int, own: Sequence[str], other: int, theirs: Sequence[s
             )
 
 
-def _regions(
-    holders: Sequence[_Holder], rank: int, pieces: int
+def find_regions(
+    holders: Sequence[Holder], rank: int, pieces: int
 ) -> tuple[dict[str, Region], Counter[bool]]:
     """This rank's by name, and how many tensors the model has that are, or are not, experts."""
-    by_tensor: dict[str, dict[int, _Claim]] = defaultdict(dict)
+    by_tensor: dict[str, dict[int, Claim]] = defaultdict(dict)
     for other, holder in enumerate(holders):
         for claim in holder.claims:
             by_tensor[claim.tensor][other] = claim
@@ -196,14 +212,10 @@ def _regions(
         if own := claims.get(rank):
             whole, box, piece = list(own.shape), [(0, size) for size in own.shape], 0
             if (axis := own.axis) is not None:
-                lengths, piece = (
-                    [claims[firsts[i]].shape[axis] for i in range(pieces)],
-                    holders[rank].piece,
-                )
-                whole[axis], box[axis] = (
-                    sum(lengths),
-                    (sum(lengths[:piece]), sum(lengths[: piece + 1])),
-                )
+                piece = holders[rank].piece
+                lengths = [claims[firsts[i]].shape[axis] for i in range(pieces)]
+                whole[axis] = sum(lengths)
+                box[axis] = (sum(lengths[:piece]), sum(lengths[: piece + 1]))
             replicas = tuple(holders[rank].replicas[own.expert])
             is_copy = firsts[piece] not in replicas
             regions[own.name] = Region(
@@ -213,7 +225,7 @@ def _regions(
     return regions, counts
 
 
-def _outline(claim: _Claim) -> str:
+def _outline(claim: Claim) -> str:
     """What all pieces of a tensor have in common."""
     shape: list[Any] = ["cut" if i == claim.axis else size for i, size in enumerate(claim.shape)]
     return f"{claim.tensor} as {shape} ({claim.facts})"

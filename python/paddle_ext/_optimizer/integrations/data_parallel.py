@@ -8,24 +8,26 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import paddle
 
 from paddle_ext._paddle import patches
 
-_Parameters = Callable[[], Sequence[Any]]
-_optimizers: list[tuple[weakref.WeakMethod[_Parameters], list[int]]] = []
+from ..arguments.groups import Groups, is_expert
+
+_optimizers: list[tuple[weakref.WeakMethod[Callable[[], Groups]], list[int]]] = []
 
 
-def take_over(parameters: _Parameters, ranks: Sequence[int]) -> None:
-    """An optimizer averages over these ranks of the job whatever its method `parameters` returns.
+def take_over(groups: Callable[[], Groups], ranks: Sequence[int]) -> None:
+    """An optimizer averages over these ranks of the job the `groups` that its method returns.
 
     Each forward pass asks again, as a parameter may be added, unfrozen or cast before the step.
     """
     _patch()
     _optimizers[:] = [entry for entry in _optimizers if entry[0]() is not None]
-    _optimizers.append((weakref.WeakMethod(parameters), list(ranks)))
+    _optimizers.append((weakref.WeakMethod(groups), list(ranks)))
 
 
 def _overflows(param: Any) -> bool:
@@ -34,23 +36,19 @@ def _overflows(param: Any) -> bool:
 
 @functools.cache
 def _patch() -> None:
-    stock = paddle.DataParallel.__call__
+    patches.wrap(paddle.DataParallel, "__call__", _call)
 
-    @functools.wraps(stock)
-    def call(model: Any, *inputs: Any, **options: Any) -> Any:
-        if not (model.grad_need_sync and _is_left_to_us(model)):
-            return stock(model, *inputs, **options)
-        with model.no_sync():
-            return stock(model, *inputs, **options)
 
-    patches.replace(paddle.DataParallel, "__call__", call)
+def _call(stock: Any, model: Any, /, *inputs: Any, **options: Any) -> Any:
+    with model.no_sync() if model.grad_need_sync and _is_left_to_us(model) else nullcontext():
+        return stock(model, *inputs, **options)
 
 
 def _is_left_to_us(model: Any) -> bool:
-    held = [(parameters(), ranks) for method, ranks in _optimizers if (parameters := method())]
+    held = [(get().parameters or (), ranks) for method, ranks in _optimizers if (get := method())]
     if not any(any(map(_overflows, params)) for params, _ in held):
         return False
-    synced = [p for p in model.parameters() if p.trainable and not getattr(p, "no_sync", False)]
+    synced = [p for p in model.parameters() if p.trainable and not is_expert(p)]
     ours = {id(param): ranks for params, ranks in held for param in params}
     if model.group is None or not any(id(param) in ours and _overflows(param) for param in synced):
         return False
@@ -58,7 +56,7 @@ def _is_left_to_us(model: Any) -> bool:
         if ours.get(id(param)) != model.group.ranks:
             raise ValueError(
                 "DataParallel cannot average float16 gradients on the CPU, and no "
-                f"DistributedFusedLamb averages '{param.name}' over the same ranks in its place. "
+                f"optimizer of ours averages '{param.name}' over the same ranks in its place. "
                 "Give the optimizer all of the model's parameters"
             )
     return True

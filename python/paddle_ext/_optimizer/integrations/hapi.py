@@ -6,8 +6,7 @@ Each rank writes a file of its own and waits for no other, as scripts call `Mode
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,17 @@ import paddle
 import paddle.distributed as dist
 from paddle.callbacks import ModelCheckpoint
 
-from paddle_ext._optimizer.checkpoint import folders
 from paddle_ext._paddle import patches
 
-from ..checkpoint import generators, state_dict as lamb_dict
-from . import trainers
-from ..base import Saving
+from ..arguments.groups import is_distributed, is_expert
+from ..checkpoint import folders, generators, state_dict
+from ..rule import Rule
 
 _GENERATORS = "generators"
 
 
-def patch() -> None:
+def patch(ours: type) -> None:
+    """`ours` is the base class of our optimizers."""
     for owner, name, replacement in (
         (paddle.Model, "save", _save),
         (paddle.Model, "load", _load),
@@ -34,38 +33,32 @@ def patch() -> None:
         (ModelCheckpoint, "on_epoch_end", _on_all_ranks),
         (ModelCheckpoint, "on_train_end", _on_all_ranks),
     ):
-        patches.replace(owner, name, _for_ours(getattr(owner, name), replacement))
+        patches.wrap(owner, name, partial(_if_ours, ours, replacement))
 
 
-def _for_ours(stock: Any, replacement: Any) -> Callable[..., Any]:
+def _if_ours(
+    ours: Any, replacement: Any, stock: Any, owner: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """The replacement gets the stock method and the optimizer, and then the method's arguments."""
-
-    @functools.wraps(stock)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        model = self if isinstance(self, paddle.Model) else getattr(self, "model", None)
-        optimizer = getattr(model, "_optimizer", None)
-        optimizer = getattr(optimizer, "_inner_opt", optimizer)  # within fleet's
-        if (
-            isinstance(optimizer, Saving)
-            and optimizer._trainer is not None
-            and optimizer._trainer.recipe.everyone.size == dist.get_world_size()
-        ):
-            return replacement(stock, optimizer, self, *args, **kwargs)
-        return stock(self, *args, **kwargs)
-
-    return method
+    model = owner if isinstance(owner, paddle.Model) else getattr(owner, "model", None)
+    optimizer: Any = getattr(model, "_optimizer", None)
+    optimizer = getattr(optimizer, "_inner_opt", optimizer)  # within fleet's
+    is_started = isinstance(optimizer, ours) and optimizer._mode is not None
+    if is_started and optimizer._everyone().size == dist.get_world_size():
+        return replacement(stock, optimizer, owner, *args, **kwargs)
+    return stock(owner, *args, **kwargs)
 
 
 def _file(path: Any, rank: int) -> str:
     return f"{path}.rank-{rank}.pdopt" if rank else f"{path}.pdopt"
 
 
-def _save(stock: Any, optimizer: Saving, model: Any, path: str, training: bool = True) -> None:
+def _save(stock: Any, optimizer: Any, model: Any, path: str, training: bool = True) -> None:
     _refuse_divided(optimizer, model)
     if not training:
         stock(model, path, training)
         return
-    state = {**optimizer._own_state(), _GENERATORS: generators.capture().decode()}
+    state = {**optimizer._own_state_dict(), _GENERATORS: generators.capture().decode()}
     prepared, model._optimizer = model._optimizer, None
     try:
         folders.refresh(Path(path).parent)
@@ -76,12 +69,10 @@ def _save(stock: Any, optimizer: Saving, model: Any, path: str, training: bool =
     paddle.save(state, _file(path, dist.get_rank()))
 
 
-def _refuse_divided(optimizer: Saving, model: Any) -> None:
+def _refuse_divided(optimizer: Any, model: Any) -> None:
     recipe = optimizer._started().recipe
-    is_marked = any(
-        trainers.is_expert(tensor) or getattr(tensor, "is_distributed", False)
-        for tensor in model.network.state_dict(use_hook=False).values()
-    )
+    tensors = model.network.state_dict(use_hook=False).values()
+    is_marked = any(is_expert(tensor) or is_distributed(tensor) for tensor in tensors)
     if recipe.everyone.size > 1 and (is_marked or (recipe.part and paddle.in_dynamic_mode())):
         raise RuntimeError(
             "paddle.Model saves only the first rank's weights, but the ranks hold different "
@@ -92,21 +83,21 @@ def _refuse_divided(optimizer: Saving, model: Any) -> None:
 
 def _load(
     stock: Any,
-    optimizer: Saving,
+    optimizer: Any,
     model: Any,
     path: str,
     skip_mismatch: bool = False,
     reset_optimizer: bool = False,
 ) -> None:
-    stem, rank = Path(path).with_suffix(""), dist.get_rank()
+    stem, rule = Path(path).with_suffix(""), optimizer._settings.rule
     folders.refresh(stem.parent)
     mismatch = skip_mismatch and not _fits(model, stem)
-    states = [] if reset_optimizer or mismatch else _read_all(stem)
+    states = [] if reset_optimizer or mismatch else _read_all(rule, stem)
     if not states:
         stock(model, path, skip_mismatch, reset_optimizer)
         return
     try:
-        whole = lamb_dict.join(states, rank)
+        whole = state_dict.join(rule, states, dist.get_rank())
     except ValueError as error:
         raise ValueError(f"cannot resume from {stem}: {error}") from None
     stock(model, path, skip_mismatch, reset_optimizer=True)
@@ -124,16 +115,16 @@ def _fits(model: Any, stem: Path) -> bool:
     )
 
 
-def _read_all(stem: Path) -> list[Any]:
+def _read_all(rule: Rule, stem: Path) -> list[Any]:
     """Each rank's state, or nothing if the first file is not one that we read."""
     if not Path(_file(stem, 0)).exists():
         return []
     first = paddle.load(_file(stem, 0), return_numpy=True)
-    if not lamb_dict.is_ours(first):
+    if rule.key not in first:
         return []
-    files = [_file(stem, rank) for rank in range(1, lamb_dict.world_size(first))]
+    files = [_file(stem, rank) for rank in range(1, first[rule.key]["nranks"])]
     if missing := [file for file in files if not Path(file).exists()]:
-        if lamb_dict.is_whole(first):
+        if not first[rule.key]["ranges"]:  # it is whole
             return [first]
         raise FileNotFoundError(
             f"{missing[0]} is missing: Model.save must be called on every rank. "
@@ -142,20 +133,20 @@ def _read_all(stem: Path) -> list[Any]:
     return [first, *(paddle.load(file, return_numpy=True) for file in files)]
 
 
-def _follow_first_rank(stock: Any, optimizer: Saving, callback: Any, logs: Any = None) -> None:
+def _follow_first_rank(stock: Any, optimizer: Any, callback: Any, logs: Any = None) -> None:
     """Scripts often give a save_dir to that rank alone."""
     own = [callback.save_dir and str(callback.save_dir), callback.save_freq]
-    everyone = optimizer._started().recipe.everyone
+    everyone = optimizer._everyone()
     callback.save_dir, callback.save_freq = everyone.gather(own)[0]
     if callback.save_dir:  # now, and not after an epoch that would be lost
         everyone.together(lambda: _refuse_divided(optimizer, callback.model))
     stock(callback, logs)
 
 
-def _is_save(stock: Any, optimizer: Saving, callback: Any) -> bool:
+def _is_save(stock: Any, optimizer: Any, callback: Any) -> bool:
     return bool(callback.save_dir)
 
 
-def _on_all_ranks(stock: Any, optimizer: Saving, callback: Any, *args: Any, **kwargs: Any) -> None:
+def _on_all_ranks(stock: Any, optimizer: Any, callback: Any, *args: Any, **kwargs: Any) -> None:
     """No rank goes on until all have saved."""
-    optimizer._started().recipe.everyone.together(lambda: stock(callback, *args, **kwargs))
+    optimizer._everyone().together(lambda: stock(callback, *args, **kwargs))

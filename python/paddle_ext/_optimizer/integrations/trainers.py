@@ -13,9 +13,9 @@ from typing import Any
 import paddle
 from paddle.distributed import fleet
 
-from paddle_ext._optimizer.checkpoint import manifest
-
-from ..checkpoint import generators
+from ..arguments.groups import is_expert
+from ..checkpoint import generators, manifest
+from ..distributed.ranks import Ranks
 
 _FOLDER = "paddle_ext"  # within a Trainer's checkpoint
 _STOCK_FILE = "scheduler.pdparams"  # which a Trainer writes whenever it saves an optimizer itself
@@ -25,7 +25,7 @@ _LIBRARIES = ("paddlenlp.trainer.", "paddleformers.trainer.")
 class Attachment:
     """Stands in for three methods of one Trainer."""
 
-    def __init__(self, optimizer: Any, trainer: Any) -> None:
+    def __init__(self, optimizer: Any, everyone: Ranks, trainer: Any) -> None:
         if not hasattr(trainer, "_load_optimizer_and_scheduler"):
             raise TypeError(
                 f"attach takes a Trainer of PaddleNLP or PaddleFormers, got {trainer!r}"
@@ -36,8 +36,9 @@ class Attachment:
                 "that it will not write. Take it out of unified_checkpoint_config"
             )
         self._optimizer, self._trainer, self._args = optimizer, trainer, trainer.args
+        self._everyone = everyone
         self._is_flex = getattr(self._args, "save_checkpoint_format", None) == "flex_checkpoint"
-        optimizer._started().recipe.everyone.together(self._refuse_lost_experts)
+        everyone.together(self._refuse_lost_experts)
         if self._is_flex and paddle.get_device() == "cpu":
             # Paddle needs a GPU to load what another rank has saved.
             self._args.replicate_saved_into_local = True
@@ -52,7 +53,7 @@ class Attachment:
 
     def _refuse_lost_experts(self) -> None:
         tensors = self._trainer.model.state_dict(use_hook=False).values()
-        if self._optimizer._ranks.size == 1 or not any(map(is_expert, tensors)):
+        if self._everyone.size == 1 or not any(map(is_expert, tensors)):
             return
         if self._is_flex:
             raise ValueError("flex_checkpoint cannot hold experts; choose another format")
@@ -67,19 +68,19 @@ class Attachment:
         return self._stock_begin_epoch(*args, **kwargs)
 
     def _save(self, *args: Any, **kwargs: Any) -> Any:
-        from unittest import mock  # slow to import
-
         if self._args.ignore_save_lr_and_optim or self._is_flex:  # which asks every rank
             return self._stock_save(*args, **kwargs)
         # Ours is written last, so that it marks a whole checkpoint. Only then may older ones go.
-        with (
-            mock.patch.object(self._args, "ignore_save_lr_and_optim", True),
-            mock.patch.object(self._trainer, "_rotate_checkpoints") as rotation,
-        ):
+        rotate, rotations = self._trainer._rotate_checkpoints, []
+        self._trainer._rotate_checkpoints = lambda *args, **kwargs: rotations.append((args, kwargs))
+        self._args.ignore_save_lr_and_optim = True
+        try:
             result = self._stock_save(*args, **kwargs)
+        finally:
+            self._trainer._rotate_checkpoints, self._args.ignore_save_lr_and_optim = rotate, False
         self._save_optimizer()
-        for call in rotation.call_args_list:
-            self._trainer._rotate_checkpoints(*call.args, **call.kwargs)
+        for arguments, options in rotations:
+            rotate(*arguments, **options)
         return result
 
     def _save_optimizer(self) -> None:
@@ -101,7 +102,7 @@ class Attachment:
         if checkpoint is None or self._args.ignore_load_lr_and_optim:
             self._stock_load(checkpoint)
             return
-        ranks = self._optimizer._started().recipe.everyone
+        ranks = self._everyone
         # Our save removes that file, so it is the later one if a folder was used twice.
         if any(ranks.gather(Path(checkpoint, _STOCK_FILE).exists())):
             self._stock_load(checkpoint)
@@ -115,19 +116,12 @@ class Attachment:
 
     def _model_and_scaler(self) -> tuple[Any, Any]:
         """A layer of the optimizer's parameters and the experts. The Trainer saves the rest."""
-        trainer, ours, layer = (
-            self._trainer,
-            set(self._optimizer._parameter_list),
-            paddle.nn.Layer(),
-        )
+        trainer, layer = self._trainer, paddle.nn.Layer()
+        ours = set(self._optimizer._parameter_list)
         for name, tensor in trainer.model.state_dict(use_hook=False).items():
             if tensor in ours or is_expert(tensor):
                 layer._parameters[name] = tensor  # add_parameter refuses the dots
         return layer, trainer.scaler if trainer.do_grad_scaling else None
-
-
-def is_expert(tensor: Any) -> bool:
-    return bool(getattr(tensor, "no_sync", False))
 
 
 def refuse_unattached(*, is_whole: bool) -> None:

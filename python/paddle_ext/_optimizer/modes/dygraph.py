@@ -13,22 +13,22 @@ from paddle.base import core
 
 from paddle_ext import _devices, _groups, _host
 
-from . import same_weights as agreement, flat_state
-from ..distributed import placement
-from ..buffers import state
-from .flat_state import FlatState, JointShard
-from ..integrations.fleet import Grid
-from ..arguments.groups import Groups, Member
-from ..distributed.ranks import Ranks
+from ..arguments.groups import Groups, ParamInfo
 from ..arguments.settings import Settings
+from ..buffers.recipe import Recipe
 from ..buffers.shard import Shard
+from ..distributed import placement
+from ..distributed.grid import Grid
+from ..distributed.ranks import Ranks
+from .flat_state import FlatState, beside
+from .same_weights import require_same_weights
 
 
 class _MidCycleError(RuntimeError):
     """Unlike other RuntimeErrors, it does not come from a collective."""
 
 
-class DygraphTrainer:
+class DygraphMode:
     """Has one state, and a second for experts, whose replicas are fewer than the others'."""
 
     def __init__(
@@ -40,19 +40,22 @@ class DygraphTrainer:
         self._rate_tensor = None
         self._refusal: Exception | None = None
         self.compare_weights_next()
-        members = ranks.together(lambda: self._members(trained_before=set()))
-        recipes = placement.recipes(settings, ranks, parent, grid, members)
+        params = ranks.together(lambda: self._read_params(trained_before=set()))
+        recipes = [
+            Recipe(settings, replicas, (), part).with_params(params)
+            for replicas, part in placement.divide(settings, ranks, parent, grid, params)
+        ]
         self._states = ranks.together(lambda: _create(recipes))
         for recipe in recipes:  # last, so that a bad argument leaves the weights as they were
-            flat_state.broadcast(recipe)
+            recipe.broadcast([param.handle for param in params])
         self._has_experts = self.recipe.part is not None and any(
             ranks.gather(any(flat.recipe.experts for flat in self._states))
         )
         self.set_scale(self.handles["global_scale"])
-        self._watch(members)
+        self._watch(params)
 
     @property
-    def recipe(self) -> state.Recipe:
+    def recipe(self) -> Recipe:
         return self._states[0].recipe
 
     @property
@@ -60,10 +63,10 @@ class DygraphTrainer:
         return self._states[0].handles
 
     def shard(self) -> Shard:
-        shards = [flat.shard() for flat in self._states]
-        return shards[0] if len(shards) == 1 else JointShard(shards)
+        return Shard(*((flat.recipe, flat.handles) for flat in self._states))
 
     def set_scale(self, scale: Any) -> None:
+        scale = self._scalar(scale, "float32") if isinstance(scale, float) else scale
         for flat in self._states:
             flat.handles["global_scale"] = scale
 
@@ -80,24 +83,24 @@ class DygraphTrainer:
     ) -> Any:
         """Returns found_inf. `grads` replaces the parameters' own, and `follow` reads changes."""
         if not self._is_compared and self._ends_cycle():
-            agreement.require_same_weights(self.recipe, trained_too=self._grid.cuts_model)
+            require_same_weights(self.recipe, trained_too=self._grid.cuts_model)
             self._is_compared = True
-        members = None
+        params = None
         try:
             follow()
             # Mixed precision may come after the optimizer, and marks all of a model's parameters.
             self._is_stale |= hasattr(self._sample, "main_grad")
             if self._is_stale or not all(param.stop_gradient for param in self._frozen):
-                members = self._checked_members()
-            if grads is not None and (foreign := grads.keys() - set(self._params)):
+                params = self._checked_params()
+            if grads is not None and (foreign := grads.keys() - set(self._tensors)):
                 raise ValueError(f"'{foreign.pop().name}' is not among the optimizer's parameters")
         except (ValueError, TypeError, _MidCycleError) as error:
             if self._everyone.size == 1:
                 raise
             self._refusal = self._refusal or error
         if self._refusal is None:
-            if members is not None:
-                self._take_up(members)
+            if params is not None:
+                self._take_up(params)
         elif self._ends_cycle():
             # The others may have no reason to raise, and wait in the step. A rate that is not
             # finite tells them there, and they listen only at the end of an accumulation.
@@ -107,27 +110,45 @@ class DygraphTrainer:
             raise refusal
         return self._run(rate, skip, grads)
 
-    def scalar(self, value: float, dtype: str) -> Any:
+    def _scalar(self, value: float, dtype: str) -> Any:
         """On the device of the state."""
-        with flat_state.beside(self.handles["moment1"]):
+        with beside(self.handles["step"]):
             return paddle.full([1], value, dtype)
 
     def flag(self, value: Any) -> Any:
         """As a tensor beside the state. One that is there already is not read, which would wait."""
         if isinstance(value, core.eager.Tensor) and value.dtype == paddle.bool:
-            here, there = (_devices.gpu_of(t.place) for t in (self.handles["moment1"], value))
+            here, there = (_devices.gpu_of(t.place) for t in (self.handles["step"], value))
             if here == there:
                 return value
-        return self.scalar(bool(value), "bool")
+        return self._scalar(bool(value), "bool")
 
-    def refresh(self) -> bool:
-        """Follows the groups and the parameters, and says whether that took a new layout."""
-        if self.recipe.part is None:
-            return self._take_up(self._checked_members())
-        return self._take_up(self._everyone.together(self._checked_members))
+    def refresh(self) -> None:
+        """Follows the groups and the parameters. That is collective only if it must be."""
+        check = self._checked_params
+        self._take_up(check() if self.recipe.part is None else self._everyone.together(check))
+
+    def refresh_together(self, follow: Callable[[], None]) -> None:
+        """A new layout needs all replicas, so none starts on one until all are known to follow."""
+
+        def check() -> list[ParamInfo]:
+            follow()
+            return self._checked_params()
+
+        def compare() -> None:
+            fits = [
+                f.recipe.ranks.gather(f.fits(f.recipe.with_params(params))) for f in self._states
+            ]
+            if any(len(set(answers)) > 1 for answers in fits):
+                raise ValueError("a parameter was unfrozen, cast or added on only some ranks")
+
+        everyone = self.recipe.everyone
+        params = everyone.together(check)
+        everyone.together(compare)
+        everyone.together(lambda: self._take_up(params))
 
     def clear_grad(self, set_to_zero: bool) -> None:
-        for param in self._without_state() if set_to_zero else self._params:
+        for param in self._without_state() if set_to_zero else self._tensors:
             if not param.stop_gradient:
                 param.clear_gradient(set_to_zero)
         if set_to_zero:
@@ -135,66 +156,65 @@ class DygraphTrainer:
                 flat.zero_grads()
 
     @property
-    def _params(self) -> list[Any]:
+    def _tensors(self) -> list[Any]:
         assert self._groups.parameters is not None
         return self._groups.parameters
 
     def _without_state(self) -> list[Any]:
         if not self._is_stale:
             return self._frozen
-        trained = {id(m.handle) for flat in self._states for m in flat.recipe.trained}
-        return [param for param in self._params if id(param) not in trained]
+        trained = {id(p.handle) for flat in self._states for p in flat.recipe.trained}
+        return [param for param in self._tensors if id(param) not in trained]
 
-    def _members(self, trained_before: set[int]) -> list[Member]:
-        members = [
-            self._groups.member(
-                param, trained=id(param) in trained_before or not param.stop_gradient
-            )
-            for param in self._params
+    def _read_params(self, trained_before: set[int]) -> list[ParamInfo]:
+        params = [
+            self._groups.info(param, trained=id(param) in trained_before or not param.stop_gradient)
+            for param in self._tensors
         ]
-        _refuse_frozen_aliases(members)
-        return members
+        _refuse_frozen_aliases(params)
+        return params
 
-    def _checked_members(self) -> list[Member]:
+    def _checked_params(self) -> list[ParamInfo]:
         """As they are now, if the state can follow. Changes and communicates nothing."""
-        members = self._members({id(m.handle) for f in self._states for m in f.recipe.trained})
-        self._require_placed(members)
+        params = self._read_params({id(p.handle) for f in self._states for p in f.recipe.trained})
+        self._require_placed(params)
         for flat in self._states:
-            if flat.accumulated_steps() and not flat.fits(flat.recipe.with_members(members)):
+            if flat.accumulated_steps() and not flat.fits(flat.recipe.with_params(params)):
                 raise _MidCycleError(
                     "a parameter was unfrozen, cast or added during a gradient accumulation"
                 )
-        return members
+        return params
 
-    def _take_up(self, members: Sequence[Member]) -> bool:
+    def _take_up(self, params: Sequence[ParamInfo]) -> bool:
+        """Returns whether that took a new layout."""
         moved = False
         for index, flat in enumerate(self._states):
-            recipe = replace(flat.recipe, settings=self._settings).with_members(members)
+            recipe = replace(flat.recipe, settings=self._settings).with_params(params)
             if flat.fits(recipe):
                 flat.follow(recipe)
             else:
                 self._states[index], moved = flat.laid_out_for(recipe), True
-        self._watch(members)
+        self._watch(params)
         return moved
 
-    def _watch(self, members: Sequence[Member]) -> None:
-        self._frozen = [m.handle for m in members if not m.trained and 0 not in m.shape]
-        self._sample = next(m.handle for m in members if m.trained)
+    def _watch(self, params: Sequence[ParamInfo]) -> None:
+        self._frozen = [p.handle for p in params if not p.trained and 0 not in p.shape]
+        self._sample = next(p.handle for p in params if p.trained)
         self._is_stale = False
 
-    def _require_placed(self, members: Sequence[Member]) -> None:
+    def _require_placed(self, params: Sequence[ParamInfo]) -> None:
         """Who holds what is settled once, as a later change may reach only one stage."""
         if self._everyone.size == 1:
             return
-        known = {id(member.handle): member for member in self.recipe.members}
+        known = {id(param.handle): param for param in self.recipe.params}
         kinds = {flat.recipe.experts for flat in self._states}
-        for member in members:
-            is_own = self.recipe.part is not None or member.expert or member.distributed
-            if (is_own and id(member.handle) not in known) or (
-                member.trained and member.expert not in kinds
+        for param in params:
+            is_own = self.recipe.part is not None or param.expert or param.distributed
+            if (is_own and id(param.handle) not in known) or (
+                param.trained and param.expert not in kinds
             ):
                 raise ValueError(
-                    f"'{member.name}' cannot start training now, because ranks hold different "
+                    f"'{param.name}' cannot start training now, because ranks hold different "
                     "stages, pieces or experts. Build a new optimizer, and use save and load"
                 )
 
@@ -204,17 +224,17 @@ class DygraphTrainer:
 
     def _run(self, rate: float, skip: Any, grads: dict[Any, Any] | None) -> Any:
         if rate != self._rate:
-            self._rate, self._rate_tensor = rate, self.scalar(rate, "float32")
+            self._rate, self._rate_tensor = rate, self._scalar(rate, "float32")
         if self._has_experts:
             return self._step_with_experts(skip, grads)
         return self._update(0, grads, skip_update=skip).found_inf
 
-    def _update(self, index: int, grads: dict[Any, Any] | None, **inputs: Any) -> state.Updated:
+    def _update(self, index: int, grads: dict[Any, Any] | None, **inputs: Any) -> Any:
         try:
             return self._states[index].update(grads, learning_rate=self._rate_tensor, **inputs)
         except TypeError:
             # The op looks at every dtype anyway, and changes nothing before it has.
-            if not self._take_up(self._checked_members()):
+            if not self._take_up(self._checked_params()):
                 raise
         return self._states[index].update(grads, learning_rate=self._rate_tensor, **inputs)
 
@@ -239,27 +259,27 @@ class DygraphTrainer:
                 _host.view(flat.handles["grad_norm"])[:] = math.hypot(*norms.values())
         return run("update")
 
-    def _scale_of(self, recipe: state.Recipe) -> Any:
+    def _scale_of(self, recipe: Recipe) -> Any:
         """An expert's gradient already adds up the losses of the ranks that sent it tokens."""
         senders = len(self._grid.replicas) / recipe.ranks.size
         scale = self.handles["global_scale"]
         return scale if senders == 1 or self._settings.is_grad_scaled_by_nranks else scale * senders
 
 
-def _create(recipes: Sequence[state.Recipe]) -> list[FlatState]:
+def _create(recipes: Sequence[Recipe]) -> list[FlatState]:
     """With nothing at all to train, the first recipe raises."""
     return [FlatState(recipe) for recipe in [r for r in recipes if r.trained] or recipes[:1]]
 
 
-def _refuse_frozen_aliases(members: Sequence[Member]) -> None:
+def _refuse_frozen_aliases(params: Sequence[ParamInfo]) -> None:
     """A trained parameter moves into the flat buffer, and would leave its alias behind."""
     held = [
-        (m.handle.data_ptr(), m) for m in members if m.handle._is_initialized() and m.handle.size
+        (p.handle.data_ptr(), p) for p in params if p.handle._is_initialized() and p.handle.size
     ]
-    moving = {address: member for address, member in held if member.trained}
-    for address, member in held:
-        if not member.trained and address in moving:
+    moving = {address: param for address, param in held if param.trained}
+    for address, param in held:
+        if not param.trained and address in moving:
             raise ValueError(
-                f"'{member.name}' shares its memory with '{moving[address].name}'. "
+                f"'{param.name}' shares its memory with '{moving[address].name}'. "
                 "Tie them by using one parameter in both places"
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,40 +13,38 @@ from paddle.base import core, framework
 
 from paddle_ext import _devices, _host, _native
 
-from ..buffers import state
 from ..arguments.groups import rate_reader
+from ..buffers.recipe import Recipe
 from ..buffers.shard import Shard
 
 
 class FlatState:
-    def __init__(self, recipe: state.Recipe) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         """Communicates nothing, and changes no value."""
-        params = [member.handle for member in recipe.trained]
-        with beside(recipe.members[0].handle):
-            init = state.initialise(recipe, params, [None] * len(params))
-            self.handles = state.complete(recipe, init)
-        self._params, self._grad_views = params, init.grad_out or []
+        self._params = [param.handle for param in recipe.trained]
+        with beside(recipe.params[0].handle):
+            created = recipe.create(self._params, [None] * len(self._params))
+        self.handles, self._grad_views = created.state, created.grads or []
         self.follow(recipe)
 
-    def follow(self, recipe: state.Recipe) -> None:
+    def follow(self, recipe: Recipe) -> None:
         """Takes a recipe with other settings, rates or decays, which leave the layout as it is."""
         self.recipe = recipe
         self._rates = rate_reader(recipe.trained, self._params)
 
-    def fits(self, recipe: state.Recipe) -> bool:
-        def layout(of: state.Recipe) -> list[tuple[int, str]]:
-            return [(id(member.handle), member.dtype) for member in of.trained]
+    def fits(self, recipe: Recipe) -> bool:
+        def layout(of: Recipe) -> list[tuple[int, str]]:
+            return [(id(param.handle), param.dtype) for param in of.trained]
 
         return layout(recipe) == layout(self.recipe)
 
-    def update(self, grads: Mapping[Any, Any] | None, **inputs: Any) -> state.Updated:
+    def update(self, grads: Mapping[Any, Any] | None, **inputs: Any) -> Any:
         """`grads` replaces the parameters' own gradients, and `inputs` go to the op."""
         params = self._params
-        return state.update(
-            self.recipe,
+        return self.recipe.update(
             params,
             _native.GradientsOf(params) if grads is None else [grads.get(p) for p in params],
-            self._rates(),
+            lr_ratios=self._rates(),
             **(self.handles | inputs),
             # Where the reduction overwrites views, every `p.grad` must get the mean alike.
             adopt_grad=grads is None and self.recipe.reduces_in_place,
@@ -73,42 +71,20 @@ class FlatState:
                 param._copy_gradient_from(fresh)
             param._zero_grads()
 
-    def shard(self) -> Shard:
-        return Shard(self.recipe, self.handles)
-
     def accumulated_steps(self) -> int:
         """How many calls of the current cycle have been made."""
         steps = self.recipe.settings.gradient_accumulation_steps
         return int(self.handles["acc_step"].item()) % steps if steps > 1 else 0
 
-    def laid_out_for(self, recipe: state.Recipe) -> FlatState:
+    def laid_out_for(self, recipe: Recipe) -> FlatState:
         """Collective over the replicas. The new state goes on where this one is."""
-        before = self.shard()
+        before = Shard((self.recipe, self.handles))
         after = recipe.ranks.together(lambda: FlatState(recipe))
-        broadcast(recipe)
+        recipe.broadcast([param.handle for param in recipe.params])
         after.handles["global_scale"] = self.handles["global_scale"]
         with _host.editing():
-            _carry_over(before, after.shard())
+            _carry_over(before, Shard((recipe, after.handles)))
         return after
-
-
-class JointShard(Shard):
-    """The shards of several states as one. They keep the same counters."""
-
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self._shards, self.recipe = shards, shards[0].recipe
-        self.pieces = {at: piece for shard in shards for at, piece in shard.pieces.items()}
-
-    def counters(self) -> dict[str, Any]:
-        return self._shards[0].counters()
-
-    def restore_counters(self, saved: Mapping[str, Any]) -> None:
-        for shard in self._shards:
-            shard.restore_counters(saved)
-
-
-def broadcast(recipe: state.Recipe) -> None:
-    state.broadcast(recipe, [member.handle for member in recipe.members])
 
 
 def beside(tensor: Any) -> Any:
@@ -123,13 +99,14 @@ def beside(tensor: Any) -> Any:
 
 def _carry_over(before: Shard, after: Shard) -> None:
     """Shards have moved, so each parameter's state is put together and cut again, one at a time."""
-    moved = {id(piece.member.handle): piece for piece in after.pieces.values()}
+    moved = {id(piece.param.handle): piece for piece in after.pieces.values()}
     for old in before.pieces.values():
-        new = moved[id(old.member.handle)]
-        new.beta1_pow[:], new.beta2_pow[:] = old.beta1_pow, old.beta2_pow
-        for name, source in old.sharded().items():
-            if (target := new.sharded().get(name)) is not None:
-                whole = np.zeros(math.prod(old.member.shape), np.float32)
+        new = moved[id(old.param.handle)]
+        for name, power in old.powers.items():
+            new.powers[name][:] = power
+        for name, source in old.sharded.items():
+            if (target := new.sharded.get(name)) is not None:
+                whole = np.zeros(math.prod(old.param.shape), np.float32)
                 whole[old.begin : old.end] = source
                 target[:] = after.recipe.ranks.sum_over_shards(whole)[new.begin : new.end]
     after.restore_counters(before.counters())

@@ -11,24 +11,22 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import static
-from paddle.base import core, unique_name
+from paddle.base import core
 from paddle.framework import in_pir_mode
 
 from paddle_ext import _ext_ops, _host, _pir
 from paddle_ext._paddle import identity
 
-from . import coalesced
-from ..buffers import state
-from ..arguments.groups import Groups, Member, by_parameter, rate_reader
+from ..arguments.groups import Groups, ParamInfo, by_parameter, rate_reader
+from ..arguments.settings import Settings
+from ..buffers.recipe import FLAT_BUFFERS, Recipe
+from ..buffers.shard import Shard
 from ..distributed.part import Part
 from ..distributed.ranks import Ranks
-from ..arguments.settings import Settings
-from ..buffers.shard import Shard
-
-_HOST_STATE = _ext_ops._distributed_fused_lamb_op.schema.host_inputs
+from . import coalesced
 
 
-class GraphTrainer:
+class GraphMode:
     """Adds the state to the default startup program, and the update to the default main one."""
 
     def __init__(
@@ -51,60 +49,59 @@ class GraphTrainer:
             may_get_one = ranks.size > 1 and param.name not in holders
             return not param.stop_gradient and (param.name in grads or may_get_one)
 
-        members = tuple(groups.member(param, trained=is_trained(param)) for param in params)
+        infos = tuple(groups.info(param, trained=is_trained(param)) for param in params)
         if part is None and ranks.size > 1:
-            _refuse_own_parameters(members)
+            _refuse_own_parameters(infos)
         if pieces:
-            members = tuple(
-                replace(m, shape=tuple(pieces[m.name].shape), expert=False) for m in members
+            infos = tuple(
+                replace(info, shape=tuple(pieces[info.name].shape), expert=False) for info in infos
             )
-        self.recipe = state.Recipe(settings, ranks, members, part)
+        self.recipe = Recipe(settings, ranks, infos, part)
         self._pieces = pieces or {}
-        self._params = [p for p, member in zip(params, members, strict=True) if member.trained]
+        self._params = [p for p, info in zip(params, infos, strict=True) if info.trained]
         self._grads = [grads.get(param.name) for param in self._params]
         self.handles: dict[str, Any] = {}
         self.masters: list[Any] = []
 
     def append(self, learning_rate: Any, scale: Any, skip: Any) -> Any:
         """`scale` is None, a number or a variable. Returns the update op's outputs."""
-        with _in_startup():
-            pairs = list(zip(self.recipe.members, self._in_the_startup_program(), strict=True))
-            init = state.initialise(self.recipe, [p for m, p in pairs if m.trained], None)
-            # After init, which changes no value, so that a bad argument leaves the weights alone.
-            views = iter(init.param_out)
-            state.broadcast(self.recipe, [next(views) if m.trained else p for m, p in pairs])
-            tensors = state.complete(self.recipe, init)
-            self.masters = init.master_param_out
+        recipe, startup = self.recipe, static.default_startup_program()
+        with static.program_guard(startup, startup):
+            pairs = list(zip(recipe.params, self._in_the_startup_program(), strict=True))
+            tensors, views, self.masters, _ = recipe.create(
+                [p for i, p in pairs if i.trained], None
+            )
+            # Only now, so that a bad argument leaves the weights alone.
+            trained = iter(views)
+            recipe.broadcast([next(trained) if info.trained else param for info, param in pairs])
             _keep_only_tails(tensors)
             if isinstance(scale, float):
-                tensors["global_scale"] = state.filled([1], "float32", scale)
-            self.handles = {name: _keep(name, tensor) for name, tensor in tensors.items()}
-        inputs = {kind: _declare(kind, self.handles[kind], tensors[kind]) for kind in tensors}
+                tensors["global_scale"] = recipe.filled([1], "float32", scale)
+            self.handles = {name: _keep(recipe, name, tensor) for name, tensor in tensors.items()}
+        inputs = {
+            kind: _declare(recipe, kind, self.handles[kind], tensors[kind]) for kind in tensors
+        }
         if scale is not None and not isinstance(scale, float):
             inputs["global_scale"] = scale
             self.handles["global_scale"] = _host.handle_of(scale)
 
-        rates = rate_reader(self.recipe.trained, self._params)()
+        rates = rate_reader(recipe.trained, self._params)()
         with as_optimizer():
-            grads = _own_persistent_grads(self._params, self._grads)
+            grads = _own_persistent_grads(recipe, self._params, self._grads)
             inputs |= {"learning_rate": learning_rate, "skip_update": skip, "adopt_grad": True}
             params = [self._pieces.get(param.name, param) for param in self._params]
-            result = state.update(self.recipe, params, grads, rates, **inputs)
+            result = recipe.update(params, grads, lr_ratios=rates, **inputs)
             if not in_pir_mode():
-                coalesced.append_copies({member.name for member in self.recipe.trained})
+                coalesced.append_copies({info.name for info in self.recipe.trained})
         return result
 
-    def refresh(self) -> bool:
-        """A graph's parameters cannot change."""
-        return False
-
     def shard(self) -> Shard:
-        return Shard(self.recipe, self.handles)
+        return Shard((self.recipe, self.handles))
 
     def master_of(self, name: str, scope: Any) -> Any:
         """A view of a half parameter's master, or None. Outside this rank's shard it is stale."""
         trained = self.recipe.trained
-        index = next((i for i, m in enumerate(trained) if m.name == name and m.half), None)
+        index = next((i for i, info in enumerate(trained) if info.name == name and info.half), None)
         if index is None:
             return None
         order, offsets, masters = (
@@ -119,19 +116,19 @@ class GraphTrainer:
         return master
 
     def _in_the_startup_program(self) -> list[Any]:
-        names = [member.name for member in self.recipe.members]
+        names = [info.name for info in self.recipe.params]
         if self._pieces:  # which are in the scope by the time that it runs
             readers = _pir.clone([self._pieces[name].get_defining_op() for name in names], {})
             return [op.result(0) for op in readers]
-        needed = [m.trained or self.recipe.ranks.size > 1 for m in self.recipe.members]
+        needed = [info.trained or self.recipe.ranks.size > 1 for info in self.recipe.params]
         return _initial_values(names, needed)
 
 
-def _refuse_own_parameters(members: Sequence[Member]) -> None:
-    for member in members:
-        if member.expert or member.distributed:
+def _refuse_own_parameters(infos: Sequence[ParamInfo]) -> None:
+    for info in infos:
+        if info.expert or info.distributed:
             raise ValueError(
-                f"'{member.name}' is marked {'no_sync' if member.expert else 'is_distributed'}, "
+                f"'{info.name}' is marked {'no_sync' if info.expert else 'is_distributed'}, "
                 "which works only in dygraph. In a static graph, use sharding.partition"
             )
 
@@ -163,13 +160,6 @@ def _grads_by_name(params_grads: Sequence[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 @contextmanager
-def _in_startup() -> Iterator[None]:
-    startup = static.default_startup_program()
-    with static.program_guard(startup, startup):
-        yield
-
-
-@contextmanager
 def as_optimizer() -> Iterator[None]:
     """Marks old-IR ops so that `clone(for_test=True)` drops them."""
     if in_pir_mode():
@@ -198,32 +188,33 @@ def _initial_values(names: Sequence[str], needed: Sequence[bool]) -> list[Any]:
 def _keep_only_tails(tensors: dict[str, Any]) -> None:
     """Of the flat buffers, Paddle then saves and loads nothing but the masters."""
     masters = tensors["fp16_fused_param"].shape[0] if "fp16_fused_param" in tensors else 0
-    for name in state.FLAT_BUFFERS:
+    for name in FLAT_BUFFERS:
         if name in tensors:
             size = masters if name == "fp32_fused_param" else 0
             tensors[name] = _ext_ops.buffer_tail(tensors[name], size)
 
 
-def _keep(kind: str, tensor: Any) -> str:
+def _keep(recipe: Recipe, kind: str, tensor: Any) -> str:
     """Makes a startup tensor outlive the run, and returns its name in the scope."""
-    if not in_pir_mode() and kind in _HOST_STATE and len(tensor.op.output_names) > 1:
+    on_host = kind in recipe.settings.rule.host_inputs
+    if not in_pir_mode() and on_host and len(tensor.op.output_names) > 1:
         # Translation copies it to the device, and then loses one result among an op's several.
-        copy = state.filled(tensor.shape, tensor.dtype, on_host=True)
+        copy = recipe.filled(tensor.shape, tensor.dtype, on_host=True)
         tensor = paddle.assign(tensor, copy)
     tensor.persistable = True
     if not in_pir_mode():
         return str(tensor.name)
-    name = str(unique_name.generate(f"fused_lamb_{kind}"))
+    name = recipe.unique_name(f"_{kind}")
     paddle._pir_ops.set_persistable_value(tensor, name)
     return name
 
 
-def _declare(kind: str, name: str, like: Any) -> Any:
+def _declare(recipe: Recipe, kind: str, name: str, like: Any) -> Any:
     """A persistent tensor of the main program."""
     if in_pir_mode():
         # What has no place is copied to the executor's at every run, which would lose updates.
         place = core.Place()
-        if kind in _HOST_STATE:
+        if kind in recipe.settings.rule.host_inputs:
             place.set_place(paddle.CPUPlace())
         # Not static.data, whose cost grows with the size of the program.
         tensor = paddle._pir_ops.data(name, like.shape, like.dtype, place)
@@ -235,13 +226,13 @@ def _declare(kind: str, name: str, like: Any) -> Any:
     )
 
 
-def _own_persistent_grads(params: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+def _own_persistent_grads(recipe: Recipe, params: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
     """Persistent, so that backward writes straight into the flat buffer from the second step on."""
     seen = set()
     result = []
     for param, grad in zip(params, grads, strict=True):
         if grad is None:
-            grad = state.filled([0], param.dtype)  # which the op takes as no gradient
+            grad = recipe.filled([0], param.dtype)  # which the op takes as no gradient
         elif identity(grad) in seen:
             grad = paddle.assign(grad)
         seen.add(identity(grad))

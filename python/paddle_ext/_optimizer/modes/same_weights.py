@@ -6,16 +6,12 @@ with its own rounding, so they are known to be equal only until they are first u
 
 from __future__ import annotations
 
-import gc
-import zlib
-
-import numpy as np
 import paddle
 
 from paddle_ext import _host
 
-from ..arguments.groups import Member
-from ..buffers.state import Recipe
+from ..buffers.recipe import Recipe
+from ..distributed.grid import live_layers
 
 # What the forward pass writes, from each rank's own data: the statistics of a batch norm, the
 # vectors of a spectral norm, and the scales of quantization's observers.
@@ -25,13 +21,13 @@ _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v", "_scale", "_state",
 def require_same_weights(recipe: Recipe, *, trained_too: bool) -> None:
     """Collective over all parts. Ranks are compared wherever they hold the same piece."""
     everyone = recipe.everyone
-    own = {_piece(recipe, index): member for index, member in enumerate(recipe.members)}
+    own = {_piece(recipe, index): param for index, param in enumerate(recipe.params)}
 
     def checksums() -> dict[str, tuple[str, int]]:
         return {
-            piece: (member.name, _checksum(member))
-            for piece, member in own.items()
-            if trained_too or not member.trained
+            piece: (param.name, _host.checksum(param.handle))
+            for piece, param in own.items()
+            if trained_too or not param.trained
         }
 
     firsts: dict[str, tuple[int, int]] = {}
@@ -45,7 +41,7 @@ def require_same_weights(recipe: Recipe, *, trained_too: bool) -> None:
         return
     statistics = _statistics()
     excused = everyone.gather(
-        [piece for piece, m in own.items() if not m.trained and id(m.handle) in statistics]
+        [piece for piece, p in own.items() if not p.trained and id(p.handle) in statistics]
     )
     for piece, difference in differing.items():
         if not any(piece in pieces for pieces in excused):
@@ -59,23 +55,16 @@ def _piece(recipe: Recipe, index: int) -> str:
     """The same on all ranks that hold these elements of the model."""
     if recipe.part is None:
         return str(index)
-    member = recipe.members[index]
-    region = recipe.part.regions[member.name]
-    return f"{member.expert} {region.index} {region.box}"
-
-
-def _checksum(member: Member) -> int:
-    if not member.handle._is_initialized():
-        return 0
-    return zlib.crc32(np.ascontiguousarray(_host.view(member.handle)).data)
+    param = recipe.params[index]
+    region = recipe.part.regions[param.name]
+    return f"{param.expert} {region.index} {region.box}"
 
 
 def _statistics() -> set[int]:
-    """By id. Only its layer tells one from a frozen weight, and a parameter does not know that."""
-    layers = (found for found in gc.get_objects() if issubclass(type(found), paddle.nn.Layer))
+    """By id. Only its layer tells one from a frozen weight."""
     return {
         id(param)
-        for layer in layers
+        for layer in live_layers(paddle.nn.Layer)
         for name, param in vars(layer).get("_parameters", {}).items()
         if name in _STATISTICS
     }

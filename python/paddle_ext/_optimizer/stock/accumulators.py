@@ -7,7 +7,6 @@ before an executor is made.
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +32,7 @@ _wanted: dict[str, _Zeros] = {}
 def declare(block: Any, op: Any) -> None:
     """Gives the variables of `op` the dtypes that our op needs, and adds the one that it lacks."""
     if not _wanted:
-        _fill_scopes_from_now_on()
+        patches.wrap(executor._StandaloneExecutor, "__init__", _fill_scope)
 
     def want(slot: str, beside: str, dtype: Any, size: int | None = None) -> None:
         if not (names := op.outputs().get(slot)):
@@ -58,22 +57,16 @@ def declare(block: Any, op: Any) -> None:
     want("AccHasGrad", moment, _Type.BOOL, len(op.input("Param")))
 
 
-def _fill_scopes_from_now_on() -> None:
-    stock = executor._StandaloneExecutor.__init__
-
-    @functools.wraps(stock)
-    def initialise(self: Any, place: Any, plan: Any, scope: Any) -> None:
-        for name, zeros in _wanted.items():
-            if (beside := _tensor(scope, zeros.beside)) is None:
-                continue
-            shape = [zeros.size] if zeros.size else beside.shape()
-            if (present := _tensor(scope, name)) is None or present.shape() != shape:
-                home = paddle.CPUPlace() if zeros.on_host else place
-                variable = scope.find_var(name) or scope.var(name)
-                variable.get_tensor().set(np.zeros(shape, zeros.dtype), home)
-        stock(self, place, plan, scope)
-
-    patches.replace(executor._StandaloneExecutor, "__init__", initialise)
+def _fill_scope(stock: Any, self: Any, place: Any, plan: Any, scope: Any) -> None:
+    for name, zeros in _wanted.items():
+        if (beside := _tensor(scope, zeros.beside)) is None:
+            continue
+        shape = [zeros.size] if zeros.size else beside.shape()
+        if (present := _tensor(scope, name)) is None or present.shape() != shape:
+            home = paddle.CPUPlace() if zeros.on_host else place
+            variable = scope.find_var(name) or scope.var(name)
+            variable.get_tensor().set(np.zeros(shape, zeros.dtype), home)
+    stock(self, place, plan, scope)
 
 
 def _tensor(scope: Any, name: str) -> Any:

@@ -15,8 +15,8 @@ from paddle.incubate import DistributedFusedLamb as StockLamb
 from paddle_ext import _paddle
 from paddle_ext._paddle import patches
 
-from ..modes.graph import GraphTrainer
 from ..lamb import DistributedFusedLamb
+from ..modes.graph import GraphMode
 
 
 def patch() -> None:
@@ -49,13 +49,13 @@ def _apply_gradients(stock: Any, params_grads: Sequence[tuple[Any, Any]]) -> lis
     ops = ours.apply_gradients(params_grads)
 
     # What scripts and paddle.static.amp read from the stock object afterwards.
-    trainer = ours._trainer
-    assert isinstance(trainer, GraphTrainer)
+    mode = ours._mode
+    assert isinstance(mode, GraphMode)
     stock._found_inf = ours._found_inf
     stock._stop_update = ours._stop_update if stock._stop_update is not None else None
-    step = paddle.static.default_main_program().global_block().var(trainer.handles["step"])
+    step = paddle.static.default_main_program().global_block().var(mode.handles["step"])
     stock._step = step if stock._step is None else paddle.assign(step, stock._step)
-    for member, master in zip(trainer.recipe.trained, trainer.masters, strict=True):
+    for param, master in zip(mode.recipe.trained, mode.masters, strict=True):
         master.persistable = True
-        stock._param_to_master_param[member.name] = master.name
+        stock._param_to_master_param[param.name] = master.name
     return ops

@@ -6,7 +6,6 @@ types, and the copy of it that is run or translated has our ops in their place.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +18,7 @@ from paddle_ext._dispatch import old_ir
 from paddle_ext._dispatch.schema import Schema
 from paddle_ext._paddle import patches
 
-from . import accumulators as stock_accumulators
+from . import accumulators
 
 _INIT, _UPDATE = "distributed_fused_lamb_init", "distributed_fused_lamb"
 _OURS = {
@@ -35,27 +34,26 @@ def patch() -> None:
     if _paddle.PADDLE2:
         return
     _declare_update()
-    stock = executor._add_feed_fetch_ops
-
-    @functools.wraps(stock)
-    def add_feed_fetch_ops(program: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(op.type in _OURS for block in program.blocks for op in block.ops):
-            program = program.clone()
-            _replace(program.desc)
-            for block in program.blocks:  # Paddle can list ops anew, but not follow an insertion
-                block.ops.clear()
-            program._sync_with_cpp()
-        return stock(program, *args, **kwargs)
-
-    patches.replace(executor, "_add_feed_fetch_ops", add_feed_fetch_ops)
+    patches.wrap(executor, "_add_feed_fetch_ops", _add_feed_fetch_ops)
+    for name in ("translate_to_pir", "translate_to_pir_with_param_map"):
+        patches.wrap(paddle.pir, name, _translate)
 
 
-def with_our_ops(program: Any) -> Any:
-    """A ProgramDesc itself, or a copy if it holds a stock op."""
-    if _paddle.PADDLE2 or not any(_stock_ops(program)):
-        return program
-    _replace(copy := core.ProgramDesc(program))
-    return copy
+def _add_feed_fetch_ops(stock: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(op.type in _OURS for block in program.blocks for op in block.ops):
+        program = program.clone()
+        _replace(program.desc)
+        for block in program.blocks:  # Paddle can list ops anew, but not follow an insertion
+            block.ops.clear()
+        program._sync_with_cpp()
+    return stock(program, *args, **kwargs)
+
+
+def _translate(stock: Any, legacy_program: Any) -> Any:
+    if any(_stock_ops(legacy_program)):
+        legacy_program = core.ProgramDesc(legacy_program)
+        _replace(legacy_program)
+    return stock(legacy_program)
 
 
 def _declare_update() -> None:
@@ -118,7 +116,7 @@ def _adapt_init(block: Any, position: int) -> None:
         op.set_output("GlobalScale", [_new_variable(block, f"{scale[0]}.unused")])
     op.infer_shape(block)
 
-    # As in graph.py, a GPU's translated program keeps host state only as an op's single result.
+    # A GPU's translated program keeps host state only as an op's single result.
     for slot in _OURS[_INIT].outputs:
         if slot.on_host:
             (name,) = op.output(slot.legacy_name)
@@ -141,7 +139,7 @@ def _adapt_init(block: Any, position: int) -> None:
 def _adapt_update(block: Any, op: Any) -> None:
     _drop(op, *_unused_buffers(block, op))
     if op.attr("acc_steps") > 1:
-        stock_accumulators.declare(block, op)
+        accumulators.declare(block, op)
     else:
         _drop(op, "FP32AccFusedGrad", "FP16AccFusedGrad", "AccStep")
     outputs = op.outputs()

@@ -1,0 +1,1 @@
+"""An optimizer's arguments, checked before anything changes."""

@@ -1,0 +1,1 @@
+"""The flat buffers that hold the parameters, the gradients and the state."""

@@ -1,0 +1,1 @@
+"""The step in dygraph and in a static graph."""
