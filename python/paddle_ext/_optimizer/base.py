@@ -21,7 +21,7 @@ from paddle_ext import _groups, _host
 from paddle_ext._to_static import outside_graph
 
 from .arguments import settings
-from .arguments.groups import Exclusion, by_parameter
+from .arguments.groups import by_parameter
 from .changes import ChangeableOptimizer
 from .checkpoint import load, save, sharded_state_dict
 from .checkpoint import state_dict as dicts
@@ -31,7 +31,6 @@ from .distributed.part import Part
 from .integrations import data_parallel, fleet, trainers
 from .modes.dygraph import DygraphMode
 from .modes.graph import GraphMode, parameters_in_order
-from .rule import Rule
 
 
 class FusedOptimizer(ChangeableOptimizer):
@@ -42,28 +41,14 @@ class FusedOptimizer(ChangeableOptimizer):
 
     def __init__(
         self,
-        rule: Rule,
-        learning_rate: float | LRScheduler,
-        parameters: Any,
-        grad_clip: Any,
-        exclude_from_weight_decay_fn: Exclusion,
-        name: str | None,
-        *,
+        *arguments: Any,
         nproc_per_node: int | None,
         use_hierarchical_allreduce: bool,
         group: Any,
         **options: Any,
     ) -> None:
-        """`options` are the rest of `Settings`."""
-        if not isinstance(learning_rate, LRScheduler):
-            learning_rate = settings.number("learning_rate", learning_rate, minimum=0)
-        first_rate = float(learning_rate() if callable(learning_rate) else learning_rate)
-        checked = settings.Settings(rule, first_rate, settings.clip_norm(grad_clip), **options)
-        if parameters is None and in_dynamic_mode():
-            raise ValueError("parameters is required in dygraph; pass model.parameters()")
-        super().__init__(
-            checked, learning_rate, parameters, grad_clip, exclude_from_weight_decay_fn, name
-        )
+        """The arguments that are not about the ranks are those of `ChangeableOptimizer`."""
+        super().__init__(*arguments, **options)
         hierarchical = settings.flag("use_hierarchical_allreduce", use_hierarchical_allreduce)
         _groups.resolve(group)  # which checks it
         self._grid = grid.find(group, self._groups.parameters or ())
@@ -81,7 +66,7 @@ class FusedOptimizer(ChangeableOptimizer):
         self._stop_update: Any = None
         if in_dynamic_mode():
             parent = _groups.resolve(group)
-            self._mode = DygraphMode(checked, self._ranks, parent, self._grid, self._groups)
+            self._mode = DygraphMode(self._settings, self._ranks, parent, self._grid, self._groups)
             if paddle.distributed.get_world_size() > 1:
                 fleet.patch(FusedOptimizer)
             if len(self._grid.replicas) > 1 and self._mode.handles["step"].place.is_cpu_place():

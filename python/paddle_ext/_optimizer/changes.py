@@ -14,11 +14,11 @@ from paddle.optimizer.lr import LRScheduler
 from paddle_ext import _host
 
 from .arguments.groups import Exclusion, Groups, own_copy
-from .arguments.settings import Settings, clip_norm
+from .arguments.settings import Settings, clip_norm, number
 from .checkpoint.hyperparameters import RATE, History, Hyperparameter
 from .modes.dygraph import DygraphMode
 from .modes.graph import GraphMode
-from .rule import short_name
+from .rule import Rule, short_name
 
 
 def hyperparameter(name: str) -> property:
@@ -34,13 +34,21 @@ class ChangeableOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def __init__(
         self,
-        settings: Settings,
+        rule: Rule,
         learning_rate: float | LRScheduler,
         parameters: Any,
         grad_clip: Any,
         exclude: Exclusion,
         name: str | None,
+        **options: Any,
     ) -> None:
+        """`options` are the rest of `Settings`."""
+        if not isinstance(learning_rate, LRScheduler):
+            learning_rate = number("learning_rate", learning_rate, minimum=0)
+        first_rate = float(learning_rate() if callable(learning_rate) else learning_rate)
+        settings = Settings(rule, first_rate, clip_norm(grad_clip), **options)
+        if parameters is None and paddle.in_dynamic_mode():
+            raise ValueError("parameters is required in dygraph; pass model.parameters()")
         groups = Groups(None if parameters is None else own_copy(parameters), settings, exclude)
         # Paddle's class sees one plain list: it would turn a group's decay into a regularizer.
         super().__init__(learning_rate, groups.parameters, grad_clip=grad_clip, name=name)

@@ -75,6 +75,19 @@ def test_each_rank_gets_its_own_buffers_back(folder):
     assert_same([second._mean.numpy()], [first._mean.numpy()])
 
 
+def test_each_rank_gets_its_own_quantization_scale_back(folder):
+    def build():
+        quantizer = paddle.nn.quant.quant_layers.FakeQuantMovingAverageAbsMax()
+        model = paddle.nn.Sequential(paddle.nn.Linear(6, 6), quantizer)
+        return quantizer, model, ours()(model.parameters())
+
+    (saved, first, saver), (loaded, second, loader) = build(), build()
+    saved._scale.set_value(np.full(1, 1 + RANK, "f"))
+    saver.save(folder, first)
+    loader.load(folder, second)
+    assert loaded._scale.item() == 1 + RANK
+
+
 def test_damage_that_one_rank_finds_is_refused_on_all(folder):
     Run("dygraph", randoms(0)).train([1]).optimizer.save(folder)
     if RANK == 0:  # only its owner reads the end of a file

@@ -20,6 +20,10 @@ from .settings import Settings, number
 
 Exclusion = Callable[[Any], bool] | None
 
+# Frozen parameters that the forward pass writes, so that they differ between ranks: the statistics
+# of a batch norm, the vectors of a spectral norm, and the scales of quantization's observers.
+STATISTICS = ("_mean", "_variance", "weight_u", "weight_v", "_scale", "_state", "_accum")
+
 
 @dataclass(frozen=True)
 class Group:
@@ -129,9 +133,7 @@ class Groups:
 
     def describes(self, entries: list[Any] | None, exclude: Exclusion) -> bool:
         """Whether these are still what was read. Every step asks."""
-        if exclude is not self._default.exclude:
-            return False
-        if entries is not self.entries:
+        if exclude is not self._default.exclude or entries is not self.entries:
             return False
         if entries is None:
             return True
@@ -200,24 +202,11 @@ class Groups:
                 raise ValueError(
                     f"{where} sets {key} = {value!r}, but a group can only set {allowed}"
                 )
-        for name, keys in rule.group_keys.items():
-            given = {
-                k: entry[k] or 0.0 if name == rule.decay else entry[k] for k in keys if k in entry
-            }
-            values = sorted(
-                {rule.hyperparameters[name](f"{where}['{k}']", given[k]) for k in given}
-            )
-            if len(values) > 1:
-                raise ValueError(
-                    f"{where} has two {short_name(name)}s, {values}; give one of {keys}"
-                )
-            if values:
-                rule = replace(rule, **{name: values[0]})
         rate = entry.get("learning_rate")
         return Group(
             index,
             None if rate is None else number(f"{where}['learning_rate']", rate, minimum=0),
-            rule,
+            _own_rule(rule, where, entry),
             _exclusion(entry.get("exclude_from_weight_decay_fn", self._default.exclude)),
         )
 
@@ -234,6 +223,19 @@ class Groups:
         else:
             return
         raise ValueError(f"parameter '{param.name}' {problem}")
+
+
+def _own_rule(rule: Rule, where: str, entry: Mapping[str, Any]) -> Rule:
+    """With the values that a group sets for itself."""
+    for name, keys in rule.group_keys.items():
+        given = {key: entry[key] for key in keys if key in entry}
+        if name == rule.decay:
+            given = {key: value or 0.0 for key, value in given.items()}
+        values = sorted({rule.hyperparameters[name](f"{where}['{k}']", given[k]) for k in given})
+        if len(values) > 1:
+            raise ValueError(f"{where} has two {short_name(name)}s, {values}; give one of {keys}")
+        rule = replace(rule, **{name: values[0]}) if values else rule
+    return rule
 
 
 def own_copy(parameters: Any) -> list[Any]:

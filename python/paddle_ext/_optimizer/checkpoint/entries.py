@@ -13,6 +13,7 @@ from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParall
 
 from paddle_ext import _host
 
+from ..arguments.groups import STATISTICS
 from ..buffers.shard import Piece, Shard
 from ..distributed.part import Box, Part, Region
 from .hyperparameters import Values
@@ -116,9 +117,10 @@ def _in_part(entry: Entry, part: Part) -> Entry:
 
 
 def _buffers(model: Any, saved: Iterable[Any]) -> set[Any]:
-    # Paddle's norm layers keep their running statistics as frozen parameters.
     statistics = (
-        p for name, p in model.named_parameters() if name.endswith(("_mean", "_variance"))
+        param
+        for name, param in model.named_parameters()
+        if name.rpartition(".")[2] in STATISTICS or name.endswith(("_mean", "_variance"))
     )
     persistent = {id(tensor) for tensor in saved}
     return {_host.handle_of(t) for t in (*model.buffers(), *statistics) if id(t) in persistent}

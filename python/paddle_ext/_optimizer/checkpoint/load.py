@@ -137,7 +137,7 @@ class _Plan:
 
     def _check_layout(self, layout: str | None) -> None:
         private = [record for record in self._content["tensors"] if "ranks" in record]
-        saved = self._content.get("layout", self._content["counters"].get("partition"))
+        saved = self._content.get("layout")
         if private and not (self._same_ranks() and saved == layout):
             what = f"'{name}'" if (name := private[0]["name"]) else "without model=, a position"
             raise ValueError(

@@ -100,7 +100,7 @@ class Restore:
         run, has_scaler = self._run, bool(self._run.scaler_state())
         if saved is None:
             return
-        values = {**by_parameter, None: {**saved.get("settings", {}), RATE: saved["rates"]}}
+        values = {**by_parameter, None: {**saved["settings"], RATE: saved["rates"]}}
         restore = run.history.plan_restore(
             run.hyperparameters, values, in_graph=run.shard.in_graph, keep_changes=keep_changes
         )

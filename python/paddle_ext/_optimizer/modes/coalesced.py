@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
+import paddle
 from paddle import static
 from paddle.framework import in_pir_mode
 
@@ -31,12 +32,7 @@ def append_copies(trained: Collection[str]) -> None:
         whole, parts = block.var(name), [block.var(view) for view in views]
         if math.prod(whole.shape) != sum(math.prod(part.shape) for part in parts):
             raise ValueError(f"'{name}' holds padded views of {views}, which is not supported")
-        flat = [block.create_var(dtype=part.dtype) for part in parts]
-        for part, out in zip(parts, flat, strict=True):
-            outputs = {"Out": out, "XShape": block.create_var(dtype=part.dtype)}
-            block.append_op(
-                type="reshape2", inputs={"X": part}, outputs=outputs, attrs={"shape": [-1]}
-            )
+        flat = [paddle.reshape(part, [-1]) for part in parts]
         block.append_op(
             type="concat", inputs={"X": flat}, outputs={"Out": whole}, attrs={"axis": 0}
         )

@@ -203,10 +203,10 @@ class DygraphMode:
         self._is_stale = False
 
     def _require_placed(self, params: Sequence[ParamInfo]) -> None:
-        """Who holds what is settled once, as a later change may reach only one stage."""
+        """Who holds what is decided once, as a later change may reach only one stage."""
         if self._everyone.size == 1:
             return
-        known = {id(param.handle): param for param in self.recipe.params}
+        known = {id(param.handle) for param in self.recipe.params}
         kinds = {flat.recipe.experts for flat in self._states}
         for param in params:
             is_own = self.recipe.part is not None or param.expert or param.distributed

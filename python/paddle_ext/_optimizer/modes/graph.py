@@ -67,13 +67,11 @@ class GraphMode:
         """`scale` is None, a number or a variable. Returns the update op's outputs."""
         recipe, startup = self.recipe, static.default_startup_program()
         with static.program_guard(startup, startup):
-            pairs = list(zip(recipe.params, self._in_the_startup_program(), strict=True))
-            tensors, views, self.masters, _ = recipe.create(
-                [p for i, p in pairs if i.trained], None
-            )
-            # Only now, so that a bad argument leaves the weights alone.
-            trained = iter(views)
-            recipe.broadcast([next(trained) if info.trained else param for info, param in pairs])
+            initial = self._in_the_startup_program()
+            created = recipe.create([initial[info.name] for info in recipe.trained], None)
+            tensors, self.masters = created.state, created.masters
+            initial |= zip((info.name for info in recipe.trained), created.params, strict=True)
+            recipe.broadcast(list(initial.values()))  # last, so that a bad argument changes nothing
             _keep_only_tails(tensors)
             if isinstance(scale, float):
                 tensors["global_scale"] = recipe.filled([1], "float32", scale)
@@ -92,7 +90,7 @@ class GraphMode:
             params = [self._pieces.get(param.name, param) for param in self._params]
             result = recipe.update(params, grads, lr_ratios=rates, **inputs)
             if not in_pir_mode():
-                coalesced.append_copies({info.name for info in self.recipe.trained})
+                coalesced.append_copies({info.name for info in recipe.trained})
         return result
 
     def shard(self) -> Shard:
@@ -115,13 +113,23 @@ class GraphMode:
         master._set_dims(trained[index].shape)
         return master
 
-    def _in_the_startup_program(self) -> list[Any]:
-        names = [info.name for info in self.recipe.params]
+    def _in_the_startup_program(self) -> dict[str, Any]:
+        """By name, the parameters that it trains or broadcasts."""
+        reads_all = self._pieces or self.recipe.ranks.size > 1
+        names = [info.name for info in self.recipe.params if info.trained or reads_all]
         if self._pieces:  # which are in the scope by the time that it runs
             readers = _pir.clone([self._pieces[name].get_defining_op() for name in names], {})
-            return [op.result(0) for op in readers]
-        needed = [info.trained or self.recipe.ranks.size > 1 for info in self.recipe.params]
-        return _initial_values(names, needed)
+            return {name: op.result(0) for name, op in zip(names, readers, strict=True)}
+        block = static.default_startup_program().global_block()
+        known = set(_set_in_pir_startup() if in_pir_mode() else block.vars)
+        if missing := [name for name in names if name not in known]:
+            raise ValueError(
+                f"the startup program does not initialise '{missing[0]}'. Call minimize inside the "
+                "model's program_guard, or pass it the model's startup_program"
+            )
+        # In PIR the initialiser's own result cannot feed a list once its name is in the scope.
+        read = paddle._pir_ops.parameter if in_pir_mode() else block.var
+        return {name: read(name) for name in names}
 
 
 def _refuse_own_parameters(infos: Sequence[ParamInfo]) -> None:
@@ -167,22 +175,6 @@ def as_optimizer() -> Iterator[None]:
     else:
         with static.default_main_program()._optimized_guard([]), static.name_scope("optimizer"):
             yield
-
-
-def _initial_values(names: Sequence[str], needed: Sequence[bool]) -> list[Any]:
-    block = static.default_startup_program().global_block()
-    known = set(_set_in_pir_startup() if in_pir_mode() else block.vars)
-    values = []
-    for name, is_needed in zip(names, needed, strict=True):
-        if is_needed and name not in known:
-            raise ValueError(
-                f"the startup program does not initialise '{name}'. Call minimize inside the "
-                "model's program_guard, or pass it the model's startup_program"
-            )
-        # In PIR the initialiser's own result cannot feed a list once its name is in the scope.
-        read = paddle._pir_ops.parameter if in_pir_mode() else block.var
-        values.append(read(name) if is_needed else None)
-    return values
 
 
 def _keep_only_tails(tensors: dict[str, Any]) -> None:

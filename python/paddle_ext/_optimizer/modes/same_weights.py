@@ -10,12 +10,9 @@ import paddle
 
 from paddle_ext import _host
 
+from ..arguments.groups import STATISTICS
 from ..buffers.recipe import Recipe
 from ..distributed.grid import live_layers
-
-# What the forward pass writes, from each rank's own data: the statistics of a batch norm, the
-# vectors of a spectral norm, and the scales of quantization's observers.
-_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v", "_scale", "_state", "_accum")
 
 
 def require_same_weights(recipe: Recipe, *, trained_too: bool) -> None:
@@ -66,5 +63,5 @@ def _statistics() -> set[int]:
         id(param)
         for layer in live_layers(paddle.nn.Layer)
         for name, param in vars(layer).get("_parameters", {}).items()
-        if name in _STATISTICS
+        if name in STATISTICS
     }
