@@ -28,8 +28,15 @@ def pytest_configure(config):
         config.pluginmanager.import_plugin("support.cases_on_ranks")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks through all of Paddle's modules
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking through Paddle's modules, now and later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

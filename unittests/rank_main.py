@@ -1,13 +1,13 @@
 """What each rank of a job runs: pytest with these arguments. All run the same tests in step."""
 
 import faulthandler
+import gc
 import json
 import os
 import re
 import sys
 from pathlib import Path
 
-import paddle.distributed as dist
 import pytest
 
 CASE_TIMEOUT = 400
@@ -54,6 +54,11 @@ class Rank:
 
 
 if __name__ == "__main__":
+    gc.disable()  # Paddle imports faster without it
+    import paddle.distributed as dist
+
+    gc.freeze()
+    gc.enable()
     dist.init_parallel_env()
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # none is needed, and they are slow to load
     options = ["-xq", "--disable-warnings", "--tb=short", "-p", "no:cacheprovider"]

@@ -66,7 +66,9 @@ def test_special_values(route, dtype, reduction):
 def test_a_result_too_large_for_the_caches(axis):
     arrays = inputs(5, SIZE, (SIZE, 2_100_001), "int32")
     result = collectives.all_gather(paddle.to_tensor(arrays[RANK]).tile([2, 1]), axis)
-    assert_identical(result.numpy(), np.concatenate([np.tile(a, (2, 1)) for a in arrays], axis))
+    for part, array in zip(np.split(result.numpy(), SIZE, axis), arrays, strict=True):
+        for copy in np.split(part, 2):
+            assert_identical(copy, array)
 
 
 def test_zero_dimensions():
