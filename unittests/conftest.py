@@ -1,5 +1,6 @@
 import gc
 import itertools
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -8,6 +9,9 @@ from unittest import mock
 import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
+
+# Idle OpenMP threads would spin on the cores that the other workers and ranks need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 settings.register_profile(
     "seeded",
