@@ -40,10 +40,12 @@ def test_the_plain_programs_losses(optimizer, order, warning):
 )
 def test_the_last_line_is_refused_and_changes_nothing(optimizer, order, advice):
     *lines, last = order.split()
+    unusual = {r"takes plan\.program": TypeError, "one for each call": RuntimeError}
+    error = unusual.get(advice, ValueError)
     with new_program() as programs:
         script = Script(programs, optimizer).play(lines)
         before = script.texts()
-        with pytest.raises((ValueError, RuntimeError, TypeError), match=advice):
+        with pytest.raises(error, match=advice):
             script.play([last])
         assert script.texts() == before
 
