@@ -17,7 +17,7 @@ from typing import Any
 
 import paddle_ext
 from paddle_ext._paddle.patches import PATCHES
-from paddle_ext.passes.static_function import Reports
+from paddle_ext.passes.tracing.report import Reports
 from paddle_ext_codegen import cli
 from paddle_ext_codegen.check.library import load_library
 from paddle_ext_codegen.package.reference import render
@@ -85,7 +85,7 @@ def api() -> Iterator[str]:
     public = []
     for module in (paddle_ext, *inner):
         yield f"## {module.__name__}"
-        yield from docstring(module)
+        yield next(docstring(module))  # the rest may be for maintainers
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
                 public.append(value)

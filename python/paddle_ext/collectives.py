@@ -47,6 +47,8 @@ class ReduceOp(IntEnum):
 
 
 class Route(NamedTuple):
+    """The way that a collective travels, and why it was chosen."""
+
     name: str
     reason: str
 

@@ -74,7 +74,7 @@ class FusedOptimizer(ChangeableOptimizer):
 
     @property
     def grad_norm(self) -> float:
-        """The last step's global gradient norm: reduced and unscaled, before a clip of that."""
+        """The last step's global gradient norm, after unscaling and before the global clip."""
         return float(_host.view(self._started().handles["grad_norm"])[0])
 
     @property
@@ -141,7 +141,7 @@ class FusedOptimizer(ChangeableOptimizer):
 
         With `model`, tensors match by its structured names; otherwise by position and shape. A
         checkpoint that is damaged or does not fit raises, and leaves the live state untouched.
-        `recut` allows another `mp_degree` of fleet's, if each piece is a plain slice of its tensor.
+        `recut` allows another `mp_degree` of fleet's, if each shard is a plain slice of its tensor.
         """
         self._refresh_together()
         with _host.editing():

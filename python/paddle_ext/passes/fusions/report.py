@@ -10,6 +10,8 @@ from paddle_ext._pir.match.search import Found
 
 @dataclass(frozen=True)
 class Fused:
+    """Ops that were replaced with one. `where` is the file and line that built them."""
+
     kind: str
     where: str
     shape: tuple[int, ...]  # of its first input
@@ -29,6 +31,8 @@ class Fused:
 
 @dataclass(frozen=True)
 class Skipped:
+    """Ops that came close to a fusion but were left alone, and why."""
+
     kind: str
     where: str
     reason: str
@@ -39,6 +43,8 @@ class Skipped:
 
 @dataclass(frozen=True)
 class FusionReport:
+    """What a pass fused and what it skipped. Print it to read it."""
+
     fused: list[Fused] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
 

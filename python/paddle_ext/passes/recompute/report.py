@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class LayerReport:
+    """One layer that was found or given."""
+
     ops: range  # positions in the global block, before the pass
     attentions: int
     recomputed: bool

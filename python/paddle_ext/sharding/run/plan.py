@@ -72,7 +72,7 @@ class Plan:
         return self._require_ranks().local.program
 
     def initialize(self, executor: paddle.static.Executor) -> None:
-        """Runs the startup program, and keeps this rank's piece of the first rank's values."""
+        """Runs the startup program, and keeps this rank's shard of the first rank's values."""
         running = self._require_ranks()
         self._source.warn_of_late_optimizer(running.local.program)
         running.stored.initialize(executor, self._startup)
@@ -109,7 +109,7 @@ class Plan:
         return self._require_ranks().stored.read()
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """After `initialize`, sets some of those from whole arrays."""
+        """After `initialize`, sets some or all tensors of `state_dict` from whole arrays."""
         self._require_ranks().stored.write(state_dict)
 
     def stage(self, name: str) -> str:
