@@ -12,7 +12,7 @@ add_library(paddle_ext_runtime SHARED
   runtime/op/call.cc
   runtime/distributed/caller.cc
   runtime/device/cpu_device.cc
-  runtime/op/gradient_routes.cc
+  runtime/op/tensor_slots.cc
   runtime/op/guard.cc
   runtime/op/kernel_registry.cc
   runtime/op/library.cc
@@ -27,6 +27,10 @@ add_library(paddle_ext_runtime SHARED
   runtime/op/warn.cc
   runtime/device/window.cc)
 target_link_libraries(paddle_ext_runtime PRIVATE paddle paddle_ext_kernels ${CMAKE_DL_LIBS})
+# It carries all of kernels/ for the ops to call. With a copy in each library, a kernel could be
+# launched through another CUDA runtime than the hidden one that it was registered with.
+set_target_properties(paddle_ext_runtime PROPERTIES
+  LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,paddle_ext_kernels,paddle_ext_gpu")
 target_link_options(paddle_ext_runtime PRIVATE -Wl,--no-undefined -Wl,--allow-shlib-undefined)
 
 add_library(_native MODULE
@@ -72,22 +76,22 @@ endif()
 
 set(op_sources
   infermeta/collectives.cc
-  infermeta/lamb.cc
   infermeta/norms.cc
-  ops/broadcast_parameters.cc
-  ops/buffer_tail.cc
+  infermeta/optim.cc
   ops/collectives.cc
-  ops/flat_buffer.cc
-  ops/lamb.cc
-  ops/lamb_init.cc
-  ops/lamb_state.cc
-  ops/lamb_topology.cc
   ops/norms.cc
+  ops/optim/broadcast_parameters.cc
+  ops/optim/buffer_tail.cc
+  ops/optim/flat_buffer.cc
+  ops/optim/init.cc
+  ops/optim/lamb.cc
+  ops/optim/state.cc
+  ops/optim/step.cc
+  ops/optim/topology.cc
   ops/recompute.cc
   ops/route_gradient.cc
   ops/writes.cc)
 paddle_ext_add_ops(ext SPECS ops.yaml SOURCES ${op_sources})
-target_link_libraries(ext_ops PRIVATE paddle_ext_kernels)
 
 # Most of a file's time goes into Paddle's headers and pybind11, so files are compiled together.
 option(PADDLE_EXT_UNITY "Compile several files at once" ON)

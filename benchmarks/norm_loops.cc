@@ -1,5 +1,5 @@
 // Forward and backward on float32 buffers that exist already, with no Python between them.
-#include "kernels/cpu/norm.h"
+#include "kernels/cpu/norm/norm.h"
 
 using namespace paddle_ext;
 

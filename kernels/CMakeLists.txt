@@ -14,15 +14,19 @@ add_library(paddle_ext_kernels STATIC
   cpu/arena.cc
   cpu/arena_keeper.cc
   cpu/convert.cc
-  cpu/lamb_backend.cc
   cpu/machine.cc
-  cpu/mask.cc
-  cpu/norm.cc
-  lamb/layout.cc
-  lamb/step.cc)
+  cpu/mask/mask.cc
+  cpu/norm/norm.cc
+  cpu/optim/backend.cc
+  cpu/optim/update.cc
+  cpu/parallel.cc
+  optim/layout.cc
+  optim/step.cc)
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH root)
 target_include_directories(paddle_ext_kernels PUBLIC ${root})
-target_compile_options(paddle_ext_kernels PRIVATE -fopenmp)
+include(base/loops.cmake)
+target_compile_options(paddle_ext_kernels PRIVATE -fopenmp
+  PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${PADDLE_EXT_LOOP_FLAGS}>")
 
 # OpenMP workers spin for a while after a parallel region, so a second pool would fight the first
 # for the cores. Share the runtime of Paddle's matrix library where it has one.
@@ -40,12 +44,12 @@ set(avx2_flags -mavx2 -mf16c)
 set(avx512_flags -mavx512f)
 
 # -O3 would copy its loops for every option, and gain nothing.
-set_source_files_properties(cpu/norm_loops.cc PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(cpu/norm/loops.cc PROPERTIES COMPILE_OPTIONS -O2)
 
 set(targets paddle_ext_kernels)
 foreach(level IN LISTS levels)
   set(loops paddle_ext_loops_${level})
-  add_library(${loops} OBJECT cpu/loops.cc cpu/norm_loops.cc)
+  add_library(${loops} OBJECT cpu/loops.cc cpu/norm/loops.cc cpu/optim/loops.cc)
   target_include_directories(${loops} PRIVATE ${root})
   target_compile_definitions(${loops} PRIVATE PADDLE_EXT_VECTOR_LEVEL=${level})
   target_compile_options(${loops} PRIVATE ${${level}_flags})

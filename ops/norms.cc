@@ -1,13 +1,19 @@
 #include "generated/ops.h"
 #include "infermeta/axis.h"
+#include "kernels/cpu/norm/norm.h"
+#include "kernels/gpu/norm/norm.h"
 #include "runtime/device/device.h"
 #include "runtime/device/tensors.h"
 
 namespace ext_ops {
+
+namespace cpu = paddle_ext::cpu;
+namespace gpu = paddle_ext::gpu;
+
 namespace {
 
 namespace norm = paddle_ext::norm;
-using paddle_ext::Device;
+using paddle_ext::DeviceOf;
 using paddle_ext::Span;
 using phi::DenseTensor;
 using OptionalTensor = paddle::optional<DenseTensor>;
@@ -18,9 +24,9 @@ Span Input(const DenseTensor* tensor) {
 }
 
 // Empty for an output that nobody wants.
-Span Output(Device* device, DenseTensor* tensor) {
+Span Output(const phi::DeviceContext& dev_ctx, DenseTensor* tensor) {
   if (tensor == nullptr) return {};
-  device->context().Alloc(tensor, tensor->dtype());
+  dev_ctx.Alloc(tensor, tensor->dtype());
   return Input(tensor);
 }
 
@@ -31,18 +37,35 @@ norm::Problem Describe(const DenseTensor& x, const OptionalTensor& scale, double
   return {Input(&x), width, Input(scale.get_ptr()), epsilon, centred};
 }
 
-void Forward(Device* device, const norm::Problem& problem, const DenseTensor* bias,
-             DenseTensor* out) {
-  device->Normalize(norm::Forward{problem, Input(bias), Output(device, out).data});
+// With no rows, it writes nothing. `large_output` is like x, or null.
+template <typename Context, typename Problem>
+void Normalize(const Context& dev_ctx, const Problem& problem,
+               [[maybe_unused]] void* large_output) {
+  if constexpr (paddle_ext::kIsGpu<Context>) {
+    const auto device = DeviceOf(dev_ctx);
+    gpu::Normalize(problem, device->Scratch(gpu::WorkspaceBytes(problem)), device->stream());
+  } else {
+    cpu::PreferHugePages(large_output, problem.x.bytes());
+    cpu::Normalize(problem);
+  }
 }
 
-void Backward(Device* device, const norm::Problem& problem, const DenseTensor& out_grad,
+template <typename Context>
+void Forward(const Context& dev_ctx, const norm::Problem& problem, const DenseTensor* bias,
+             DenseTensor* out) {
+  const norm::Forward forward{problem, Input(bias), Output(dev_ctx, out).data};
+  Normalize(dev_ctx, forward, forward.out);
+}
+
+template <typename Context>
+void Backward(const Context& dev_ctx, const norm::Problem& problem, const DenseTensor& out_grad,
               DenseTensor* x_grad, DenseTensor* scale_grad, DenseTensor* bias_grad) {
-  const norm::Backward backward{problem, Input(&out_grad).data, Output(device, x_grad).data,
-                                Output(device, scale_grad), Output(device, bias_grad)};
+  const norm::Backward backward{problem, Input(&out_grad).data, Output(dev_ctx, x_grad).data,
+                                Output(dev_ctx, scale_grad), Output(dev_ctx, bias_grad)};
   if (problem.x.size > 0) {
-    device->Normalize(backward);
+    Normalize(dev_ctx, backward, backward.x_grad);
   } else {
+    const auto device = DeviceOf(dev_ctx);
     device->Zero(backward.scale_grad);
     device->Zero(backward.bias_grad);
   }
@@ -54,8 +77,8 @@ template <typename T, typename Context>
 void LayerNormKernel(const Context& dev_ctx, const DenseTensor& x, const OptionalTensor& scale,
                      const OptionalTensor& bias, double epsilon, int begin_norm_axis,
                      DenseTensor* out) {
-  Forward(paddle_ext::DeviceOf(dev_ctx).get(),
-          Describe(x, scale, epsilon, begin_norm_axis, /*centred=*/true), bias.get_ptr(), out);
+  Forward(dev_ctx, Describe(x, scale, epsilon, begin_norm_axis, /*centred=*/true), bias.get_ptr(),
+          out);
 }
 
 template <typename T, typename Context>
@@ -63,25 +86,22 @@ void LayerNormGradKernel(const Context& dev_ctx, const DenseTensor& x, const Opt
                          const OptionalTensor& bias, const DenseTensor& out_grad, double epsilon,
                          int begin_norm_axis, DenseTensor* x_grad, DenseTensor* scale_grad,
                          DenseTensor* bias_grad) {
-  Backward(paddle_ext::DeviceOf(dev_ctx).get(),
-           Describe(x, scale, epsilon, begin_norm_axis, /*centred=*/true), out_grad, x_grad,
-           scale ? scale_grad : nullptr, bias ? bias_grad : nullptr);
+  Backward(dev_ctx, Describe(x, scale, epsilon, begin_norm_axis, /*centred=*/true), out_grad,
+           x_grad, scale ? scale_grad : nullptr, bias ? bias_grad : nullptr);
 }
 
 template <typename T, typename Context>
 void RmsNormKernel(const Context& dev_ctx, const DenseTensor& x, const OptionalTensor& scale,
                    double epsilon, int begin_norm_axis, DenseTensor* out) {
-  Forward(paddle_ext::DeviceOf(dev_ctx).get(),
-          Describe(x, scale, epsilon, begin_norm_axis, /*centred=*/false), nullptr, out);
+  Forward(dev_ctx, Describe(x, scale, epsilon, begin_norm_axis, /*centred=*/false), nullptr, out);
 }
 
 template <typename T, typename Context>
 void RmsNormGradKernel(const Context& dev_ctx, const DenseTensor& x, const OptionalTensor& scale,
                        const DenseTensor& out_grad, double epsilon, int begin_norm_axis,
                        DenseTensor* x_grad, DenseTensor* scale_grad) {
-  Backward(paddle_ext::DeviceOf(dev_ctx).get(),
-           Describe(x, scale, epsilon, begin_norm_axis, /*centred=*/false), out_grad, x_grad,
-           scale ? scale_grad : nullptr, nullptr);
+  Backward(dev_ctx, Describe(x, scale, epsilon, begin_norm_axis, /*centred=*/false), out_grad,
+           x_grad, scale ? scale_grad : nullptr, nullptr);
 }
 
 PADDLE_EXT_INSTANTIATE_BOTH(LayerNormKernel);

@@ -1,11 +1,16 @@
 #include "generated/ops.h"
+#include "kernels/cpu/mask/mask.h"
+#include "kernels/gpu/mask/mask.h"
 #include "runtime/abi/paddle_symbols.h"
 #include "runtime/device/device.h"
 #include "runtime/device/tensors.h"
 
 namespace ext_ops {
 
+namespace cpu = paddle_ext::cpu;
+namespace gpu = paddle_ext::gpu;
 using paddle_ext::DeviceOf;
+using paddle_ext::kIsGpu;
 using paddle_ext::SpanOf;
 using phi::DenseTensor;
 
@@ -19,14 +24,24 @@ void CopyAfterKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTe
 template <typename T, typename Context>
 void PackMaskKernel(const Context& dev_ctx, const DenseTensor& mask, DenseTensor* bits) {
   T* to = dev_ctx.template Alloc<T>(bits);
-  if (mask.numel() > 0) DeviceOf(dev_ctx)->PackMask(to, mask.data<T>(), mask.numel());
+  if (mask.numel() == 0) return;
+  if constexpr (kIsGpu<Context>) {
+    gpu::PackMask(to, mask.data<T>(), mask.numel(), DeviceOf(dev_ctx)->stream());
+  } else {
+    cpu::PackMask(to, mask.data<T>(), mask.numel());
+  }
 }
 
 template <typename T, typename Context>
 void UnpackMaskKernel(const Context& dev_ctx, const DenseTensor& bits, const DenseTensor& /*x*/,
                       DenseTensor* mask) {
   T* to = dev_ctx.template Alloc<T>(mask);
-  if (mask->numel() > 0) DeviceOf(dev_ctx)->UnpackMask(to, bits.data<T>(), mask->numel());
+  if (mask->numel() == 0) return;
+  if constexpr (kIsGpu<Context>) {
+    gpu::UnpackMask(to, bits.data<T>(), mask->numel(), DeviceOf(dev_ctx)->stream());
+  } else {
+    cpu::UnpackMask(to, bits.data<T>(), mask->numel());
+  }
 }
 
 template <typename T, typename Context>
@@ -34,7 +49,12 @@ void ReplayDropoutKernel(const Context& dev_ctx, const DenseTensor& x, const Den
                          float keep, DenseTensor* out) {
   dev_ctx.template Alloc<T>(out);
   if (x.numel() == 0) return;
-  DeviceOf(dev_ctx)->ReplayDropout(SpanOf(out), SpanOf(&x), bits.data<uint8_t>(), keep);
+  if constexpr (kIsGpu<Context>) {
+    gpu::ReplayDropout(SpanOf(out), SpanOf(&x), bits.data<uint8_t>(), keep,
+                       DeviceOf(dev_ctx)->stream());
+  } else {
+    cpu::ReplayDropout(SpanOf(out), SpanOf(&x), bits.data<uint8_t>(), keep);
+  }
 }
 
 template <typename T, typename Context>

@@ -3,16 +3,16 @@
 
 #include "generated/ops.h"
 #include "paddle/phi/api/include/api.h"
-#include "runtime/op/gradient_routes.h"
+#include "runtime/op/tensor_slots.h"
 
 namespace ext_ops {
 
 template <typename T, typename Context>
 void RouteGradientKernel(const Context& dev_ctx, const phi::DenseTensor& gradient, int64_t slot,
                          phi::DenseTensor* rest) {
-  paddle_ext::GradientRoutes& routes = paddle_ext::TheGradientRoutes();
-  const std::scoped_lock lock(routes.mutex);
-  const auto route = routes.sums.extract(slot);
+  paddle_ext::TensorSlots& slots = paddle_ext::TheTensorSlots();
+  const std::scoped_lock lock(slots.mutex);
+  const auto route = slots.tensors.extract(slot);
   if (route.empty()) {
     rest->ShareDataWith(gradient);
     return;

@@ -28,10 +28,10 @@ def vary(family: str, sources: str, *others: dict[str, int]) -> list[Variant]:
 
 VARIANTS = [
     *vary(
-        "lamb", "convert.cu lamb/*.cu lamb/*.cc", {"Tile": 4096}, {"Tile": 16384}, {"Tile": 32768}
+        "lamb", "convert.cu optim/*.cu optim/*.cc", {"Tile": 4096}, {"Tile": 16384}, {"Tile": 32768}
     ),
-    *vary("lamb", "lamb/gradients.cu", {"SquarePacks": 1}),
-    *vary("masks", "mask.cu", {"MaskPacks": 2}, {"MaskPacks": 8}),
+    *vary("lamb", "optim/gradients.cu", {"SquarePacks": 1}),
+    *vary("masks", "convert.cu mask/mask.cu", {"ElementPacks": 2}, {"ElementPacks": 8}),
     *vary(
         "norms",
         "norm/*.cu",

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "kernels/base/inline.h"
+
 namespace paddle_ext {
 
 enum class Element : uint8_t { kByte, kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64 };
@@ -36,7 +38,7 @@ struct Span {
   Element element = Element::kByte;
 
   int64_t bytes() const { return size * SizeOf(element); }
-  Span Part(int64_t begin, int64_t count) const {
+  PADDLE_EXT_INLINE Span Part(int64_t begin, int64_t count) const {
     return {static_cast<char*>(data) + begin * SizeOf(element), count, element};
   }
 };

@@ -20,6 +20,10 @@ class DenormalMode {
   DenormalMode(const DenormalMode&) = delete;
   DenormalMode& operator=(const DenormalMode&) = delete;
 
+  static Denormals Current() {
+    return (ReadMode() & kFlushBits) != 0 ? Denormals::kFlush : Denormals::kKeep;
+  }
+
  private:
 #if defined(__x86_64__)
   static constexpr uint64_t kFlushBits = 0x8040;  // MXCSR.FTZ and DAZ

@@ -2,6 +2,10 @@
 // IEEE operations on the same lanes (the build turns off fused multiply-add), so all give the same
 // bits.
 //
+// The arithmetic is the compiler's own vector types. Intrinsics add what those lack: roots, half
+// types, masked ends and stores past the caches. std::experimental::simd has no half types or such
+// stores either, and xsimd and Highway have no package that pip could install with ours.
+//
 // Only for sources that CMake compiles once per level. They must not call inline functions that
 // other files share: the linker could keep the copy that needs AVX-512.
 #pragma once
@@ -14,7 +18,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "kernels/base/span.h"
+#include "kernels/base/operands.h"
 
 namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL {
 
@@ -47,13 +51,6 @@ inline Vec Sqrt(Vec x) {
   return x;
 #endif
 }
-
-struct Float16 {
-  uint16_t bits;
-};
-struct BFloat16 {
-  uint16_t bits;
-};
 
 template <typename T>
 constexpr bool kIsHalf = sizeof(T) == 2;
@@ -261,14 +258,6 @@ template <typename Real = float, typename Body>
     if (at < size)
       body(Cursor{at, static_cast<int>(size - at < kCount ? size - at : kCount), slot});
   }
-}
-
-// Calls `visit` with the span's data as a pointer to float, Float16 or BFloat16.
-template <typename Visitor>
-auto VisitFloats(Span span, const Visitor& visit) {
-  if (span.element == Element::kFloat16) return visit(static_cast<Float16*>(span.data));
-  if (span.element == Element::kBFloat16) return visit(static_cast<BFloat16*>(span.data));
-  return visit(static_cast<float*>(span.data));
 }
 
 class SquareSum {

@@ -1,7 +1,10 @@
 #include "kernels/cpu/machine.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <memory>
 #include <thread>
 
 namespace paddle_ext::cpu {
@@ -23,20 +26,11 @@ int ConfiguredThreads() {
   return static_cast<int>(std::clamp(threads, 1L, kMostThreads));
 }
 
-const Loops& Machine::loops() const {
-#ifdef __x86_64__
-  if (vector_level == VectorLevel::kAvx512) return avx512::kLoops;
-  if (vector_level == VectorLevel::kAvx2) return avx2::kLoops;
-#endif
-  return baseline::kLoops;
-}
-
-const NormLoops& Machine::norm_loops() const {
-#ifdef __x86_64__
-  if (vector_level == VectorLevel::kAvx512) return avx512::kNormLoops;
-  if (vector_level == VectorLevel::kAvx2) return avx2::kNormLoops;
-#endif
-  return baseline::kNormLoops;
+void PreferHugePages(void* output, int64_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  size_t size = bytes;
+  if (output == nullptr || std::align(kHugePage, kHugePage, output, size) == nullptr) return;
+  madvise(output, size / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
 }  // namespace paddle_ext::cpu

@@ -1,16 +1,15 @@
 // What the CPU kernels may use of this machine.
 #pragma once
 
-#include <cstdint>
-
+#include "kernels/cpu/levels.h"
 #include "kernels/cpu/loops.h"
-#include "kernels/cpu/norm_loops.h"
 
 namespace paddle_ext::cpu {
 
-enum class VectorLevel : uint8_t { kBaseline, kAvx2, kAvx512 };
-
-VectorLevel BestVectorLevel();
+// A large output is usually fresh from the system, and its page faults cost several times what a
+// kernel does. Only huge pages that lie wholly inside it are asked for, so no more memory is used.
+// It is only advice, and may fail.
+void PreferHugePages(void* output, int64_t bytes);
 
 // OMP_NUM_THREADS, read at every call. The OpenMP runtime's own count is no guide: Paddle's
 // executors reset it to 1 on their threads.
@@ -20,8 +19,7 @@ struct Machine {
   VectorLevel vector_level = BestVectorLevel();
   int threads = ConfiguredThreads();
 
-  const Loops& loops() const;
-  const NormLoops& norm_loops() const;
+  const Loops& loops() const { return LoopsOf(vector_level); }
 };
 
 }  // namespace paddle_ext::cpu

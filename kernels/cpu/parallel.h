@@ -18,22 +18,26 @@ inline Span BlockOf(Span span, int64_t index) {
   return span.Part(index * kBlock, std::min(kBlock, span.size - index * kBlock));
 }
 
+// Calls take(work, run) for each run in [0, runs), on a thread each. Its users need no OpenMP.
+void RunOnThreads(int threads, int64_t runs, void (*take)(const void*, int64_t), const void* work);
+
 // Calls body(i) for i in [0, count). Each thread takes one run of consecutive indices, and the same
 // run whenever the count is the same, so a second pass finds its data in its own cache. `body`
 // must not throw.
+//
+// A moment whose gradient stays zero decays into denormals and never leaves them, and many CPUs
+// take a hundred times longer over each. So by default they are flushed.
 template <typename Body>
-void ParallelFor(int threads, int64_t count, const Body& body) {
+void ParallelFor(int threads, int64_t count, const Body& body,
+                 Denormals denormals = Denormals::kFlush) {
   const int64_t runs = std::min<int64_t>(threads, count);
   const auto take = [&](int64_t run) {
-    // A moment whose gradient stays zero decays into denormals and never leaves them, and many
-    // CPUs take a hundred times longer over each.
-    const DenormalMode flush(Denormals::kFlush);
+    const DenormalMode mode(denormals);
     for (int64_t i = count * run / runs; i < count * (run + 1) / runs; ++i) body(i);
   };
-  if (runs == 1) take(0);
-  if (runs <= 1) return;
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-  for (int64_t run = 0; run < runs; ++run) take(run);
+  RunOnThreads(
+      threads, runs,
+      [](const void* work, int64_t run) { (*static_cast<decltype(&take)>(work))(run); }, &take);
 }
 
 }  // namespace paddle_ext::cpu

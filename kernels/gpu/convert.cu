@@ -1,5 +1,7 @@
 #include "kernels/gpu/convert.h"
 
+#include "kernels/base/functions.h"
+#include "kernels/base/loops.cuh"
 #include "kernels/gpu/packs.cuh"
 #include "kernels/gpu/tiles.h"
 #include "kernels/gpu/workspace.h"
@@ -17,15 +19,6 @@ __device__ void ConvertTile(const Conversion& conversion, int64_t offset) {
   VisitFloats(conversion.to, offset, [&](auto* to) {
     VisitFloats(conversion.from, offset, [&](const auto* from) { ScaleTile(to, from, size, 1); });
   });
-}
-
-__global__ void __launch_bounds__(kThreads) FillKernel(Span span, float value) {
-  const int64_t offset = BlockIndex() * kTileSize;
-  VisitFloats(span, offset, [&](auto* to) { FillTile(to, TileSize(span.size, offset), value); });
-}
-
-__global__ void __launch_bounds__(kThreads) ConvertKernel(Conversion conversion) {
-  ConvertTile(conversion, BlockIndex() * kTileSize);
 }
 
 __global__ void __launch_bounds__(kThreads) PackKernel(PackTable table) {
@@ -63,12 +56,14 @@ void Zero(Span to, Stream stream) {
 
 void Fill(Span to, float value, Stream stream) {
   RequireFloats(to);
-  Launch(FillKernel, AddTiles(0, to.size), stream, to, value);
+  VisitFloats(to, [&](auto* out) { ForEachElement(stream, to.size, Constant{value}, out); });
 }
 
 void Convert(Span to, Span from, Stream stream) {
   RequireConvertible({to, from});
-  Launch(ConvertKernel, AddTiles(0, to.size), stream, Conversion{to, from});
+  VisitFloats(to, [&](auto* out) {
+    VisitFloats(from, [&](const auto* x) { ForEachElement(stream, to.size, Identity{}, out, x); });
+  });
 }
 
 int64_t PackWorkspaceBytes(const std::vector<Conversion>& conversions) {

@@ -3,12 +3,13 @@
 
 namespace paddle_ext::gpu::shapes {
 
-// How many elements of a tensor one block takes, in the optimizer and the conversions.
+// How many elements of a tensor one block takes, in the optimizer and when tensors are packed.
 constexpr int kTile = 8192;
 
-// How many 128-bit packs each thread has in flight, for the gradient's norm and in a mask kernel.
+// How many 128-bit packs each thread has in flight, for the gradient's norm and in a loop over
+// elements.
 constexpr int kSquarePacks = 4;
-constexpr int kMaskPacks = 4;
+constexpr int kElementPacks = 4;
 
 // The norms: the threads of a block, unless one row needs more, and the packs of a row that each
 // thread holds. A multiprocessor has room for `Resident` threads, which limits their registers.

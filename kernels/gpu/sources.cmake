@@ -12,17 +12,17 @@ set(PADDLE_EXT_GPU_SOURCES
   comm/watchdog.cc
   convert.cu
   event.cc
-  lamb/alarm.cc
-  lamb/backend.cc
-  lamb/decisions.cu
-  lamb/gradients.cu
-  lamb/plan.cc
-  lamb/update.cu
-  mask.cu
+  mask/mask.cu
   memory.cc
   norm/backward.cu
   norm/forward.cu
   norm/norm.cc
+  optim/alarm.cc
+  optim/backend.cc
+  optim/decisions.cu
+  optim/gradients.cu
+  optim/plan.cc
+  optim/update.cu
   stream.cc
   workspace.cc)
 list(TRANSFORM PADDLE_EXT_GPU_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)

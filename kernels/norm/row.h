@@ -1,15 +1,10 @@
 // The arithmetic of one row, for the CPU and the GPU. A `Value` is a `Real` or a vector of them.
-// Everything is inlined by force, since each vector level must have a copy of its own.
 #pragma once
 
 #include <cmath>
 #include <limits>
 
-#ifdef __CUDACC__
-#define PADDLE_EXT_ROW_FUNCTION __device__ __forceinline__
-#else
-#define PADDLE_EXT_ROW_FUNCTION [[gnu::always_inline]] inline
-#endif
+#include "kernels/base/inline.h"
 
 namespace paddle_ext::norm {
 
@@ -23,7 +18,7 @@ struct Frame {
   constexpr bool changes_nothing() const { return unit == 1 && shift == 0; }
 
   template <typename Value>
-  PADDLE_EXT_ROW_FUNCTION Value Offset(Value x) const {
+  PADDLE_EXT_INLINE Value Offset(Value x) const {
     return x * unit - shift;
   }
 };
@@ -41,12 +36,12 @@ struct alignas(16) Normalizer {
   Real inverse_spread;
 
   template <typename Value>
-  PADDLE_EXT_ROW_FUNCTION Value OfOffset(Value d) const {
+  PADDLE_EXT_INLINE Value OfOffset(Value d) const {
     return (d - mean) * inverse_spread;
   }
 
   template <typename Value>
-  PADDLE_EXT_ROW_FUNCTION Value operator()(Value x) const {
+  PADDLE_EXT_INLINE Value operator()(Value x) const {
     return OfOffset(frame.Offset(x));
   }
 };
@@ -59,7 +54,7 @@ struct Row {
   Real gain;     // the inverse spread of x
 
   template <typename Value>
-  PADDLE_EXT_ROW_FUNCTION Value Gradient(Value normalized, Value g) const {
+  PADDLE_EXT_INLINE Value Gradient(Value normalized, Value g) const {
     return (g - g_mean - normalized * g_slope) * gain;
   }
 };
@@ -75,8 +70,7 @@ struct Settings {
 // any other is summed again about the mean that was found. Rows that must be summed in step repeat
 // together: any(again) tells whether one of them has to.
 template <typename Real, typename Summer, typename Vote>
-PADDLE_EXT_ROW_FUNCTION Row<Real> Measure(Settings<Real> settings, const Summer& sum,
-                                          const Vote& any) {
+PADDLE_EXT_INLINE Row<Real> Measure(Settings<Real> settings, const Summer& sum, const Vote& any) {
   const auto [centred, inverse_width, epsilon] = settings;
   constexpr bool kIsFloat = sizeof(Real) == sizeof(float);
   constexpr Real kLargest = std::numeric_limits<Real>::max();
@@ -87,7 +81,7 @@ PADDLE_EXT_ROW_FUNCTION Row<Real> Measure(Settings<Real> settings, const Summer&
   Sums<Real> sums;
   Real mean = 0;
   Real square = 0;
-#ifdef __CUDACC__
+#ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
   for (int pass = 1;; ++pass) {

@@ -1,15 +1,16 @@
 // What a kernel can ask of the device that it runs on, so that one source serves CPU and GPU.
+// It has memory and collectives. An op that has arithmetic of its own picks it with kIsGpu.
 #pragma once
 
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "kernels/base/span.h"
 #include "kernels/comm/communicator.h"
-#include "kernels/lamb/step.h"
-#include "kernels/norm/problem.h"
+#include "kernels/gpu/stream.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
 #include "runtime/gpu/paddle_gpu.h"
 
@@ -43,15 +44,6 @@ class Device {
   // As a mean over `ranks` does.
   virtual void Divide(Span values, int ranks) = 0;
 
-  // Dropout masks, as in kernels/cpu/mask.h.
-  virtual void PackMask(uint8_t* bits, const uint8_t* mask, int64_t size) = 0;
-  virtual void UnpackMask(uint8_t* mask, const uint8_t* bits, int64_t size) = 0;
-  virtual void ReplayDropout(Span to, Span from, const uint8_t* bits, float keep) = 0;
-
-  // With no rows, these write nothing.
-  virtual void Normalize(const norm::Forward& problem) = 0;
-  virtual void Normalize(const norm::Backward& problem) = 0;
-
   // Our collectives for one of Paddle's process groups. It lives as long as the process.
   virtual Communicator* Group(int group_id) = 0;
   virtual comm::Route Explain(int group_id, const comm::Collective& call, std::string* reason) = 0;
@@ -60,17 +52,24 @@ class Device {
   // Likewise, and tells the peers that this rank has left. For the end of the process.
   virtual void LeaveGroups() = 0;
 
-  // For one step, during which this device must live.
-  virtual std::unique_ptr<lamb::Backend> MakeLambBackend(const lamb::Problem& problem) = 0;
-  // The counts of steps skipped in a row that have become known since the last call, as a range.
-  virtual lamb::Range NewlySkipped(const lamb::Problem& problem) = 0;
-
  private:
   const phi::DeviceContext& context_;
 };
 
+class GpuDevice : public Device {
+ public:
+  using Device::Device;
+
+  virtual gpu::Stream stream() const = 0;
+  // Memory for work that is queued while this device lives. It holds nothing in particular.
+  virtual Span Scratch(int64_t bytes) = 0;
+};
+
+template <typename Context>
+constexpr bool kIsGpu = std::is_same_v<Context, phi::GPUContext>;
+
 std::unique_ptr<Device> DeviceOf(const phi::CPUContext& context);
 // Only in a build for a CUDA Paddle.
-std::unique_ptr<Device> DeviceOf(const phi::GPUContext& context);
+std::unique_ptr<GpuDevice> DeviceOf(const phi::GPUContext& context);
 
 }  // namespace paddle_ext

@@ -6,9 +6,6 @@
 #include "kernels/gpu/check.h"
 #include "kernels/gpu/comm/group.h"
 #include "kernels/gpu/convert.h"
-#include "kernels/gpu/lamb/backend.h"
-#include "kernels/gpu/mask.h"
-#include "kernels/gpu/norm/norm.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "runtime/device/device.h"
 #include "runtime/distributed/process_group.h"
@@ -17,28 +14,16 @@
 namespace paddle_ext {
 namespace {
 
-// What the host knows of one optimizer's steps, which it never waits for.
-struct LambWatch {
-  gpu::LambAlarm alarm;
-  int64_t skipped_in_a_row = 0;
-};
-
 // Never destroyed: at exit, CUDA may be gone first.
 struct Registry {
   std::mutex mutex;
   std::map<int, gpu::GpuGroup> groups;
-  std::map<const void*, LambWatch> watches;  // by the address of the step counter
 
   static Registry& Instance() {
     static auto* const registry = new Registry;
     return *registry;
   }
 };
-
-LambWatch& WatchOf(const lamb::Problem& problem) {
-  const std::scoped_lock lock(Registry::Instance().mutex);
-  return Registry::Instance().watches[problem.step];
-}
 
 std::vector<gpu::GpuGroup*> AllGroups() {
   const std::scoped_lock lock(Registry::Instance().mutex);
@@ -47,9 +32,10 @@ std::vector<gpu::GpuGroup*> AllGroups() {
   return groups;
 }
 
-class GpuDevice final : public Device {
+class CudaDevice final : public GpuDevice {
  public:
-  explicit GpuDevice(const phi::GPUContext& context) : Device(context), stream_(context.stream()) {
+  explicit CudaDevice(const phi::GPUContext& context)
+      : GpuDevice(context), stream_(context.stream()) {
     // Our copy of the CUDA runtime is not Paddle's, so it is told too.
     gpu::Check(cudaSetDevice(context.GetPlace().GetDeviceId()), "select a GPU");
   }
@@ -79,21 +65,13 @@ class GpuDevice final : public Device {
   void Convert(Span to, Span from) override { gpu::Convert(to, from, stream_); }
   void Divide(Span values, int ranks) override { gpu::Divide(values, ranks, stream_); }
 
-  void PackMask(uint8_t* bits, const uint8_t* mask, int64_t size) override {
-    gpu::PackMask(bits, mask, size, stream_);
-  }
-  void UnpackMask(uint8_t* mask, const uint8_t* bits, int64_t size) override {
-    gpu::UnpackMask(mask, bits, size, stream_);
-  }
-  void ReplayDropout(Span to, Span from, const uint8_t* bits, float keep) override {
-    gpu::ReplayDropout(to, from, bits, keep, stream_);
-  }
-
-  void Normalize(const norm::Forward& problem) override {
-    gpu::Normalize(problem, Scratch(gpu::WorkspaceBytes(problem)), stream_);
-  }
-  void Normalize(const norm::Backward& problem) override {
-    gpu::Normalize(problem, Scratch(gpu::WorkspaceBytes(problem)), stream_);
+  gpu::Stream stream() const override { return stream_; }
+  // From Paddle's pool, which hands it out again only to work that comes later on the stream.
+  Span Scratch(int64_t bytes) override {
+    if (bytes == 0) return {};
+    phi::DenseTensor& tensor = scratch_.emplace_back();
+    tensor.Resize({bytes});
+    return {context().Alloc(&tensor, phi::DataType::UINT8), bytes, Element::kByte};
   }
 
   gpu::GpuGroup* Group(int group_id) override {
@@ -123,17 +101,6 @@ class GpuDevice final : public Device {
     if (failure) std::rethrow_exception(failure);
   }
 
-  std::unique_ptr<lamb::Backend> MakeLambBackend(const lamb::Problem& problem) override {
-    const Span workspace = Scratch(gpu::LambWorkspaceBytes(problem));
-    return gpu::MakeLambBackend(problem, workspace, &WatchOf(problem).alarm, stream_);
-  }
-  lamb::Range NewlySkipped(const lamb::Problem& problem) override {
-    LambWatch& watch = WatchOf(problem);
-    const int64_t now = watch.alarm.skipped_in_a_row();
-    const int64_t before = std::exchange(watch.skipped_in_a_row, now);
-    return {now < before ? 1 : before + 1, now + 1};
-  }
-
  private:
   gpu::GpuGroup* Connected(int group_id) const {
     const std::scoped_lock lock(Registry::Instance().mutex);
@@ -147,22 +114,14 @@ class GpuDevice final : public Device {
     return group;
   }
 
-  // From Paddle's pool, which hands it out again only to work that comes later on the stream.
-  Span Scratch(int64_t bytes) {
-    if (bytes == 0) return {};
-    phi::DenseTensor& tensor = scratch_.emplace_back();
-    tensor.Resize({bytes});
-    return {context().Alloc(&tensor, phi::DataType::UINT8), bytes, Element::kByte};
-  }
-
   gpu::Stream stream_;
   std::vector<phi::DenseTensor> scratch_;
 };
 
 }  // namespace
 
-std::unique_ptr<Device> DeviceOf(const phi::GPUContext& context) {
-  return std::make_unique<GpuDevice>(context);
+std::unique_ptr<GpuDevice> DeviceOf(const phi::GPUContext& context) {
+  return std::make_unique<CudaDevice>(context);
 }
 
 }  // namespace paddle_ext

@@ -10,10 +10,10 @@
 #include "runtime/abi/paddle_symbols.h"
 #include "runtime/device/host_allocator.h"
 #include "runtime/old_ir/registry.h"
-#include "runtime/op/gradient_routes.h"
 #include "runtime/op/guard.h"
 #include "runtime/op/library.h"
 #include "runtime/op/meta.h"
+#include "runtime/op/tensor_slots.h"
 #include "runtime/op/warn.h"
 #include "runtime/pir/in_order.h"
 #include "runtime/python/devices.h"
@@ -59,13 +59,15 @@ py::dict LoadOps(const std::string& path) {
   return ops;
 }
 
-void RouteGradients(const py::dict& sums) {
-  GradientRoutes& routes = TheGradientRoutes();
-  const std::scoped_lock lock(routes.mutex);
-  for (const auto& [slot, sum] : sums) {
+// None empties a slot.
+void FillTensorSlots(const py::dict& tensors) {
+  TensorSlots& slots = TheTensorSlots();
+  const std::scoped_lock lock(slots.mutex);
+  for (const auto& [slot, tensor] : tensors) {
     const auto key = slot.cast<int64_t>();
-    routes.sums.erase(key);
-    if (!sum.is_none()) routes.sums[key] = paddle::pybind::UnSafeGetTensorFromPyObject(sum.ptr());
+    slots.tensors.erase(key);
+    if (tensor.is_none()) continue;
+    slots.tensors[key] = paddle::pybind::UnSafeGetTensorFromPyObject(tensor.ptr());
   }
 }
 
@@ -106,7 +108,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<GradientsOf>(module, "GradientsOf", py::module_local()).def(py::init<py::object>());
   BindDevices(&module);
   module.def("load_library", LoadOps);
-  module.def("route_gradients", RouteGradients);
+  module.def("fill_tensor_slots", FillTensorSlots);
   module.def("register_old_ir_type", RegisterOldIrType);
 #ifndef PADDLE_EXT_PADDLE2
   module.def("verify_producer", VerifyProducer);

@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "kernels/cpu/norm.h"
+#include "kernels/cpu/norm/norm.h"
 #include "single_rank.h"
 
 using namespace paddle_ext;

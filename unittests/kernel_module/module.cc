@@ -2,7 +2,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "kernels/cpu/norm.h"
+#include "general_loops.h"
+#include "kernels/cpu/mask/mask.h"
+#include "kernels/cpu/norm/norm.h"
 #include "single_rank.h"
 
 namespace py = pybind11;
@@ -47,6 +49,21 @@ PYBIND11_MODULE(kernel_module, module) {
   module.def("convert", [](py::array to, py::array from, int level) {
     cpu::Convert(SpanOf(to), SpanOf(from), 1, MachineOf(level, 1));
   });
+  module.def("elements", [](py::array x, const py::array& y, py::array product, py::array root,
+                            int level, int threads) {
+    ElementsOnCpu(MachineOf(level, threads), SpanOf(x), y.data(), product.mutable_data(),
+                  root.mutable_data());
+  });
+  module.def("rows", [](py::array x, const py::array& weight, py::array out, py::array totals,
+                        int level, int threads) {
+    RowsOnCpu(MachineOf(level, threads), SpanOf(x), weight.data(), out.mutable_data(),
+              totals.mutable_data(), x.shape(0), x.shape(1));
+  });
+  module.def("replay_dropout", [](py::array to, py::array from, const py::array& bits, float keep,
+                                  int level, int threads) {
+    cpu::ReplayDropout(SpanOf(to), SpanOf(from), static_cast<const uint8_t*>(bits.data()), keep,
+                       MachineOf(level, threads));
+  });
   module.def("normalize", Normalize);
   module.def("stream", [](py::array to, const py::array& from, int level) {
     MachineOf(level, 1).loops().stream(to.mutable_data(), from.data(), to.nbytes());
@@ -63,9 +80,9 @@ PYBIND11_MODULE(kernel_module, module) {
   module.def(
       "plan_layout", [](const std::vector<int64_t>& sizes, const std::vector<bool>& half,
                         const std::vector<bool>& decayed, int alignment, int rank, int nranks) {
-        std::vector<lamb::ParamSpec> params(sizes.size());
+        std::vector<optim::ParamSpec> params(sizes.size());
         for (size_t i = 0; i < sizes.size(); ++i) params[i] = {sizes[i], half[i], decayed[i]};
-        const lamb::Layout layout = lamb::PlanLayout(params, alignment, rank, nranks);
+        const optim::Layout layout = optim::PlanLayout(params, alignment, rank, nranks);
         return py::dict(
             py::arg("order") = layout.order, py::arg("offsets") = layout.offsets,
             py::arg("info") = layout.ParamInfo(),

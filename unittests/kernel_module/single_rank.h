@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "kernels/cpu/convert.h"
-#include "kernels/cpu/lamb_backend.h"
+#include "kernels/cpu/optim/backend.h"
 
 // One rank's LAMB over unpadded tensors of one dtype, so that nothing is aligned.
 class SingleRank {
@@ -43,7 +43,7 @@ class SingleRank {
           {index, half_, {begin, begin + size}, grads.Part(begin, size).data, 1, 0.01F});
       begin += size;
     }
-    paddle_ext::lamb::Step(problem_, paddle_ext::cpu::MakeLambBackend(problem_, machine).get(), {});
+    paddle_ext::optim::Step(problem_, paddle_ext::cpu::MakeBackend(problem_, machine).get(), {});
     return found_inf_;
   }
 
@@ -53,7 +53,7 @@ class SingleRank {
   std::vector<int64_t> sizes_;
   std::vector<float> moment1_;
   std::vector<float> moment2_;
-  paddle_ext::lamb::Problem problem_;
+  paddle_ext::optim::Problem problem_;
   bool half_ = false;
   float beta1_pow_ = 0.9F;
   float beta2_pow_ = 0.999F;

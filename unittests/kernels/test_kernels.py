@@ -11,7 +11,7 @@ import pybind11
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, build_folder, collectives, norms, reference
+from support import ROOT, build_folder, collectives, formulas, norms, reference
 
 from paddle_ext_codegen.builder.environment import find_tool
 
@@ -202,6 +202,47 @@ def test_streaming_copies_exactly_its_bytes_at_any_alignment(kernels, start, siz
         target = np.zeros(500, np.uint8)
         kernels.stream(target[start : start + size], source, level)
         np.testing.assert_array_equal(target, np.pad(source, (start, 500 - start - size)))
+
+
+def machines(kernels):
+    return [(level, threads) for level in range(kernels.best_level() + 1) for threads in (1, 3)]
+
+
+@pytest.mark.parametrize("dtype", norms.DTYPES)
+@pytest.mark.parametrize("size", [0, 1, 15, 512, 513, 100_003])
+def test_the_loop_over_elements_is_exact_on_any_machine_and_in_place(kernels, dtype, size):
+    x, y = formulas.element_inputs(size, dtype)
+    for machine in machines(kernels):
+        product, root = np.append(x, x[:1]), np.append(x, x[:1])
+        kernels.elements(product[:size], y, product, root, *machine)
+        formulas.check_elements(x, y, product[:size], root[:size], dtype)
+        assert product[size:].tobytes() == root[size:].tobytes() == x[:1].tobytes()
+
+
+@pytest.mark.parametrize("dtype", norms.DTYPES)
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0), (1, 1), (20011, 5), (70, 1037), (3, 100_003)])
+def test_the_loop_over_rows_gives_the_same_bits_on_any_machine(kernels, dtype, shape):
+    x, weight = formulas.row_inputs(*shape, dtype)
+    results = set()
+    for machine in machines(kernels):
+        out, totals = np.ones_like(x), np.ones(len(x), x.dtype)
+        kernels.rows(x, weight, out, totals, *machine)
+        formulas.check_rows(x, weight, out, totals, dtype)
+        results.add(out.tobytes() + totals.tobytes())
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("size", [1, 9, 100_003])
+def test_a_replayed_dropout_keeps_denormals_on_every_thread(kernels, dtype, size):
+    random, keep = np.random.default_rng(size), np.float32(0.7)
+    kept = random.random(size) < keep
+    values = random.standard_normal(size) * random.choice([1, np.finfo(dtype).tiny / 8], size)
+    x = np.where(kept, values, np.inf).astype(dtype)
+    for machine in machines(kernels):
+        out = np.ones_like(x)
+        kernels.replay_dropout(out, x, np.packbits(kept, bitorder="little"), keep, *machine)
+        np.testing.assert_array_equal(out, np.where(kept, x / keep, 0))
 
 
 def normalize(kernels, case, level, threads, frozen=()):

@@ -7,8 +7,8 @@
 #include <type_traits>
 
 #include "kernels/gpu/norm/launches.h"
-#include "kernels/gpu/norm/team.cuh"
 #include "kernels/gpu/packs.cuh"
+#include "kernels/gpu/team.cuh"
 #include "kernels/gpu/tiles.h"
 #include "kernels/norm/row.h"
 
@@ -31,8 +31,7 @@ struct Matrix {
 
 // `held` is how many columns a thread holds, and `aligned` tells of the arrays besides x.
 inline Matrix DealOut(const norm::Problem& problem, int held, int fewest_threads, bool aligned) {
-  Team team{0};
-  while (team.size() < kMostThreads && int64_t{team.size()} * held < problem.width) ++team.log_size;
+  const Team team = Team::For(problem.width, held, kMostThreads);
   const int64_t row_bytes = problem.x.Part(0, problem.width).bytes();
   return {problem.rows(),
           problem.width,

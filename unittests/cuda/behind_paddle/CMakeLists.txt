@@ -9,6 +9,8 @@ add_library(paddle_ext_gpu INTERFACE)
 add_subdirectory(${root} paddle_ext)
 add_subdirectory(${root}/unittests/simt simt)
 target_link_libraries(paddle_ext_gpu INTERFACE paddle_ext_gpu_emulated)
+set_property(TARGET paddle_ext_runtime PROPERTY
+  LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,paddle_ext_kernels,paddle_ext_gpu_emulated")
 target_sources(paddle_ext_runtime PRIVATE gpu.cc nccl.cc)
 # The CPU wheel exports some of the same functions, which can only throw.
 target_link_options(paddle_ext_runtime PRIVATE LINKER:-Bsymbolic-functions)

@@ -11,7 +11,7 @@ set(SWEEP "" CACHE FILEPATH "One that calls it for other launch shapes")
 cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
 add_subdirectory(${root}/kernels kernels)
 
-add_library(bindings OBJECT collectives.cc lamb.cc module.cc)
+add_library(bindings OBJECT collectives.cc module.cc optim.cc)
 add_library(emulator_bindings OBJECT emulator.cc)
 foreach(target bindings emulator_bindings)
   target_include_directories(${target} SYSTEM PRIVATE ${BINDING_INCLUDES})
@@ -29,7 +29,7 @@ endfunction()
 if(WITH_NVCC)
   include(${root}/cmake/PaddleExtCuda.cmake)  # in this scope too, for the variants
   add_subdirectory(${root}/kernels/gpu kernels_gpu)
-  target_sources(paddle_ext_gpu PRIVATE device.cu)
+  target_sources(paddle_ext_gpu PRIVATE device.cu general_loops.cu)
   # Lines for compute-sanitizer's reports.
   target_compile_options(paddle_ext_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
   if(REFUSE_SPILLS)
@@ -51,10 +51,10 @@ set(thread_options -O1 -g1 -fsanitize=thread -DPADDLE_EXT_MOST_THREADS=64 -ftls-
 set(address_runtime -fsanitize=address,undefined)
 set(thread_runtime -fsanitize=thread)
 
-add_library(plain_kernels ALIAS paddle_ext_gpu_emulated)
-simt_add_kernels(address_kernels OPTIONS ${address_options})
-simt_add_kernels(thread_kernels OPTIONS ${thread_options})
+include(${root}/kernels/gpu/sources.cmake)
 foreach(build plain address thread)
+  simt_add_kernels(${build}_kernels
+    SOURCES ${PADDLE_EXT_GPU_SOURCES} general_loops.cu OPTIONS ${${build}_options})
   add_harness(${build} ${emulated} ${build}_kernels ${${build}_runtime})
 endforeach()
 

@@ -33,6 +33,6 @@ inline Span SpanOf(const PySpan& span) {
 void BindCollectives(py::module_& module);
 // Null in a build for a GPU.
 [[gnu::weak]] void BindEmulator(py::module_& module);
-void BindLamb(const py::module_& module);
+void BindOptimizer(const py::module_& module);
 
 }  // namespace harness

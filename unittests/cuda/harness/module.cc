@@ -4,11 +4,12 @@
 
 #include "kernels/base/errors.h"
 #include "kernels/gpu/convert.h"
-#include "kernels/gpu/mask.h"
+#include "kernels/gpu/mask/mask.h"
 #include "kernels/gpu/memory.h"
 #include "kernels/gpu/norm/norm.h"
 #include "unittests/cuda/harness/bindings.h"
 #include "unittests/cuda/harness/device.h"
+#include "unittests/cuda/harness/general_loops.h"
 
 namespace harness {
 namespace {
@@ -107,6 +108,17 @@ void BindMasks(py::module_& module) {
   });
 }
 
+void BindLoops(py::module_& module) {
+  module.def("elements",
+             [](const PySpan& x, Address y, Address product, Address root, Address stream) {
+               ElementsOnGpu(StreamAt(stream), SpanOf(x), At(y), At(product), At(root));
+             });
+  module.def("rows", [](const PySpan& x, Address weight, Address out, Address totals, int64_t rows,
+                        int64_t width, Address stream) {
+    RowsOnGpu(StreamAt(stream), SpanOf(x), At(weight), At(out), At(totals), rows, width);
+  });
+}
+
 void TranslateTypeError(std::exception_ptr error) {
   try {
     std::rethrow_exception(std::move(error));
@@ -122,9 +134,10 @@ PYBIND11_MODULE(harness, module) {
   pybind11::register_exception_translator(harness::TranslateTypeError);
   harness::BindDevice(module);
   harness::BindConversions(module);
+  harness::BindLoops(module);
   harness::BindNorms(module);
   harness::BindMasks(module);
   harness::BindCollectives(module);
-  harness::BindLamb(module);
+  harness::BindOptimizer(module);
   if (harness::BindEmulator != nullptr) harness::BindEmulator(module);
 }

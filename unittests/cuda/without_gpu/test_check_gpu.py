@@ -55,11 +55,11 @@ def test_a_finding_of_the_sanitizer_fails_the_check_and_later_stages_run(check):
 
 
 def test_a_sweep_times_a_build_with_other_shapes(check, work):
-    status, output = check("exit 0", "--emulator", "-k", "MaskPacks2", "sweep")
+    status, output = check("exit 0", "--emulator", "-k", "ElementPacks2", "sweep")
     assert status == 0, output
-    assert "| Kernel | plain | MaskPacks2 |" in output
+    assert "| Kernel | plain | ElementPacks2 |" in output
     assert re.search(r"\| pack_mask \| \d+% \| \d+% \|", output)
-    usual, varied = (work / "out" / build / "harness.so" for build in ("plain", "MaskPacks2"))
+    usual, varied = (work / "out" / build / "harness.so" for build in ("plain", "ElementPacks2"))
     assert usual.read_bytes() != varied.read_bytes()
 
 

@@ -15,7 +15,9 @@ WHEELS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
 # Those that pass over whole tensors.
 STREAMING = [
     "Pack",
-    "Convert",
+    "Elements",
+    "Fill",
+    "Rows",
     "Accumulate",
     "Square",
     "Prepare",
@@ -28,7 +30,6 @@ STREAMING = [
     "NormBackward",
     "PackMask",
     "UnpackMask",
-    "ReplayDropout",
 ]
 
 
@@ -58,6 +59,7 @@ def kernels(library, architectures):
     for listing in listings:
         for function in listing.split("Function : ")[1:]:
             name = re.match(r"\S*?\d([A-Z][A-Za-z]+)Kernel", function)[1]
+            name = "Fill" if "8Constant" in function.partition("\n")[0] else name
             found[name].append(set(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*)", function)))
     assert all(len(copies) % len(architectures) == 0 for copies in found.values())
     return dict(found)
@@ -77,7 +79,7 @@ def test_every_architecture_is_built(library, architectures):
 @pytest.mark.parametrize("name", STREAMING)
 def test_loads_and_stores_are_128_bits_wide(kernels, name):
     for instructions in kernels[name]:
-        assert name == "UnpackMask" or having(instructions, r"LDG\..*128")
+        assert name in ("Fill", "UnpackMask") or having(instructions, r"LDG\..*128")
         assert name in ("Square", "PackMask") or having(instructions, r"STG\..*128")
 
 

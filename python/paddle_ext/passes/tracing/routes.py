@@ -102,7 +102,7 @@ class Pass:
                 if _can_take_sums(leaf):
                     leaf._unset_fake_empty()  # or the next gradient would replace the sum
                     sums[self.slots[index]] = leaf._grad_ivar()
-            _native.route_gradients(sums)
+            _native.fill_tensor_slots(sums)
         self.used |= result
 
 

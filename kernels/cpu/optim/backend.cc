@@ -1,0 +1,207 @@
+#include "kernels/cpu/optim/backend.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <optional>
+#include <vector>
+
+#include "kernels/base/errors.h"
+#include "kernels/cpu/convert.h"
+#include "kernels/cpu/optim/update.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/optim/decisions.h"
+
+namespace paddle_ext::cpu {
+namespace {
+
+using optim::GroupBuffers;
+using optim::Param;
+using optim::Range;
+
+Span Part(Span span, Range range) { return span.Part(range.begin, range.size()); }
+
+void Zero(Span span) { std::memset(span.data, 0, span.bytes()); }
+
+class CpuBackend final : public optim::Backend {
+ public:
+  CpuBackend(const optim::Problem& problem, Machine machine)
+      : problem_(problem),
+        options_(problem.options),
+        layout_(problem.measure_layout()),
+        machine_(machine),
+        loops_(OptimLoopsOf(machine.vector_level)),
+        update_(problem, machine) {
+    // Among several ranks, one that raised now would leave the others waiting.
+    if (problem.alone()) RequireUsableScalars();
+  }
+
+  void Accumulate(bool replace) override {
+    for (const Param& param : problem_.params) {
+      const Span total = Part(problem_.GroupOf(param).accumulated, param.elements);
+      bool& any = problem_.accumulated_any[param.index];
+      any = (any && !replace) || param.grad != nullptr;
+      if (param.grad == nullptr) {
+        if (replace) Zero(total);
+      } else if (replace) {
+        Convert(total, problem_.OwnGrad(param), 1, machine_);
+      } else {
+        Add(total, problem_.OwnGrad(param), machine_);
+      }
+    }
+    if (problem_.SkipRequested()) {  // remembered until the last call the way an overflow is
+      const Param& first = problem_.params.front();
+      float infinity = std::numeric_limits<float>::infinity();
+      Convert(problem_.StepGrad(first).Part(0, 1), {&infinity, 1, Element::kFloat32}, 1, machine_);
+      problem_.accumulated_any[first.index] = true;
+    }
+    *problem_.found_inf = false;
+  }
+
+  void PrepareReduce() override {
+    for (const Param& param : problem_.params) {
+      if (!problem_.HasLocalGrad(param)) Zero(problem_.StepGrad(param));
+    }
+    if (!problem_.clips_before_reduce()) return;
+    const double squares = SumSquares([&](const Param& param) { return problem_.StepGrad(param); });
+    const auto factor = static_cast<float>(optim::LocalClipFactor(problem_, squares));
+    if (factor == 1) return;
+    for (const GroupBuffers& group : problem_.groups) {
+      Convert(problem_.Reduced(group), problem_.Reduced(group), factor, machine_);
+    }
+  }
+
+  // Each call costs a message to every rank, so many ranks take fewer and larger pieces.
+  int64_t PieceBytes() const override { return std::max<int64_t>(problem_.nranks, 8) << 19; }
+
+  void NoteReduced(const GroupBuffers& group, Range part) override {
+    reduced_squares_ = reduced_squares_.value_or(0) + SumSquares([&](const Param& param) {
+                         if (&problem_.GroupOf(param) != &group) return Span{};
+                         return Part(problem_.Reduced(group), Clamp(part, param.elements));
+                       });
+  }
+
+  Span MeasureGrads() override {
+    const auto piece = [&](const Param& param) {
+      if (options_.phase == optim::Phase::kUpdate) return Span{};
+      return problem_.nranks > 1 || problem_.HasLocalGrad(param) ? GradInShard(problem_, param)
+                                                                 : Span{};
+    };
+    const double squares = reduced_squares_ ? *reduced_squares_ : SumSquares(piece);
+    measures_.resize(layout_.size());
+    measures_[0] = problem_.SkipRequested() ? std::numeric_limits<double>::infinity() : squares;
+    for (const Param& param : problem_.params) {
+      measures_[layout_.HasGrad(param)] = problem_.HasLocalGrad(param) ? 1 : 0;
+    }
+    if (!problem_.alone()) WriteMarks();
+    return {measures_.data(), static_cast<int64_t>(measures_.size()), Element::kFloat64};
+  }
+
+  void Decide() override {
+    const optim::Marks marks = layout_.MarksIn(measures_.data());
+    bool param_differs = false;
+    for (int64_t i = 0; i < layout_.marked_params(); ++i) param_differs |= marks.ParamDiffers(i);
+    const optim::Difference difference = marks.Compare(param_differs);
+    RequireUsableScalars();
+    if (difference != optim::Difference::kNone) Fail(Describe(difference));
+    grad_scale_ = optim::ChooseGradScale(problem_, measures_[0]);
+  }
+
+  Span Update() override {
+    if (*problem_.found_inf) return {};
+
+    return update_.Begin(WithGrads(), grad_scale_);
+  }
+
+  void Finish() override {
+    optim::CountStep(problem_);
+    if (*problem_.found_inf) return;
+    update_.Finish();
+
+    const DenormalMode flush(Denormals::kFlush);
+    const auto advance = [&](int64_t index) {
+      problem_.beta1_pow[index] *= options_.beta1;
+      problem_.beta2_pow[index] *= options_.beta2;
+    };
+    if (problem_.shared_beta_pow) {
+      advance(0);
+    } else {
+      for (const Param& param : problem_.params) {
+        if (HasGrad(param)) advance(param.index);
+      }
+    }
+  }
+
+  Range NewlySkipped() override {
+    if (!*problem_.found_inf || problem_.skipped_steps == nullptr) return {};
+    return {problem_.skipped_steps[1], problem_.skipped_steps[1] + 1};
+  }
+
+ private:
+  void RequireUsableScalars() const {
+    if (!optim::HasUsableRate(problem_)) {
+      Fail("learning_rate must be finite, got learning_rate = ", *problem_.learning_rate);
+    }
+    if (!optim::HasUsableLossScale(problem_)) {
+      Fail("global_scale must be positive and finite, got global_scale = ", *problem_.loss_scale);
+    }
+  }
+
+  void WriteMarks() {
+    const optim::Marks marks = layout_.MarksIn(measures_.data());
+    double weights = 0;
+    for (const Param& param : problem_.params) {
+      if (problem_.partition.is_cut()) marks.WriteParam(param.model_index, param.settings_hash);
+      weights += optim::HashWeight(problem_, param);
+    }
+    optim::WriteMarks(problem_, weights, marks);
+  }
+
+  // On any rank.
+  bool HasGrad(const Param& param) const { return measures_[layout_.HasGrad(param)] > 0; }
+
+  std::vector<const Param*> WithGrads() const {
+    std::vector<const Param*> params;
+    params.reserve(problem_.params.size());
+    for (const Param& param : problem_.params) {
+      if (HasGrad(param)) params.push_back(&param);
+    }
+    return params;
+  }
+
+  template <typename SpanOf>
+  double SumSquares(const SpanOf& span_of) const {
+    std::vector<Span> blocks;
+    std::vector<double> sums;
+    for (const Param& param : problem_.params) {
+      const Span span = span_of(param);
+      for (int64_t i = 0; i < BlockCount(span.size); ++i) blocks.push_back(BlockOf(span, i));
+      sums.resize(blocks.size(), param.norm_factor());
+    }
+    ParallelFor(machine_.threads, static_cast<int64_t>(blocks.size()), [&](size_t i) {
+      if (i + 2 < blocks.size()) PrefetchStart(blocks[i + 2]);
+      sums[i] *= loops_.sum_squares(blocks[i]);
+    });
+    return std::accumulate(sums.begin(), sums.end(), 0.0);
+  }
+
+  const optim::Problem& problem_;
+  const optim::Options& options_;
+  optim::MeasureLayout layout_;
+  Machine machine_;
+  const OptimLoops& loops_;
+
+  std::optional<double> reduced_squares_;
+  std::vector<double> measures_;
+  float grad_scale_ = 1;
+  ShardUpdate update_;
+};
+
+}  // namespace
+
+std::unique_ptr<optim::Backend> MakeBackend(const optim::Problem& problem, Machine machine) {
+  return std::make_unique<CpuBackend>(problem, machine);
+}
+
+}  // namespace paddle_ext::cpu

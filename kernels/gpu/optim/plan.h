@@ -1,0 +1,59 @@
+// An optim::Problem as the kernels take it: plain data, with its tables in the workspace.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/gpu/optim/alarm.h"
+#include "kernels/gpu/tiles.h"
+#include "kernels/gpu/workspace.h"
+#include "kernels/optim/problem.h"
+
+namespace paddle_ext::gpu {
+
+// Which elements of each parameter a launch covers.
+enum class Extent : uint8_t { kWhole, kShard };
+
+// What a step decides for one parameter.
+struct ParamStep {
+  bool taken;  // it has a gradient on some rank, and the step is not skipped
+  optim::Corrections corrections;
+  float size;  // what the direction is multiplied by
+};
+
+struct StepPlan : optim::State {
+  optim::MeasureLayout measure_layout;
+  StepAlarm::Words* alarm;
+  int param_count;
+  int split_count;  // in a partitioned model, all of its parameters
+
+  // Uploaded, and like `steps` in layout order.
+  const optim::Param* params;
+  const int* norm_slots;  // into `norms`, where the split parameters come first
+  Tiling whole_tiling;
+  Tiling shard_tiling;
+
+  // Written by one kernel for the next.
+  double* tile_squares;
+  double* measures;
+  float* local_clip_factor;
+  float* grad_scale;
+  ParamStep* steps;
+  optim::SquaredNorms* tile_norms;
+  optim::SquaredNorms* norms;
+
+  constexpr const Tiling& TilingOf(Extent extent) const {
+    return extent == Extent::kWhole ? whole_tiling : shard_tiling;
+  }
+  // May end before it begins, when the shard has none of the parameter.
+  constexpr optim::Range RangeOf(const optim::Param& param, Extent extent) const {
+    const optim::Range all = param.elements;
+    const optim::Range bounds = extent == Extent::kWhole ? all : GroupOf(param).shard;
+    return {all.begin > bounds.begin ? all.begin : bounds.begin,
+            all.end < bounds.end ? all.end : bounds.end};
+  }
+};
+
+// The tables are staged in `workspace`, not yet uploaded.
+StepPlan PlanStep(const optim::Problem& problem, StepAlarm::Words* alarm, Workspace* workspace);
+
+}  // namespace paddle_ext::gpu

@@ -1,0 +1,105 @@
+// What a step decides between its passes, on either device: how gradients are scaled and clipped,
+// whether the step is taken, and what the ranks compare.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/base/inline.h"
+#include "kernels/optim/problem.h"
+
+namespace paddle_ext::optim {
+
+PADDLE_EXT_INLINE bool HasUsableRate(const State& state) {
+  return std::isfinite(*state.learning_rate);
+}
+
+PADDLE_EXT_INLINE bool HasUsableLossScale(const State& state) {
+  return std::isfinite(*state.loss_scale) && *state.loss_scale > 0;
+}
+
+// Undoes a division by the number of ranks that each rank has made already.
+PADDLE_EXT_INLINE double RankFactor(const State& state) {
+  return state.options.grad_scaled_by_nranks ? static_cast<double>(state.nranks) : 1.0;
+}
+
+PADDLE_EXT_INLINE double ClipFactor(double norm, double limit) {
+  return fmin(1.0, limit / (norm + 1e-6));
+}
+
+// For this rank's own gradients, which still have the loss scale in them.
+PADDLE_EXT_INLINE double LocalClipFactor(const State& state, double squares) {
+  if (!std::isfinite(squares) || !HasUsableRate(state) || !HasUsableLossScale(state)) return 1;
+  return ClipFactor(RankFactor(state) * sqrt(squares),
+                    double{*state.loss_scale} * state.options.max_grad_norm);
+}
+
+// From the sum of squares over all ranks to what the update multiplies the gradients by. Writes
+// `found_inf` and `grad_norm`.
+PADDLE_EXT_INLINE float ChooseGradScale(const State& state, double all_squares) {
+  const Options& options = state.options;
+  // Each shard was counted once for every rank that holds it.
+  const double squares =
+      all_squares * static_cast<double>(state.nshards) / static_cast<double>(state.nranks);
+  double scale = RankFactor(state) / *state.loss_scale;
+  double norm = scale * sqrt(squares);
+  if (options.phase == Phase::kUpdate && std::isfinite(norm)) norm = *state.grad_norm;
+  if (options.max_grad_norm > 0 && options.clip_after_reduce) {
+    scale *= ClipFactor(norm, options.max_grad_norm);
+  } else if (state.clips_before_reduce() && state.nranks == 1) {
+    scale *= LocalClipFactor(state, squares);
+  }
+  *state.found_inf = !std::isfinite(norm);
+  if (state.grad_norm != nullptr) *state.grad_norm = static_cast<float>(norm);
+  return static_cast<float>(scale);
+}
+
+PADDLE_EXT_INLINE void CountStep(const State& state) {
+  const bool skipped = *state.found_inf;
+  if (!skipped) ++*state.step;
+  if (state.skipped_steps == nullptr) return;
+  state.skipped_steps[0] += skipped ? 1 : 0;
+  state.skipped_steps[1] = skipped ? state.skipped_steps[1] + 1 : 0;
+}
+
+PADDLE_EXT_INLINE Moments MomentsOf(const State& state, const Param& param,
+                                    Corrections corrections) {
+  const Options& options = state.options;
+  return {options.beta1, options.beta2, corrections, UsableEpsilon(options.epsilon), param.decay};
+}
+
+PADDLE_EXT_INLINE Corrections CorrectionsOf(const State& state, const Param& param) {
+  const int64_t index = state.shared_beta_pow ? 0 : param.index;
+  return CorrectionsAt(state.beta1_pow[index], state.beta2_pow[index]);
+}
+
+PADDLE_EXT_INLINE float StepSizeOf(const State& state, const Param& param, SquaredNorms norms) {
+  return VisitRule(state.options.rule, [&](auto rule) {
+    return rule.StepSize(norms, *state.learning_rate, param.rate);
+  });
+}
+
+template <typename Word>
+PADDLE_EXT_INLINE uint64_t WordAt(const void* values, int64_t index) {
+  Word word = 0;
+  memcpy(&word, static_cast<const Word*>(values) + index, sizeof(word));
+  return word;
+}
+
+PADDLE_EXT_INLINE double HashWeight(const State& state, const Param& param) {
+  const void* values = state.GroupOf(param).weights.data;
+  return HashSample(param.index, param.elements, [&](int64_t at) {
+    return param.half ? WordAt<uint16_t>(values, at) : WordAt<uint32_t>(values, at);
+  });
+}
+
+// `weights` is the sum of HashWeight over all parameters.
+PADDLE_EXT_INLINE void WriteMarks(const State& state, double weights, const Marks& marks) {
+  const uint64_t settings =
+      Hash(Hash(state.settings_hash, *state.step), WordAt<uint32_t>(state.loss_scale, 0));
+  marks.Write(state.partition.part, !HasUsableRate(state), WordAt<uint32_t>(state.learning_rate, 0),
+              settings, weights);
+}
+
+}  // namespace paddle_ext::optim

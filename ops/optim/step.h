@@ -1,0 +1,77 @@
+// One step of a flat, sharded optimizer on Paddle's tensors, whatever its rule. The tensors are the
+// init op's outputs, which ops.yaml describes. A pointer is null for an absent one.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/optim/problem.h"
+#include "ops/optim/state.h"
+#include "ops/optim/topology.h"
+#include "runtime/op/kernel.h"
+
+namespace ext_ops {
+
+struct InPlaceList {
+  const std::vector<const phi::DenseTensor*>& in;
+  std::vector<phi::DenseTensor*> out;
+};
+
+// The buffers of the fp32 or of the half parameters.
+struct FlatTensors {
+  const phi::DenseTensor* weights;
+  const phi::DenseTensor* grads;
+  const phi::DenseTensor* accumulated;
+};
+
+struct StepTensors {
+  InPlaceList param;
+  InPlaceList grad;
+  LayoutTensors layout;
+  FlatTensors fp32;
+  FlatTensors half;
+  struct {
+    phi::DenseTensor* first;
+    phi::DenseTensor* second;
+    phi::DenseTensor* beta1_pow;
+    phi::DenseTensor* beta2_pow;
+  } moments;
+  struct {
+    phi::DenseTensor* calls;
+    phi::DenseTensor* has_grad;
+    phi::DenseTensor* stop_update;
+  } accumulation;
+  struct {
+    const phi::DenseTensor& learning_rate;
+    const phi::DenseTensor& loss_scale;
+    const phi::DenseTensor* skip_update;
+  } controls;
+  struct {
+    phi::DenseTensor* step;
+    phi::DenseTensor* found_inf;
+    phi::DenseTensor* grad_norm;
+    phi::DenseTensor* skipped_steps;
+  } results;
+};
+
+// A list has an item for each parameter, or is empty.
+struct ParamSettings {
+  const std::vector<float>& rates;
+  const std::vector<float>& decays;
+  float default_decay;
+};
+
+struct StepSettings {
+  paddle_ext::optim::Options options;
+  RankSettings ranks;
+  ParamSettings params;
+  bool accumulate_in_fp32;
+  bool adopt_grad;
+};
+
+paddle_ext::optim::Phase ParsePhase(const std::string& name);
+
+template <typename Context>
+void RunStep(const Context& dev_ctx, const StepTensors& tensors, const StepSettings& settings);
+
+}  // namespace ext_ops
