@@ -1,4 +1,4 @@
-# Every op of paddle_ext, declared once. docs/op-spec.md describes the keys.
+# Every op of paddle_ext, declared once. docs/reference/op-spec.md describes the keys.
 
 - op : distributed_fused_lamb_init_
   doc : |

@@ -26,8 +26,8 @@ void RequirePossible(Route route, const Topology& topology) {
 
 }  // namespace
 
-// Measured on 2 to 4 ranks (docs/performance.md). What one-shot reads grows with the ranks, and
-// shared memory beats TCP at every size.
+// Measured on 2 to 4 ranks (docs/reference/performance.md). What one-shot reads grows with the
+// ranks, and shared memory beats TCP at every size.
 Thresholds HostThresholds(int ranks) { return {ranks == 2 ? 8 << 10 : (64 << 10) / ranks}; }
 
 Route Router::Choose(const Collective& call, std::optional<Route> forced,

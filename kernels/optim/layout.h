@@ -1,5 +1,6 @@
 // Where each parameter lies in the flat buffers, and which part of them a rank owns. InferMeta
-// and the kernels both plan with this, so static shapes are exact. See docs/optimizer.md.
+// and the kernels both plan with this, so static shapes are exact.
+// See docs/reference/optimizer.md.
 #pragma once
 
 #include <array>

@@ -1,6 +1,6 @@
 // A SIMT emulator: with include/ on its path, a C++ compiler builds unmodified .cu files to run on
-// the CPU. This header is what tests steer it with. See docs/development.md for what it can and
-// cannot see.
+// the CPU. This header is what tests steer it with. See docs/internals/development.md for what
+// it can and cannot see.
 //
 // Work is queued, and runs only while the host waits for it. One CUDA thread runs at a time, chosen
 // by a seeded generator, so a seed replays exactly.
