@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +23,14 @@ from paddle_ext_codegen.builder.environment import find_python_headers
 
 ROOT = Path(__file__).resolve().parents[1]
 NATIVE = ("infermeta", "kernels", "ops", "runtime")
+CPP = ("*.cc", "*.h", "*.cu", "*.cuh")
+# The direction of C++'s includes. Python's is in .importlinter.
+FORBIDDEN_INCLUDES = {
+    "kernels": "paddle|runtime|infermeta|ops|generated",
+    "kernels/base": r"kernels/(?!base/)\w+",
+    "runtime": r"infermeta|ops|generated|kernels/(?:cpu/|gpu/)?(?!base/|comm/|cpu/|gpu/)\w+",
+    "infermeta": "ops",
+}
 
 
 def run(tool: str, *arguments: str | Path, cwd: Path = ROOT) -> bool:
@@ -35,7 +46,7 @@ def files(folders: tuple[str, ...], *patterns: str) -> list[Path]:
 
 
 def formatting(fix: bool) -> list[bool]:
-    cpp = files((*NATIVE, "benchmarks", "unittests"), "*.cc", "*.h", "*.cu", "*.cuh")
+    cpp = files((*NATIVE, "benchmarks", "unittests"), *CPP)
     return [
         run("ruff", "format", *["--check"] * (not fix), "."),
         run("ruff", "check", "--output-format=concise", *["--fix"] * fix, "."),
@@ -43,24 +54,39 @@ def formatting(fix: bool) -> list[bool]:
     ]
 
 
-def types() -> bool:
-    """On the packages as they are installed, the generated module included."""
+@contextlib.contextmanager
+def installed_packages() -> Iterator[Path]:
+    """A folder with both as they are installed, the generated and the compiled module included."""
     with tempfile.TemporaryDirectory() as scratch:
-        tree = Path(scratch)
+        package = Path(scratch, "paddle_ext")
         hints = shutil.ignore_patterns("_ext_ops.pyi")  # which would shadow the module itself
-        shutil.copytree(ROOT / "python" / "paddle_ext", tree / "paddle_ext", ignore=hints)
-        shutil.copy(ensure_built() / "_ext_ops.py", tree / "paddle_ext")
-        shutil.copytree(ROOT / "codegen", tree / "paddle_ext_codegen")
-        scripts = files(("benchmarks", "examples", "tools"), "*.py")
-        settings = [
-            "--config-file",
-            ROOT / "pyproject.toml",
-            "--cache-dir",
-            ROOT / "build" / "mypy",
-        ]
-        return run(
-            "mypy", *map(str, settings), "paddle_ext", "paddle_ext_codegen", *scripts, cwd=tree
-        )
+        shutil.copytree(ROOT / "python" / "paddle_ext", package, ignore=hints)
+        shutil.copy(ensure_built() / "_ext_ops.py", package)
+        (package / "_native.py").touch()
+        shutil.copytree(ROOT / "codegen", Path(scratch, "paddle_ext_codegen"))
+        yield Path(scratch)
+
+
+def types() -> bool:
+    scripts = files(("benchmarks", "examples", "tools"), "*.py")
+    settings = [f"--config-file={ROOT}/pyproject.toml", f"--cache-dir={ROOT}/build/mypy"]
+    with installed_packages() as tree:
+        return run("mypy", *settings, "paddle_ext", "paddle_ext_codegen", *scripts, cwd=tree)
+
+
+def imports() -> bool:
+    with installed_packages() as tree:
+        return run("lint-imports", "--no-cache", "--no-logo", ROOT / ".importlinter", cwd=tree)
+
+
+def includes() -> bool:
+    passed = True
+    for folder, forbidden in FORBIDDEN_INCLUDES.items():
+        for file in files((folder,), *CPP):
+            for header in re.findall(rf'#include ["<]((?:{forbidden})/.*)[">]', file.read_text()):
+                print(f"{file.relative_to(ROOT)} includes {header}, which {folder}/ may not use")
+                passed = False
+    return passed
 
 
 def tidy() -> list[bool]:
@@ -94,7 +120,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fix", action="store_true")
     fix = parser.parse_args().fix
-    passed = all(formatting(fix) if fix else [*formatting(fix), types(), *tidy()])
+    passed = all(formatting(fix) if fix else [*formatting(fix), imports(), includes(), types(), *tidy()])
     print("lint: passed" if passed else "lint: failed")
     return 0 if passed else 1
 
