@@ -54,6 +54,10 @@ nav:
       - reference/patches.md
   - Internals:
       - internals/architecture.md
+      - internals/adding-an-op.md
+      - internals/adding-an-optimizer.md
+      - internals/adding-a-fusion.md
+      - internals/adding-a-sharding-rule.md
       - internals/kernels.md
       - internals/paddle.md
       - internals/development.md
