@@ -18,8 +18,7 @@ from paddle_ext._ext_ops import (
 )
 from paddle_ext._optimizer.base import FusedOptimizer as _FusedOptimizer
 from paddle_ext._optimizer.integrations import hapi as _hapi
-from paddle_ext._optimizer.integrations import static_amp as _static_amp
-from paddle_ext._optimizer.integrations import translation as _translation
+from paddle_ext._optimizer.integrations import static as _static
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
 from paddle_ext._optimizer.stock import incubate as _stock
 from paddle_ext._optimizer.stock import ops as _stock_ops
@@ -29,8 +28,7 @@ from paddle_ext._pir import guards as _guards
 # Each mends something in Paddle that could only raise, or that concerns only our ops.
 _guards.install()
 _hapi.patch(_FusedOptimizer)
-_static_amp.patch()
-_translation.patch()
+_static.patch()
 _stock.patch()
 _stock_ops.patch()  # last, so that the others see our ops in place of Paddle's
 

@@ -19,17 +19,16 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 core.eval_frame_skip_file_prefix((f"{Path(__file__).parent}/",))  # anything but a tuple crashes it
 
 _ops: set[int] = set()
-_stock_call = PaddleApiVariable.call_function
 
 
-def _call_guarded(variable: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_guarded(stock: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The bytecode tracer would reuse this graph when another function stands in the op's place."""
     if id(variable.value) in _ops:
         variable.graph.add_global_guarded_variable(variable)
-    return _stock_call(variable, *args, **kwargs)
+    return stock(variable, *args, **kwargs)
 
 
-patches.replace(PaddleApiVariable, "call_function", _call_guarded)
+patches.wrap(PaddleApiVariable, "call_function", _call_guarded)
 
 
 def as_op(function: _Function) -> _Function:

@@ -9,7 +9,7 @@ import filelock
 import pytest
 from support.modes import Run, assert_same, randoms
 
-from paddle_ext._optimizer.checkpoint import folders, manifest, progress, tensor_file
+from paddle_ext._optimizer.checkpoint import folders, manifest, tensor_file
 
 
 def trained(*seeds):
@@ -107,7 +107,7 @@ def test_leftovers_go_before_a_save_needs_their_room(damaged, tmp_path, monkeypa
 def test_only_a_long_save_or_load_shows_progress(
     quiet_seconds, shown, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr(tensor_file, "QUIET_SECONDS", quiet_seconds)
     optimizer = trained(1).optimizer
     for action, title in ((optimizer.save, "Saving"), (optimizer.load, "Loading")):
         action(tmp_path)

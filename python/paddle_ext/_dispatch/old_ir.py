@@ -8,6 +8,7 @@ untouched.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -18,7 +19,6 @@ from paddle.base.proto import framework_pb2
 
 from paddle_ext._paddle import patches
 
-from . import old_ir_order
 from .schema import Attribute, Schema, Slot
 
 # Each attribute type's name in the old IR, and the setter that stores a value as exactly that.
@@ -37,6 +37,7 @@ _ATTRIBUTE_TYPES = {
 # The executor runs independent ops in any order, which differs between ranks. Collectives and
 # random ops all claim to write this variable, which keeps them in program order.
 _ORDER = "paddle_ext.collective_order"
+_ORDER_SLOT = "Order"
 
 schemas: dict[str, Schema] = {}
 _forwards: dict[str, Schema] = {}  # of each backward op
@@ -109,8 +110,8 @@ def _infer_shape(op: Any, block: Any) -> None:
         return
     if schema.ordered:
         block.var(_ORDER.encode()).set_dtype(core.VarDesc.VarType.BOOL)
-        op.set_output("Order", [_ORDER])
-        old_ir_order.claim_outside(block, _ORDER)
+        op.set_output(_ORDER_SLOT, [_ORDER])
+        _claim_order_outside(block)
     for attribute in schema.attributes:
         if op.has_attr(attribute.name):
             continue
@@ -134,6 +135,40 @@ def _infer_shape(op: Any, block: Any) -> None:
         for variable, (shape, dtype) in zip(targets, slot.items(metas), strict=False):
             variable.set_shape(shape)
             variable.set_dtype(core.VarDesc.VarType(dtype))
+
+
+def _claim_order_outside(block: Any) -> None:
+    """An `if` or `while` that holds an ordered op claims the variable too, and so is in order."""
+    program = paddle.base.framework.default_main_program()
+    # A gradient's block is not the current one, and its op takes the claim from the forward op.
+    if block.parent >= 0 and program.current_block().desc is block:
+        # Paddle lists those of a body's outputs that exist outside it among its op's own.
+        program.global_block().create_var(name=_ORDER, dtype="bool", stop_gradient=True)
+        _patch_control_flow()
+
+
+@functools.cache
+def _patch_control_flow() -> None:
+    patches.wrap(core.OpDesc, "set_block_attr", _move_claim_to_its_slot)
+    patches.wrap(core, "get_grad_op_desc", _pass_claim_to_gradient)
+
+
+def _move_claim_to_its_slot(stock: Any, op: Any, attribute: str, block: Any) -> None:
+    """Anywhere else, the op would look for the variable's values, and it has none."""
+    stock(op, attribute, block)
+    if _ORDER in op.output_arg_names():
+        for slots, set_slot in ((op.inputs(), op.set_input), (op.outputs(), op.set_output)):
+            for slot, names in slots.items():
+                set_slot(slot, [name for name in names if name != _ORDER])
+        op.set_output(_ORDER_SLOT, [_ORDER])
+
+
+def _pass_claim_to_gradient(stock: Any, op: Any, no_grad: Any, sub_blocks: Any) -> Any:
+    grad_ops, grad_to_var = stock(op, no_grad, sub_blocks)
+    if sub_blocks and _ORDER in op.output_arg_names():
+        for grad_op in grad_ops:
+            grad_op.set_output(_ORDER_SLOT, [_ORDER])
+    return grad_ops, grad_to_var
 
 
 def _get_grad_op_desc(

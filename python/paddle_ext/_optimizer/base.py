@@ -126,8 +126,7 @@ class FusedOptimizer(ChangeableOptimizer):
         With `model`, tensors are saved under its structured names, frozen weights and buffers too.
         With `scaler`, so is its dynamic loss scale.
         """
-        self._refresh_together()
-        save.save(*self._everyone().together(lambda: (Path(folder), self._run(scaler))), model)
+        save.save(*self._open(folder, scaler), model)
 
     def load(
         self,
@@ -143,10 +142,8 @@ class FusedOptimizer(ChangeableOptimizer):
         checkpoint that is damaged or does not fit raises, and leaves the live state untouched.
         `recut` allows another `mp_degree` of fleet's, if each shard is a plain slice of its tensor.
         """
-        self._refresh_together()
         with _host.editing():
-            path, run = self._everyone().together(lambda: (Path(folder), self._run(scaler)))
-            load.load(path, run, model, recut=recut)
+            load.load(*self._open(folder, scaler), model, recut=recut)
         if isinstance(self._mode, DygraphMode):
             self._mode.compare_weights_next()
 
@@ -185,6 +182,7 @@ class FusedOptimizer(ChangeableOptimizer):
         dicts.refuse_parts(self._started().recipe, "set_state_dict")
         with _host.editing():
             if isinstance(self._mode, DygraphMode):
+                self._current_groups()
                 self._mode.refresh()
             dicts.restore(self._run(), state_dict)
 
@@ -207,9 +205,11 @@ class FusedOptimizer(ChangeableOptimizer):
             scaler=scaler,
         )
 
-    def _refresh_together(self) -> None:
+    def _open(self, folder: str | os.PathLike[str], scaler: Any) -> tuple[Path, Run]:
+        """Collective. A bad argument raises on all ranks."""
         if isinstance(self._mode, DygraphMode):
             self._mode.refresh_together(self._follow_changes)
+        return self._everyone().together(lambda: (Path(folder), self._run(scaler)))
 
     def _refresh_if_alone(self) -> None:
         """Laying the state out again is collective, and scripts ask only one rank for a dict."""

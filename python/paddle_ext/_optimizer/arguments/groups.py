@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import attrgetter, is_, itemgetter
+from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,7 +48,7 @@ class ParamInfo:
     group: Group
     trained: bool
     decayed: bool
-    rate: float  # multiplies the learning rate
+    rate_source: Any  # its `optimize_attr` multiplies the learning rate, and is read at each step
     expert: bool
     distributed: bool
 
@@ -64,7 +64,7 @@ class ParamInfo:
         values = {name: getattr(self.rule, name) for name in self.rule.group_keys}
         if not self.decayed:
             values[self.rule.decay] = "none"
-        values["rate"] = self.rate
+        values["rate"] = self.rate_source.optimize_attr["learning_rate"]
         return ", ".join(f"{short_name(name)} {value}" for name, value in values.items())
 
     @property
@@ -172,7 +172,7 @@ class Groups:
             dtype=_host.dtype_name(param.dtype),
             group=group,
             trained=trained,
-            rate=_rate_source(group, param).optimize_attr["learning_rate"],
+            rate_source=_rate_source(group, param),
             decayed=trained and not (group.exclude is not None and group.exclude(param)),
             expert=is_expert(param),
             distributed=is_distributed(param),
@@ -269,12 +269,6 @@ def _is_same(one: Any, other: Any) -> bool:
     if not all(isinstance(grad, core.eager.Tensor) for grad in (one, other)):
         return False
     return np.array_equal(one.numpy(), other.numpy(), equal_nan=True)
-
-
-def rate_reader(infos: Sequence[ParamInfo], params: Sequence[Any]) -> Callable[[], list[float]]:
-    """Returns what multiplies the learning rate of each parameter, at the time of each call."""
-    sources = [_rate_source(i.group, param) for i, param in zip(infos, params, strict=True)]
-    return lambda: list(map(itemgetter("learning_rate"), map(attrgetter("optimize_attr"), sources)))
 
 
 def _rate_source(group: Group, param: Any) -> Any:

@@ -122,6 +122,10 @@ class Recipe:
             **(part.attributes([param.name for param in self.trained]) if part else {}),
         )
 
+    def rates(self) -> list[float]:
+        """What multiplies the learning rate of each trained parameter now."""
+        return [param.rate_source.optimize_attr["learning_rate"] for param in self.trained]
+
     def unique_name(self, suffix: str = "") -> str:
         return str(
             paddle.utils.unique_name.generate(f"fused_{self.settings.rule.name.lower()}{suffix}")

@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +19,9 @@ from paddle_ext._host import Array
 from ..buffers.shard import Piece
 from ..distributed.part import Box
 from . import boxes, folders, generators, manifest, schedule
-from .entries import Entry, match
-from .progress import Progress
+from .entries import Entry, Survey, match, survey
 from .run import Restore, Run
-from .survey import Survey, survey
-from .tensor_file import Reader
+from .tensor_file import Progress, Reader
 
 _LARGE = 1 << 20
 
@@ -54,8 +52,8 @@ def load(folder: Path, run: Run, model: Any, *, recut: bool) -> None:
             )
         with ExitStack() as resources:
             plan = _Plan(folder, content, run, resources)
-            ranks.together(lambda: plan.prepare(live, all_names))
-            ranks.together(plan.apply)
+            restore = ranks.together(lambda: plan.prepare(live, all_names))
+            ranks.together(restore.apply)
 
     content, seen = read_manifest()
     while True:
@@ -90,7 +88,7 @@ class _Plan:
         self._dropped_moments = 0
         self._holders: dict[str, list[int]] = defaultdict(list)
 
-    def prepare(self, live: Survey, all_names: set[str | None]) -> None:
+    def prepare(self, live: Survey, all_names: set[str | None]) -> Restore:
         folder = self._folder
         folders.refresh(folder / manifest.shards_name(self._content))
         for rank, file in enumerate(self._files):
@@ -122,9 +120,7 @@ class _Plan:
                 "does not train, and they are not loaded. To keep them, freeze after loading",
                 stacklevel=2,
             )
-
-    def apply(self) -> None:
-        self._restore.apply()
+        return self._restore
 
     def _read(self) -> None:
         self._for_each_read(
@@ -248,8 +244,8 @@ class _Plan:
     def _reader(self, rank: int) -> Reader:
         if rank not in self._readers:
             file = self._files[rank]
-            reader = Reader(self._folder / file["name"], file, self._progress.update)
-            self._readers[rank] = self._resources.enter_context(closing(reader))
+            path = self._folder / file["name"]
+            self._readers[rank] = Reader(path, file, self._progress, self._resources)
         return self._readers[rank]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -79,7 +80,7 @@ class Restore:
     def __init__(self, run: Run, counters: Mapping[str, Any]) -> None:
         run.shard.check_counters(counters)
         self._run, self._counters = run, counters
-        self._changes: list[Callable[[], object]] = []
+        self._changes: deque[Callable[[], object]] = deque()
 
     def add(self, change: Callable[[], object]) -> None:
         self._changes.append(change)
@@ -104,7 +105,7 @@ class Restore:
         restore = run.history.plan_restore(
             run.hyperparameters, values, in_graph=run.shard.in_graph, keep_changes=keep_changes
         )
-        self._changes.insert(0, restore)  # fresh beta powers start from the restored betas
+        self._changes.appendleft(restore)  # fresh beta powers start from the restored betas
         if saved["scale_is_variable"]:
             takes_scale = run.scale_is_variable
         else:  # a graph's fixed scale is built into its loss
@@ -117,8 +118,9 @@ class Restore:
             self.add(partial(run.scaler.load_state_dict, state))
 
     def apply(self) -> None:
-        for change in self._changes:
-            change()
+        """Drops each change, as some refer back to this plan and would keep the state alive."""
+        while self._changes:
+            self._changes.popleft()()
         self._run.shard.restore_counters(self._counters)
 
     @cached_property

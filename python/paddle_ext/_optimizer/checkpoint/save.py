@@ -15,10 +15,8 @@ from paddle_ext._host import Array
 
 from ..buffers.shard import Shard
 from . import folders, generators, manifest, schedule, table, tensor_file
-from .entries import Entry
-from .progress import Progress
+from .entries import Entry, survey
 from .run import Run
-from .survey import survey
 
 
 def save(folder: Path, run: Run, model: Any) -> None:
@@ -95,8 +93,8 @@ def _write_own_file(shards: Path, shard: Shard, placed: Mapping[int, Entry]) -> 
     tensors[manifest.GENERATORS] = np.frombuffer(generators.capture(), np.uint8)
     size = sum(values.nbytes for values in tensors.values())
     try:
-        with Progress(f"Saving {shards.parent}", size, rank) as progress:
-            record = tensor_file.write(path, tensors, progress.update)
+        with tensor_file.Progress(f"Saving {shards.parent}", size, rank) as progress:
+            record = tensor_file.write(path, tensors, progress)
         folders.sync(shards)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None

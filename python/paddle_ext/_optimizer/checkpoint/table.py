@@ -26,19 +26,17 @@ class _Claim(NamedTuple):
 _ANY = "any"
 
 
-class Table(NamedTuple):
-    records: list[dict[str, Any]]
-    placed: dict[int, Entry]  # this rank's entries, by index into `records`
+def build(
+    recipe: Recipe, entries: Sequence[Entry], values: Values, *, is_divided: bool
+) -> tuple[list[dict[str, Any]], dict[int, Entry]]:
+    """Collective. The records, and this rank's entries by index into them.
 
-
-def build(recipe: Recipe, entries: Sequence[Entry], values: Values, *, is_divided: bool) -> Table:
-    """Collective. A name means one tensor if its pieces add up to one, or else one in each part.
-
-    So it is with experts, which have the same name on every rank, and with the positions of
-    parameters in pipeline stages. Such a record lists the `ranks` that it belongs to.
+    A name means one tensor if its pieces add up to one, or else one in each part. So it is with
+    experts, which have the same name on every rank, and with the positions of parameters in
+    pipeline stages. Such a record lists the `ranks` that it belongs to.
     """
     if not is_divided:
-        return Table([entry.describe(values) for entry in entries], dict(enumerate(entries)))
+        return [entry.describe(values) for entry in entries], dict(enumerate(entries))
     rank = recipe.everyone.rank
     replicas = recipe.ranks.gather(rank)
     own = [
@@ -56,23 +54,23 @@ def build(recipe: Recipe, entries: Sequence[Entry], values: Values, *, is_divide
     if entries[0].name is None and not (shared == by_key.keys() and everywhere):
         shared = set()  # a position then means nothing in another part
 
-    table, indices = Table([], {}), dict[Any, int]()
+    records, placed, indices = list[dict[str, Any]](), {}, dict[Any, int]()
     for claim in claims:
         key = claim.record["name"] or claim.position
         is_shared = key in shared
-        index = indices.setdefault(key if is_shared else (key, claim.ranks[0]), len(table.records))
-        is_first = index == len(table.records)
+        index = indices.setdefault(key if is_shared else (key, claim.ranks[0]), len(records))
+        is_first = index == len(records)
         if is_first:
             private = {} if is_shared else {"shape": claim.shape, "ranks": claim.ranks}
-            table.records.append({**claim.record, **private})
+            records.append({**claim.record, **private})
         if rank in claim.ranks:
             entry = entries[claim.position]
             if not is_shared:
                 entry = entry.as_whole(is_copy=False)
             elif entry.region is None:
                 entry = entry.as_whole(is_copy=not is_first)
-            table.placed[index] = entry
-    return table
+            placed[index] = entry
+    return records, placed
 
 
 def _share(entry: Entry) -> Any:

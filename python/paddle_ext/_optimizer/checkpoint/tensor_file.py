@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
+from tqdm import tqdm
 
 from paddle_ext._host import Array
-
-Advance = Callable[[int], object]  # is told how many more bytes are done
 
 _DTYPES = {
     "bool": "BOOL",
@@ -33,6 +34,26 @@ _DTYPES = {
 }
 _LENGTH_BYTES = 8
 _CHUNK = 1 << 19  # is hashed while it is still in cache
+QUIET_SECONDS = 2.0
+
+
+class Progress(tqdm):  # type: ignore[type-arg]
+    """The bar of a long save or load."""
+
+    # By default tqdm starts a thread, and shares its lock with forks, which a kill leaves locked.
+    monitor_interval = 0
+    _lock = threading.RLock()
+
+    def __init__(self, what: str, total_bytes: int, rank: int) -> None:
+        super().__init__(
+            desc=what,
+            total=total_bytes,
+            unit="B",
+            unit_scale=True,
+            delay=QUIET_SECONDS,
+            mininterval=1,
+            disable=rank != 0,
+        )
 
 
 def checksum(data: bytes) -> str:
@@ -43,7 +64,7 @@ def _bytes_of(values: Array) -> Array:
     return values.reshape(-1).view(np.uint8)
 
 
-def write(path: Path, tensors: Mapping[str, Array], advance: Advance) -> dict[str, Any]:
+def write(path: Path, tensors: Mapping[str, Array], progress: Progress) -> dict[str, Any]:
     """Returns the record that a Reader needs. The data is on the disk by then."""
     header, size = {}, 0
     # Widest first, so that every tensor is aligned.
@@ -66,7 +87,7 @@ def write(path: Path, tensors: Mapping[str, Array], advance: Advance) -> dict[st
             for begin in range(0, data.size, _CHUNK):
                 chunk = data[begin : begin + _CHUNK].data
                 digest.update(chunk)
-                advance(file.write(chunk))
+                progress.update(file.write(chunk))
             checksums[key] = digest.hexdigest()
         file.flush()
         os.fsync(file.fileno())
@@ -74,19 +95,17 @@ def write(path: Path, tensors: Mapping[str, Array], advance: Advance) -> dict[st
 
 
 class Reader:
-    def __init__(self, path: Path, record: Mapping[str, Any], advance: Advance) -> None:
-        self._path, self._advance = path, advance
+    def __init__(
+        self, path: Path, record: Mapping[str, Any], progress: Progress, held: ExitStack
+    ) -> None:
+        self._path, self._progress = path, progress
         self._checksums: Mapping[str, str] = record["tensors"]
         self._start, header_checksum = record["header"]
-        self._file = path.open("rb", buffering=0)
+        self._file = held.enter_context(path.open("rb", buffering=0))
         head = os.pread(self._file.fileno(), self._start, 0)
         if checksum(head) != header_checksum:
-            self.close()
             raise ValueError(f"{path} is corrupt: its header does not match the manifest")
         self._header = json.loads(head[_LENGTH_BYTES:])
-
-    def close(self) -> None:
-        self._file.close()
 
     def size_of(self, key: str) -> int:
         begin, end = self._header[key]["data_offsets"]
@@ -114,4 +133,4 @@ class Reader:
             if count == 0:
                 raise ValueError(f"{self._path} is truncated")
             done += count
-            self._advance(count)
+            self._progress.update(count)

@@ -5,7 +5,6 @@ The optimizer takes the same mean itself, so such a model runs as under `no_sync
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -25,18 +24,14 @@ def take_over(groups: Callable[[], Groups], ranks: Sequence[int]) -> None:
 
     Each forward pass asks again, as a parameter may be added, unfrozen or cast before the step.
     """
-    _patch()
+    if not _optimizers:  # only before the first
+        patches.wrap(paddle.DataParallel, "__call__", _call)
     _optimizers[:] = [entry for entry in _optimizers if entry[0]() is not None]
     _optimizers.append((weakref.WeakMethod(groups), list(ranks)))
 
 
 def _overflows(param: Any) -> bool:
     return bool(param.dtype == paddle.float16 and param.place.is_cpu_place())
-
-
-@functools.cache
-def _patch() -> None:
-    patches.wrap(paddle.DataParallel, "__call__", _call)
 
 
 def _call(stock: Any, model: Any, /, *inputs: Any, **options: Any) -> Any:

@@ -191,7 +191,7 @@ class DygraphMode:
         for index, flat in enumerate(self._states):
             recipe = replace(flat.recipe, settings=self._settings).with_params(params)
             if flat.fits(recipe):
-                flat.follow(recipe)
+                flat.recipe = recipe
             else:
                 self._states[index], moved = flat.laid_out_for(recipe), True
         self._watch(params)

@@ -13,7 +13,6 @@ from paddle.base import core, framework
 
 from paddle_ext import _devices, _host, _native
 
-from ..arguments.groups import rate_reader
 from ..buffers.recipe import Recipe
 from ..buffers.shard import Shard
 
@@ -21,18 +20,15 @@ from ..buffers.shard import Shard
 class FlatState:
     def __init__(self, recipe: Recipe) -> None:
         """Communicates nothing, and changes no value."""
+        self.recipe = recipe
         self._params = [param.handle for param in recipe.trained]
         with beside(recipe.params[0].handle):
             created = recipe.create(self._params, [None] * len(self._params))
         self.handles, self._grad_views = created.state, created.grads or []
-        self.follow(recipe)
-
-    def follow(self, recipe: Recipe) -> None:
-        """Takes a recipe with other settings, rates or decays, which leave the layout as it is."""
-        self.recipe = recipe
-        self._rates = rate_reader(recipe.trained, self._params)
 
     def fits(self, recipe: Recipe) -> bool:
+        """Whether it differs only in settings, rates or decays, which leave the layout alone."""
+
         def layout(of: Recipe) -> list[tuple[int, str]]:
             return [(id(param.handle), param.dtype) for param in of.trained]
 
@@ -44,7 +40,7 @@ class FlatState:
         return self.recipe.update(
             params,
             _native.GradientsOf(params) if grads is None else [grads.get(p) for p in params],
-            lr_ratios=self._rates(),
+            lr_ratios=self.recipe.rates(),
             **(self.handles | inputs),
             # Where the reduction overwrites views, every `p.grad` must get the mean alike.
             adopt_grad=grads is None and self.recipe.reduces_in_place,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,13 +17,12 @@ from paddle.framework import in_pir_mode
 from paddle_ext import _ext_ops, _host, _pir
 from paddle_ext._paddle import identity
 
-from ..arguments.groups import Groups, ParamInfo, by_parameter, rate_reader
+from ..arguments.groups import Groups, ParamInfo, by_parameter
 from ..arguments.settings import Settings
 from ..buffers.recipe import FLAT_BUFFERS, Recipe
 from ..buffers.shard import Shard
 from ..distributed.part import Part
 from ..distributed.ranks import Ranks
-from . import coalesced
 
 
 class GraphMode:
@@ -41,7 +40,7 @@ class GraphMode:
     ) -> None:
         """In a `part` of a model, the main program has `pieces` in place of the parameters."""
         grads = _grads_by_name(params_grads)
-        listed, holders = {param.name for param in params}, coalesced.find()
+        listed, holders = {param.name for param in params}, _coalesced()
         params = [*params, *(param for param, _ in params_grads if param.name not in listed)]
 
         def is_trained(param: Any) -> bool:
@@ -83,14 +82,12 @@ class GraphMode:
             inputs["global_scale"] = scale
             self.handles["global_scale"] = _host.handle_of(scale)
 
-        rates = rate_reader(recipe.trained, self._params)()
         with as_optimizer():
             grads = _own_persistent_grads(recipe, self._params, self._grads)
             inputs |= {"learning_rate": learning_rate, "skip_update": skip, "adopt_grad": True}
             params = [self._pieces.get(param.name, param) for param in self._params]
-            result = recipe.update(params, grads, lr_ratios=rates, **inputs)
-            if not in_pir_mode():
-                coalesced.append_copies({info.name for info in recipe.trained})
+            result = recipe.update(params, grads, lr_ratios=recipe.rates(), **inputs)
+            _copy_to_coalesced({info.name for info in recipe.trained})
         return result
 
     def shard(self) -> Shard:
@@ -235,3 +232,32 @@ def _own_persistent_grads(recipe: Recipe, params: Sequence[Any], grads: Sequence
             startup.create_var(name=grad.name, dtype=grad.dtype, persistable=True)
         result.append(grad)
     return result
+
+
+def _coalesced() -> dict[str, list[str]]:
+    """The names of the views, by the name of the parameter that holds them."""
+    if in_pir_mode():
+        return {}
+    ops = static.default_startup_program().global_block().ops
+    return {
+        op.output("FusedOutput")[0]: op.input("Input") for op in ops if op.type == "coalesce_tensor"
+    }
+
+
+def _copy_to_coalesced(trained: Collection[str]) -> None:
+    """The old IR's RNN layers keep their weights as views of one more parameter.
+
+    The optimizer moves those weights into its own buffer. The extra parameter is still saved, and
+    would overwrite them when loaded, so every step copies the weights back to it.
+    """
+    block = static.default_main_program().global_block()
+    for name, views in _coalesced().items():
+        if not (block.has_var(name) and any(view in trained for view in views)):
+            continue
+        whole, parts = block.var(name), [block.var(view) for view in views]
+        if math.prod(whole.shape) != sum(math.prod(part.shape) for part in parts):
+            raise ValueError(f"'{name}' holds padded views of {views}, which is not supported")
+        flat = [paddle.reshape(part, [-1]) for part in parts]
+        block.append_op(
+            type="concat", inputs={"X": flat}, outputs={"Out": whole}, attrs={"axis": 0}
+        )

@@ -1,8 +1,4 @@
-"""Mends loss scaling in `paddle.static.amp` for optimizers that find overflows themselves.
-
-For those, Paddle 3 calls `update_loss_scaling` with no gradients, which that op rejects, and calls
-it even when the scale is fixed and the op's counters do not exist.
-"""
+"""Mends what loss scaling and translation do to a static program with our optimizer."""
 
 from __future__ import annotations
 
@@ -19,9 +15,16 @@ from ..modes.graph import as_optimizer
 
 def patch() -> None:
     patches.wrap(OptimizerWithMixedPrecision, "_add_dynamic_loss_scaling", _add_scaling)
+    for name in ("translate_to_pir", "translate_to_pir_with_param_map"):
+        patches.wrap(paddle.pir, name, _translate)
 
 
 def _add_scaling(stock: Any, amp: Any, params_grads: Any, found_inf: Any) -> None:
+    """For optimizers that find overflows themselves.
+
+    Paddle 3 calls `update_loss_scaling` with no gradients, which that op rejects, and calls it even
+    when the scale is fixed and the op's counters do not exist.
+    """
     if not amp._supports_check_nan_inf():
         stock(amp, params_grads, found_inf)
     elif amp._use_dynamic_loss_scaling:
@@ -43,3 +46,19 @@ def _add_scaling(stock: Any, amp: Any, params_grads: Any, found_inf: Any) -> Non
                 amp._decr_ratio,
                 stop_update=amp._optimizer._get_stop_update_var(),
             )
+
+
+def _translate(stock: Any, legacy_program: Any) -> Any:
+    """The translator adds a `set_parameter` for each of the optimizer's persistent gradients.
+
+    The executor would then take the main program for a startup program, and could not fetch.
+    """
+    result = stock(legacy_program)
+    program = result[0] if isinstance(result, tuple) else result
+    block = legacy_program.block(0)
+    updates = (op for op in map(block.op, range(block.op_size())) if op.has_attr("adopt_grad"))
+    grads = {name for op in updates for name in op.inputs().get("Grad", ())}
+    for op in program.global_block().ops if grads else ():
+        if op.name() == "builtin.set_parameter" and op.attrs()["parameter_name"] in grads:
+            op.erase()
+    return result
