@@ -120,7 +120,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fix", action="store_true")
     fix = parser.parse_args().fix
-    passed = all(formatting(fix) if fix else [*formatting(fix), imports(), includes(), types(), *tidy()])
+    passed = all(
+        formatting(fix) if fix else [*formatting(fix), imports(), includes(), types(), *tidy()]
+    )
     print("lint: passed" if passed else "lint: failed")
     return 0 if passed else 1
 

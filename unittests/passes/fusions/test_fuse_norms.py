@@ -153,6 +153,30 @@ def changed_epsilon(t):
     return rms(t(3, 8), epsilon)
 
 
+def changed_fill(t):
+    number = paddle.full([1], 0.01)
+    paddle.assign(paddle.full([1], 0.5), number)
+    return rms(t(3, 8), paddle.full([3, 1], number))
+
+
+def trained_epsilon(t):
+    epsilon = paddle.full([1], 0.01)
+    epsilon.stop_gradient = False
+    t.values.append(epsilon)
+    return rms(t(3, 8), epsilon), epsilon * 2
+
+
+def changed_length(x):
+    length = paddle.shape(x)[-1].astype("float32")
+    paddle.increment(length)
+    return scaled_by(x, total(x) / length)
+
+
+def changed_shape(x):
+    paddle.assign(paddle.full([2], 5, "int64"), shape := paddle.shape(x))
+    return scaled_by(x, total(x) / shape[-1])
+
+
 def on(function, *shape, **options):
     return lambda t: function(t(*(shape or (8, 8)), **options))
 
@@ -204,6 +228,10 @@ NEAR_MISSES = {
     ),
     "epsilon fed": (lambda t: rms(t(3, 8), t(1).abs()), "epsilon is not a constant"),
     "epsilon overwritten": (changed_epsilon, "epsilon is not a constant"),
+    "epsilon filled with an overwritten number": (changed_fill, "epsilon is not a constant"),
+    "epsilon needs a gradient": (trained_epsilon, "epsilon is not a constant"),
+    "length overwritten": (on(changed_length), "increment_ changes its length in place"),
+    "shape overwritten": (on(changed_shape), "not divided by its length"),
     "epsilon negative": (on(lambda x: rms(x, -0.01)), "epsilon is -0.01"),
     "epsilon adds an axis": (on(lambda x: rms(x, paddle.full([1, 1, 1], 0.01))), "enlarge"),
     "epsilon widens a batch": (
@@ -237,6 +265,13 @@ def test_near_miss(case):
     (entry,) = report.skipped
     assert reason in entry.reason
     assert entry.where.startswith(__file__) or "norm_graphs.py:" in entry.where
+
+
+def test_an_epsilon_filled_from_a_tensor_has_that_tensors_rounding():
+    def build(t):
+        return rms(t(3, 8), paddle.full([1], paddle.full([], 1.7, "int32"), "float32"))
+
+    assert compare(build).report.fused[0].epsilon == 1
 
 
 def test_both_gains_must_share_a_root():

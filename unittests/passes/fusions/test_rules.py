@@ -8,11 +8,23 @@ import pytest
 from support.norm_graphs import compare, mean, rms
 
 from paddle_ext._pir.match.checks import Refusal
-from paddle_ext._pir.match.patterns import constant, either, miss, op, operand, tensor, total
+from paddle_ext._pir.match.patterns import (
+    ANYTHING,
+    constant,
+    either,
+    miss,
+    op,
+    operand,
+    tensor,
+    total,
+)
 from paddle_ext._pir.match.search import Rule
 from paddle_ext.passes import fusions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tensor do not have 'place'")
+
+
+X = tensor("x")
 
 
 def swiglu_rule():
@@ -60,12 +72,15 @@ def softmax_rule():
 def loss_rule():
     """An input of integers, and an op's second result."""
     x, label = tensor("x"), operand("label")
-    losses = op("cross_entropy_with_softmax", x, label, soft_label=False, axis=-1, result=1)
+    options = dict(soft_label=False, use_softmax=True, ignore_index=-100, axis=-1)
+    losses = op(
+        "cross_entropy_with_softmax", x, label, result=1, numeric_stable_mode=ANYTHING, **options
+    )
 
     def replace(x, label):
         return -F.log_softmax(x).take_along_axis(label, -1).sum()
 
-    return Rule("loss", op("sum", losses, axis=[], keepdim=False), replace)
+    return Rule("loss", op("sum", losses, axis=[], dtype=ANYTHING, keepdim=False), replace)
 
 
 def rotate_rule():
@@ -256,6 +271,9 @@ LOOK_ALIKES = {
         F.silu(t(4, 2, declared=[-1, -1])).reshape(paddle.shape(u := t(2, 4, declared=[-1, -1])))
         * u
     ),
+    "a squeeze that may drop an axis": lambda t: (
+        F.silu(t(4, 4, declared=[-1, 4])).squeeze(0) * t(4, 4, declared=[-1, 4])
+    ),
     "a difference for a sum": on(lambda x: 0.5 * x * (inner(x) - x)),
     "a bias that is subtracted": affine(lambda x, w, b: x @ w - b),
     "a list in another order": on(lambda x: paddle.concat(paddle.split(x, 2, -1), -1)),
@@ -291,6 +309,32 @@ def test_the_earlier_rule_has_the_ops_that_two_match():
     for rules in ([gelu_rule(), tanh], [tanh, gelu_rule()]):
         report = fused(on(gelu), rules=rules).report
         assert [entry.kind for entry in report.fused] == [rules[0].name]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "build", "name"),
+    [
+        (op("gelu", X), lambda x: F.gelu(x, approximate=True), "approximate of gelu"),
+        (op("max", X, keepdim=True), lambda x: x.max(0, keepdim=True), "axis of max"),
+        (
+            op("layer_norm", X, epsilon=ANYTHING, begin_norm_axis=1),
+            lambda x: F.layer_norm(x, 4, paddle.full([4], 2.0)),
+            "scale of layer_norm",
+        ),
+    ],
+)
+def test_what_a_pattern_does_not_name_is_refused(pattern, build, name):
+    report = fused(on(build), rules=[Rule("vague", pattern, lambda x: x.sin())]).report
+    assert [entry.reason for entry in report.skipped] == [f"its pattern does not name {name}"]
+
+
+def test_two_draws_are_not_taken_for_one():
+    def build(x):
+        return paddle.bernoulli(ones := (x / x).detach()) * paddle.bernoulli(ones) * x
+
+    rule = Rule("square", op("bernoulli", X) ** 2, lambda x: paddle.bernoulli(x))
+    (entry,) = fused(on(build), rules=[rule]).report.skipped
+    assert entry.reason == "it has more than one random op"
 
 
 def test_a_pattern_that_could_never_match_is_an_error():

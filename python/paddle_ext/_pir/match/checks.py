@@ -8,9 +8,10 @@ from typing import Any
 
 from paddle_ext import _pir
 
-from ..facts import is_gradient
+from ..facts import is_gradient, is_random
 from ..partitioned import MARK
 from .matcher import Match
+from .patterns import Step
 from .terms import DETACHES, KINDS, SHAPES, Term, holds, is_float
 
 # These read no tensor's values.
@@ -21,6 +22,7 @@ CONSTANT_KINDS = frozenset(
     }
 )
 _ELEMENTWISE = frozenset({*KINDS, "copy"})
+_REDUCES = ("last axis", "trailing axes")
 
 
 class Refusal(Exception):
@@ -50,13 +52,18 @@ class Candidate:
         self.data = [s for s in self.steps if s.op is not None and s not in self._counts]
         for name in self.tensors:
             self._absorb_upcast(name)
-        self._reductions = {step: role for role, step in match.roles if role != "average"}
+        self._reductions = {step: x.role for x, step in match.roles if x.role in _REDUCES}
         self.reduced_axes = self._count_axes()  # how many trailing ones `mean` and `total` take
 
     def verify(self, broadcasts: bool) -> None:
-        for role, step in self._match.roles:
-            if role == "average":
+        for pattern, step in self._match.roles:
+            if pattern.role == "average":
                 self._check_divisor(step)
+            elif pattern.role == "op":
+                _check_all_named(pattern, step.op)
+        # A part that stands twice in a pattern may have matched two ops.
+        if sum(map(is_random, self.ops.values())) > 1:
+            raise Refusal("it has more than one random op")
         self._check_constants()
         if not broadcasts and len(self.tensors) > 1:
             self._check_same_shapes()
@@ -64,7 +71,7 @@ class Candidate:
         self._check_gradients()
         self.dtype = self._working_dtype()
         # A later write counts too: the new op's gradient may read an input where the old did not.
-        for name, term in self.inputs.items():
+        for name, term in (*self.inputs.items(), *(("length", x) for x in self._counts if x.op)):
             if term.value is None:
                 raise Refusal(f"its {name} is not a tensor")
             if writer := term.terms.writes.after(term.value, list(self.ops.values())):
@@ -275,6 +282,17 @@ class Candidate:
         if "float64" in [term.dtype for term in (*tensors, *self.data)]:
             return "float64"
         return result if {term.dtype for term in tensors} <= {result} else "float32"
+
+
+def _check_all_named(pattern: Step, op: _pir.Operation) -> None:
+    """The replacement would ignore whatever its pattern does not mention."""
+    if not op.name().startswith("pd_op."):
+        return
+    operands = list(zip(op.get_input_names(), op.operands_source(), strict=True))
+    present = [name for name, value in operands[len(pattern.operands) :] if value.initialized()]
+    for name in (*present, *op.get_attr_names()):
+        if name not in pattern.attributes:
+            raise Refusal(f"its pattern does not name {name} of {pattern.kind}")
 
 
 def _is_discrete(step: Term) -> bool:

@@ -24,7 +24,7 @@ class Match:
     steps: list[Term]  # operands before their users
     uses: tuple[tuple[Variable, Term], ...]
     bound: dict[Variable, Any]  # what must agree among a variable's uses
-    roles: tuple[tuple[str, Term], ...]
+    roles: tuple[tuple[Step, Term], ...]  # the steps that have one, with what they matched
     faults: tuple[str, ...]  # what makes it a near miss
 
 
@@ -86,7 +86,7 @@ class Matcher:
             value = term.attribute(name)
             attribute = Term(term.terms, "unknown" if value is None else "constant", (), value)
             found = self._join(found, self.match(pattern.attributes[name], attribute))
-        role = ((pattern.role, term),) if pattern.role else ()
+        role = ((pattern, term),) if pattern.role else ()
         return [Match(m.steps + steps, m.uses, m.bound, m.roles + role, m.faults) for m in found]
 
     def _constant(self, pattern: Constant, term: Term) -> Sequence[Match]:

@@ -120,14 +120,14 @@ def miss(pattern: Pattern, reason: str) -> Pattern:
 
 
 def op(kind: str, /, *operands: Any, result: int = 0, **attributes: Any) -> Pattern:
-    """Any op. An operand may be a list, or None. Those not given must be absent or constant.
+    """Any op. An operand may be a list, or None. Those not given must be absent.
 
-    An attribute is a value or a `constant`, and one not named may have any value. `axis` counts
-    from the end.
+    Name every attribute, as a value, a `constant` or `ANYTHING`, or each match is refused. `axis`
+    counts from the end.
     """
     if kind in COPIES or any(kind in kinds for kinds in KINDS.values() if "clip" not in kinds):
         raise ValueError(f"{kind} is read as arithmetic, so write it as that in a pattern")
-    step = Step(kind, tuple(map(_pattern, operands)), result=result)
+    step = Step(kind, tuple(map(_pattern, operands)), "op", result)
     for name, value in attributes.items():
         is_pattern = isinstance(value, Pattern)
         step.attributes[name] = value if is_pattern else Constant(value, f"{name} of {kind}")

@@ -25,7 +25,8 @@ KINDS = {
 DETACHES = ("share_data", "share_data_")
 COPIES = ("cast", "assign", *DETACHES)
 SHAPES = ("shape", "shape64")
-_RESHAPES = ("reshape", "flatten", "squeeze")
+_RESHAPES = ("reshape", "flatten")
+_FILLED_FROM = {"full_like": 1, "full_with_tensor": 0}  # the operand that holds the number
 
 _FLOAT_BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 _COUNT_TYPES = ("int32", "int64", "float32", "float64")
@@ -132,15 +133,22 @@ class Terms:
         return term
 
     def scalar(self, value: _pir.Value) -> float | None:
-        number = _pir.scalar(value)
-        return None if number is None or self._is_overwritten(value) else number
+        """The number in every element, as its dtype rounds it."""
+        if (number := _pir.scalar(value)) is None or not self._is_fixed(value):
+            return None
+        if (index := _FILLED_FROM.get(_pir.kind(op := value.get_defining_op()))) is not None:
+            number = self.scalar(op.operand_source(index))
+        return None if number is None else rounded(number, dtype_of(value))
 
     def integers(self, value: _pir.Value) -> list[int] | None:
         numbers = _pir.integers(value)
-        return None if numbers is None or self._is_overwritten(value) else numbers
+        return numbers if numbers is not None and self._is_fixed(value) else None
 
-    def _is_overwritten(self, constant: _pir.Value) -> bool:
-        return self.writes.after(constant, [constant.get_defining_op()]) is not None
+    def _is_fixed(self, constant: _pir.Value) -> bool:
+        """Nothing overwrites it, and nobody wants its gradient. `ones_like` only inherits that."""
+        op = constant.get_defining_op()
+        is_trained = not constant.stop_gradient and all(x.stop_gradient for x in _pir.inputs(op))
+        return not is_trained and self.writes.after(constant, [op]) is None
 
     def _read(self, op: _pir.Operation, value: _pir.Value) -> Term:
         kind, term = _pir.kind(op), None
@@ -161,7 +169,7 @@ class Terms:
         elif kind == "clip" and (self.scalar(op.operand_source(2)) or 0) > 3e38:
             term = Term(self, "maximum", op.operands_source()[:2])
         elif (number := self.scalar(value)) is not None:
-            term = self._constant(rounded(number, dtype_of(value)))
+            term = self._constant(number)
         elif op.num_results() > 1 and not value.is_same(op.result(0)):
             kind = head_of(kind, [value.is_same(each) for each in op.results()].index(True))
         return term or Term(self, kind, None)
@@ -184,9 +192,7 @@ class Terms:
         source = op.operand_source(0)
         before, after = dtype_of(source), dtype_of(value)
         if is_float(after) and (number := self.scalar(source)) is not None:
-            if self._is_overwritten(value) or not is_float(before):
-                return None
-            return self._constant(rounded(rounded(number, before), after))
+            return self._constant(rounded(number, after)) if self._is_fixed(value) else None
         is_count = before in ("int32", "int64") and after in _COUNT_TYPES
         if is_count or (is_float(before) and is_float(after)):
             return Term(self, "copy", [source])
@@ -198,7 +204,8 @@ class Terms:
         shape = _pir.producer(sizes)
         if shape is None or _pir.kind(shape) not in SHAPES or op.result(0).shape != []:
             return None
-        return Term(self, "size", [shape.operand_source(0)], (self.integers(starts), True))
+        size = Term(self, "size", [shape.operand_source(0)], (self.integers(starts), True))
+        return size if self._is_fixed(sizes) else None
 
 
 def _keeps_shape(op: _pir.Operation, result: _pir.Value) -> bool:

@@ -52,9 +52,8 @@ def check(found: Candidate) -> dict[str, Any]:
     source, stock = found.inputs["x"], found.step("layer_norm")
     if not (shape := source.shape):
         raise Refusal("its input has no axes")
-    axis, number = len(shape) - found.reduced_axes, found.constants.get("epsilon", 0.0)
-    if stock:
-        axis, number = stock.attribute("begin_norm_axis") % len(shape), stock.attribute("epsilon")
+    axis = found.constants.get("begin_norm_axis", -found.reduced_axes) % len(shape)
+    number = found.constants.get("epsilon", 0.0)
     if sum(s.head == "**" and abs(s.operands[1].details) == 0.5 for s in found.steps) > 1:
         raise Refusal("it takes more than one square root")
     if not 0 <= number < math.inf:

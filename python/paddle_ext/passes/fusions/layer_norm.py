@@ -1,10 +1,12 @@
 """A layer norm, written by hand or Paddle's own, with or without a scale and a bias."""
 
-import paddle_ext
-from paddle_ext._pir.match.patterns import either, exactly, maximum, miss, op
+import functools
+
+from paddle_ext import _ext_ops
+from paddle_ext._pir.match.patterns import constant, either, exactly, maximum, miss, op
 from paddle_ext._pir.match.search import Rule
 
-from ._norms import NOTES, bias, check, mean, root_mean_square, scale, x
+from ._norms import NOTES, bias, check, epsilon, mean, root_mean_square, scale, x
 
 centered = either(x - mean(x), miss(x, "only some of its parts subtract the mean"))
 moments = mean(x**2) - mean(x) ** 2
@@ -15,21 +17,23 @@ deviation = root_mean_square(
     moments,
     maximum(moments, exactly(0)),
 )
-stock = op("layer_norm", x, None, None)
+stock = functools.partial(
+    op, "layer_norm", x, epsilon=epsilon, begin_norm_axis=constant("begin_norm_axis")
+)
 scaled = either(
     centered / deviation,
     centered / deviation * scale,
-    stock,
-    stock * scale,
-    op("layer_norm", x, scale, None),
+    stock(None, None),
+    stock(None, None) * scale,
+    stock(scale, None),
 )
 gain = either(scale / deviation)  # which keeps its factors together
 pattern = either(
     scaled + bias,
     x * gain + (bias - mean(x) * gain),
-    op("layer_norm", x, scale, bias),
-    op("layer_norm", x, None, bias),
+    stock(scale, bias),
+    stock(None, bias),
     scaled,
 )
 
-RULE: Rule = Rule("layer_norm", pattern, paddle_ext.layer_norm, check, notes=NOTES)
+RULE: Rule = Rule("layer_norm", pattern, _ext_ops.layer_norm, check, notes=NOTES)
