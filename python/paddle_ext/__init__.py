@@ -51,12 +51,12 @@ __all__ = [
 # What rewrites graphs is imported at its first use.
 if _TYPE_CHECKING:
     from paddle_ext import passes, sharding, testing
-    from paddle_ext.passes.static_function import to_static
+    from paddle_ext.passes.tracing.static_function import to_static
 else:
 
     def __getattr__(name: str) -> object:
         if name == "to_static":
-            return _importlib.import_module("paddle_ext.passes.static_function").to_static
+            return _importlib.import_module("paddle_ext.passes.tracing.static_function").to_static
         if name in __all__:
             return _importlib.import_module(f"paddle_ext.{name}")
         raise AttributeError(f"module 'paddle_ext' has no attribute '{name}'")

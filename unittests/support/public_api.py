@@ -20,7 +20,7 @@ RETURNED = {
     "_ext_ops": ["DistributedFusedLambInitResult", "DistributedFusedLambResult"],
     "passes.fusions.report": ["FusionReport", "Fused", "Skipped"],
     "passes.recompute.report": ["RecomputeReport", "LayerReport"],
-    "passes.static_function": ["Reports"],
+    "passes.tracing.report": ["Reports"],
 }
 _FOLLOWS_PADDLE = {"backend"}  # of to_static
 

@@ -114,8 +114,8 @@ PATCHES = [
     ),
     Patch(
         "While a converted model is traced or exported",
-        "inplace_utils.check_view_value Value.__setitem__",
-        "A write in place would be lost, or miss a view, so it raises instead.",
+        "inplace_utils.check_view_value",
+        "A write in place would be lost, so it raises instead.",
     ),
     Patch(
         "While a converted model is traced or exported",

@@ -72,7 +72,7 @@ def softmax_rule():
 def loss_rule():
     """An input of integers, and an op's second result."""
     x, label = tensor("x"), operand("label")
-    options = dict(soft_label=False, use_softmax=True, ignore_index=-100, axis=-1)
+    options = {"soft_label": False, "use_softmax": True, "ignore_index": -100, "axis": -1}
     losses = op(
         "cross_entropy_with_softmax", x, label, result=1, numeric_stable_mode=ANYTHING, **options
     )

@@ -99,7 +99,17 @@ def reads_an_earlier_view(_, x):
     return row * 1
 
 
-@pytest.mark.parametrize("function", [writes_to_a_view, reads_an_earlier_view])
+def reads_a_view_of_a_view(_, x):
+    y = paddle.zeros([2, 4])
+    rows = y.T
+    column = rows[0]
+    y[0] = x[0]
+    return column * 1
+
+
+@pytest.mark.parametrize(
+    "function", [writes_to_a_view, reads_an_earlier_view, reads_a_view_of_a_view]
+)
 def test_an_assignment_reaches_every_view_after_a_warm_up_on_zeros(function):
     pair = twins(function)
     for x in (paddle.zeros([2, 4]), tensor(2, 4)):

@@ -19,7 +19,8 @@ import paddle
 from paddle.jit import dy2static
 
 from paddle_ext import _pir
-from paddle_ext._paddle import patches
+
+from .intercept import replacing
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -84,7 +85,7 @@ class Assumptions:
 
         for function in (shape, branch):
             paddle.jit.not_to_static(function)
-        with patches.replacing(
+        with replacing(
             (dy2static, "Shape", shape),
             (dy2static, "IfElse", branch),
             (paddle.pir.Value, "__bool__", to_bool),

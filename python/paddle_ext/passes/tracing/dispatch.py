@@ -16,10 +16,10 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 
 from paddle_ext import _pir
 
-from . import state, trial
+from . import comparison, state
 from .call import Call, Sizes, is_open, merged
 from .program import describe
-from .report import MisfitError, Options, Reports, UntraceableError
+from .report import Options, Reports, UntraceableError
 from .trace import Trace, translated
 from .watch import is_watching
 
@@ -66,7 +66,7 @@ class Dispatcher:
                     return function(*args, **kwargs)
                 try:
                     return self._run_again(trace, function, call, captured)
-                except MisfitError:
+                except UntraceableError:
                     continue
                 except Exception as error:
                     if not trace.leaves_no_mark():
@@ -86,12 +86,14 @@ class Dispatcher:
             assume = family.openness < _Openness.WITH_BRANCHES
             try:
                 trace = Trace(function, call, sizes, self._options, self._part, assume)
-                guessed = is_open(sizes) and sizes != call.opened(call.sizes, ints=False)
-                if guessed and not trial.is_possible(trace):
+                if comparison.is_possible(trace):
+                    result = comparison.run(trace, function, call, trace.program.captured)
+                elif trace.guesses:
                     family.openness = _Openness.NOTHING
                     notes.append("with open sizes, it cannot be compared with eager mode")
                     continue
-                result = _first_run(trace, function, call)
+                else:
+                    result = trace.run(call, trace.program.captured)
             except UntraceableError as error:
                 if not is_open(sizes):
                     family.refusal = str(error)
@@ -106,7 +108,7 @@ class Dispatcher:
                 family.traces = sorted([trace, *family.traces], key=lambda x: is_open(x.sizes))
                 self._note_attempt(family, call, seen, notes)
                 self._reports.append(trace.reports)
-                return result
+                return trace.assign(*result)
 
         with self._parts_converted(function, call):
             result = function(*args, **kwargs)
@@ -120,24 +122,17 @@ class Dispatcher:
         return result
 
     def _run_again(self, trace: Trace, function: Any, call: Call, captured: list[Any]) -> Any:
-        ones = call.ones(trace.sizes)
-        if ones and ones not in trace.agrees:
-            trace.agrees[ones] = False
-            if not trial.is_possible(trace):
-                raise MisfitError
-            try:
-                result, assigned = trial.run(trace, function, call, captured)
-            except UntraceableError:
-                raise MisfitError from None
-            trace.agrees[ones] = True
-        elif ones and not trace.agrees[ones]:
-            raise MisfitError
+        if not (ones := call.ones(trace.sizes)) or trace.agrees.get(ones):
+            result = trace.run(call, captured)
         else:
-            result, assigned = trace.run(call, captured)
-        trace.assign(assigned)
+            is_new, trace.agrees[ones] = ones not in trace.agrees, False
+            if not (is_new and comparison.is_possible(trace)):
+                raise UntraceableError("it is not known to be right where those sizes are 1")
+            result = comparison.run(trace, function, call, captured)
+            trace.agrees[ones] = True
         if self._in_a_row < MAX_IN_A_ROW:
             self._in_a_row = 0
-        return result
+        return trace.assign(*result)
 
     def _note_attempt(self, family: _Family, call: Call, seen: Sizes, notes: list[str]) -> None:
         self._families[call.signature], self._seen[call.form] = family, seen
@@ -181,11 +176,7 @@ class Dispatcher:
             yield
 
     def _converted(self, name: str, layer: nn.Layer) -> Any:
-        options = self._options
-        if options.recompute:  # these describe the whole model
-            settings = dataclasses.replace(options.recompute, budget=None, feed_shapes=None)
-            options = dataclasses.replace(options, recompute=settings)
-        dispatcher = Dispatcher(options, self._reports, name)
+        dispatcher = Dispatcher(self._options.without_budget(), self._reports, name)
 
         def part(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             self._idle.discard(layer)
@@ -198,19 +189,6 @@ class Dispatcher:
 
 def _sizes_to_trace(call: Call, seen: Sizes, openness: _Openness) -> Sizes:
     return call.opened(seen, ints=openness > _Openness.SHAPES) if openness else call.sizes
-
-
-def _first_run(trace: Trace, function: Any, call: Call) -> Any:
-    captured = trace.program.captured
-    if trial.is_possible(trace):
-        result, assigned = trial.run(trace, function, call, captured)
-    else:
-        try:
-            result, assigned = trace.run(call, captured)
-        except MisfitError as error:
-            raise UntraceableError(str(error)) from None
-    trace.assign(assigned)
-    return result
 
 
 def is_inside_trace() -> bool:

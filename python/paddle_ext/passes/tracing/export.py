@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import paddle
@@ -10,10 +9,10 @@ from paddle.jit.dy2static import program_translator as stock
 
 from paddle_ext import _pir
 from paddle_ext._paddle import patches
-from paddle_ext._pir.isolate import copy_detached
 
-from . import draws, program, state, strict
+from . import program, strict
 from .report import OPTIONS, Reports
+from .snapshot import Snapshot
 
 
 class ExportCache(stock.ProgramCache):  # type: ignore[misc]
@@ -25,20 +24,17 @@ class ExportCache(stock.ProgramCache):  # type: ignore[misc]
         program.require_pir()
         translations, model = _Translations(), cache_key.class_instance
         for layer in model.sublayers(True) if isinstance(model, paddle.nn.Layer) else ():
-            translations.note(vars(layer).values())
+            for value in vars(layer).values():
+                translations.before.add(value)
         # Paddle's earlier translations hold copies of a function's globals, which may be stale.
         fresh = (stock._FUNCTION_CACHE, "_converted_static_func_caches", translations)
-        with patches.replacing(fresh), strict.keeping_values() as stale_views:
+        with patches.replacing(fresh), strict.keeping_values():
             traced, runner = super()._build_once(cache_key)
-        if translations.generators.restore():
-            raise NotImplementedError(f"{draws.REASON}, and a graph would keep one draw")
-        if any(_pir.key(each) in stale_views for each in runner._outputs.var_list):
-            raise NotImplementedError(
-                "a view of a tensor that is then assigned to needs eager mode"
-            )
+        if reasons := list(translations.before.restore_generators()):
+            raise NotImplementedError(f"{reasons[0]}, and a graph would keep one draw")
+        strict.require_fresh_views(traced.main_program, runner._outputs.var_list)
         program.run_forward_passes(traced, runner, cache_key.kwargs[OPTIONS], reports := Reports())
         self._reports.append(reports)
-        copy_detached(traced.main_program)
         with _pir.inserting_after(traced.main_program.global_block().back()):
             program.replace_results(traced, runner, _unshared)
         return traced, runner
@@ -53,11 +49,8 @@ class _Translations(dict[Any, Any]):
     """Also notes the generators that the translated functions can reach."""
 
     def __init__(self) -> None:
-        self.generators = draws.Generators()
-
-    def note(self, values: Iterable[Any]) -> None:
-        self.generators.note(state.State(values).by_identity)
+        self.before = Snapshot()
 
     def __setitem__(self, function: Any, translated: Any) -> None:
-        self.note([getattr(function, "__func__", function)])
+        self.before.add(getattr(function, "__func__", function))
         super().__setitem__(function, translated)

@@ -21,9 +21,9 @@ from paddle_ext._paddle import patches
 from paddle_ext._pir.isolate import copy_detached
 
 from .. import _host_memory, pipeline
-from . import unused
-from .report import MisfitError, Options, Reports, UntraceableError
-from .routes import Routes
+from . import backward, strict, unused
+from .leaf_gradients import LeafGradients
+from .report import Options, Reports, UntraceableError
 
 try:
     from paddle.jit.dy2static import parameter_recorder
@@ -49,21 +49,21 @@ class Program:
         self.captured: list[Any] = list(self._runner._params)
         self.captured_values: list[_pir.Value] = list(self._runner._param_values)
         self.is_decomposed = bool(self._runner._hookers)
-        self.read_again: set[str] = set()  # names of the inputs and captures that must not change
+        self._read_again: list[bool] = []  # for each input and capture, whether it must not change
         self._reached: list[int] = []  # by each input and capture, as `unused` has it
-        self._routes = Routes()
-        self.used_inside: set[int] = set()  # the results that others are computed from
+        self._leaves = LeafGradients()
+        self._used_inside: set[int] = set()  # the results that others are computed from
         self._gradient_types: list[Any] = []
         self._runner._train_program_id, self._runner._infer_program_id = next(_ids), next(_ids)
         self._runner._set_grad_type = self._note_gradient_types
 
     def finish(self, options: Options, trains: bool, reports: Reports) -> None:
         """Runs the passes, and adds the backward pass if it trains."""
+        names = [value.name for value in (*self.inputs, *self.captured_values)]
         run_forward_passes(self._traced, self._runner, options, reports)
-        copy_detached(self.graph)
         if trains:
             self._follow_gradients()
-        hook = _AfterBackward(options, reports, self._routes)
+        hook = _AfterBackward(options, reports, self._leaves)
         self._runner.add_hooker(hook)
         self._runner.training = trains
         try:
@@ -75,7 +75,7 @@ class Program:
             reason = describe(error)
         else:
             _keep_results(self._runner.program.program_name_attr)
-            self.read_again = hook.read_again
+            self._read_again = [name in hook.read_again for name in names]
             if not (lost := trains and self._without_gradient()):
                 return
             reason = f"Paddle's graph gives '{lost}' no gradient"
@@ -83,7 +83,8 @@ class Program:
 
     def run(self, inputs: list[Any], captured: list[Any]) -> list[Any]:
         given = [*self._runner._prepare_inputs(inputs), *captured]
-        backward = self._routes.admit(given)
+        read_again = list(itertools.compress((*inputs, *captured), self._read_again))
+        gradients = self._leaves.admit(given)
         self._runner._params = given[len(inputs) :]
         for tensor, kind in zip(self._runner._params, self._gradient_types, strict=False):
             # The backward pass needs the type, but setting it empties the gradient.
@@ -93,7 +94,7 @@ class Program:
         # random ops draw in the same order.
         results = list(self._runner.sot_call(given[: len(inputs)]))
         self._runner._params = []  # the gates hold this call's leaves
-        backward.watch(results)
+        backward.watch(results, self._used_inside, read_again, gradients.receive)
         return results
 
     def count_waiting(self) -> int:
@@ -108,8 +109,8 @@ class Program:
     def _follow_gradients(self) -> None:
         reached = unused.results_reached(self.graph, self.results)
         self._reached = [reached[_pir.key(x)] for x in (*self.inputs, *self.captured_values)]
-        self._routes = Routes(self._reached)
-        self.used_inside = {
+        self._leaves = LeafGradients(self._reached)
+        self._used_inside = {
             index for index, x in enumerate(self.results) if reached[_pir.key(x)].bit_count() > 1
         }
 
@@ -144,6 +145,7 @@ def run_forward_passes(traced: Any, runner: Any, options: Options, reports: Repo
     program = traced.main_program
     pipeline.run("forward", pipeline.Target(program, runner._outputs.var_list), options, reports)
     replace_results(traced, runner, lambda each: _pir.current(program, each))
+    copy_detached(program)
 
 
 def replace_results(traced: Any, runner: Any, new: Callable[[_pir.Value], _pir.Value]) -> None:
@@ -155,7 +157,7 @@ def replace_results(traced: Any, runner: Any, new: Callable[[_pir.Value], _pir.V
 
 def describe(error: BaseException) -> str:
     """Its first line, and the last line of the user's code that it came through."""
-    if isinstance(error, (UntraceableError, MisfitError)):
+    if isinstance(error, UntraceableError):
         return str(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = ": ".join([type(error).__name__, *lines[:1]])
@@ -171,7 +173,8 @@ def _trace(function: Callable[..., Any], specs: list[Any], options: Options) -> 
     def flat(inputs: list[Any]) -> Any:
         program = paddle.static.default_main_program()
         try:
-            return function(inputs)
+            strict.require_fresh_views(program, results := function(inputs))
+            return results
         except BaseException as error:
             reasons.append(describe(error))
             # Paddle would hand these values to the next program that gets the same address.
@@ -201,7 +204,7 @@ class _AfterBackward:
 
     options: Options
     reports: Reports
-    routes: Routes
+    leaves: LeafGradients
     gradients: list[Any] = field(default_factory=list)  # Paddle reads this list after the hook
     read_again: set[str] = field(default_factory=set)
     is_running: bool = False
@@ -227,8 +230,8 @@ class _AfterBackward:
         forward_end = self._run_passes(
             pipeline.Target(program, outputs, forward_end, output_gradients)
         )
-        if backward := program.global_block().ops[forward_end + seeds :]:
-            self.routes.insert(self.gradients, backward)
+        if ops := program.global_block().ops[forward_end + seeds :]:
+            self.leaves.insert(self.gradients, ops)
         return program, forward_end, outputs
 
     def _run_passes(self, target: pipeline.Target) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import fusions
@@ -13,11 +13,7 @@ OPTIONS = "paddle_ext_options"
 
 
 class UntraceableError(Exception):
-    """No trace can stand in for this call. The message says why."""
-
-
-class MisfitError(Exception):
-    """A trace is right for some calls, as for some of its open sizes, but not for this one."""
+    """A trace cannot stand in for this call, though it may for others. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +21,11 @@ class Options:
     fuse_norms: bool
     recompute: recomputing.Settings | None
     stock: dict[str, Any]  # what Paddle's own `to_static` made of its arguments
+
+    def without_budget(self, feed_shapes: dict[str, Any] | None = None) -> Options:
+        """For a trace of other sizes, or of less of the model, than the user has described."""
+        recompute = self.recompute and replace(self.recompute, budget=None, feed_shapes=feed_shapes)
+        return replace(self, recompute=recompute)
 
 
 @dataclass

@@ -22,8 +22,8 @@ MISSING = object()
 _DEPTH, _LENGTH = 5, 1024
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
-_LIBRARIES = sys.stdlib_module_names | {"paddle", "paddle_ext"}
-_UNCHANGING = _LIBRARIES | {"numpy"}
+LIBRARIES = sys.stdlib_module_names | {"paddle", "paddle_ext"}
+_UNCHANGING = LIBRARIES | {"numpy"}
 _WITHOUT_SETTINGS = sys.stdlib_module_names - {"argparse", "collections", "types"}
 
 
@@ -33,8 +33,7 @@ class State:
     def __init__(self, values: Iterable[Any] = ()) -> None:
         self.tokens: list[Any] = []
         self.tensors: list[Any] = []
-        self.containers: list[Any] = []
-        self.arrays: list[Any] = []
+        self.changeable: list[Any] = []  # the containers and arrays
         self.by_identity: list[Any] = []  # kept, so that no other object gets their ids
         self._seen: dict[int, tuple[int, Any]] = {}
         for value in values:
@@ -45,7 +44,7 @@ class State:
         if kind in _PLAIN:
             tokens.append((kind, value if value == value else "nan"))
         elif kind is collections.OrderedDict and not value:  # most of a layer's tables
-            self.containers.append(value)
+            self.changeable.append(value)
             tokens.append(kind)
         elif (seen := self._seen.get(id(value))) is not None:
             tokens.append(seen[0])
@@ -58,7 +57,7 @@ class State:
             if isinstance(value, type):
                 tokens.append(constants(value))
         elif isinstance(value, np.ndarray):
-            self.arrays.append(value)
+            self.changeable.append(value)
             tokens.append((value.shape, value.dtype, hash(value.tobytes())))
         elif depth and (contents := self._contents(value)) is not None:
             self._seen[id(value)] = len(tokens), value
@@ -90,7 +89,7 @@ class State:
         """None for what counts only by its identity."""
         if isinstance(value, (dict, *_SEQUENCES)):
             if not isinstance(value, (tuple, frozenset)):
-                self.containers.append(value)
+                self.changeable.append(value)
             if len(value) > _LENGTH:
                 return [id(value), len(value)]
             return [*value, *value.values()] if isinstance(value, dict) else list(value)
@@ -106,7 +105,7 @@ class State:
         if isinstance(value, slice):
             return [value.start, value.stop, value.step]
         if isinstance(value, types.FunctionType):
-            if _package(value) in _LIBRARIES:
+            if _package(value) in LIBRARIES:
                 return None
             return [value.__code__, *(value.__defaults__ or ()), *variables(value)]
         if _package(type(value)) in _WITHOUT_SETTINGS:
@@ -114,7 +113,7 @@ class State:
         slots = [getattr(value, name, MISSING) for name in _slots(type(value))]
         if not isinstance(attributes := getattr(value, "__dict__", None), dict):
             return slots or None
-        self.containers.append(attributes)
+        self.changeable.append(attributes)
         return [*attributes, *attributes.values(), *slots] or None
 
 
@@ -175,12 +174,6 @@ def names(code: types.CodeType, instruction: str) -> tuple[str, ...]:
         if isinstance(inner, types.CodeType):
             found += names(inner, instruction)
     return tuple(dict.fromkeys(found))
-
-
-def is_called_by_model() -> bool:
-    """Of the function that calls this."""
-    module = sys._getframe(2).f_globals.get("__name__", "")
-    return module.partition(".")[0] not in _LIBRARIES
 
 
 def _is_the_models(definition: Any) -> bool:

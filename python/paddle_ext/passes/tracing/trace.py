@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -21,11 +19,11 @@ from paddle_ext._pir import facts
 from paddle_ext._pir.writes import lasts
 
 from ..recompute import traced as recomputing
-from . import refusals, rollback, strict, trees, unchanged
+from . import rollback, strict, trees
 from .assume import Assumptions
 from .call import Call, Sizes, is_open, is_tensor
 from .program import Program
-from .report import MisfitError, Options, Reports, UntraceableError
+from .report import Options, Reports, UntraceableError
 from .watch import Watch
 
 
@@ -51,13 +49,16 @@ class Trace:
         )
         values = (*self.program.inputs, *self.program.captured_values)
         self._is_written = rollback.are_written(self.program.graph, values)
-        guessed = sizes != call.opened(call.sizes, ints=False)
-        self._refuse_what_differs(trains, may_branch_on_sizes=guessed and not assume)
-        self._names = [value.name for value in values]
-        fed = zip(self._names, (call.leaves[index] for index in self._fed), strict=False)
-        shapes = {name: leaf.shape for name, leaf in fed if is_tensor(leaf)}
-        recompute = _for_sizes(options.recompute, call, sizes, shapes)
-        self.program.finish(dataclasses.replace(options, recompute=recompute), trains, self.reports)
+        self.can_run_twice = rollback.is_possible(self.program.graph)
+        # Whether it leaves sizes open that the user has not declared so.
+        self.guesses = is_open(sizes) and sizes != call.opened(call.sizes, ints=False)
+        self._refuse_what_differs(trains, may_branch_on_sizes=self.guesses and not assume)
+        if self.guesses and options.recompute and not options.recompute.feed_shapes:
+            # A trace for sizes yet to come predicts for this call's, and saves all that it can.
+            fed = zip(values, (call.leaves[index] for index in self._fed), strict=False)
+            shapes = {value.name: leaf.shape for value, leaf in fed if is_tensor(leaf)}
+            options = options.without_budget(shapes)
+        self.program.finish(options, trains, self.reports)
 
         # A tensor that the state holds may be replaced. Any other stays the one that was traced.
         self._state = self._watch.state(call.objects)
@@ -85,10 +86,6 @@ class Trace:
             outputs = self._run_and_confirm(call, inputs, captured)
         else:
             outputs = self.program.run(inputs, captured)
-        if self.program.read_again:
-            named = zip(self._names, (*inputs, *captured), strict=True)
-            unchanged.until_backward([x for n, x in named if n in self.program.read_again], outputs)
-        refusals.guard(outputs, self.program.used_inside)
         remaining = iter(outputs)
         made = [next(remaining) if each is None else each for each in self._made]
         result, assigned = trees.rebuild(self._results, [*call.leaves, *made])
@@ -97,13 +94,15 @@ class Trace:
                 tensor.name = paddle.utils.unique_name.generate("paddle_ext_result")
         return result, assigned
 
-    def assign(self, assigned: dict[tuple[int, str], Any]) -> None:
+    def assign(self, result: Any, assigned: dict[tuple[int, str], Any]) -> Any:
+        """Completes a run that is not thrown away."""
         for (layer, name), value in assigned.items():
             setattr(self._watch.layers[layer], name, value)
+        return result
 
     def leaves_no_mark(self) -> bool:
         """Whether a call may run again after it has failed halfway."""
-        return not any(self._is_written) and rollback.is_possible(self.program.graph)
+        return not any(self._is_written) and self.can_run_twice
 
     def written(self, call: Call, captured: list[Any]) -> list[Any]:
         given = (*(call.leaves[index] for index in self._fed), *captured)
@@ -119,7 +118,7 @@ class Trace:
                     return outputs
             self._misfits.add(call.sizes)
             restore()
-        raise MisfitError("a branch on a size goes the other way")
+        raise UntraceableError("a branch on a size goes the other way")
 
     def _trace(
         self,
@@ -171,7 +170,7 @@ class Trace:
         """What Paddle traces without complaint, but then runs unlike eager mode."""
         if any(isinstance(layer, paddle.DataParallel) for layer in self._watch.layers.values()):
             raise UntraceableError("DataParallel averages gradients only in eager mode")
-        if self._assumes and not rollback.is_possible(self.program.graph):
+        if self._assumes and not self.can_run_twice:
             raise UntraceableError("it branches on a size, and has an op that cannot run twice")
         names = [tensor.name for tensor in self.program.captured]
         if len(set(names)) < len(names):
@@ -235,20 +234,6 @@ def _spec(call: Call, sizes: Sizes, index: int) -> InputSpec:
     if leaf.is_dist() or not leaf.is_dense():
         raise UntraceableError("an argument is a sparse or a distributed tensor")
     return InputSpec(list(sizes[index]), leaf.dtype, name, stop_gradient=leaf.stop_gradient)
-
-
-def _for_sizes(
-    settings: recomputing.Settings | None,
-    call: Call,
-    sizes: Sizes,
-    shapes: dict[str, Sequence[int]],
-) -> recomputing.Settings | None:
-    """A trace for sizes yet to come predicts for this call's, and saves all that it can."""
-    if settings is None or settings.feed_shapes or not is_open(sizes):
-        return settings
-    if sizes == call.opened(call.sizes, ints=False):
-        return settings
-    return dataclasses.replace(settings, budget=None, feed_shapes=shapes)
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -55,7 +55,7 @@ def mask_zeros(backward: Sequence[_pir.Operation], seeds: Sequence[_pir.Value]) 
 
 
 def _read_by(op: _pir.Operation) -> Iterator[_pir.Value]:
-    return (value for each in (op, *_pir.nested(op)) for value in _pir.inputs(each))
+    return (value for each in _pir.with_nested(op) for value in _pir.inputs(each))
 
 
 def _union(sets: dict[int, int], values: Iterable[_pir.Value]) -> int:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import io
-import operator
 import os
 import threading
 import types
@@ -18,8 +17,9 @@ from paddle.nn import Layer
 
 from paddle_ext._paddle import patches
 
-from . import draws, state
+from . import state
 from .report import UntraceableError
+from .snapshot import Snapshot
 
 _STRUCTURE = ("_parameters", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
 _current = threading.local()
@@ -36,16 +36,12 @@ class Watch:
         self.assigned: dict[tuple[int, str], Any] = {}  # by a layer's id and an attribute's name
         self._read: dict[tuple[int, str], Any] = {}
         self._methods: dict[tuple[int, str], Any] = {}
-        self._generators = draws.Generators()
         self._shadowed: dict[tuple[int, str], Any] = {}
         self._new_layers: dict[int, Any] = {}
         self._functions: dict[Any, Any] = {}  # each with Paddle's translation of it
         self._attribute_names: dict[str, None] = {}  # that those functions read, of any object
         self._environment: dict[str, None] = {}  # the names of the variables that were read
-        self._before = state.State()
-        self._copies: list[list[Any]] = []
-        self._array_copies: list[Any] = []
-        self._classes: dict[Any, list[tuple[Any, str, Any]]] = {}  # and modules
+        self._before = Snapshot()
         self._root = getattr(function, "__func__", function)
         if inspect.isfunction(self._root):
             self._attribute_names.update(state.attribute_names(self._root.__code__))
@@ -80,14 +76,8 @@ class Watch:
                 vars(self.layers[key])[name] = old
                 if old is state.MISSING:
                     del vars(self.layers[key])[name]
-            changes = [
-                *self._restore_containers(),
-                *self._restore_arrays_and_classes(),
-                *([draws.REASON] if self._generators.restore() else []),
-                *self._other_changes(),
-            ]
-            self._before, self._copies, self._new_layers = state.State(), [], {}
-            self._array_copies, self._classes = [], {}
+            changes = [*self._before.restore(), *self._other_changes()]
+            self._before, self._new_layers = Snapshot(), {}
         if changes:
             raise UntraceableError(changes[0])
 
@@ -139,7 +129,7 @@ class Watch:
                 self._new_layers[key] = layer
                 return False
             self.layers[key] = layer
-            self._note_class(type(layer))
+            self._before.add(type(layer))
             for name in _STRUCTURE:
                 self._note_read(layer, name)
         return True
@@ -157,43 +147,7 @@ class Watch:
     def _remember(self, value: Any) -> None:
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             raise UntraceableError("it reads an iterator that outlives the call")
-        self._note_class(value if isinstance(value, type) else type(value))
-        known = len(self._before.by_identity)
         self._before.add(value)
-        self._array_copies += [x.copy() for x in self._before.arrays[len(self._array_copies) :]]
-        for each in (met := self._before.by_identity[known:]):
-            if isinstance(each, types.ModuleType):
-                self._note_class(each)
-        self._generators.note(met)
-        self._copies += map(_items, self._before.containers[len(self._copies) :])
-
-    def _note_class(self, kind: Any) -> None:
-        if kind not in self._classes:
-            self._classes[kind] = state.constants(kind)
-
-    def _restore_arrays_and_classes(self) -> Iterator[str]:
-        for array, old in zip(self._before.arrays, self._array_copies, strict=True):
-            if array.tobytes() != old.tobytes():
-                array[...] = old
-                yield "it changes an array that outlives the call"
-        for constants in reversed(self._classes.values()):
-            for owner, name, old in constants:
-                if vars(owner).get(name) is not old:
-                    setattr(owner, name, old)
-                    yield f"it assigns to {owner.__name__}.{name}"
-
-    def _restore_containers(self) -> Iterator[str]:
-        for container, old in zip(self._before.containers, self._copies, strict=True):
-            new = _items(container)
-            if len(new) == len(old) and all(map(operator.is_, new, old)):
-                continue
-            container.clear()
-            if isinstance(container, dict):
-                container.update(zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True))
-            else:
-                (container.update if isinstance(container, set) else container.extend)(old)
-            kind = "dict or an object" if isinstance(container, dict) else type(container).__name__
-            yield f"it changes a {kind} that outlives the call"
 
     def _other_changes(self) -> Iterator[str]:
         if any(vars(layer).get("_parameters") for layer in self._new_layers.values()):
@@ -249,7 +203,3 @@ def _plain(function: Any) -> Any:
 def _own_names() -> frozenset[str]:
     """What every layer keeps for Paddle's use."""
     return frozenset(vars(Layer("paddle_ext_probe"))) - {"training", "_dtype"}
-
-
-def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)

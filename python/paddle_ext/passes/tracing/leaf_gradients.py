@@ -21,14 +21,14 @@ import paddle
 from paddle_ext import _ext_ops, _native, _pir
 from paddle_ext._pir.lists import PACK, items
 
-from . import refusals
-from .report import MisfitError
+from .backward import is_in_paddle_grad
+from .report import UntraceableError
 
 _LARGE = 1 << 18  # elements. A gate costs about as much time as adding this many.
 _slots = itertools.count()
 
 
-class Routes:
+class LeafGradients:
     def __init__(self, reached: Sequence[int] = ()) -> None:
         """`reached` has the results behind each input and capture, as `unused` gives them."""
         self._reached = reached
@@ -60,7 +60,6 @@ class Routes:
         for index in partly.union(summed):
             needs = self._reached[index] if index in partly else -1
             given[index] = _Gate.apply(given[index], backward, needs)
-        backward.is_needed = bool(partly or self._slots)
         return backward
 
     def _droppable(self, given: list[Any]) -> set[int]:
@@ -68,13 +67,13 @@ class Routes:
         if not self._partly:
             return set()
         if any(not given[index].is_leaf or _has_hooks(given[index]) for index in self._partly):
-            raise MisfitError(
+            raise UntraceableError(
                 "only some of its results depend on a tensor that has a hook or a history"
             )
         if (wrapper := _data_parallel()) is None:
             return {index for index in self._partly if 0 not in given[index].shape}
         if wrapper.find_unused_parameters:
-            raise MisfitError("DataParallel must see which weights each of its results uses")
+            raise UntraceableError("DataParallel must see which weights each of its results uses")
         return set()  # it needs a gradient for each weight, and averages into that
 
 
@@ -84,26 +83,17 @@ class Pass:
 
     slots: dict[int, int]
     summed: dict[int, Any]  # the leaves whose gradients may be added at once
-    is_needed: bool = False
     used: int = 0  # the results that got a gradient
 
-    def watch(self, results: Sequence[Any]) -> None:
-        for index, result in enumerate(results if self.is_needed else ()):
-            if not result.stop_gradient:
-                result.register_hook(functools.partial(self._start, 1 << index))
-
-    def _start(self, result: int, gradient: Any) -> None:
-        """Paddle calls the hooks of all results just before the pass."""
-        if gradient is None:
-            return
-        if not self.used:
+    def receive(self, result: int) -> None:
+        if self.slots and not self.used:
             sums = dict.fromkeys(self.slots.values())
-            for index, leaf in () if refusals.is_in_paddle_grad() else self.summed.items():
+            for index, leaf in () if is_in_paddle_grad() else self.summed.items():
                 if _can_take_sums(leaf):
                     leaf._unset_fake_empty()  # or the next gradient would replace the sum
                     sums[self.slots[index]] = leaf._grad_ivar()
             _native.fill_tensor_slots(sums)
-        self.used |= result
+        self.used |= 1 << result
 
 
 class _Gate(paddle.autograd.PyLayer):  # type: ignore[misc]

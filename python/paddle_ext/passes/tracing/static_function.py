@@ -8,14 +8,15 @@ from typing import Any
 
 import paddle
 from paddle.jit.dy2static import program_translator as stock
+from paddle.static import InputSpec
 
 from paddle_ext import _pir
 
-from .recompute import traced as recomputing
-from .tracing import dispatch, trees
-from .tracing.call import Call, is_tensor
-from .tracing.export import ExportCache
-from .tracing.report import OPTIONS, Options, Reports
+from ..recompute import traced as recomputing
+from . import dispatch, trees
+from .call import Call, is_tensor
+from .export import ExportCache
+from .report import OPTIONS, Options, Reports
 
 # It differs between versions, and Paddle 3.0 refuses the later one on the CPU.
 _STOCK_BACKEND = inspect.signature(paddle.jit.to_static).parameters["backend"].default
@@ -104,7 +105,10 @@ class _StaticFunction(stock.ASTStaticFunction):  # type: ignore[misc]
             bound.apply_defaults()
             specs = zip(bound.args, self._input_spec, strict=False)
         call = Call(args, kwargs, specs)
-        outline = [_Like(leaf) if is_tensor(leaf) else leaf for leaf in call.leaves]
+        outline = [
+            InputSpec(x.shape, x.dtype, stop_gradient=x.stop_gradient) if is_tensor(x) else x
+            for x in call.leaves
+        ]
         self._last_call, self._inspected = (call.tree, outline), None
         # Paddle's bytecode tracer, if it runs the caller, would go on to translate the passes.
         callback = paddle.base.core.set_eval_frame(None)
@@ -128,22 +132,7 @@ class _StaticFunction(stock.ASTStaticFunction):  # type: ignore[misc]
         self._program_cache.clear()
         if input_spec is not None or self._input_spec is not None or self._last_call is None:
             return super().concrete_program_specify_input_spec(input_spec, with_hook, is_prim_infer)
-        tree, outline = self._last_call
-        with paddle.base.dygraph.guard():
-            leaves = [each.make() if isinstance(each, _Like) else each for each in outline]
-        args, kwargs = trees.rebuild(tree, leaves)
+        args, kwargs = trees.rebuild(*self._last_call)
         return self.get_concrete_program(
             *args, **kwargs, with_hook=with_hook, is_prim_infer=is_prim_infer
         )[0]
-
-
-class _Like:
-    """A tensor without its elements."""
-
-    def __init__(self, tensor: Any) -> None:
-        self._shape, self._dtype, self._frozen = tensor.shape, tensor.dtype, tensor.stop_gradient
-
-    def make(self) -> Any:
-        tensor = paddle.empty(self._shape, self._dtype)
-        tensor.stop_gradient = self._frozen
-        return tensor

@@ -25,9 +25,8 @@ from .watch import Watch
 
 def is_possible(trace: Trace) -> bool:
     """A decomposed dropout draws other masks than eager mode's."""
-    graph = trace.program.graph
-    drops = any(_pir.kind(op) == "dropout" for op in _pir.walk(graph.global_block()))
-    return rollback.is_possible(graph) and not (drops and trace.program.is_decomposed)
+    drops = any(_pir.kind(op) == "dropout" for op in _pir.walk(trace.program.graph.global_block()))
+    return trace.can_run_twice and not (drops and trace.program.is_decomposed)
 
 
 def run(trace: Trace, function: Any, call: Call, captured: list[Any]) -> tuple[Any, Any]:
@@ -41,10 +40,8 @@ def run(trace: Trace, function: Any, call: Call, captured: list[Any]) -> tuple[A
     except Exception as error:
         reason = describe(error)
     else:
-        differences = (
-            () if expected is None else _differences(found, expected, changeable, afterwards)
-        )
-        if (first := next(iter(differences), None)) is None:
+        first = expected and next(_differences(found, expected, changeable, afterwards), None)
+        if not first:
             return found
         reason = f"its results differ from eager mode's, {first}"
     restore()
