@@ -20,8 +20,8 @@ from paddle_ext._optimizer.base import FusedOptimizer as _FusedOptimizer
 from paddle_ext._optimizer.integrations import hapi as _hapi
 from paddle_ext._optimizer.integrations import static as _static
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
-from paddle_ext._optimizer.stock import incubate as _stock
-from paddle_ext._optimizer.stock import ops as _stock_ops
+from paddle_ext._optimizer.paddle_lamb import incubate as _incubate
+from paddle_ext._optimizer.paddle_lamb import ops as _paddle_ops
 from paddle_ext._packages import load_ops
 from paddle_ext._pir import guards as _guards
 
@@ -29,8 +29,8 @@ from paddle_ext._pir import guards as _guards
 _guards.install()
 _hapi.patch(_FusedOptimizer)
 _static.patch()
-_stock.patch()
-_stock_ops.patch()  # last, so that the others see our ops in place of Paddle's
+_incubate.patch()
+_paddle_ops.patch()  # last, so that the others see our ops in place of Paddle's
 
 __version__ = "0.1.0"
 

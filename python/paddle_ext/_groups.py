@@ -7,8 +7,7 @@ import functools
 import os
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import paddle.distributed as dist
@@ -60,16 +59,6 @@ def resolve(group: Any) -> Group:
     resolved = Group(0 if group is None else group.id, members, backend == "NCCL")
     _define(resolved.id, resolved, range(len(members)))
     return _resolved.setdefault(group, resolved)
-
-
-@contextmanager
-def for_optimizer() -> Iterator[None]:
-    """The dygraph collectives inside are the optimizer's, and never pair with the program's own."""
-    before = _native.call_for_optimizer(True)
-    try:
-        yield
-    finally:
-        _native.call_for_optimizer(before)
 
 
 def _define(group_id: int, parent: Group, places: Sequence[int]) -> None:

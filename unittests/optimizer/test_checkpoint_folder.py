@@ -9,7 +9,7 @@ import filelock
 import pytest
 from support.modes import Run, assert_same, randoms
 
-from paddle_ext._optimizer.checkpoint import folders, manifest, tensor_file
+from paddle_ext._optimizer.checkpoint import manifest, save, tensor_file
 
 
 def trained(*seeds):
@@ -40,7 +40,7 @@ def test_a_second_saver_waits_for_the_first(tmp_path, monkeypatch):
         saves = []
 
         def start_the_second():
-            before_the_first(monkeypatch, folders, "lock", asked.set)
+            before_the_first(monkeypatch, save, "FileLock", asked.set)
             saves.append(other_job.submit(second.optimizer.save, tmp_path))
             assert asked.wait(60)
 
@@ -53,7 +53,7 @@ def test_a_second_saver_waits_for_the_first(tmp_path, monkeypatch):
 
 def test_a_saver_that_cannot_get_the_lock_raises_and_changes_nothing(tmp_path, monkeypatch):
     first = trained(1)
-    monkeypatch.setattr(folders, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr(save, "_LOCK_SECONDS", 0)
 
     def save_meanwhile():
         with (

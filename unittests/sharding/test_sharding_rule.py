@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_ext._optimizer.checkpoint import boxes
+from paddle_ext._optimizer.checkpoint import recut
 from paddle_ext_codegen.spec import sharding_rule
 from paddle_ext_codegen.spec.errors import Location, SpecError
 
@@ -63,10 +63,10 @@ def test_stretches_of_two_boxes_share_what_numpy_says(data, shape):
         box = tuple(map(interval, shape))
         flat = whole[tuple(slice(*ends) for ends in box)].ravel()
         begin, end = interval(flat.size)
-        return boxes.Stretch(box, begin, end), flat[begin:end]
+        return recut.Stretch(box, begin, end), flat[begin:end]
 
     (held, source), (wanted, expected) = stretch(), stretch()
     target, shared = np.full_like(expected, -1), np.isin(expected, source)
-    boxes.copy_shared(source, held, target, wanted)
+    recut.copy_shared(source, held, target, wanted)
     np.testing.assert_array_equal(target, np.where(shared, expected, -1))
-    assert boxes.count_shared(held, wanted) == shared.sum()
+    assert recut.count_shared(held, wanted) == shared.sum()

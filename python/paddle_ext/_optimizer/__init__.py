@@ -1,6 +1,6 @@
 """The sharded fused optimizers. Each line here imports only from the lines below it.
 
-stock/          makes Paddle's own DistributedFusedLamb and its two op types run on ours
+paddle_lamb/    makes Paddle's own DistributedFusedLamb and its two op types run on ours
 lamb.py         LAMB's rule and class, and the pattern for another optimizer
 base.py         the class that all optimizers derive from
 changes.py      follows what a script changes between steps

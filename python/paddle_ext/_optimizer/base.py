@@ -23,12 +23,12 @@ from paddle_ext._to_static import outside_graph
 from .arguments import settings
 from .arguments.groups import by_parameter
 from .changes import ChangeableOptimizer
-from .checkpoint import load, save, sharded_state_dict
+from .checkpoint import load, save
 from .checkpoint import state_dict as dicts
 from .checkpoint.run import Run
 from .distributed import grid, ranks
-from .distributed.part import Part
-from .integrations import data_parallel, fleet, trainers
+from .distributed.placement import Part
+from .integrations import trainers, wrappers
 from .modes.dygraph import DygraphMode
 from .modes.graph import GraphMode, parameters_in_order
 
@@ -68,9 +68,9 @@ class FusedOptimizer(ChangeableOptimizer):
             parent = _groups.resolve(group)
             self._mode = DygraphMode(self._settings, self._ranks, parent, self._grid, self._groups)
             if paddle.distributed.get_world_size() > 1:
-                fleet.patch(FusedOptimizer)
+                wrappers.patch_fleet(FusedOptimizer)
             if len(self._grid.replicas) > 1 and self._mode.handles["step"].place.is_cpu_place():
-                data_parallel.take_over(self._current_groups, self._grid.replicas)
+                wrappers.take_over_data_parallel(self._current_groups, self._grid.replicas)
 
     @property
     def grad_norm(self) -> float:
@@ -162,12 +162,12 @@ class FusedOptimizer(ChangeableOptimizer):
         if not isinstance(mode := self._started(), DygraphMode):
             raise RuntimeError("sharded_state_dict is for dygraph; use optimizer.save and load")
         self._refresh_if_alone()
-        return sharded_state_dict.export(mode.shard(), model_sharded_state_dict)
+        return dicts.export_sharded(mode.shard(), model_sharded_state_dict)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's share of the state, under the keys of Paddle's own optimizer."""
-        recipe = self._started().recipe
-        trainers.refuse_unattached(is_whole=recipe.ranks.nshards == 1 and recipe.part is None)
+        config = self._started().config
+        trainers.refuse_unattached(is_whole=config.ranks.nshards == 1 and config.part is None)
         state = self._own_state_dict()
         if self._ranks.nshards > 1:
             warnings.warn(
@@ -179,7 +179,7 @@ class FusedOptimizer(ChangeableOptimizer):
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes this rank's `state_dict`, or a whole one: a single process's or Paddle's own."""
-        dicts.refuse_parts(self._started().recipe, "set_state_dict")
+        dicts.refuse_parts(self._started().config, "set_state_dict")
         with _host.editing():
             if isinstance(self._mode, DygraphMode):
                 self._current_groups()
@@ -189,7 +189,7 @@ class FusedOptimizer(ChangeableOptimizer):
     load_state_dict = set_state_dict
 
     def _own_state_dict(self) -> dict[str, Any]:
-        dicts.refuse_parts(self._started().recipe, "state_dict")
+        dicts.refuse_parts(self._started().config, "state_dict")
         self._refresh_if_alone()
         return dicts.export(self._run())
 
@@ -222,7 +222,7 @@ class FusedOptimizer(ChangeableOptimizer):
         return self._mode
 
     def _everyone(self) -> ranks.Ranks:
-        return self._started().recipe.everyone
+        return self._started().config.everyone
 
     def _dygraph(self, method: str) -> DygraphMode:
         if in_to_static_mode() and not in_dynamic_mode():

@@ -15,7 +15,7 @@ from support.ranks import RANK, SIZE, meet
 
 from paddle_ext import DistributedFusedLamb
 from paddle_ext._optimizer.distributed import ranks
-from paddle_ext._optimizer.distributed.part import Part, Region
+from paddle_ext._optimizer.distributed.placement import Part, Region
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -44,11 +44,11 @@ def as_part(run, method, folder, *, named=True, layout="stages"):
     }
     part = Part(ranks.connect(None, None, False), None, regions, layout)
     (state,) = run.optimizer._mode._states
-    alone, state.recipe = state.recipe, replace(state.recipe, part=part)
+    alone, state.config = state.config, replace(state.config, part=part)
     try:
         run.call(method, folder, run.model if named else None)
     finally:
-        state.recipe = alone
+        state.config = alone
 
 
 STAGE = ["tied0", *(f"stage{RANK}_{index}" for index in range(1 + RANK))]

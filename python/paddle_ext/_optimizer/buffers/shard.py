@@ -12,7 +12,7 @@ from paddle_ext._host import Array
 
 from ..arguments.groups import ParamInfo
 from ..rule import Rule
-from .recipe import FLAT_BUFFERS, Recipe
+from .config import FLAT_BUFFERS, StateConfig
 
 _UNSHARDED = (*FLAT_BUFFERS, "fp32_acc_fused_grad", "fp16_acc_fused_grad")
 COUNTERS = ("step", "skipped_steps", "grad_norm")
@@ -59,21 +59,21 @@ class Piece:
 
 
 class Shard:
-    def __init__(self, *states: tuple[Recipe, Mapping[str, Any]]) -> None:
+    def __init__(self, *states: tuple[StateConfig, Mapping[str, Any]]) -> None:
         """Each state comes with the handles of its tensors. They all keep the same counters."""
-        self.recipe, self.handles = states[0]
+        self.config, self.handles = states[0]
         self.in_graph = isinstance(self.handles["step"], str)
         self.pieces: dict[int, Piece] = {}  # by position among all parameters
         self._arrays = []
-        for recipe, handles in states:
+        for config, handles in states:
             arrays = {k: _host.view(v) for k, v in handles.items() if k not in _UNSHARDED}
             self._arrays.append(arrays)
-            self.pieces |= _cut(recipe, handles, arrays)
+            self.pieces |= _cut(config, handles, arrays)
 
     def counters(self) -> dict[str, Any]:
         """The state that belongs to no parameter, as plain values."""
         arrays = self._arrays[0]
-        steps = self.recipe.settings.gradient_accumulation_steps
+        steps = self.config.settings.gradient_accumulation_steps
         return {
             "step": arrays["step"].item(),
             "skipped_steps": arrays["skipped_steps"].tolist(),
@@ -81,8 +81,8 @@ class Shard:
             "accumulated_steps": arrays["acc_step"].item() % steps if steps > 1 else 0,
             "gradient_accumulation_steps": steps,
             "loss_scale": arrays["global_scale"].item(),
-            "nranks": self.recipe.everyone.size,
-            **({"partition": self.recipe.part.layout} if self.recipe.part else {}),
+            "nranks": self.config.everyone.size,
+            **({"partition": self.config.part.layout} if self.config.part else {}),
         }
 
     def check_counters(self, saved: Mapping[str, Any]) -> None:
@@ -116,21 +116,21 @@ class Shard:
 
 
 def _cut(
-    recipe: Recipe, handles: Mapping[str, Any], arrays: Mapping[str, Array]
+    config: StateConfig, handles: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> dict[int, Piece]:
-    ranks, rule = recipe.ranks, recipe.settings.rule
+    ranks, rule = config.ranks, config.settings.rule
     offsets = arrays["fused_param_offsets"].tolist()
     starts = dict(zip(arrays["param_order"].tolist(), offsets, strict=False))
-    fp32_size = offsets[sum(not param.half for param in recipe.trained)]
+    fp32_size = offsets[sum(not param.half for param in config.trained)]
     # A graph keeps only the masters of that buffer, so they are counted from its end.
     half_shard = (offsets[-1] - fp32_size) // ranks.nshards
     flat = handles["fp32_fused_param"]
     own = math.prod(_host.outline(flat)[0]) - (ranks.nshards - ranks.shard) * half_shard
     masters = _host.view(flat, slice(own, own + half_shard))
-    positions = [i for i, param in enumerate(recipe.params) if param.trained]
+    positions = [i for i, param in enumerate(config.params) if param.trained]
 
     pieces = {}
-    for index, param in enumerate(recipe.trained):
+    for index, param in enumerate(config.trained):
         group_start, group_end = (fp32_size, offsets[-1]) if param.half else (0, fp32_size)
         shard_size = (group_end - group_start) // ranks.nshards
         start, numel = starts[index] - group_start, math.prod(param.shape)

@@ -17,7 +17,7 @@ from ..arguments.groups import STATISTICS, is_distributed, is_expert
 from ..buffers.shard import Piece, Shard
 from ..distributed import placement
 from ..distributed.grid import Grid
-from ..distributed.part import Box, Part, Region
+from ..distributed.placement import Box, Region, whole_box
 from .hyperparameters import Values
 from .run import Run
 
@@ -72,30 +72,29 @@ class Entry:
 
     def as_whole(self, *, is_copy: bool) -> Entry:
         """As a tensor of its own, whatever it may be a piece of."""
-        everything = tuple((0, size) for size in self.shape)
-        region = Region(self.shape, everything, is_copy, replicas=self.replicas)
+        region = Region(self.shape, whole_box(self.shape), is_copy, replicas=self.replicas)
         return replace(self, region=region)
 
 
-class Survey(NamedTuple):
+class Inventory(NamedTuple):
     entries: list[Entry]
     is_divided: bool  # some ranks hold other tensors, or other pieces, than the rest
     layout: str | None  # equal for two jobs that would divide a model alike
 
 
-def survey(run: Run, model: object) -> Survey:
+def take_inventory(run: Run, model: object) -> Inventory:
     """Collective. Reads the marks of the tensors that only the model knows."""
-    everyone, part, grid = run.shard.recipe.everyone, run.shard.recipe.part, run.grid
+    everyone, part, grid = run.shard.config.everyone, run.shard.config.part, run.grid
     entries = everyone.together(lambda: _live_entries(run.shard, model))
     if everyone.size == 1 or (part and run.shard.in_graph):  # the partitioner has placed them all
-        return Survey(entries, part is not None, part.layout if part else None)
+        return Inventory(entries, part is not None, part.layout if part else None)
 
     outside = [entry for entry in entries if entry.group is None]
     claims = everyone.together(lambda: [claim for e in outside if (claim := _claim(e, grid))])
     holders = placement.gather_holders(everyone, grid, claims)
     layout = part.layout if part else placement.layout_of(holders)
     if part is None and not any(claim.expert for holder in holders for claim in holder.claims):
-        return Survey(entries, False, layout)
+        return Inventory(entries, False, layout)
 
     if grid.experts_may_differ:  # so each rank keeps its own
         holders = [h._replace(replicas=[h.replicas[0], [r]]) for r, h in enumerate(holders)]
@@ -103,7 +102,7 @@ def survey(run: Run, model: object) -> Survey:
     for position, entry in enumerate(entries):
         if entry.group is None and entry.name in regions:
             entries[position] = entry.within(regions[entry.name])
-    return Survey(entries, True, layout)
+    return Inventory(entries, True, layout)
 
 
 def _claim(entry: Entry, grid: Grid) -> placement.Claim | None:
@@ -142,7 +141,7 @@ def _live_entries(shard: Shard, model: Any) -> list[Entry]:
 
     entries = []
     outside = 0
-    for position, param in enumerate(shard.recipe.params):
+    for position, param in enumerate(shard.config.params):
         name, tensor = named.pop(param.handle, (None, None))
         if model is not None and name is None:
             name, outside = f"<parameter {outside} outside the model>", outside + 1
@@ -156,17 +155,12 @@ def _live_entries(shard: Shard, model: Any) -> list[Entry]:
     for handle, (name, tensor) in named.items():
         outline = _host.outline(handle)
         entries.append(Entry(handle, name, *outline, None, None, handle in buffers, tensor=tensor))
-    if part := shard.recipe.part:
-        return [_in_part(entry, part) for entry in entries]
-    return entries
-
-
-def _in_part(entry: Entry, part: Part) -> Entry:
-    in_graph = isinstance(entry.handle, str)  # whose ranks compute as one device, and never differ
-    if not in_graph and entry.group is None:  # the optimizer has not placed it
-        return entry
-    entry = entry.within(part.regions.get(entry.handle if in_graph else entry.handle.name))
-    return replace(entry, is_buffer=entry.is_buffer and not in_graph)
+    if (part := shard.config.part) is None:
+        return entries
+    if shard.in_graph:  # whose ranks compute as one device, and never differ
+        return [replace(e, region=part.regions.get(e.handle), is_buffer=False) for e in entries]
+    # The optimizer has placed only its own.
+    return [e if e.group is None else e.within(part.regions.get(e.handle.name)) for e in entries]
 
 
 def _buffers(model: Any, saved: Iterable[Any]) -> set[Any]:

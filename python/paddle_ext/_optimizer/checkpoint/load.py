@@ -17,10 +17,11 @@ from paddle_ext import _host
 from paddle_ext._host import Array
 
 from ..buffers.shard import Piece
-from ..distributed.part import Box
-from . import boxes, folders, generators, manifest, schedule
-from .entries import Entry, Survey, match, survey
-from .run import Restore, Run
+from ..distributed.placement import Box, whole_box
+from . import folders, generators, manifest
+from .entries import Entry, Inventory, match, take_inventory
+from .recut import Stretch, copy_shared, count_shared
+from .run import NO_SCHEDULER, Restore, Run
 from .tensor_file import Progress, Reader
 
 _LARGE = 1 << 20
@@ -31,8 +32,8 @@ def load(folder: Path, run: Run, model: Any, *, recut: bool) -> None:
 
     A save may therefore remove the files that it is about to read. It then starts again.
     """
-    ranks = run.shard.recipe.everyone
-    live = survey(run, model)
+    ranks = run.shard.config.everyone
+    live = take_inventory(run, model)
     names = [entry.name for entry in live.entries]
     all_names = set().union(*ranks.gather(names)) if live.is_divided else set(names)
 
@@ -71,6 +72,16 @@ class _Read(NamedTuple):
     key: str
     first: int
     target: Array
+    recut: tuple[Stretch, Stretch] | None = None  # the saved and the wanted, if their boxes differ
+
+    def run(self, reader: Reader) -> None:
+        if self.recut is None:
+            reader.read_into(self.key, self.first, self.target)
+            return
+        saved, wanted = self.recut
+        values = np.empty(saved.end - saved.begin, self.target.dtype)
+        reader.read_into(self.key, 0, values)
+        copy_shared(values, saved, self.target, wanted)
 
 
 class _Plan:
@@ -80,15 +91,15 @@ class _Plan:
         self._folder, self._content, self._run = folder, content, run
         self._resources = resources
         self._files = content["files"]
-        self._rank = run.shard.recipe.everyone.rank
+        self._rank = run.shard.config.everyone.rank
+        self._same_ranks = len(self._files) == run.shard.config.everyone.size
         self._progress = resources.enter_context(Progress(f"Loading {folder}", 0, self._rank))
         self._readers: dict[int, Reader] = {}
         self._reads: list[_Read] = []
-        self._recuts: list[tuple[int, str, boxes.Stretch, boxes.Stretch, Array]] = []
         self._dropped_moments = 0
         self._holders: dict[str, list[int]] = defaultdict(list)
 
-    def prepare(self, live: Survey, all_names: set[str | None]) -> Restore:
+    def prepare(self, live: Inventory, all_names: set[str | None]) -> Restore:
         folder = self._folder
         folders.refresh(folder / manifest.shards_name(self._content))
         for rank, file in enumerate(self._files):
@@ -97,7 +108,7 @@ class _Plan:
                 self._holders[key].append(rank)
         try:
             self._restore = Restore(self._run, self._content["counters"])
-            self._restore.add(self._read)
+            self._restore.add(lambda: self._for_each_read(_Read.run))
             self._check_layout(live.layout)
             records, values = self._content["tensors"], {}
             for entry, index in match(live.entries, records, self._rank, all_names):
@@ -108,12 +119,10 @@ class _Plan:
         except ValueError as error:
             raise ValueError(f"cannot load {folder}: {error}") from None
         self._plan_generators()
-        self._progress.total = sum(  # all is verified, and then read
-            self._reader(read.rank).size_of(read.key) + read.target.nbytes for read in self._reads
-        ) + sum(2 * self._reader(rank).size_of(key) for rank, key, *_ in self._recuts)
-        self._for_each_read(lambda reader, read: reader.verify(read.key))
-        for rank, key, *_ in self._recuts:
-            self._reader(rank).verify(key)
+        sizes = ((read, self._reader(read.rank).size_of(read.key)) for read in self._reads)
+        # All is verified, and then read.
+        self._progress.total = sum(n + (n if r.recut else r.target.nbytes) for r, n in sizes)
+        self._for_each_read(lambda read, reader: reader.verify(read.key))
         if self._dropped_moments:
             warnings.warn(
                 f"{folder} has moments for {self._dropped_moments} tensors that this optimizer "
@@ -122,19 +131,10 @@ class _Plan:
             )
         return self._restore
 
-    def _read(self) -> None:
-        self._for_each_read(
-            lambda reader, read: reader.read_into(read.key, read.first, read.target)
-        )
-        for rank, key, saved, wanted, target in self._recuts:
-            values = np.empty(saved.end - saved.begin, target.dtype)
-            self._reader(rank).read_into(key, 0, values)
-            boxes.copy_shared(values, saved, target, wanted)
-
     def _check_layout(self, layout: str | None) -> None:
         private = [record for record in self._content["tensors"] if "ranks" in record]
         saved = self._content.get("layout")
-        if private and not (self._same_ranks() and saved == layout):
+        if private and not (self._same_ranks and saved == layout):
             what = f"'{name}'" if (name := private[0]["name"]) else "without model=, a position"
             raise ValueError(
                 f"{what} stood for another tensor in each stage or expert, so it loads only on "
@@ -142,27 +142,29 @@ class _Plan:
             )
 
     def _plan_generators(self) -> None:
-        if self._same_layout() and manifest.GENERATORS in self._files[self._rank]["tensors"]:
+        now = self._run.shard.counters().get("partition")
+        is_same_job = self._same_ranks and self._content["counters"].get("partition") == now
+        if is_same_job and manifest.GENERATORS in self._files[self._rank]["tensors"]:
             saved = np.empty(self._reader(self._rank).size_of(manifest.GENERATORS), np.uint8)
             self._reads.append(_Read(self._rank, manifest.GENERATORS, 0, saved))
             self._restore.add(lambda: generators.restore(saved.tobytes()))
 
-    def _for_each_read(self, action: Callable[[Reader, _Read], None]) -> None:
+    def _for_each_read(self, action: Callable[[_Read, Reader], None]) -> None:
         """Large reads overlap on a few threads, which pays for reading everything twice."""
-        jobs = [(self._reader(read.rank), read) for read in self._reads]
+        large, small = list[tuple[_Read, Reader]](), list[tuple[_Read, Reader]]()
+        for read in self._reads:  # a recut needs a buffer, so those go one at a time
+            is_large = read.target.nbytes >= _LARGE and not read.recut
+            (large if is_large else small).append((read, self._reader(read.rank)))
         with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
-            large = [pool.submit(action, *job) for job in jobs if job[1].target.nbytes >= _LARGE]
-            for future in large:
-                future.result()
-        for job in jobs:
-            if job[1].target.nbytes < _LARGE:
-                action(*job)
+            list(pool.map(lambda job: action(*job), large))
+        for job in small:
+            action(*job)
 
     def _plan_scheduler(self) -> None:
-        saved, *state = self._content["scheduler"] or [schedule.kind(None)]
+        saved, *state = self._content["scheduler"] or [NO_SCHEDULER]
         if self._run.scheduler is None:
             return
-        if saved == (now := schedule.kind(self._run.scheduler)):
+        if saved == (now := self._run.scheduler_kind()):
             self._restore.scheduler(*state)
         else:
             warnings.warn(
@@ -179,7 +181,7 @@ class _Plan:
         holders = self._holders[f"weight/{index}"]
         if beta_pows is None and not any(self._box(rank, index) for rank in holders):
             # Each has all of it, and a buffer may differ between them.
-            own = entry.is_buffer and self._same_ranks() and self._rank in holders
+            own = entry.is_buffer and self._same_ranks and self._rank in holders
             holders = [self._rank] if own else holders[:1]
         self._assemble("weight", index, entry, holders, 0, weight.reshape(-1))
 
@@ -213,14 +215,14 @@ class _Plan:
     ) -> None:
         """Plans to fill `target` with elements from `begin` on, from whichever ranks saved them."""
         key, end, filled = f"{kind}/{index}", begin + target.size, 0
-        everything = tuple((0, size) for size in entry.whole_shape)
-        wanted = boxes.Stretch(entry.box or everything, begin, end)
+        everything = whole_box(entry.whole_shape)
+        wanted = Stretch(entry.box or everything, begin, end)
         for rank in holders:
             box = self._box(rank, index) or everything
-            saved = boxes.Stretch(box, *self._files[rank]["ranges"][key])
+            saved = Stretch(box, *self._files[rank]["ranges"][key])
             if saved.box != wanted.box:
-                if shared := boxes.count_shared(saved, wanted):
-                    self._recuts.append((rank, key, saved, wanted, target))
+                if shared := count_shared(saved, wanted):
+                    self._reads.append(_Read(rank, key, 0, target, (saved, wanted)))
                     filled += shared
             elif (low := max(begin, saved.begin)) < (high := min(end, saved.end)):
                 self._reads.append(
@@ -233,13 +235,6 @@ class _Plan:
     def _box(self, rank: int, index: int) -> Box | None:
         box = self._files[rank].get("boxes", {}).get(str(index))
         return box and tuple(map(tuple, box))
-
-    def _same_ranks(self) -> bool:
-        return len(self._files) == self._run.shard.recipe.everyone.size
-
-    def _same_layout(self) -> bool:
-        saved, now = self._content["counters"], self._run.shard.counters()
-        return self._same_ranks() and saved.get("partition") == now.get("partition")
 
     def _reader(self, rank: int) -> Reader:
         if rank not in self._readers:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -18,8 +19,11 @@ from paddle_ext import _host
 from ..arguments.groups import Groups
 from ..buffers.shard import Piece, Shard
 from ..distributed.grid import Grid
-from . import schedule
 from .hyperparameters import RATE, History, Hyperparameter, Values
+
+# CosineAnnealingWarmRestarts counts with these, but leaves them out of its state_dict.
+_OMITTED = ("T_cur", "T_i")
+NO_SCHEDULER = "constant learning rate"
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,13 @@ class Run:
             "scale_is_variable": self.scale_is_variable,
             "scaler": self.scaler_state(),
         }, by_parameter
+
+    def scheduler_kind(self) -> str:
+        return " of ".join(type(part).__name__ for part in _nested(self.scheduler)) or NO_SCHEDULER
+
+    def scheduler_extras(self) -> dict[str, Any]:
+        parts = map(vars, _nested(self.scheduler))
+        return {key: part[key] for part in parts for key in _OMITTED if key in part}
 
     def scaler_state(self) -> dict[str, Any]:
         if not isinstance(self.scaler, (paddle.amp.AmpScaler, type(None))):
@@ -92,7 +103,19 @@ class Restore:
         self.add(lambda: piece.reset(self._restored_groups.of(piece.param.handle).rule))
 
     def scheduler(self, state: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
-        self.add(schedule.plan_restore(self._run.scheduler, state, extras))
+        """It is tried on a copy first, so that it is restored wholly or not at all."""
+
+        def restore(target: Any) -> None:
+            target.set_state_dict(copy.deepcopy(state))
+            for part in _nested(target):
+                vars(part).update({key: extras[key] for key in extras if key in vars(part)})
+
+        try:
+            restore(copy.deepcopy(self._run.scheduler))
+        except (KeyError, RuntimeError) as error:
+            kind = self._run.scheduler_kind()
+            raise ValueError(f"its scheduler's state does not fit a {kind}: {error}") from None
+        self.add(partial(restore, self._run.scheduler))
 
     def controls(
         self, saved: Mapping[str, Any] | None, by_parameter: Values, *, keep_changes: bool
@@ -126,3 +149,10 @@ class Restore:
     @cached_property
     def _restored_groups(self) -> Groups:
         return self._run.current_groups()
+
+
+def _nested(scheduler: Any) -> Iterator[Any]:
+    """A warm-up wraps another scheduler."""
+    while isinstance(scheduler, LRScheduler):
+        yield scheduler
+        scheduler = getattr(scheduler, "learning_rate", None)

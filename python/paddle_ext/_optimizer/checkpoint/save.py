@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import re
 import shutil
+import uuid
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from paddle_ext import _host
 from paddle_ext._host import Array
 
 from ..buffers.shard import Shard
-from . import folders, generators, manifest, schedule, table, tensor_file
-from .entries import Entry, survey
+from . import folders, generators, manifest, table, tensor_file
+from .entries import Entry, take_inventory
 from .run import Run
+
+_LOCK_SECONDS = 1200  # the other ranks wait 30 minutes for the one that takes the lock
 
 
 def save(folder: Path, run: Run, model: Any) -> None:
-    shard, scheduler, ranks = run.shard, run.scheduler, run.shard.recipe.everyone
-    live = survey(run, model)
+    shard, scheduler, ranks = run.shard, run.scheduler, run.shard.config.everyone
+    live = take_inventory(run, model)
     controls, values = ranks.together(run.describe)
-    records, placed = table.build(shard.recipe, live.entries, values, is_divided=live.is_divided)
-    shards = folder / ranks.gather(folders.new_shards_name())[0]
+    records, placed = table.build(shard.config, live.entries, values, is_divided=live.is_divided)
+    shards = folder / ranks.gather(f"shards-{uuid.uuid4().hex}")[0]
 
     def on_first_rank(action: Callable[[], None]) -> None:
         ranks.together(action if ranks.rank == 0 else lambda: None)
@@ -34,7 +39,8 @@ def save(folder: Path, run: Run, model: Any) -> None:
         if manifest.is_foreign(folder):
             raise FileExistsError(f"{folder / manifest.NAME} is not ours, and would be overwritten")
         folder.mkdir(parents=True, exist_ok=True)
-        held.enter_context(folders.lock(folder))
+        # One save at a time. The system releases the lock if its holder is killed.
+        held.enter_context(FileLock(folder / "save.lock", timeout=_LOCK_SECONDS))
         _remove_leftovers(folder)
         shards.mkdir()
 
@@ -42,7 +48,7 @@ def save(folder: Path, run: Run, model: Any) -> None:
         content = {
             "counters": shard.counters(),
             "scheduler": scheduler
-            and [schedule.kind(scheduler), scheduler.state_dict(), schedule.omitted(scheduler)],
+            and [run.scheduler_kind(), scheduler.state_dict(), run.scheduler_extras()],
             "controls": controls,
             "layout": live.layout,
             "tensor_parallel": run.grid.pieces,
@@ -72,17 +78,24 @@ def _remove_leftovers(folder: Path) -> None:
         current = None
     except ValueError:
         return  # a damaged or newer manifest may name any of them
-    folders.remove_shards(folder, keep=current)
+    _remove_shards(folder, keep=current)
 
 
 def _commit(folder: Path, shards: Path) -> None:
     (shards / manifest.NAME).replace(folder / manifest.NAME)
     folders.sync(folder)
-    folders.remove_shards(folder, keep=shards.name)
+    _remove_shards(folder, keep=shards.name)
+
+
+def _remove_shards(folder: Path, keep: str | None) -> None:
+    """Only for the holder of the lock."""
+    for shards in folder.iterdir():
+        if shards.name != keep and re.fullmatch(r"shards-[0-9a-f]{32}", shards.name):
+            shutil.rmtree(shards, ignore_errors=True)
 
 
 def _write_own_file(shards: Path, shard: Shard, placed: Mapping[int, Entry]) -> dict[str, Any]:
-    rank = shard.recipe.everyone.rank
+    rank = shard.config.everyone.rank
     folders.refresh(shards)
     if not shards.is_dir():
         raise FileNotFoundError(
@@ -107,7 +120,7 @@ def _own_tensors(
     shard: Shard, placed: Mapping[int, Entry]
 ) -> tuple[dict[str, Array], dict[str, tuple[int, int]]]:
     """What this rank writes, keyed `<kind>/<entry>`, and the elements of each that it covers."""
-    ranks, everyone = shard.recipe.ranks, shard.recipe.everyone
+    ranks, everyone = shard.config.ranks, shard.config.everyone
     half_done = shard.counters()["accumulated_steps"] > 0
     tensors, ranges = {}, {}
 

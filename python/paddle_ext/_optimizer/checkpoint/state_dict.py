@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.utils import dlpack
 
 from paddle_ext import _host
 from paddle_ext._host import Array
 
-from ..buffers.recipe import Recipe
-from ..buffers.shard import Piece, Shard
+from ..arguments.groups import is_expert
+from ..buffers.config import StateConfig
+from ..buffers.shard import COUNTERS, Piece, Shard
 from ..rule import Rule
-from . import schedule
 from .run import Restore, Run
 
 _SCHEDULER = "LR_Scheduler"
@@ -24,8 +25,8 @@ _FORMAT = 1
 _PROGRESS = ("nranks", "step", "skipped_steps", "accumulated_steps", "grad_norm")
 
 
-def refuse_parts(recipe: Recipe, method: str) -> None:
-    if recipe.part and recipe.part.group_id is not None:
+def refuse_parts(config: StateConfig, method: str) -> None:
+    if config.part and config.part.group_id is not None:
         raise RuntimeError(
             f"{method} cannot describe the pieces of partitioned parameters; "
             "use optimizer.save and optimizer.load"
@@ -34,16 +35,16 @@ def refuse_parts(recipe: Recipe, method: str) -> None:
 
 def export(run: Run) -> dict[str, Any]:
     """Copies of this rank's share. A piece of a parameter is flat; a whole one has its shape."""
-    shard, scheduler, rule = run.shard, run.scheduler, run.shard.recipe.settings.rule
+    shard, scheduler, rule = run.shard, run.scheduler, run.shard.config.settings.rule
     # What Paddle's optimizer has no key for.
-    ours = {"format": _FORMAT, "rank": shard.recipe.ranks.rank, "ranges": {}, **shard.counters()}
+    ours = {"format": _FORMAT, "rank": shard.config.ranks.rank, "ranges": {}, **shard.counters()}
     ours["controls"], values = run.describe()
-    ours["dials"] = {p.name: values[p.handle] for p in shard.recipe.params if p.handle in values}
+    ours["dials"] = {p.name: values[p.handle] for p in shard.config.params if p.handle in values}
     if owner := _owner_of_experts(shard):
         ours["experts_of"] = owner
     result: dict[str, Any] = {rule.key: ours}
     if scheduler is not None:
-        result[_SCHEDULER], ours["scheduler"] = scheduler.state_dict(), schedule.omitted(scheduler)
+        result[_SCHEDULER], ours["scheduler"] = scheduler.state_dict(), run.scheduler_extras()
     for name, piece in _by_name(shard).items():
         shape = piece.param.shape if piece.is_whole else (-1,)
         if not piece.is_whole:
@@ -61,6 +62,54 @@ def export(run: Run) -> dict[str, Any]:
     return result
 
 
+def export_sharded(shard: Shard, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Views of the live state, which `paddle.distributed.load_state_dict` loads into."""
+    config = shard.config
+    tensors = [*(w.local_tensor for w in weights.values()), *(p.handle for p in config.params)]
+    if config.everyone.size > 1 and any(map(is_expert, tensors)):
+        raise RuntimeError("sharded_state_dict cannot hold experts; use optimizer.save and load")
+    if shard.counters()["accumulated_steps"]:
+        raise RuntimeError(
+            "sharded_state_dict cannot hold a half-done gradient accumulation; use optimizer.save"
+        )
+    names: dict[str, str] = {}
+    for key in sorted(weights):
+        names.setdefault(weights[key].local_tensor.name, key)  # a tied one by its first name
+    states = [_replicated(f"{config.settings.rule.key}.{k}", shard.handles[k]) for k in COUNTERS]
+    for piece in shard.pieces.values():
+        if (name := names.get(piece.param.name)) is None:
+            raise ValueError(f"the model's sharded_state_dict lacks '{piece.param.name}'")
+        for kind in piece.powers:
+            states.append(_replicated(f"{name}.{kind}_acc_0", _view(*piece.spans[kind])))
+        weight = weights[name]
+        for kind in piece.sharded if piece.begin < piece.end else ():
+            values = _view(*piece.spans[kind])
+            if piece.is_whole:
+                values.get_tensor()._set_dims(list(weight.local_shape))
+            states.append(
+                paddle.distributed.ShardedWeight(
+                    f"{name}.w_0" if kind == "master" else f"{name}.{kind}_0",
+                    values,
+                    weight.local_shape,
+                    weight.global_shape,
+                    weight.global_offset,
+                    is_flattened=not piece.is_whole,
+                    flattened_range=None if piece.is_whole else slice(piece.begin, piece.end),
+                )
+            )
+    return {state.key: state for state in states}
+
+
+def _view(buffer: Any, where: slice) -> Any:
+    """Through DLPack, because Paddle copies the whole buffer each time it saves a slice of it."""
+    return dlpack.from_dlpack(dlpack.to_dlpack(buffer._slice(where.start, where.stop)))
+
+
+def _replicated(key: str, vector: Any) -> Any:
+    shape = tuple(vector.shape)
+    return paddle.distributed.ShardedWeight(key, vector, shape, shape, (0,) * len(shape))
+
+
 def restore(run: Run, state: Mapping[str, Any]) -> None:
     try:
         plan = _plan(run, state)
@@ -70,8 +119,8 @@ def restore(run: Run, state: Mapping[str, Any]) -> None:
 
 
 def _plan(run: Run, state: Mapping[str, Any]) -> Restore:
-    shard, rule = run.shard, run.shard.recipe.settings.rule
-    pieces, params = _by_name(shard), {param.name: param for param in shard.recipe.params}
+    shard, rule = run.shard, run.shard.config.settings.rule
+    pieces, params = _by_name(shard), {param.name: param for param in shard.config.params}
     found = _accumulators(rule, state, set(params))
     if not (ours := state.get(rule.key)):
         step = max((_steps(params[name].rule, found[name]) for name in found), default=0)
@@ -80,7 +129,7 @@ def _plan(run: Run, state: Mapping[str, Any]) -> Restore:
     if ours["format"] > _FORMAT:
         raise ValueError(f"it has format {ours['format']}; upgrade paddle_ext to read it")
     plan = Restore(run, ours)
-    if ours["accumulated_steps"] and ours["rank"] != shard.recipe.ranks.rank:
+    if ours["accumulated_steps"] and ours["rank"] != shard.config.ranks.rank:
         raise ValueError(f"it holds a half-done gradient accumulation of rank {ours['rank']}")
     if (owner := ours.get("experts_of")) and list(owner) != _owner_of_experts(shard):
         raise ValueError(
@@ -101,7 +150,7 @@ def _plan(run: Run, state: Mapping[str, Any]) -> Restore:
             plan.assign(piece.accumulated_any, True)
     if run.scheduler is not None and _SCHEDULER in state:
         plan.scheduler(state[_SCHEDULER], ours.get("scheduler", {}))
-    values = {p.handle: ours.get("dials", {}).get(p.name, {}) for p in shard.recipe.params}
+    values = {p.handle: ours.get("dials", {}).get(p.name, {}) for p in shard.config.params}
     plan.controls(ours.get("controls"), values, keep_changes=True)
     return plan
 
@@ -133,9 +182,9 @@ def join(rule: Rule, states: Sequence[Mapping[str, Any]], rank: int) -> dict[str
 
 def _owner_of_experts(shard: Shard) -> list[Any] | None:
     """Other ranks' experts have the same names and shapes, so nothing else tells them apart."""
-    recipe = shard.recipe
-    if recipe.part and any(piece.param.expert for piece in shard.pieces.values()):
-        return [recipe.everyone.rank, recipe.part.layout]
+    config = shard.config
+    if config.part and any(piece.param.expert for piece in shard.pieces.values()):
+        return [config.everyone.rank, config.part.layout]
     return None
 
 

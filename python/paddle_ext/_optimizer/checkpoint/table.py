@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..arguments.groups import is_expert
-from ..buffers.recipe import Recipe
+from ..buffers.config import StateConfig
+from ..distributed.placement import whole_box
 from .entries import Entry
 from .hyperparameters import Values
 
@@ -27,7 +28,7 @@ _ANY = "any"
 
 
 def build(
-    recipe: Recipe, entries: Sequence[Entry], values: Values, *, is_divided: bool
+    config: StateConfig, entries: Sequence[Entry], values: Values, *, is_divided: bool
 ) -> tuple[list[dict[str, Any]], dict[int, Entry]]:
     """Collective. The records, and this rank's entries by index into them.
 
@@ -37,20 +38,20 @@ def build(
     """
     if not is_divided:
         return [entry.describe(values) for entry in entries], dict(enumerate(entries))
-    rank = recipe.everyone.rank
-    replicas = recipe.ranks.gather(rank)
+    rank = config.everyone.rank
+    replicas = config.ranks.gather(rank)
     own = [
         _Claim(position, list(e.replicas or replicas), e.describe(values), list(e.shape), _share(e))
         for position, e in enumerate(entries)
     ]
-    gathered = recipe.everyone.gather([claim for claim in own if claim.ranks[0] == rank])
+    gathered = config.everyone.gather([claim for claim in own if claim.ranks[0] == rank])
     claims = sorted((_Claim(*c) for listed in gathered for c in listed), key=lambda c: c.position)
 
     by_key = defaultdict(list)
     for claim in claims:
         by_key[claim.record["name"] or claim.position].append(claim)
     shared = {key for key, same in by_key.items() if _is_one_tensor(same)}
-    everywhere = sum(len(claim.ranks) for claim in claims) == len(shared) * recipe.everyone.size
+    everywhere = sum(len(claim.ranks) for claim in claims) == len(shared) * config.everyone.size
     if entries[0].name is None and not (shared == by_key.keys() and everywhere):
         shared = set()  # a position then means nothing in another part
 
@@ -80,7 +81,7 @@ def _share(entry: Entry) -> Any:
         return _ANY
     if entry.region is not None and entry.region.is_copy:
         return None
-    return entry.box or [(0, size) for size in entry.shape]
+    return entry.box or whole_box(entry.shape)
 
 
 def _is_one_tensor(claims: Sequence[_Claim]) -> bool:

@@ -1,12 +1,14 @@
-"""Finds out who holds what of a dygraph model, from fleet's grid and the marks on parameters.
+"""Who holds what of a model, which the partitioner and fleet's parallelism both say as a `Part`.
 
-Every rank describes its parameters, and all draw the same conclusions from all descriptions.
+In dygraph it follows from fleet's grid and the marks on parameters. Every rank describes its
+parameters, and all draw the same conclusions from all descriptions.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -17,8 +19,46 @@ from paddle_ext import _groups, _host
 from ..arguments.groups import ParamInfo, is_distributed
 from ..arguments.settings import Settings
 from .grid import Grid, shared_between_stages
-from .part import Part, Region
 from .ranks import Ranks
+
+Box = tuple[tuple[int, int], ...]  # the start and the end in each dimension
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where this rank's piece lies in a tensor."""
+
+    whole: tuple[int, ...]
+    box: Box
+    is_copy: bool  # an earlier part holds the same piece
+    index: int = 0  # of the tensor among the model's; experts are counted by themselves
+    replicas: tuple[int, ...] | None = None  # among everyone, if not the optimizer's own ranks
+
+
+@dataclass(frozen=True)
+class Part:
+    everyone: Ranks  # of all parts; the optimizer's own ranks are the replicas of this one
+    group_id: int | None  # has one rank from each part; None if there is only one
+    regions: Mapping[str, Region]  # by the parameter's name
+    layout: str  # equal for two jobs that cut a model alike
+    model_size: int = 0  # bounds the indices; 0 if all parts train pieces of the same, in order
+    experts: bool = False  # they have other replicas than the rest, and so a part of their own
+
+    def attributes(self, names: Sequence[str]) -> dict[str, Any]:
+        """Who holds what, as the update op of the parameters with these names takes it."""
+        if self.group_id is None:
+            return {}
+        regions = [self.regions[name] for name in names]
+        held = {region.index: index for index, region in enumerate(regions)}
+        return {
+            "part_group_id": self.group_id,
+            "model_params": [held.get(index, -1) for index in range(self.model_size)],
+            "copies": [index for index, region in enumerate(regions) if region.is_copy],
+        }
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple((0, size) for size in shape)
 
 
 class Claim(NamedTuple):
@@ -210,7 +250,7 @@ def find_regions(
                 f"only {len(firsts)} of {pieces} ranks hold a piece of {sample.tensor}"
             )
         if own := claims.get(rank):
-            whole, box, piece = list(own.shape), [(0, size) for size in own.shape], 0
+            whole, box, piece = list(own.shape), list(whole_box(own.shape)), 0
             if (axis := own.axis) is not None:
                 piece = holders[rank].piece
                 lengths = [claims[firsts[i]].shape[axis] for i in range(pieces)]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -77,15 +77,22 @@ class Ranks:
         return self._sum(values if self.rank < self.nshards else np.zeros_like(values))
 
     def _sum(self, values: Array) -> Array:
-        with dygraph(), _groups.for_optimizer():
-            tensor = paddle.to_tensor(values)
-            return _read(_ext_ops.all_reduce_(tensor, "sum", self.ring_ids[0], self.size))
+        return self._run(_ext_ops.all_reduce_, values, "sum")
 
     def _all_gather(self, values: Array) -> Array:
         """A row for each rank."""
-        with dygraph(), _groups.for_optimizer():
-            row = paddle.to_tensor(values[None])
-            return _read(_ext_ops.all_gather(row, 0, self.ring_ids[0], self.size))
+        return self._run(_ext_ops.all_gather, values[None], 0)
+
+    def _run(self, collective: Callable[..., Any], values: Array, how: Any) -> Array:
+        """As the optimizer's, so that it never pairs with one of the program's own."""
+        before = _native.call_for_optimizer(True)
+        try:
+            with dygraph():
+                result = collective(paddle.to_tensor(values), how, self.ring_ids[0], self.size)
+                _native.finish_collectives(_devices.gpu_of(result.place))
+                return np.asarray(result)
+        finally:
+            _native.call_for_optimizer(before)
 
 
 def connect(group: Any, nproc_per_node: Any, hierarchical: bool) -> Ranks:
@@ -118,16 +125,6 @@ def _words(data: bytes, longest: int) -> Array:
     return np.frombuffer(data.ljust(4 * (longest // 4 + 1)), np.int32)
 
 
-def _read(result: Any) -> Array:
-    _native.finish_collectives(_devices.gpu_of(result.place))
-    return np.asarray(result)
-
-
-@contextmanager
-def dygraph() -> Iterator[None]:
-    """Ops run at once only in dygraph."""
-    if paddle.in_dynamic_mode():
-        yield
-    else:
-        with paddle.base.dygraph.guard():
-            yield
+def dygraph() -> Any:
+    """A context for ops that must run at once."""
+    return nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()

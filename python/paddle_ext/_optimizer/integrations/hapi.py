@@ -70,10 +70,10 @@ def _save(stock: Any, optimizer: Any, model: Any, path: str, training: bool = Tr
 
 
 def _refuse_divided(optimizer: Any, model: Any) -> None:
-    recipe = optimizer._started().recipe
+    config = optimizer._started().config
     tensors = model.network.state_dict(use_hook=False).values()
     is_marked = any(is_expert(tensor) or is_distributed(tensor) for tensor in tensors)
-    if recipe.everyone.size > 1 and (is_marked or (recipe.part and paddle.in_dynamic_mode())):
+    if config.everyone.size > 1 and (is_marked or (config.part and paddle.in_dynamic_mode())):
         raise RuntimeError(
             "paddle.Model saves only the first rank's weights, but the ranks hold different "
             "experts, stages or pieces. Leave out save_dir, and use optimizer.save(folder, "

@@ -15,7 +15,7 @@ from paddle_ext import _devices, _groups, _host
 
 from ..arguments.groups import Groups, ParamInfo
 from ..arguments.settings import Settings
-from ..buffers.recipe import Recipe
+from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
 from ..distributed import placement
 from ..distributed.grid import Grid
@@ -41,29 +41,30 @@ class DygraphMode:
         self._refusal: Exception | None = None
         self.compare_weights_next()
         params = ranks.together(lambda: self._read_params(trained_before=set()))
-        recipes = [
-            Recipe(settings, replicas, (), part).with_params(params)
+        configs = [
+            StateConfig(settings, replicas, (), part).with_params(params)
             for replicas, part in placement.divide(settings, ranks, parent, grid, params)
         ]
-        self._states = ranks.together(lambda: _create(recipes))
-        for recipe in recipes:  # last, so that a bad argument leaves the weights as they were
-            recipe.broadcast([param.handle for param in params])
-        self._has_experts = self.recipe.part is not None and any(
-            ranks.gather(any(flat.recipe.experts for flat in self._states))
+        used = [config for config in configs if config.trained] or configs[:1]  # which then raises
+        self._states = ranks.together(lambda: list(map(FlatState, used)))
+        for config in configs:  # last, so that a bad argument leaves the weights as they were
+            config.broadcast([param.handle for param in params])
+        self._has_experts = self.config.part is not None and any(
+            ranks.gather(any(flat.config.experts for flat in self._states))
         )
         self.set_scale(self.handles["global_scale"])
         self._watch(params)
 
     @property
-    def recipe(self) -> Recipe:
-        return self._states[0].recipe
+    def config(self) -> StateConfig:
+        return self._states[0].config
 
     @property
     def handles(self) -> Mapping[str, Any]:
         return self._states[0].handles
 
     def shard(self) -> Shard:
-        return Shard(*((flat.recipe, flat.handles) for flat in self._states))
+        return Shard(*((flat.config, flat.handles) for flat in self._states))
 
     def set_scale(self, scale: Any) -> None:
         scale = self._scalar(scale, "float32") if isinstance(scale, float) else scale
@@ -83,7 +84,7 @@ class DygraphMode:
     ) -> Any:
         """Returns found_inf. `grads` replaces the parameters' own, and `follow` reads changes."""
         if not self._is_compared and self._ends_cycle():
-            require_same_weights(self.recipe, trained_too=self._grid.cuts_model)
+            require_same_weights(self.config, trained_too=self._grid.cuts_model)
             self._is_compared = True
         params = None
         try:
@@ -126,7 +127,7 @@ class DygraphMode:
     def refresh(self) -> None:
         """Follows the groups and the parameters. That is collective only if it must be."""
         check = self._checked_params
-        self._take_up(check() if self.recipe.part is None else self._everyone.together(check))
+        self._take_up(check() if self.config.part is None else self._everyone.together(check))
 
     def refresh_together(self, follow: Callable[[], None]) -> None:
         """A new layout needs all replicas, so none starts on one until all are known to follow."""
@@ -137,18 +138,22 @@ class DygraphMode:
 
         def compare() -> None:
             fits = [
-                f.recipe.ranks.gather(f.fits(f.recipe.with_params(params))) for f in self._states
+                f.config.ranks.gather(f.fits(f.config.with_params(params))) for f in self._states
             ]
             if any(len(set(answers)) > 1 for answers in fits):
                 raise ValueError("a parameter was unfrozen, cast or added on only some ranks")
 
-        everyone = self.recipe.everyone
+        everyone = self.config.everyone
         params = everyone.together(check)
         everyone.together(compare)
         everyone.together(lambda: self._take_up(params))
 
     def clear_grad(self, set_to_zero: bool) -> None:
-        for param in self._without_state() if set_to_zero else self._tensors:
+        others = self._frozen if set_to_zero else self._tensors
+        if set_to_zero and self._is_stale:
+            trained = self._trained_ids()
+            others = [param for param in self._tensors if id(param) not in trained]
+        for param in others:
             if not param.stop_gradient:
                 param.clear_gradient(set_to_zero)
         if set_to_zero:
@@ -160,11 +165,8 @@ class DygraphMode:
         assert self._groups.parameters is not None
         return self._groups.parameters
 
-    def _without_state(self) -> list[Any]:
-        if not self._is_stale:
-            return self._frozen
-        trained = {id(p.handle) for flat in self._states for p in flat.recipe.trained}
-        return [param for param in self._tensors if id(param) not in trained]
+    def _trained_ids(self) -> set[int]:
+        return {id(param.handle) for flat in self._states for param in flat.config.trained}
 
     def _read_params(self, trained_before: set[int]) -> list[ParamInfo]:
         params = [
@@ -176,10 +178,10 @@ class DygraphMode:
 
     def _checked_params(self) -> list[ParamInfo]:
         """As they are now, if the state can follow. Changes and communicates nothing."""
-        params = self._read_params({id(p.handle) for f in self._states for p in f.recipe.trained})
+        params = self._read_params(self._trained_ids())
         self._require_placed(params)
         for flat in self._states:
-            if flat.accumulated_steps() and not flat.fits(flat.recipe.with_params(params)):
+            if flat.accumulated_steps() and not flat.fits(flat.config.with_params(params)):
                 raise _MidCycleError(
                     "a parameter was unfrozen, cast or added during a gradient accumulation"
                 )
@@ -189,11 +191,11 @@ class DygraphMode:
         """Returns whether that took a new layout."""
         moved = False
         for index, flat in enumerate(self._states):
-            recipe = replace(flat.recipe, settings=self._settings).with_params(params)
-            if flat.fits(recipe):
-                flat.recipe = recipe
+            config = replace(flat.config, settings=self._settings).with_params(params)
+            if flat.fits(config):
+                flat.config = config
             else:
-                self._states[index], moved = flat.laid_out_for(recipe), True
+                self._states[index], moved = flat.laid_out_for(config), True
         self._watch(params)
         return moved
 
@@ -206,10 +208,10 @@ class DygraphMode:
         """Who holds what is decided once, as a later change may reach only one stage."""
         if self._everyone.size == 1:
             return
-        known = {id(param.handle) for param in self.recipe.params}
-        kinds = {flat.recipe.experts for flat in self._states}
+        known = {id(param.handle) for param in self.config.params}
+        kinds = {flat.config.experts for flat in self._states}
         for param in params:
-            is_own = self.recipe.part is not None or param.expert or param.distributed
+            is_own = self.config.part is not None or param.expert or param.distributed
             if (is_own and id(param.handle) not in known) or (
                 param.trained and param.expert not in kinds
             ):
@@ -240,7 +242,7 @@ class DygraphMode:
 
     def _step_with_experts(self, skip: Any, grads: dict[Any, Any] | None) -> Any:
         """Measures each state's gradients, and then updates all with the norm of the whole."""
-        scales = [self._scale_of(flat.recipe) for flat in self._states]
+        scales = [self._scale_of(flat.config) for flat in self._states]
 
         def run(phase: str) -> Any:
             for index, scale in enumerate(scales):
@@ -252,23 +254,18 @@ class DygraphMode:
         if not self._ends_cycle():
             return run("measure")  # which only accumulates
         self._everyone.together(lambda: run("measure"))
-        own = [(f.recipe.experts, _host.view(f.handles["grad_norm"]).item()) for f in self._states]
+        own = [(f.config.experts, _host.view(f.handles["grad_norm"]).item()) for f in self._states]
         norms = dict(pair for pairs in self._everyone.gather(own) for pair in pairs)
         for flat in self._states:
             with _host.editing():
                 _host.view(flat.handles["grad_norm"])[:] = math.hypot(*norms.values())
         return run("update")
 
-    def _scale_of(self, recipe: Recipe) -> Any:
+    def _scale_of(self, config: StateConfig) -> Any:
         """An expert's gradient already adds up the losses of the ranks that sent it tokens."""
-        senders = len(self._grid.replicas) / recipe.ranks.size
+        senders = len(self._grid.replicas) / config.ranks.size
         scale = self.handles["global_scale"]
         return scale if senders == 1 or self._settings.is_grad_scaled_by_nranks else scale * senders
-
-
-def _create(recipes: Sequence[Recipe]) -> list[FlatState]:
-    """With nothing at all to train, the first recipe raises."""
-    return [FlatState(recipe) for recipe in [r for r in recipes if r.trained] or recipes[:1]]
 
 
 def _refuse_frozen_aliases(params: Sequence[ParamInfo]) -> None:

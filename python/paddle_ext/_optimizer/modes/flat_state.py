@@ -13,37 +13,37 @@ from paddle.base import core, framework
 
 from paddle_ext import _devices, _host, _native
 
-from ..buffers.recipe import Recipe
+from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
 
 
 class FlatState:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, config: StateConfig) -> None:
         """Communicates nothing, and changes no value."""
-        self.recipe = recipe
-        self._params = [param.handle for param in recipe.trained]
-        with beside(recipe.params[0].handle):
-            created = recipe.create(self._params, [None] * len(self._params))
+        self.config = config
+        self._params = [param.handle for param in config.trained]
+        with beside(config.params[0].handle):
+            created = config.create(self._params, [None] * len(self._params))
         self.handles, self._grad_views = created.state, created.grads or []
 
-    def fits(self, recipe: Recipe) -> bool:
+    def fits(self, config: StateConfig) -> bool:
         """Whether it differs only in settings, rates or decays, which leave the layout alone."""
 
-        def layout(of: Recipe) -> list[tuple[int, str]]:
+        def layout(of: StateConfig) -> list[tuple[int, str]]:
             return [(id(param.handle), param.dtype) for param in of.trained]
 
-        return layout(recipe) == layout(self.recipe)
+        return layout(config) == layout(self.config)
 
     def update(self, grads: Mapping[Any, Any] | None, **inputs: Any) -> Any:
         """`grads` replaces the parameters' own gradients, and `inputs` go to the op."""
         params = self._params
-        return self.recipe.update(
+        return self.config.update(
             params,
             _native.GradientsOf(params) if grads is None else [grads.get(p) for p in params],
-            lr_ratios=self.recipe.rates(),
+            lr_ratios=self.config.rates(),
             **(self.handles | inputs),
             # Where the reduction overwrites views, every `p.grad` must get the mean alike.
-            adopt_grad=grads is None and self.recipe.reduces_in_place,
+            adopt_grad=grads is None and self.config.reduces_in_place,
         )
 
     def zero_grads(self) -> None:
@@ -69,17 +69,17 @@ class FlatState:
 
     def accumulated_steps(self) -> int:
         """How many calls of the current cycle have been made."""
-        steps = self.recipe.settings.gradient_accumulation_steps
+        steps = self.config.settings.gradient_accumulation_steps
         return int(self.handles["acc_step"].item()) % steps if steps > 1 else 0
 
-    def laid_out_for(self, recipe: Recipe) -> FlatState:
+    def laid_out_for(self, config: StateConfig) -> FlatState:
         """Collective over the replicas. The new state goes on where this one is."""
-        before = Shard((self.recipe, self.handles))
-        after = recipe.ranks.together(lambda: FlatState(recipe))
-        recipe.broadcast([param.handle for param in recipe.params])
+        before = Shard((self.config, self.handles))
+        after = config.ranks.together(lambda: FlatState(config))
+        config.broadcast([param.handle for param in config.params])
         after.handles["global_scale"] = self.handles["global_scale"]
         with _host.editing():
-            _carry_over(before, Shard((recipe, after.handles)))
+            _carry_over(before, Shard((config, after.handles)))
         return after
 
 
@@ -104,5 +104,5 @@ def _carry_over(before: Shard, after: Shard) -> None:
             if (target := new.sharded.get(name)) is not None:
                 whole = np.zeros(math.prod(old.param.shape), np.float32)
                 whole[old.begin : old.end] = source
-                target[:] = after.recipe.ranks.sum_over_shards(whole)[new.begin : new.end]
+                target[:] = after.config.ranks.sum_over_shards(whole)[new.begin : new.end]
     after.restore_counters(before.counters())

@@ -17,11 +17,11 @@ from paddle.framework import in_pir_mode
 from paddle_ext import _ext_ops, _host, _pir
 from paddle_ext._paddle import identity
 
-from ..arguments.groups import Groups, ParamInfo, by_parameter
+from ..arguments.groups import Groups, by_parameter
 from ..arguments.settings import Settings
-from ..buffers.recipe import FLAT_BUFFERS, Recipe
+from ..buffers.config import FLAT_BUFFERS, StateConfig
 from ..buffers.shard import Shard
-from ..distributed.part import Part
+from ..distributed.placement import Part
 from ..distributed.ranks import Ranks
 
 
@@ -49,13 +49,17 @@ class GraphMode:
             return not param.stop_gradient and (param.name in grads or may_get_one)
 
         infos = tuple(groups.info(param, trained=is_trained(param)) for param in params)
-        if part is None and ranks.size > 1:
-            _refuse_own_parameters(infos)
+        for info in infos if part is None and ranks.size > 1 else ():
+            if info.expert or info.distributed:
+                raise ValueError(
+                    f"'{info.name}' is marked {'no_sync' if info.expert else 'is_distributed'}, "
+                    "which works only in dygraph. In a static graph, use sharding.partition"
+                )
         if pieces:
             infos = tuple(
                 replace(info, shape=tuple(pieces[info.name].shape), expert=False) for info in infos
             )
-        self.recipe = Recipe(settings, ranks, infos, part)
+        self.config = StateConfig(settings, ranks, infos, part)
         self._pieces = pieces or {}
         self._params = [p for p, info in zip(params, infos, strict=True) if info.trained]
         self._grads = [grads.get(param.name) for param in self._params]
@@ -64,38 +68,38 @@ class GraphMode:
 
     def append(self, learning_rate: Any, scale: Any, skip: Any) -> Any:
         """`scale` is None, a number or a variable. Returns the update op's outputs."""
-        recipe, startup = self.recipe, static.default_startup_program()
+        config, startup = self.config, static.default_startup_program()
         with static.program_guard(startup, startup):
             initial = self._in_the_startup_program()
-            created = recipe.create([initial[info.name] for info in recipe.trained], None)
+            created = config.create([initial[info.name] for info in config.trained], None)
             tensors, self.masters = created.state, created.masters
-            initial |= zip((info.name for info in recipe.trained), created.params, strict=True)
-            recipe.broadcast(list(initial.values()))  # last, so that a bad argument changes nothing
+            initial |= zip((info.name for info in config.trained), created.params, strict=True)
+            config.broadcast(list(initial.values()))  # last, so that a bad argument changes nothing
             _keep_only_tails(tensors)
             if isinstance(scale, float):
-                tensors["global_scale"] = recipe.filled([1], "float32", scale)
-            self.handles = {name: _keep(recipe, name, tensor) for name, tensor in tensors.items()}
+                tensors["global_scale"] = config.filled([1], "float32", scale)
+            self.handles = {name: _keep(config, name, tensor) for name, tensor in tensors.items()}
         inputs = {
-            kind: _declare(recipe, kind, self.handles[kind], tensors[kind]) for kind in tensors
+            kind: _declare(config, kind, self.handles[kind], tensors[kind]) for kind in tensors
         }
         if scale is not None and not isinstance(scale, float):
             inputs["global_scale"] = scale
             self.handles["global_scale"] = _host.handle_of(scale)
 
         with as_optimizer():
-            grads = _own_persistent_grads(recipe, self._params, self._grads)
+            grads = _persistent_grads(config, self._params, self._grads)
             inputs |= {"learning_rate": learning_rate, "skip_update": skip, "adopt_grad": True}
             params = [self._pieces.get(param.name, param) for param in self._params]
-            result = recipe.update(params, grads, lr_ratios=recipe.rates(), **inputs)
-            _copy_to_coalesced({info.name for info in recipe.trained})
+            result = config.update(params, grads, lr_ratios=config.rates(), **inputs)
+            _copy_to_coalesced({info.name for info in config.trained})
         return result
 
     def shard(self) -> Shard:
-        return Shard((self.recipe, self.handles))
+        return Shard((self.config, self.handles))
 
     def master_of(self, name: str, scope: Any) -> Any:
         """A view of a half parameter's master, or None. Outside this rank's shard it is stale."""
-        trained = self.recipe.trained
+        trained = self.config.trained
         index = next((i for i, info in enumerate(trained) if info.name == name and info.half), None)
         if index is None:
             return None
@@ -112,8 +116,8 @@ class GraphMode:
 
     def _in_the_startup_program(self) -> dict[str, Any]:
         """By name, the parameters that it trains or broadcasts."""
-        reads_all = self._pieces or self.recipe.ranks.size > 1
-        names = [info.name for info in self.recipe.params if info.trained or reads_all]
+        reads_all = self._pieces or self.config.ranks.size > 1
+        names = [info.name for info in self.config.params if info.trained or reads_all]
         if self._pieces:  # which are in the scope by the time that it runs
             readers = _pir.clone([self._pieces[name].get_defining_op() for name in names], {})
             return {name: op.result(0) for name, op in zip(names, readers, strict=True)}
@@ -127,15 +131,6 @@ class GraphMode:
         # In PIR the initialiser's own result cannot feed a list once its name is in the scope.
         read = paddle._pir_ops.parameter if in_pir_mode() else block.var
         return {name: read(name) for name in names}
-
-
-def _refuse_own_parameters(infos: Sequence[ParamInfo]) -> None:
-    for info in infos:
-        if info.expert or info.distributed:
-            raise ValueError(
-                f"'{info.name}' is marked {'no_sync' if info.expert else 'is_distributed'}, "
-                "which works only in dygraph. In a static graph, use sharding.partition"
-            )
 
 
 def parameters_in_order() -> list[Any]:
@@ -183,27 +178,27 @@ def _keep_only_tails(tensors: dict[str, Any]) -> None:
             tensors[name] = _ext_ops.buffer_tail(tensors[name], size)
 
 
-def _keep(recipe: Recipe, kind: str, tensor: Any) -> str:
+def _keep(config: StateConfig, kind: str, tensor: Any) -> str:
     """Makes a startup tensor outlive the run, and returns its name in the scope."""
-    on_host = kind in recipe.settings.rule.host_inputs
+    on_host = kind in config.settings.rule.host_inputs
     if not in_pir_mode() and on_host and len(tensor.op.output_names) > 1:
         # Translation copies it to the device, and then loses one result among an op's several.
-        copy = recipe.filled(tensor.shape, tensor.dtype, on_host=True)
+        copy = config.filled(tensor.shape, tensor.dtype, on_host=True)
         tensor = paddle.assign(tensor, copy)
     tensor.persistable = True
     if not in_pir_mode():
         return str(tensor.name)
-    name = recipe.unique_name(f"_{kind}")
+    name = config.unique_name(f"_{kind}")
     paddle._pir_ops.set_persistable_value(tensor, name)
     return name
 
 
-def _declare(recipe: Recipe, kind: str, name: str, like: Any) -> Any:
+def _declare(config: StateConfig, kind: str, name: str, like: Any) -> Any:
     """A persistent tensor of the main program."""
     if in_pir_mode():
         # What has no place is copied to the executor's at every run, which would lose updates.
         place = core.Place()
-        if kind in recipe.settings.rule.host_inputs:
+        if kind in config.settings.rule.host_inputs:
             place.set_place(paddle.CPUPlace())
         # Not static.data, whose cost grows with the size of the program.
         tensor = paddle._pir_ops.data(name, like.shape, like.dtype, place)
@@ -215,13 +210,15 @@ def _declare(recipe: Recipe, kind: str, name: str, like: Any) -> Any:
     )
 
 
-def _own_persistent_grads(recipe: Recipe, params: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+def _persistent_grads(
+    config: StateConfig, params: Sequence[Any], grads: Sequence[Any]
+) -> list[Any]:
     """Persistent, so that backward writes straight into the flat buffer from the second step on."""
     seen = set()
     result = []
     for param, grad in zip(params, grads, strict=True):
         if grad is None:
-            grad = recipe.filled([0], param.dtype)  # which the op takes as no gradient
+            grad = config.filled([0], param.dtype)  # which the op takes as no gradient
         elif identity(grad) in seen:
             grad = paddle.assign(grad)
         seen.add(identity(grad))

@@ -11,14 +11,18 @@ import paddle
 from paddle_ext import _host
 
 from ..arguments.groups import STATISTICS
-from ..buffers.recipe import Recipe
+from ..buffers.config import StateConfig
 from ..distributed.grid import live_layers
 
 
-def require_same_weights(recipe: Recipe, *, trained_too: bool) -> None:
+def require_same_weights(config: StateConfig, *, trained_too: bool) -> None:
     """Collective over all parts. Ranks are compared wherever they hold the same piece."""
-    everyone = recipe.everyone
-    own = {_piece(recipe, index): param for index, param in enumerate(recipe.params)}
+    everyone = config.everyone
+    # By a key that is the same on all ranks that hold these elements of the model.
+    own = {str(index): param for index, param in enumerate(config.params)}
+    if config.part is not None:
+        placed = ((param, config.part.regions[param.name]) for param in config.params)
+        own = {f"{param.expert} {region.index} {region.box}": param for param, region in placed}
 
     def checksums() -> dict[str, tuple[str, int]]:
         return {
@@ -46,15 +50,6 @@ def require_same_weights(recipe: Recipe, *, trained_too: bool) -> None:
                 f"the ranks differ in their weights: {difference}. Load or set weights on every "
                 "rank, and leave a frozen one that is meant to differ out of parameters"
             )
-
-
-def _piece(recipe: Recipe, index: int) -> str:
-    """The same on all ranks that hold these elements of the model."""
-    if recipe.part is None:
-        return str(index)
-    param = recipe.params[index]
-    region = recipe.part.regions[param.name]
-    return f"{param.expert} {region.index} {region.box}"
 
 
 def _statistics() -> set[int]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import paddle
 
-from paddle_ext._optimizer.distributed.part import Part, Region
+from paddle_ext._optimizer.distributed.placement import Part, Region
 from paddle_ext._pir import Program
 from paddle_ext._pir.dataflow import Tensor
 

@@ -55,7 +55,7 @@ def _apply_gradients(stock: Any, params_grads: Sequence[tuple[Any, Any]]) -> lis
     stock._stop_update = ours._stop_update if stock._stop_update is not None else None
     step = paddle.static.default_main_program().global_block().var(mode.handles["step"])
     stock._step = step if stock._step is None else paddle.assign(step, stock._step)
-    for param, master in zip(mode.recipe.trained, mode.masters, strict=True):
+    for param, master in zip(mode.config.trained, mode.masters, strict=True):
         master.persistable = True
         stock._param_to_master_param[param.name] = master.name
     return ops

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 from paddle_ext._host import Array
 
-from ..distributed.part import Box
+from ..distributed.placement import Box
 
 
 class Stretch(NamedTuple):
@@ -44,10 +45,9 @@ def _overlaps(
 ) -> Iterator[tuple[tuple[int, Box], tuple[int, Box], Box]]:
     """A block of each, with its offset in the stretch, and what the two have in common."""
     if _common(first.box, second.box):
-        for ours in _placed_blocks(first):
-            for theirs in _placed_blocks(second):
-                if shared := _common(ours[1], theirs[1]):
-                    yield ours, theirs, shared
+        for (at, ours), (to, theirs) in product(_blocks(*first), _blocks(*second)):
+            if shared := _common(ours, theirs):
+                yield (at - first.begin, ours), (to - second.begin, theirs), shared
 
 
 def _common(first: Box, second: Box) -> Box | None:
@@ -55,24 +55,17 @@ def _common(first: Box, second: Box) -> Box | None:
     return box if all(start < end for start, end in box) else None
 
 
-def _placed_blocks(stretch: Stretch) -> Iterator[tuple[int, Box]]:
-    at = 0
-    for block in _blocks(*stretch):
-        yield at, block
-        at += math.prod(_shape(block))
-
-
-def _blocks(box: Box, begin: int, end: int) -> Iterator[Box]:
-    """The stretch as consecutive boxes: the end of a row, whole rows, and the start of a row."""
+def _blocks(box: Box, begin: int, end: int) -> Iterator[tuple[int, Box]]:
+    """The stretch as boxes, each with its start: the end of a row, whole rows, a row's start."""
     while begin < end:
         inner = math.prod(_shape(box[1:]))
         row, offset = divmod(begin, inner)
         first = box[0][0] + row
         if offset == 0 and (rows := (end - begin) // inner):
-            yield ((first, first + rows), *box[1:])
+            yield begin, ((first, first + rows), *box[1:])
             begin += rows * inner
         else:
             size = min(inner - offset, end - begin)
-            for block in _blocks(box[1:], offset, offset + size):
-                yield ((first, first + 1), *block)
+            for at, block in _blocks(box[1:], offset, offset + size):
+                yield row * inner + at, ((first, first + 1), *block)
             begin += size

@@ -13,7 +13,7 @@ from paddle_ext import _ext_ops
 
 from ..arguments.groups import ParamInfo
 from ..arguments.settings import Settings
-from ..distributed.part import Part
+from ..distributed.placement import Part
 from ..distributed.ranks import Ranks
 
 FLAT_BUFFERS = ("fp32_fused_param", "fp32_fused_grad", "fp16_fused_param", "fp16_fused_grad")
@@ -28,7 +28,7 @@ class Created(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class StateConfig:
     """All that it takes to create the state of some parameters and to update it."""
 
     settings: Settings
@@ -56,8 +56,8 @@ class Recipe:
     def covers(self, param: ParamInfo) -> bool:
         return self.part is None or param.expert == self.part.experts
 
-    def with_params(self, params: Sequence[ParamInfo]) -> Recipe:
-        """Those that another recipe covers keep their positions, but are not trained here."""
+    def with_params(self, params: Sequence[ParamInfo]) -> StateConfig:
+        """Those that another config covers keep their positions, but are not trained here."""
         own = (param if self.covers(param) else replace(param, trained=False) for param in params)
         return replace(self, params=tuple(own))
 

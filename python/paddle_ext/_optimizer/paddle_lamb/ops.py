@@ -7,18 +7,18 @@ types, and the copy of it that is run or translated has our ops in their place.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle.base import core, executor
+from paddle.base.data_feeder import convert_dtype
 from paddle.base.framework import OpProtoHolder
 
 from paddle_ext import _ext_ops, _groups, _native, _paddle
 from paddle_ext._dispatch import old_ir
 from paddle_ext._dispatch.schema import Schema
 from paddle_ext._paddle import patches
-
-from . import accumulators
 
 _INIT, _UPDATE = "distributed_fused_lamb_init", "distributed_fused_lamb"
 _OURS = {
@@ -27,7 +27,17 @@ _OURS = {
 }
 # Paddle's update op has these only as outputs, though it reads them too.
 _READ_OUTPUTS = ("Step", "FP32AccFusedGrad", "FP16AccFusedGrad", "AccStep")
-_FLOAT32 = core.VarDesc.VarType.FP32
+_Type = core.VarDesc.VarType
+
+
+class _Zeros(NamedTuple):
+    beside: str  # a tensor of the same optimizer, whose scope and device it shares
+    dtype: str
+    size: int | None = None  # or that tensor's
+    on_host: bool = False
+
+
+_accumulators: dict[str, _Zeros] = {}
 
 
 def patch() -> None:
@@ -102,9 +112,9 @@ def _retype(op: Any, schema: Schema) -> None:
 def _unused_buffers(block: Any, op: Any) -> list[str]:
     """Paddle's ops name the buffers of both precisions, even if one has no parameter."""
     dtypes = {_variable(block, name).dtype() for name in op.input("Param")}
-    if dtypes == {_FLOAT32}:
+    if dtypes == {_Type.FP32}:
         return ["FP16FusedParam", "FP16FusedParamOut", "FP16FusedGrad", "FP16AccFusedGrad"]
-    return [] if _FLOAT32 in dtypes else ["FP32FusedGrad", "FP32AccFusedGrad"]
+    return [] if _Type.FP32 in dtypes else ["FP32FusedGrad", "FP32AccFusedGrad"]
 
 
 def _adapt_init(block: Any, position: int) -> None:
@@ -139,7 +149,7 @@ def _adapt_init(block: Any, position: int) -> None:
 def _adapt_update(block: Any, op: Any) -> None:
     _drop(op, *_unused_buffers(block, op))
     if op.attr("acc_steps") > 1:
-        accumulators.declare(block, op)
+        _declare_accumulators(block, op)
     else:
         _drop(op, "FP32AccFusedGrad", "FP16AccFusedGrad", "AccStep")
     outputs = op.outputs()
@@ -153,6 +163,54 @@ def _adapt_update(block: Any, op: Any) -> None:
     op.infer_shape(block)
     if op.attr("nranks") > 1 and paddle.distributed.is_initialized():
         _groups.resolve(None)  # which connects the GPUs
+
+
+def _declare_accumulators(block: Any, op: Any) -> None:
+    """Gives the variables of `op` the dtypes that our op needs, and adds the one that it lacks.
+
+    Paddle's kernel allocates them at its first call, so no startup program does. Their size is
+    known only once that has run, so they enter the scope just before an executor is made.
+    """
+    if not _accumulators:
+        patches.wrap(executor._StandaloneExecutor, "__init__", _fill_scope)
+
+    def want(slot: str, beside: str, dtype: Any, size: int | None = None) -> None:
+        if not (names := op.outputs().get(slot)):
+            raise ValueError(f"distributed_fused_lamb: acc_steps > 1 needs the output {slot}")
+        variable = _variable(block, names[0]) or block.var(names[0].encode())
+        variable.set_dtype(dtype)
+        variable.set_shape([size or -1])
+        variable.set_persistable(True)
+        _accumulators[names[0]] = _Zeros(beside, convert_dtype(dtype), size, slot == "AccStep")
+
+    for precision in ("FP32", "FP16"):
+        for flat in op.inputs().get(f"{precision}FusedGrad", ()):
+            own = _variable(block, flat).dtype()
+            dtype = _Type.FP32 if op.attr("use_master_acc_grad") else own
+            want(f"{precision}AccFusedGrad", flat, dtype)
+    (moment,) = op.input("Moment1")
+    want("AccStep", moment, _Type.INT64, 1)
+    has_grad = [f"{op.output('AccStep')[0]}.has_grad"]
+    op.set_input("AccHasGrad", has_grad)
+    op.set_output("AccHasGrad", has_grad)
+    want("AccHasGrad", moment, _Type.BOOL, len(op.input("Param")))
+
+
+def _fill_scope(stock: Any, self: Any, place: Any, plan: Any, scope: Any) -> None:
+    for name, zeros in _accumulators.items():
+        if (beside := _tensor(scope, zeros.beside)) is None:
+            continue
+        shape = [zeros.size] if zeros.size else beside.shape()
+        if (present := _tensor(scope, name)) is None or present.shape() != shape:
+            home = paddle.CPUPlace() if zeros.on_host else place
+            variable = scope.find_var(name) or scope.var(name)
+            variable.get_tensor().set(np.zeros(shape, zeros.dtype), home)
+    stock(self, place, plan, scope)
+
+
+def _tensor(scope: Any, name: str) -> Any:
+    variable = scope.find_var(name)
+    return variable.get_tensor() if variable and variable.get_tensor()._is_initialized() else None
 
 
 def _insert(block: Any, position: int, op_type: str, output: str) -> Any:
