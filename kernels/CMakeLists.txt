@@ -1,27 +1,6 @@
 # The arithmetic, on raw pointers. It needs no Paddle, so other projects can add this folder alone.
-add_library(paddle_ext_kernels STATIC
-  comm/collective.cc
-  comm/host/algorithms.cc
-  comm/host/connections.cc
-  comm/host/exchange.cc
-  comm/host/group.cc
-  comm/host/hierarchy.cc
-  comm/host/network_exchange.cc
-  comm/host/process.cc
-  comm/host/segment.cc
-  comm/host/shared_exchange.cc
-  comm/router.cc
-  cpu/arena.cc
-  cpu/arena_keeper.cc
-  cpu/convert.cc
-  cpu/machine.cc
-  cpu/mask/mask.cc
-  cpu/norm/norm.cc
-  cpu/optim/backend.cc
-  cpu/optim/update.cc
-  cpu/parallel.cc
-  optim/layout.cc
-  optim/step.cc)
+include(sources.cmake)
+add_library(paddle_ext_kernels STATIC ${PADDLE_EXT_CPU_SOURCES})
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH root)
 target_include_directories(paddle_ext_kernels PUBLIC ${root})
 include(base/loops.cmake)
@@ -49,7 +28,7 @@ set_source_files_properties(cpu/norm/loops.cc PROPERTIES COMPILE_OPTIONS -O2)
 set(targets paddle_ext_kernels)
 foreach(level IN LISTS levels)
   set(loops paddle_ext_loops_${level})
-  add_library(${loops} OBJECT cpu/loops.cc cpu/norm/loops.cc cpu/optim/loops.cc)
+  add_library(${loops} OBJECT ${PADDLE_EXT_LEVEL_SOURCES})
   target_include_directories(${loops} PRIVATE ${root})
   target_compile_definitions(${loops} PRIVATE PADDLE_EXT_VECTOR_LEVEL=${level})
   target_compile_options(${loops} PRIVATE ${${level}_flags})

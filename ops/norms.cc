@@ -43,7 +43,7 @@ void Normalize(const Context& dev_ctx, const Problem& problem,
                [[maybe_unused]] void* large_output) {
   if constexpr (paddle_ext::kIsGpu<Context>) {
     const auto device = DeviceOf(dev_ctx);
-    gpu::Normalize(problem, device->Scratch(gpu::WorkspaceBytes(problem)), device->stream());
+    gpu::Normalize(problem, device->scratch(), device->stream());
   } else {
     cpu::PreferHugePages(large_output, problem.x.bytes());
     cpu::Normalize(problem);

@@ -27,10 +27,8 @@ def vary(family: str, sources: str, *others: dict[str, int]) -> list[Variant]:
 
 
 VARIANTS = [
-    *vary(
-        "lamb", "convert.cu optim/*.cu optim/*.cc", {"Tile": 4096}, {"Tile": 16384}, {"Tile": 32768}
-    ),
-    *vary("lamb", "optim/gradients.cu", {"SquarePacks": 1}),
+    *vary("lamb", "convert.cu optim/backend.cu", {"Tile": 4096}, {"Tile": 16384}, {"Tile": 32768}),
+    *vary("lamb", "optim/backend.cu", {"SquarePacks": 1}),
     *vary("masks", "convert.cu mask/mask.cu", {"ElementPacks": 2}, {"ElementPacks": 8}),
     *vary(
         "norms",

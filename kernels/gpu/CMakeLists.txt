@@ -2,7 +2,7 @@
 include(../../cmake/PaddleExtCuda.cmake)
 find_package(Threads REQUIRED)
 
-include(sources.cmake)
+include(../sources.cmake)
 add_library(paddle_ext_gpu STATIC ${PADDLE_EXT_GPU_SOURCES})
 target_link_libraries(paddle_ext_gpu PUBLIC paddle_ext_kernels PRIVATE CUDA::cudart_static Threads::Threads)
 set_target_properties(paddle_ext_gpu PROPERTIES

@@ -4,7 +4,6 @@
 #include "kernels/base/loops.cuh"
 #include "kernels/gpu/packs.cuh"
 #include "kernels/gpu/tiles.h"
-#include "kernels/gpu/workspace.h"
 
 namespace paddle_ext::gpu {
 namespace {
@@ -42,12 +41,6 @@ void RequireConvertible(const Conversion& conversion) {
   }
 }
 
-PackTable StagePackTable(const std::vector<Conversion>& conversions, Workspace* workspace) {
-  const auto first = FirstTiles(conversions, [](const Conversion& c) { return c.to.size; });
-  return {workspace->Stage(conversions),
-          {workspace->Stage(first), static_cast<int>(conversions.size()), first.back()}};
-}
-
 }  // namespace
 
 void Zero(Span to, Stream stream) {
@@ -66,18 +59,13 @@ void Convert(Span to, Span from, Stream stream) {
   });
 }
 
-int64_t PackWorkspaceBytes(const std::vector<Conversion>& conversions) {
-  Workspace sizes;
-  StagePackTable(conversions, &sizes);
-  return sizes.bytes();
-}
-
-void Pack(const std::vector<Conversion>& conversions, Span workspace, Stream stream) {
+void Pack(const std::vector<Conversion>& conversions, const Scratch& scratch, Stream stream) {
   if (conversions.empty()) return;
   for (const Conversion& conversion : conversions) RequireConvertible(conversion);
-  Workspace arrays(workspace);
-  const PackTable table = StagePackTable(conversions, &arrays);
-  arrays.Upload(stream);
+  const PackTable table = Workspace::Build(scratch, stream, [&](Workspace* workspace) {
+    const auto size_of = [](const Conversion& conversion) { return conversion.to.size; };
+    return PackTable{workspace->Stage(conversions), Tiling::Stage(conversions, size_of, workspace)};
+  });
   Launch(PackKernel, table.tiling.tiles, stream, table);
 }
 

@@ -2,11 +2,10 @@
 // or bfloat16. Each call is one launch on `stream`, and neither allocates nor waits.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include "kernels/base/span.h"
-#include "kernels/gpu/stream.h"
+#include "kernels/gpu/workspace.h"
 
 namespace paddle_ext::gpu {
 
@@ -23,9 +22,7 @@ struct Conversion {
   Span from;
 };
 
-int64_t PackWorkspaceBytes(const std::vector<Conversion>& conversions);
-
-// All the conversions at once, so no `to` may overlap another span. `workspace` is scratch memory.
-void Pack(const std::vector<Conversion>& conversions, Span workspace, Stream stream);
+// All the conversions at once, so no `to` may overlap another span.
+void Pack(const std::vector<Conversion>& conversions, const Scratch& scratch, Stream stream);
 
 }  // namespace paddle_ext::gpu

@@ -9,10 +9,16 @@
 #include <cstring>
 #include <type_traits>
 
-#include "kernels/base/span.h"
+#include "kernels/base/operands.h"
 #include "kernels/gpu/launch.cuh"
 
 namespace paddle_ext::gpu {
+
+// CUDA's name for an element type.
+template <typename T>
+using Native =
+    std::conditional_t<std::is_same_v<T, Float16>, __half,
+                       std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat16, T>>;
 
 template <typename T>
 constexpr bool kIsHalf = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
@@ -34,12 +40,8 @@ __host__ __device__ bool AreAligned(const Types*... arrays) {
   return (reinterpret_cast<uintptr_t>(arrays) | ...) % sizeof(uint4) == 0;
 }
 
-// Half types are computed with as floats, and others as they are.
 template <typename T>
-using Widened = std::conditional_t<kIsHalf<T>, float, T>;
-
-template <typename T>
-__device__ Widened<T> Widen(T value) {
+__device__ RealOf<T> Widen(T value) {
   if constexpr (std::is_same_v<T, __half>) {
     return __half2float(value);
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
@@ -50,7 +52,7 @@ __device__ Widened<T> Widen(T value) {
 }
 
 template <typename T>
-__device__ T Narrow(Widened<T> value) {
+__device__ T Narrow(RealOf<T> value) {
   if constexpr (std::is_same_v<T, __half>) {
     return __float2half_rn(value);
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
@@ -61,8 +63,8 @@ __device__ T Narrow(Widened<T> value) {
 }
 
 template <typename T, size_t kCount>
-__device__ std::array<Widened<T>, kCount> Widen(const std::array<T, kCount>& pack) {
-  std::array<Widened<T>, kCount> values;
+__device__ std::array<RealOf<T>, kCount> Widen(const std::array<T, kCount>& pack) {
+  std::array<RealOf<T>, kCount> values;
   if constexpr (std::is_same_v<T, __nv_bfloat16> && kCount % 2 == 0) {
     // One instruction for each, where nvcc would take two.
     const auto pairs = BitCast<std::array<uint32_t, kCount / 2>>(pack);
@@ -76,7 +78,7 @@ __device__ std::array<Widened<T>, kCount> Widen(const std::array<T, kCount>& pac
 }
 
 template <typename T, size_t kCount>
-__device__ std::array<T, kCount> Narrow(const std::array<Widened<T>, kCount>& values) {
+__device__ std::array<T, kCount> Narrow(const std::array<RealOf<T>, kCount>& values) {
   std::array<T, kCount> pack;
   for (size_t i = 0; i < kCount; ++i) pack[i] = Narrow<T>(values[i]);
   return pack;
@@ -116,18 +118,18 @@ struct Cursor {
   }
 
   template <typename T>
-  __device__ Pack<Widened<T>> Load(const T* array) const {
+  __device__ Pack<RealOf<T>> Load(const T* array) const {
     return Widen(LoadRaw(array));
   }
 
   template <typename T>
-  __device__ void Store(T* array, const Pack<Widened<T>>& pack) const {
+  __device__ void Store(T* array, const Pack<RealOf<T>>& pack) const {
     StoreRaw(array, Narrow<T>(pack));
   }
 
   template <typename T>
-  __device__ void Fill(T* array, Widened<T> value) const {
-    Pack<Widened<T>> pack;
+  __device__ void Fill(T* array, RealOf<T> value) const {
+    Pack<RealOf<T>> pack;
     for (int i = 0; i < kCount; ++i) pack[i] = value;
     Store(array, pack);
   }
@@ -144,7 +146,7 @@ struct Loaded {
   using Pack = std::array<T, kCount>;
   std::array<uint32_t, sizeof(Pack) / sizeof(uint32_t)> words;
 
-  __device__ std::array<Widened<T>, kCount> values() const { return Widen(BitCast<Pack>(words)); }
+  __device__ std::array<RealOf<T>, kCount> values() const { return Widen(BitCast<Pack>(words)); }
 };
 
 // The pack at `from`, of which the array has only the first `left` elements, or none. The others

@@ -62,12 +62,6 @@ __device__ uint32_t ReadBits(const uint8_t* bits, Place place) {
   return kCount > 8 && place.left > 8 ? low | bits[(place.at >> 3) + 1] << 8 : low;
 }
 
-// CUDA's name for an element type.
-template <typename T>
-using Native =
-    std::conditional_t<std::is_same_v<T, Float16>, __half,
-                       std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat16, T>>;
-
 // One pack of an operand, in registers. An output is in memory after Finish.
 template <typename Operand, int kCount>
 struct Held;

@@ -8,6 +8,7 @@
 
 #include "kernels/base/errors.h"
 #include "kernels/gpu/shapes.h"
+#include "kernels/gpu/workspace.h"
 
 namespace paddle_ext::gpu {
 
@@ -24,27 +25,25 @@ inline int Blocks(int64_t count) {
   return static_cast<int>(count);
 }
 
-// `before` and the tiles of `size` more elements.
-inline int AddTiles(int before, int64_t size) { return Blocks(before + CeilDiv(size, kTileSize)); }
-
-// The first tile of each item, and then the number of tiles.
-template <typename Item, typename SizeOfItem>
-std::vector<int> FirstTiles(const std::vector<Item>& items, const SizeOfItem& size_of) {
-  std::vector<int> first{0};
-  first.reserve(items.size() + 1);
-  for (const Item& item : items) first.push_back(AddTiles(first.back(), size_of(item)));
-  return first;
-}
-
 struct TilePlace {
   int tensor;
   int64_t offset;  // in elements, within the tensor
 };
 
 struct Tiling {
-  const int* first = nullptr;  // FirstTiles, on the device
+  const int* first = nullptr;  // on the device: each tensor's first tile, and then `tiles`
   int tensors = 0;
   int tiles = 0;
+
+  template <typename Tensor, typename SizeOfTensor>
+  static Tiling Stage(const std::vector<Tensor>& all, const SizeOfTensor& size_of,
+                      Workspace* workspace) {
+    std::vector<int> first(all.size() + 1);
+    for (size_t i = 0; i < all.size(); ++i) {
+      first[i + 1] = Blocks(first[i] + CeilDiv(size_of(all[i]), kTileSize));
+    }
+    return {workspace->Stage(first), static_cast<int>(all.size()), first.back()};
+  }
 
   constexpr TilePlace Find(int tile) const {
     int low = 0;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <type_traits>
 #include <vector>
 
@@ -10,13 +11,26 @@
 
 namespace paddle_ext::gpu {
 
-// Lays out arrays in device memory that the caller provides. Without memory it only adds up sizes.
+// Lends so many bytes of device memory, aligned to 16. It need hold nothing, and is free again for
+// whatever is queued after the call that asked. A call asks once at most, before it queues
+// anything.
+using Scratch = std::function<Span(int64_t bytes)>;
+
+// Lays out a call's arrays in scratch memory.
 class Workspace {
  public:
-  static constexpr int64_t kAlignment = 16;
-
-  Workspace() = default;
-  explicit Workspace(Span memory) : memory_(memory) {}
+  // Calls lay_out(workspace) twice, first only to add up the sizes. Uploads what it has staged,
+  // without waiting for the stream, and returns its result.
+  template <typename LayOut>
+  static auto Build(const Scratch& scratch, Stream stream, const LayOut& lay_out) {
+    Workspace sizes;
+    lay_out(&sizes);
+    Workspace arrays;
+    arrays.Borrow(scratch, sizes.used_);
+    const auto result = lay_out(&arrays);
+    arrays.UploadStaged(stream);
+    return result;
+  }
 
   template <typename T>
   T* Reserve(int64_t count) {
@@ -24,7 +38,7 @@ class Workspace {
     return static_cast<T*>(ReserveBytes(count * static_cast<int64_t>(sizeof(T))));
   }
 
-  // An array that holds `values` after Upload. Stage before reserving, to upload no gaps.
+  // An array that will hold `values`. Stage before reserving, to upload no gaps.
   template <typename T>
   const T* Stage(const std::vector<T>& values) {
     const int64_t begin = used_;
@@ -36,16 +50,14 @@ class Workspace {
     return array;
   }
 
-  int64_t bytes() const { return used_; }
-  // Throws if the memory is too small or misaligned.
-  void RequireRoom() const;
-  // Requires that too. Does not wait for the stream.
-  void Upload(Stream stream) const;
-
  private:
-  void* ReserveBytes(int64_t bytes);
+  static constexpr int64_t kAlignment = 16;
 
-  Span memory_;
+  void Borrow(const Scratch& scratch, int64_t bytes);
+  void* ReserveBytes(int64_t bytes);
+  void UploadStaged(Stream stream) const;
+
+  char* memory_ = nullptr;
   int64_t used_ = 0;
   std::vector<char> staged_;
 };

@@ -4,27 +4,10 @@
 
 #include <cstdint>
 
+#include "kernels/optim/complaint.h"
 #include "kernels/optim/layout.h"
 
 namespace paddle_ext::optim {
-
-enum class Difference : uint8_t { kNone, kRefused, kRate, kSettings, kWeights };
-
-constexpr const char* Describe(Difference difference) {
-  if (difference == Difference::kRefused) {
-    return "another rank refused this step, and its own error says why. It has a change to its "
-           "optimizer that cannot take effect, or a learning rate that is not finite";
-  }
-  if (difference == Difference::kRate) {
-    return "the ranks differ in their learning rate. Set it on every rank, and give a scheduler "
-           "such as ReduceOnPlateau a loss that is averaged over the ranks";
-  }
-  if (difference == Difference::kSettings) {
-    return "the ranks differ in their step count, loss scale, clip norm, betas or epsilon, or in a "
-           "parameter's rate or decay. Load state and change settings on every rank";
-  }
-  return "the ranks differ in their weights. Load or set weights on every rank";
-}
 
 constexpr uint64_t Hash(uint64_t hash, uint64_t value) {
   hash = (hash + value + 1) * 0x9E3779B97F4A7C15;
@@ -76,17 +59,17 @@ struct Marks {
     const int64_t at = Size(nparts, model_index);
     return sums[at] > 1 && Differ(at + 1, sums[at]);
   }
-  constexpr Difference Compare(bool any_param_differs) const {
+  constexpr Fault Compare(bool any_param_differs) const {
     const auto everyone = static_cast<double>(nranks * nparts);
-    if (sums[kRefused] > 0) return Difference::kRefused;
-    if (Differ(kRate, everyone)) return Difference::kRate;
-    if (Differ(kSettings, everyone) || any_param_differs) return Difference::kSettings;
+    if (sums[kRefused] > 0) return Fault::kRefused;
+    if (Differ(kRate, everyone)) return Fault::kOtherRate;
+    if (Differ(kSettings, everyone) || any_param_differs) return Fault::kOtherSettings;
     // Not between parts: each computes the gradient of its copy of a tensor, on a GPU with its own
     // rounding, so copies may drift apart.
     for (int64_t part = 0; part < nparts; ++part) {
-      if (Differ(kWeights + 2 * part, static_cast<double>(nranks))) return Difference::kWeights;
+      if (Differ(kWeights + 2 * part, static_cast<double>(nranks))) return Fault::kOtherWeights;
     }
-    return Difference::kNone;
+    return Fault::kNone;
   }
 
  private:

@@ -11,12 +11,12 @@
 
 namespace paddle_ext::optim {
 
-PADDLE_EXT_INLINE bool HasUsableRate(const State& state) {
-  return std::isfinite(*state.learning_rate);
-}
-
-PADDLE_EXT_INLINE bool HasUsableLossScale(const State& state) {
-  return std::isfinite(*state.loss_scale) && *state.loss_scale > 0;
+PADDLE_EXT_INLINE Complaint CheckScalars(const State& state) {
+  const float rate = *state.learning_rate;
+  const float scale = *state.loss_scale;
+  if (!std::isfinite(rate)) return {Fault::kUnusableRate, rate};
+  if (!std::isfinite(scale) || scale <= 0) return {Fault::kUnusableLossScale, scale};
+  return {};
 }
 
 // Undoes a division by the number of ranks that each rank has made already.
@@ -30,7 +30,7 @@ PADDLE_EXT_INLINE double ClipFactor(double norm, double limit) {
 
 // For this rank's own gradients, which still have the loss scale in them.
 PADDLE_EXT_INLINE double LocalClipFactor(const State& state, double squares) {
-  if (!std::isfinite(squares) || !HasUsableRate(state) || !HasUsableLossScale(state)) return 1;
+  if (!std::isfinite(squares) || CheckScalars(state)) return 1;
   return ClipFactor(RankFactor(state) * sqrt(squares),
                     double{*state.loss_scale} * state.options.max_grad_norm);
 }
@@ -61,6 +61,11 @@ PADDLE_EXT_INLINE void CountStep(const State& state) {
   if (state.skipped_steps == nullptr) return;
   state.skipped_steps[0] += skipped ? 1 : 0;
   state.skipped_steps[1] = skipped ? state.skipped_steps[1] + 1 : 0;
+}
+
+PADDLE_EXT_INLINE void AdvanceBetaPowers(const State& state, int64_t index) {
+  state.beta1_pow[index] = FlushDenormal(state.beta1_pow[index] * state.options.beta1);
+  state.beta2_pow[index] = FlushDenormal(state.beta2_pow[index] * state.options.beta2);
 }
 
 PADDLE_EXT_INLINE Moments MomentsOf(const State& state, const Param& param,
@@ -98,8 +103,8 @@ PADDLE_EXT_INLINE double HashWeight(const State& state, const Param& param) {
 PADDLE_EXT_INLINE void WriteMarks(const State& state, double weights, const Marks& marks) {
   const uint64_t settings =
       Hash(Hash(state.settings_hash, *state.step), WordAt<uint32_t>(state.loss_scale, 0));
-  marks.Write(state.partition.part, !HasUsableRate(state), WordAt<uint32_t>(state.learning_rate, 0),
-              settings, weights);
+  marks.Write(state.partition.part, !std::isfinite(*state.learning_rate),
+              WordAt<uint32_t>(state.learning_rate, 0), settings, weights);
 }
 
 }  // namespace paddle_ext::optim

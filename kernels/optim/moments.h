@@ -23,6 +23,11 @@ PADDLE_EXT_INLINE float UsableEpsilon(float epsilon) {
   return fmaxf(epsilon, std::numeric_limits<float>::min());
 }
 
+// State that only decays would otherwise stop at a few denormal units, and never reach zero.
+PADDLE_EXT_INLINE float FlushDenormal(float value) {
+  return fabsf(value) < std::numeric_limits<float>::min() ? 0 : value;
+}
+
 // One parameter's coefficients in one step.
 struct Moments {
   float beta1;

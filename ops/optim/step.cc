@@ -229,8 +229,8 @@ void RunStep(const Context& dev_ctx, const StepTensors& tensors, const StepSetti
   std::unique_ptr<optim::Backend> backend;
   if constexpr (paddle_ext::kIsGpu<Context>) {
     namespace gpu = paddle_ext::gpu;
-    backend = gpu::MakeBackend(problem, device->Scratch(gpu::WorkspaceBytes(problem)),
-                               gpu::AlarmOf(problem.step), device->stream());
+    backend =
+        gpu::MakeBackend(problem, device->scratch(), gpu::AlarmOf(problem.step), device->stream());
   } else {
     backend = paddle_ext::cpu::MakeBackend(problem);
   }

@@ -10,7 +10,7 @@
 
 #include "kernels/base/span.h"
 #include "kernels/comm/communicator.h"
-#include "kernels/gpu/stream.h"
+#include "kernels/gpu/workspace.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
 #include "runtime/gpu/paddle_gpu.h"
 
@@ -61,8 +61,8 @@ class GpuDevice : public Device {
   using Device::Device;
 
   virtual gpu::Stream stream() const = 0;
-  // Memory for work that is queued while this device lives. It holds nothing in particular.
-  virtual Span Scratch(int64_t bytes) = 0;
+  // Lends memory for work that is queued while this device lives.
+  virtual gpu::Scratch scratch() = 0;
 };
 
 template <typename Context>

@@ -57,7 +57,7 @@ class CudaDevice final : public GpuDevice {
     std::vector<gpu::Conversion> conversions;
     conversions.reserve(moves.size());
     for (const Move& move : moves) conversions.push_back({move.to, move.from});
-    gpu::Pack(conversions, Scratch(gpu::PackWorkspaceBytes(conversions)), stream_);
+    gpu::Pack(conversions, scratch(), stream_);
   }
   void Fill(float* to, int64_t size, float value) override {
     gpu::Fill({to, size, Element::kFloat32}, value, stream_);
@@ -67,11 +67,13 @@ class CudaDevice final : public GpuDevice {
 
   gpu::Stream stream() const override { return stream_; }
   // From Paddle's pool, which hands it out again only to work that comes later on the stream.
-  Span Scratch(int64_t bytes) override {
-    if (bytes == 0) return {};
-    phi::DenseTensor& tensor = scratch_.emplace_back();
-    tensor.Resize({bytes});
-    return {context().Alloc(&tensor, phi::DataType::UINT8), bytes, Element::kByte};
+  gpu::Scratch scratch() override {
+    return [this](int64_t bytes) -> Span {
+      if (bytes == 0) return {};
+      phi::DenseTensor& tensor = lent_.emplace_back();
+      tensor.Resize({bytes});
+      return {context().Alloc(&tensor, phi::DataType::UINT8), bytes, Element::kByte};
+    };
   }
 
   gpu::GpuGroup* Group(int group_id) override {
@@ -115,7 +117,7 @@ class CudaDevice final : public GpuDevice {
   }
 
   gpu::Stream stream_;
-  std::vector<phi::DenseTensor> scratch_;
+  std::vector<phi::DenseTensor> lent_;
 };
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "kernels/comm/host/algorithms.h"
-#include "kernels/comm/host/shared_exchange.h"
+#include "kernels/comm/host/exchange.h"
 #include "kernels/cpu/loops.h"
 
 using namespace paddle_ext;

@@ -21,7 +21,7 @@ set_target_properties(simt PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_IN
 function(simt_add_kernels target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;OPTIONS")
   if(NOT arg_SOURCES)
-    include(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../kernels/gpu/sources.cmake)
+    include(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../kernels/sources.cmake)
     set(arg_SOURCES ${PADDLE_EXT_GPU_SOURCES})
   endif()
   add_library(${target} STATIC EXCLUDE_FROM_ALL ${arg_SOURCES})

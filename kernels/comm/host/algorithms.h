@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/comm/collective.h"
-#include "kernels/comm/host/exchange.h"
+#include "kernels/comm/host/connections.h"
 
 namespace paddle_ext::comm {
 
@@ -32,5 +32,10 @@ void AllToAll(Exchange* exchange, const Collective& call, const void* input, voi
 void ReduceScatterUneven(Exchange* exchange, const Collective& call,
                          const std::vector<Span>& pieces, Reduction reduction, int ranks);
 void AllGatherUneven(Exchange* exchange, const Collective& call, const std::vector<Span>& pieces);
+
+// Any collective but an all-to-all, across hosts. Each island reduces or gathers, their first ranks
+// do so over the network, and each tells its island. So a host sends what one rank would.
+void RunInStages(const Connections& connections, const Collective& call, const void* input,
+                 void* output);
 
 }  // namespace paddle_ext::comm

@@ -5,8 +5,6 @@
 
 #include "kernels/base/errors.h"
 #include "kernels/comm/host/algorithms.h"
-#include "kernels/comm/host/network_exchange.h"
-#include "kernels/comm/host/shared_exchange.h"
 
 namespace paddle_ext::comm {
 namespace {

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "kernels/comm/host/exchange.h"
-#include "kernels/comm/host/network.h"
 #include "kernels/comm/router.h"
 
 namespace paddle_ext::comm {

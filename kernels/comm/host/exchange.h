@@ -4,12 +4,16 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "kernels/comm/collective.h"
+#include "kernels/comm/host/network.h"
+#include "kernels/comm/host/process.h"
+#include "kernels/comm/host/segment.h"
 #include "kernels/comm/host/settings.h"
 
 namespace paddle_ext::comm {
@@ -83,5 +87,17 @@ class Exchange {
   int64_t capacity_;
   const Settings& settings_;
 };
+
+// Over the network, among `members`, which are ranks of it and include this one.
+std::unique_ptr<Exchange> MakeNetworkExchange(Network* network, uint8_t lane,
+                                              const std::vector<int>& members,
+                                              std::vector<int> names, const Settings& settings);
+
+// Through shared memory, in a segment of SharedBytes.
+std::unique_ptr<Exchange> MakeSharedExchange(int rank, std::vector<int> names,
+                                             std::vector<Process> processes,
+                                             std::shared_ptr<Segment> segment,
+                                             const Settings& settings);
+int64_t SharedBytes(int ranks);
 
 }  // namespace paddle_ext::comm

@@ -2,7 +2,6 @@
 
 #include "kernels/base/errors.h"
 #include "kernels/comm/host/algorithms.h"
-#include "kernels/comm/host/hierarchy.h"
 #include "kernels/cpu/denormals.h"
 
 namespace paddle_ext::comm {

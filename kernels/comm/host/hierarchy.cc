@@ -1,5 +1,4 @@
-#include "kernels/comm/host/hierarchy.h"
-
+// The stages of RunInStages.
 #include <algorithm>
 #include <vector>
 

@@ -1,8 +1,9 @@
-#include "kernels/comm/host/network_exchange.h"
-
+// Rounds over a network, as one message to every peer.
 #include <algorithm>
 #include <cstdlib>
 #include <new>
+
+#include "kernels/comm/host/exchange.h"
 
 namespace paddle_ext::comm {
 namespace {

@@ -1,5 +1,4 @@
-#include "kernels/comm/host/shared_exchange.h"
-
+// Rounds through shared memory.
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/syscall.h>
@@ -10,6 +9,7 @@
 #include <atomic>
 #include <climits>
 
+#include "kernels/comm/host/exchange.h"
 #include "kernels/comm/protocol.h"
 
 namespace paddle_ext::comm {

@@ -7,7 +7,6 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/base/errors.h"
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/optim/update.h"
 #include "kernels/cpu/parallel.h"
@@ -28,13 +27,12 @@ class CpuBackend final : public optim::Backend {
  public:
   CpuBackend(const optim::Problem& problem, Machine machine)
       : problem_(problem),
-        options_(problem.options),
         layout_(problem.measure_layout()),
         machine_(machine),
         loops_(OptimLoopsOf(machine.vector_level)),
         update_(problem, machine) {
     // Among several ranks, one that raised now would leave the others waiting.
-    if (problem.alone()) RequireUsableScalars();
+    if (problem.alone()) Raise(CheckScalars(problem_));
   }
 
   void Accumulate(bool replace) override {
@@ -84,7 +82,7 @@ class CpuBackend final : public optim::Backend {
 
   Span MeasureGrads() override {
     const auto piece = [&](const Param& param) {
-      if (options_.phase == optim::Phase::kUpdate) return Span{};
+      if (problem_.options.phase == optim::Phase::kUpdate) return Span{};
       return problem_.nranks > 1 || problem_.HasLocalGrad(param) ? GradInShard(problem_, param)
                                                                  : Span{};
     };
@@ -102,34 +100,28 @@ class CpuBackend final : public optim::Backend {
     const optim::Marks marks = layout_.MarksIn(measures_.data());
     bool param_differs = false;
     for (int64_t i = 0; i < layout_.marked_params(); ++i) param_differs |= marks.ParamDiffers(i);
-    const optim::Difference difference = marks.Compare(param_differs);
-    RequireUsableScalars();
-    if (difference != optim::Difference::kNone) Fail(Describe(difference));
+    Raise(CheckScalars(problem_));
+    optim::Raise({marks.Compare(param_differs)});
     grad_scale_ = optim::ChooseGradScale(problem_, measures_[0]);
   }
 
   Span Update() override {
     if (*problem_.found_inf) return {};
-
-    return update_.Begin(WithGrads(), grad_scale_);
+    updated_.reserve(problem_.params.size());
+    for (const Param& param : problem_.params) {
+      if (measures_[layout_.HasGrad(param)] > 0) updated_.push_back(&param);
+    }
+    return update_.Begin(updated_, grad_scale_);
   }
 
   void Finish() override {
     optim::CountStep(problem_);
     if (*problem_.found_inf) return;
     update_.Finish();
-
-    const DenormalMode flush(Denormals::kFlush);
-    const auto advance = [&](int64_t index) {
-      problem_.beta1_pow[index] *= options_.beta1;
-      problem_.beta2_pow[index] *= options_.beta2;
-    };
     if (problem_.shared_beta_pow) {
-      advance(0);
+      AdvanceBetaPowers(problem_, 0);
     } else {
-      for (const Param& param : problem_.params) {
-        if (HasGrad(param)) advance(param.index);
-      }
+      for (const Param* param : updated_) AdvanceBetaPowers(problem_, param->index);
     }
   }
 
@@ -139,15 +131,6 @@ class CpuBackend final : public optim::Backend {
   }
 
  private:
-  void RequireUsableScalars() const {
-    if (!optim::HasUsableRate(problem_)) {
-      Fail("learning_rate must be finite, got learning_rate = ", *problem_.learning_rate);
-    }
-    if (!optim::HasUsableLossScale(problem_)) {
-      Fail("global_scale must be positive and finite, got global_scale = ", *problem_.loss_scale);
-    }
-  }
-
   void WriteMarks() {
     const optim::Marks marks = layout_.MarksIn(measures_.data());
     double weights = 0;
@@ -156,18 +139,6 @@ class CpuBackend final : public optim::Backend {
       weights += optim::HashWeight(problem_, param);
     }
     optim::WriteMarks(problem_, weights, marks);
-  }
-
-  // On any rank.
-  bool HasGrad(const Param& param) const { return measures_[layout_.HasGrad(param)] > 0; }
-
-  std::vector<const Param*> WithGrads() const {
-    std::vector<const Param*> params;
-    params.reserve(problem_.params.size());
-    for (const Param& param : problem_.params) {
-      if (HasGrad(param)) params.push_back(&param);
-    }
-    return params;
   }
 
   template <typename SpanOf>
@@ -187,7 +158,6 @@ class CpuBackend final : public optim::Backend {
   }
 
   const optim::Problem& problem_;
-  const optim::Options& options_;
   optim::MeasureLayout layout_;
   Machine machine_;
   const OptimLoops& loops_;
@@ -195,6 +165,7 @@ class CpuBackend final : public optim::Backend {
   std::optional<double> reduced_squares_;
   std::vector<double> measures_;
   float grad_scale_ = 1;
+  std::vector<const Param*> updated_;  // those with a gradient on any rank
   ShardUpdate update_;
 };
 

@@ -143,14 +143,14 @@ Peers::Peers(int rank, const std::vector<int>& names, int64_t outbox_bytes, cons
 
   const int64_t bytes = int64_t{sizeof(Mailbox)} + comm::kTurns * outbox_bytes;
   PeerView view{{}, rank, ranks, kMostBlocks, outbox_bytes};
-  std::vector<SharedMemory> memories;
+  std::list<SharedMemory> memories;
   attempt.Try(kCannotShare, [&] {
-    view.mailboxes[rank] = reinterpret_cast<Mailbox*>(memories.emplace_back(bytes).data());
+    view.mailboxes[rank] = static_cast<Mailbox*>(memories.emplace_back(bytes).Create());
     // Done before any peer maps it, as gathering waits for the stream.
     Zero({view.mailboxes[rank], sizeof(Mailbox), Element::kByte}, stream);
     for (int peer = 0; peer < ranks; ++peer) {
       if (peer == rank || !offers[peer].has_address) continue;
-      courier->Send(offers[peer].address, rank, memories[0].Export());
+      courier->Send(offers[peer].address, rank, memories.front().Export());
     }
   });
   topology_.obstacle = attempt.Obstacle();
@@ -169,7 +169,7 @@ Peers::Peers(int rank, const std::vector<int>& names, int64_t outbox_bytes, cons
       }
       if (delivered.count(peer) == 0) Fail<std::runtime_error>("its descriptor did not arrive");
       view.mailboxes[peer] =
-          reinterpret_cast<Mailbox*>(memories.emplace_back(bytes, delivered.at(peer)).data());
+          static_cast<Mailbox*>(memories.emplace_back(bytes).Import(delivered.at(peer)));
     }
   });
   topology_.obstacle = attempt.Obstacle();

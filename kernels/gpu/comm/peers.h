@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <vector>
 
 #include "kernels/comm/router.h"
@@ -29,7 +30,7 @@ class Peers {
  private:
   comm::Topology topology_;
   PeerView view_{};
-  std::vector<SharedMemory> memories_;
+  std::list<SharedMemory> memories_;
 };
 
 }  // namespace paddle_ext::gpu

@@ -71,7 +71,7 @@ template <typename T>
 struct Adder {
   using Scalar = T;
   using Total = std::conditional_t<std::is_same_v<T, int64_t>, __int128,
-                                   std::conditional_t<std::is_integral_v<T>, int64_t, Widened<T>>>;
+                                   std::conditional_t<std::is_integral_v<T>, int64_t, RealOf<T>>>;
 
   int divisor;
 
@@ -85,7 +85,7 @@ struct Adder {
 template <typename T>
 struct Chooser {
   using Scalar = T;
-  using Total = Widened<T>;
+  using Total = RealOf<T>;
 
   bool largest;
 
@@ -114,7 +114,7 @@ class Fold {
     Elements result;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      result[i] = Narrow<T>(static_cast<Widened<T>>(operation_.Finish(totals_[i])));
+      result[i] = Narrow<T>(static_cast<RealOf<T>>(operation_.Finish(totals_[i])));
     }
     return BitCast<Word>(result);
   }

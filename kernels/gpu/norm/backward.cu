@@ -2,9 +2,10 @@
 // keeps its columns from row to row, and adds up their gradients of the scale and the bias as it
 // goes.
 #include <algorithm>
+#include <utility>
 
 #include "kernels/gpu/current_device.h"
-#include "kernels/gpu/norm/launches.h"
+#include "kernels/gpu/norm/norm.h"
 #include "kernels/gpu/norm/rows.cuh"
 #include "kernels/gpu/shapes.h"
 
@@ -16,6 +17,13 @@ template <typename T>
 constexpr int kColumns = shapes::kBackwardColumns / (std::is_same_v<T, double> ? 4 : 1);
 template <typename T>
 constexpr int kPacks = kColumns<T> / kPackSize<T>;
+
+// Each block adds up the gradients of the scale and the bias over its own rows. These are matrices
+// of RealOf x's type with a row for each block, or null where a gradient is not wanted.
+struct BlockSums {
+  void* scale;
+  void* bias;
+};
 
 // The length of a row of BlockSums, which has room for every column that a thread holds.
 template <typename T>
@@ -32,15 +40,15 @@ struct alignas(sizeof(uint4)) Slot {
 // Shared memory with a Real for each column of each thread. It holds the scale while the rows are
 // worked on, which leaves the registers to the rows, and then the teams' sums.
 template <typename T>
-__device__ Slot<Widened<T>>* Slots() {
-  using Slot = Slot<Widened<T>>;
+__device__ Slot<RealOf<T>>* Slots() {
+  using Slot = Slot<RealOf<T>>;
   __shared__ std::array<Slot, kMostThreads * kColumns<T> / Slot::kCount> slots;
   return slots.data();
 }
 
 template <typename T>
-__device__ Widened<T>& OwnScale(int column) {
-  constexpr int kCount = Slot<Widened<T>>::kCount;
+__device__ RealOf<T>& OwnScale(int column) {
+  constexpr int kCount = Slot<RealOf<T>>::kCount;
   return Slots<T>()[column / kCount * kMostThreads + ThreadIndex()].values[column % kCount];
 }
 
@@ -48,7 +56,7 @@ __device__ Widened<T>& OwnScale(int column) {
 template <typename T, bool kPlain>
 class ColumnSums {
  public:
-  using Real = Widened<T>;
+  using Real = RealOf<T>;
   using Share = gpu::Share<T, kPacks<T>, kPlain>;
 
   __device__ ColumnSums(const Matrix& matrix, void* block_sums)
@@ -104,7 +112,7 @@ class ColumnSums {
 // One thread's part of the backward pass. A row is known by where it begins in x.
 template <typename T, bool kPlain>
 struct Gradients {
-  using Real = Widened<T>;
+  using Real = RealOf<T>;
   using Share = gpu::Share<T, kPacks<T>, kPlain>;
   using Values = typename Share::Values;
   struct Inputs {
@@ -199,8 +207,8 @@ struct Gradients {
 template <typename T, bool kPlain>
 __global__ void __launch_bounds__(kMostThreads,
                                   kPlain ? shapes::kBackwardResident / kMostThreads : 1)
-    NormBackwardKernel(Matrix matrix, norm::Settings<Widened<T>> settings, const T* x,
-                       Columns scale, const T* out_grad, T* x_grad, BlockSums block_sums) {
+    NormBackwardKernel(Matrix matrix, norm::Settings<RealOf<T>> settings, const T* x, Columns scale,
+                       const T* out_grad, T* x_grad, BlockSums block_sums) {
   Gradients<T, kPlain> own{
       matrix, x, scale, out_grad, x_grad, {matrix, block_sums.scale}, {matrix, block_sums.bias},
       {}};
@@ -265,41 +273,39 @@ __global__ void __launch_bounds__(kMostThreads)
 }
 
 template <typename T>
-Matrix MatrixOf(const norm::Backward& problem, Columns scale) {
-  return DealOut(problem, kColumns<T>, shapes::kBackwardThreads,
-                 AreAligned(scale.data, problem.out_grad, problem.x_grad));
-}
+void LaunchBackward(const norm::Backward& problem, const Scratch& scratch, Stream stream) {
+  using Real = RealOf<T>;
+  Matrix matrix = DealOut(problem, kColumns<T>, shapes::kBackwardThreads,
+                          AreAligned(problem.out_grad, problem.x_grad));
+  const int resident = Multiprocessors() * (shapes::kBackwardResident / matrix.threads);
+  const int blocks = static_cast<int>(std::min<int64_t>(matrix.BlocksOfRows(), resident));
+  const int64_t pitch = Pitch<T>(matrix);
+  const auto [scale_room, sums] = Workspace::Build(scratch, stream, [&](Workspace* workspace) {
+    const auto sums_for = [&](Span gradient) {
+      return gradient.size > 0 ? workspace->Reserve<Real>(blocks * pitch) : nullptr;
+    };
+    return std::pair{RoomToWiden(problem.scale, problem.x.element, workspace),
+                     BlockSums{sums_for(problem.scale_grad), sums_for(problem.bias_grad)}};
+  });
+  const Columns scale = StageColumns(problem.scale, scale_room, stream);
+  matrix.whole = matrix.whole && AreAligned(scale.data);
+  Launch(matrix.plain() ? NormBackwardKernel<T, true> : NormBackwardKernel<T, false>,
+         {blocks, matrix.threads}, stream, matrix, SettingsOf<Real>(problem),
+         static_cast<const T*>(problem.x.data), scale, static_cast<const T*>(problem.out_grad),
+         static_cast<T*>(problem.x_grad), sums);
 
-int BlocksFor(const Matrix& matrix) {
-  const int room = Multiprocessors() * (shapes::kBackwardResident / matrix.threads);
-  return static_cast<int>(std::min<int64_t>(matrix.BlocksOfRows(), room));
+  const int scale_blocks = Blocks(CeilDiv(problem.scale_grad.size, kWarpSize));
+  Launch(NormTotalsKernel<Real>,
+         {Blocks(scale_blocks + CeilDiv(problem.bias_grad.size, kWarpSize)), kMostThreads}, stream,
+         sums, blocks, pitch, problem.scale_grad, problem.bias_grad, scale_blocks);
 }
 
 }  // namespace
 
-int64_t BlockSumBytes(const norm::Backward& problem) {
-  return VisitType(problem, [&](auto element) {
-    using T = decltype(element);
-    const Matrix matrix = MatrixOf<T>(problem, {});
-    return BlocksFor(matrix) * Pitch<T>(matrix) * static_cast<int64_t>(sizeof(Widened<T>));
-  });
-}
-
-void LaunchNorm(const norm::Backward& problem, Columns scale, BlockSums sums, Stream stream) {
-  VisitType(problem, [&](auto element) {
-    using T = decltype(element);
-    const Matrix matrix = MatrixOf<T>(problem, scale);
-    const int blocks = BlocksFor(matrix);
-    Launch(matrix.plain() ? NormBackwardKernel<T, true> : NormBackwardKernel<T, false>,
-           {blocks, matrix.threads}, stream, matrix, SettingsOf<Widened<T>>(problem),
-           static_cast<const T*>(problem.x.data), scale, static_cast<const T*>(problem.out_grad),
-           static_cast<T*>(problem.x_grad), sums);
-
-    const int scale_blocks = Blocks(CeilDiv(problem.scale_grad.size, kWarpSize));
-    Launch(NormTotalsKernel<Widened<T>>,
-           {Blocks(scale_blocks + CeilDiv(problem.bias_grad.size, kWarpSize)), kMostThreads},
-           stream, sums, blocks, Pitch<T>(matrix), problem.scale_grad, problem.bias_grad,
-           scale_blocks);
+void Normalize(const norm::Backward& problem, const Scratch& scratch, Stream stream) {
+  if (problem.x.size == 0 || (problem.x_grad == nullptr && !problem.has_column_sums())) return;
+  VisitReals(problem.x, [&](auto* x) {
+    LaunchBackward<Native<std::remove_pointer_t<decltype(x)>>>(problem, scratch, stream);
   });
 }
 

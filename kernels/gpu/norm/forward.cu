@@ -1,4 +1,4 @@
-#include "kernels/gpu/norm/launches.h"
+#include "kernels/gpu/norm/norm.h"
 #include "kernels/gpu/norm/rows.cuh"
 #include "kernels/gpu/shapes.h"
 
@@ -10,9 +10,9 @@ constexpr int kPacks = shapes::kForwardPacks;
 template <typename T, bool kPlain>
 __global__ void __launch_bounds__(kMostThreads,
                                   kPlain ? shapes::kForwardResident / kMostThreads : 1)
-    NormForwardKernel(Matrix matrix, norm::Settings<Widened<T>> settings, const T* x, Columns scale,
+    NormForwardKernel(Matrix matrix, norm::Settings<RealOf<T>> settings, const T* x, Columns scale,
                       Columns bias, T* out) {
-  using Real = Widened<T>;
+  using Real = RealOf<T>;
   using Share = Share<T, kPacks, kPlain>;
   const Team team = matrix.team;
   const int64_t index = int64_t{BlockIndex()} * team.count_in_block() + team.index_in_block();
@@ -54,14 +54,21 @@ __global__ void __launch_bounds__(kMostThreads,
 
 }  // namespace
 
-void LaunchNorm(const norm::Forward& problem, Columns scale, Columns bias, Stream stream) {
-  VisitType(problem, [&](auto element) {
-    using T = decltype(element);
+void Normalize(const norm::Forward& problem, const Scratch& scratch, Stream stream) {
+  if (problem.x.size == 0) return;
+  const auto [scale_room, bias_room] = Workspace::Build(scratch, stream, [&](Workspace* workspace) {
+    return std::array{RoomToWiden(problem.scale, problem.x.element, workspace),
+                      RoomToWiden(problem.bias, problem.x.element, workspace)};
+  });
+  const Columns scale = StageColumns(problem.scale, scale_room, stream);
+  const Columns bias = StageColumns(problem.bias, bias_room, stream);
+  VisitReals(problem.x, [&](auto* x) {
+    using T = Native<std::remove_pointer_t<decltype(x)>>;
     const Matrix matrix = DealOut(problem, kPacks * kPackSize<T>, shapes::kForwardThreads,
                                   AreAligned(scale.data, bias.data, problem.out));
     Launch(matrix.plain() ? NormForwardKernel<T, true> : NormForwardKernel<T, false>,
            {Blocks(matrix.BlocksOfRows()), matrix.threads}, stream, matrix,
-           SettingsOf<Widened<T>>(problem), static_cast<const T*>(problem.x.data), scale, bias,
+           SettingsOf<RealOf<T>>(problem), static_cast<const T*>(problem.x.data), scale, bias,
            static_cast<T*>(problem.out));
   });
 }

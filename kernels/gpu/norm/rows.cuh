@@ -6,10 +6,11 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/gpu/norm/launches.h"
+#include "kernels/gpu/convert.h"
 #include "kernels/gpu/packs.cuh"
 #include "kernels/gpu/team.cuh"
 #include "kernels/gpu/tiles.h"
+#include "kernels/norm/problem.h"
 #include "kernels/norm/row.h"
 
 namespace paddle_ext::gpu {
@@ -47,13 +48,24 @@ norm::Settings<Real> SettingsOf(const norm::Problem& problem) {
           static_cast<Real>(problem.epsilon)};
 }
 
-// Calls visit(T{}) with the type of x.
-template <typename Visitor>
-auto VisitType(const norm::Problem& problem, const Visitor& visit) {
-  if (problem.x.element == Element::kFloat16) return visit(__half{});
-  if (problem.x.element == Element::kBFloat16) return visit(__nv_bfloat16{});
-  if (problem.x.element == Element::kFloat32) return visit(float{});
-  return visit(double{});
+// A scale or a bias.
+struct Columns {
+  const void* data = nullptr;  // null if it is absent
+  bool widened = false;        // whether it holds RealOf x's type
+};
+
+// The kernels read x's own type and float32. Columns of another half type need room for a copy.
+inline float* RoomToWiden(Span given, Element of_x, Workspace* workspace) {
+  if (given.size == 0 || given.element == of_x || given.element == Element::kFloat32)
+    return nullptr;
+  return workspace->Reserve<float>(given.size);
+}
+
+inline Columns StageColumns(Span given, float* room, Stream stream) {
+  if (given.size == 0) return {};
+  if (room == nullptr) return {given.data, given.element == Element::kFloat32};
+  Convert({room, given.size, Element::kFloat32}, given, stream);
+  return {room, true};
 }
 
 // frame.Offset(x) in one instruction. The product is exact, as the unit is a power of two.
@@ -68,7 +80,7 @@ template <typename T, int kPacks, bool kPlain>
 class Share {
  public:
   static constexpr int kCount = kPackSize<T>;
-  using Real = Widened<T>;
+  using Real = RealOf<T>;
   using Values = std::array<Real, kCount>;
   using Stored = std::array<Loaded<T>, kPacks>;
 

@@ -5,8 +5,7 @@
 #include <mutex>
 #include <utility>
 
-#include "kernels/base/errors.h"
-#include "kernels/optim/agreement.h"
+#include "kernels/optim/complaint.h"
 
 namespace paddle_ext::gpu {
 
@@ -22,24 +21,9 @@ optim::Range StepAlarm::NewlySkipped() {
 
 void StepAlarm::ThrowIfRaised() {
   const uint64_t word = __atomic_exchange_n(&words_->complaint, 0, __ATOMIC_RELAXED);
-  const auto cause = static_cast<Cause>(word >> 32);
-  const auto value_bits = static_cast<uint32_t>(word);
-  float value = 0;
-  std::memcpy(&value, &value_bits, sizeof(value));
-  constexpr const char* kWhen = " in an earlier step, which was skipped";
-  if (cause == Cause::kLearningRate) {
-    Fail("learning_rate must be finite, got learning_rate = ", value, kWhen);
-  }
-  if (cause == Cause::kLossScale) {
-    Fail("global_scale must be positive and finite, got global_scale = ", value, kWhen);
-  }
-  using optim::Difference;
-  for (const Difference found :
-       {Difference::kRefused, Difference::kRate, Difference::kSettings, Difference::kWeights}) {
-    if (word == Encode(Cause::kRanksDiffer, static_cast<uint32_t>(found))) {
-      Fail(Describe(found), ". This was found", kWhen);
-    }
-  }
+  optim::Complaint complaint;
+  std::memcpy(static_cast<void*>(&complaint), &word, sizeof(word));
+  if (complaint) Raise(complaint, " in an earlier step, which was skipped");
 }
 
 StepAlarm* AlarmOf(const int64_t* step) {

@@ -12,15 +12,8 @@ namespace paddle_ext::gpu {
 // overflow, and raises this alarm.
 class StepAlarm {
  public:
-  enum class Cause : uint8_t { kNone, kLearningRate, kLossScale, kRanksDiffer };
-
-  // One word, so that the host never sees half of it.
-  static constexpr uint64_t Encode(Cause cause, uint32_t value_bits) {
-    return static_cast<uint64_t>(cause) << 32 | value_bits;
-  }
-
   struct Words {
-    uint64_t complaint;
+    uint64_t complaint;  // an optim::Complaint, in one word so that the host never sees half of it
     int64_t skipped_in_a_row;
   };
 

@@ -51,7 +51,7 @@ set(thread_options -O1 -g1 -fsanitize=thread -DPADDLE_EXT_MOST_THREADS=64 -ftls-
 set(address_runtime -fsanitize=address,undefined)
 set(thread_runtime -fsanitize=thread)
 
-include(${root}/kernels/gpu/sources.cmake)
+include(${root}/kernels/sources.cmake)
 foreach(build plain address thread)
   simt_add_kernels(${build}_kernels
     SOURCES ${PADDLE_EXT_GPU_SOURCES} general_loops.cu OPTIONS ${${build}_options})

@@ -8,7 +8,7 @@
 #include <tuple>
 
 #include "kernels/comm/collective.h"
-#include "kernels/gpu/stream.h"
+#include "kernels/gpu/workspace.h"
 
 namespace harness {
 
@@ -28,6 +28,24 @@ inline gpu::Stream StreamAt(Address address) { return At<CUstream_st>(address); 
 
 inline Span SpanOf(const PySpan& span) {
   return {At(std::get<0>(span)), std::get<1>(span), comm::ParseElement(std::get<2>(span))};
+}
+
+inline gpu::Scratch Lend(const PySpan& workspace) {
+  return [span = SpanOf(workspace)](int64_t /*bytes*/) { return span; };
+}
+
+// How much scratch memory call(scratch) asks for. It is stopped there, before it queues anything.
+template <typename Call>
+int64_t BytesAskedBy(const Call& call) {
+  struct Asked {
+    int64_t bytes;
+  };
+  try {
+    call([](int64_t bytes) -> Span { throw Asked{bytes}; });
+  } catch (const Asked& asked) {
+    return asked.bytes;
+  }
+  return 0;
 }
 
 void BindCollectives(py::module_& module);

@@ -61,10 +61,12 @@ void BindConversions(py::module_& module) {
   module.def("convert", [](const PySpan& to, const PySpan& from, Address stream) {
     gpu::Convert(SpanOf(to), SpanOf(from), StreamAt(stream));
   });
-  module.def("pack_workspace_bytes",
-             [](const Pairs& pairs) { return gpu::PackWorkspaceBytes(ConversionsOf(pairs)); });
+  module.def("pack_workspace_bytes", [](const Pairs& pairs) {
+    return BytesAskedBy(
+        [&](const gpu::Scratch& scratch) { gpu::Pack(ConversionsOf(pairs), scratch, nullptr); });
+  });
   module.def("pack", [](const Pairs& pairs, const PySpan& workspace, Address stream) {
-    gpu::Pack(ConversionsOf(pairs), SpanOf(workspace), StreamAt(stream));
+    gpu::Pack(ConversionsOf(pairs), Lend(workspace), StreamAt(stream));
   });
 }
 
@@ -85,13 +87,17 @@ std::pair<norm::Forward, norm::Backward> ProblemsOf(const PyNorm& given) {
 void BindNorms(py::module_& module) {
   module.def("norm_workspace_bytes", [](const PyNorm& given) {
     const auto [forward, backward] = ProblemsOf(given);
-    return std::max(gpu::WorkspaceBytes(forward), gpu::WorkspaceBytes(backward));
+    const auto bytes_for = [](const auto& problem) {
+      return BytesAskedBy(
+          [&](const gpu::Scratch& scratch) { gpu::Normalize(problem, scratch, nullptr); });
+    };
+    return std::max(bytes_for(forward), bytes_for(backward));
   });
   module.def("norm_forward", [](const PyNorm& given, const PySpan& workspace, Address stream) {
-    gpu::Normalize(ProblemsOf(given).first, SpanOf(workspace), StreamAt(stream));
+    gpu::Normalize(ProblemsOf(given).first, Lend(workspace), StreamAt(stream));
   });
   module.def("norm_backward", [](const PyNorm& given, const PySpan& workspace, Address stream) {
-    gpu::Normalize(ProblemsOf(given).second, SpanOf(workspace), StreamAt(stream));
+    gpu::Normalize(ProblemsOf(given).second, Lend(workspace), StreamAt(stream));
   });
 }
 

@@ -104,7 +104,11 @@ void BindOptimizer(const py::module_& module) {
   py::class_<Optimizer>(module, "Optimizer")
       .def(py::init(&MakeOptimizer))
       .def("workspace_bytes",
-           [](const Optimizer& self) { return gpu::WorkspaceBytes(self.problem); })
+           [](Optimizer& self) {
+             return BytesAskedBy([&](const gpu::Scratch& scratch) {
+               gpu::MakeBackend(self.problem, scratch, &self.alarm, nullptr);
+             });
+           })
       .def("skipped_in_a_row", [](const Optimizer& self) { return self.alarm.skipped_in_a_row(); })
       .def("set_phase",
            [](Optimizer& self, int phase) {
@@ -117,7 +121,7 @@ void BindOptimizer(const py::module_& module) {
       .def("step", [](Optimizer& self, const PySpan& workspace, Address stream, GpuGroup* world,
                       GpuGroup* shards, GpuGroup* replicas, GpuGroup* parts) {
         const auto backend =
-            gpu::MakeBackend(self.problem, SpanOf(workspace), &self.alarm, StreamAt(stream));
+            gpu::MakeBackend(self.problem, Lend(workspace), &self.alarm, StreamAt(stream));
         optim::Step(self.problem, backend.get(), {world, shards, replicas, parts});
         return !self.stop_update;
       });

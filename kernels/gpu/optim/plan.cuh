@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "kernels/gpu/launch.cuh"
 #include "kernels/gpu/optim/alarm.h"
 #include "kernels/gpu/tiles.h"
-#include "kernels/gpu/workspace.h"
 #include "kernels/optim/problem.h"
 
 namespace paddle_ext::gpu {
@@ -53,7 +53,22 @@ struct StepPlan : optim::State {
   }
 };
 
-// The tables are staged in `workspace`, not yet uploaded.
-StepPlan PlanStep(const optim::Problem& problem, StepAlarm::Words* alarm, Workspace* workspace);
+// A block's part of a parameter.
+struct StepTile {
+  int position;  // of the parameter in the layout
+  optim::Param param;
+  int64_t begin;   // in its group's buffers
+  int64_t offset;  // in the parameter
+  int size;
+};
+
+__device__ inline StepTile FindTile(const StepPlan& plan, Extent extent) {
+  const TilePlace place = plan.TilingOf(extent).Find(BlockIndex());
+  const optim::Param param = plan.params[place.tensor];
+  const optim::Range range = plan.RangeOf(param, extent);
+  const int64_t begin = range.begin + place.offset;
+  return {place.tensor, param, begin, begin - param.elements.begin,
+          TileSize(range.end - range.begin, place.offset)};
+}
 
 }  // namespace paddle_ext::gpu

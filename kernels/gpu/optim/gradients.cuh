@@ -1,8 +1,10 @@
+// The step's passes over the gradients.
+#pragma once
+
 #include <limits>
 
 #include "kernels/gpu/block_sum.cuh"
-#include "kernels/gpu/optim/launches.h"
-#include "kernels/gpu/optim/tile.cuh"
+#include "kernels/gpu/optim/plan.cuh"
 #include "kernels/gpu/packs.cuh"
 
 namespace paddle_ext::gpu {
@@ -61,7 +63,7 @@ __device__ double SumSquares(const T* values, int size) {
   return isinf(sum) ? sum_scaled(0x1p-80F) * 0x1p160 : sum;
 }
 
-// Unless it is told how many blocks are enough, ptxas spills to fit more.
+// Writes tile_squares. Unless it is told how many blocks are enough, ptxas spills to fit more.
 __global__ void __launch_bounds__(kThreads, 4)
     SquareKernel(const __grid_constant__ StepPlan plan, Extent extent) {
   const StepTile tile = FindTile(plan, extent);
@@ -75,6 +77,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (ThreadIndex() == 0) plan.tile_squares[BlockIndex()] = total[0] * tile.param.norm_factor();
 }
 
+// Zeroes those that this rank lacks, and applies local_clip_factor if clipping comes first.
 __global__ void __launch_bounds__(kThreads) PrepareKernel(const __grid_constant__ StepPlan plan) {
   const StepTile tile = FindTile(plan, Extent::kWhole);
   const float factor = plan.clips_before_reduce() ? *plan.local_clip_factor : 1;
@@ -88,17 +91,4 @@ __global__ void __launch_bounds__(kThreads) PrepareKernel(const __grid_constant_
 }
 
 }  // namespace
-
-void AccumulateGrads(const StepPlan& plan, bool replace, Stream stream) {
-  Launch(AccumulateKernel, plan.whole_tiling.tiles, stream, plan, replace);
-}
-
-void SquareGrads(const StepPlan& plan, Extent extent, Stream stream) {
-  Launch(SquareKernel, plan.TilingOf(extent).tiles, stream, plan, extent);
-}
-
-void PrepareGrads(const StepPlan& plan, Stream stream) {
-  Launch(PrepareKernel, plan.whole_tiling.tiles, stream, plan);
-}
-
 }  // namespace paddle_ext::gpu

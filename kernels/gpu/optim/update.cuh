@@ -1,10 +1,9 @@
 // A step's size needs a whole parameter's norms, so the update takes two passes. The second
 // computes the direction again: keeping it would move as many bytes, and need as many more.
-#include <type_traits>
+#pragma once
 
 #include "kernels/gpu/block_sum.cuh"
-#include "kernels/gpu/optim/launches.h"
-#include "kernels/gpu/optim/tile.cuh"
+#include "kernels/gpu/optim/plan.cuh"
 #include "kernels/gpu/packs.cuh"
 #include "kernels/optim/decisions.h"
 
@@ -73,8 +72,8 @@ __device__ SquaredNorms UpdateTileMoments(const StepPlan& plan, const TileState&
     }
     for (size_t i = 0; i < grads.size(); ++i) {
       const float g = grads[i] * grad_scale;
-      m[i] = FlushDenormal(state.moments.First(m[i], g));
-      v[i] = FlushDenormal(state.moments.Second(v[i], g));
+      m[i] = optim::FlushDenormal(state.moments.First(m[i], g));
+      v[i] = optim::FlushDenormal(state.moments.Second(v[i], g));
       const float u = state.Direction<Rule>(m[i], v[i], w[i]);
       weight_squares += measured[i] * measured[i];
       direction_squares += u * u;
@@ -132,17 +131,4 @@ __global__ void __launch_bounds__(kThreads) WeightsKernel(const __grid_constant_
 }
 
 }  // namespace
-
-void UpdateMoments(const StepPlan& plan, Stream stream) {
-  VisitRule(plan.options.rule, [&](auto rule) {
-    Launch(MomentsKernel<decltype(rule)>, plan.shard_tiling.tiles, stream, plan);
-  });
-}
-
-void UpdateWeights(const StepPlan& plan, Stream stream) {
-  VisitRule(plan.options.rule, [&](auto rule) {
-    Launch(WeightsKernel<decltype(rule)>, plan.shard_tiling.tiles, stream, plan);
-  });
-}
-
 }  // namespace paddle_ext::gpu

@@ -1,11 +1,12 @@
-// Roots and quotients in float64 are taken here, not in every tile: most GPUs are slow at them.
+// From partial sums to the few numbers that the next pass needs. Roots and quotients in float64 are
+// taken here, not in every tile: most GPUs are slow at them.
+#pragma once
+
 #include <cuda/atomic>
 #include <limits>
 
 #include "kernels/gpu/block_sum.cuh"
-#include "kernels/gpu/optim/alarm.h"
-#include "kernels/gpu/optim/launches.h"
-#include "kernels/gpu/optim/tile.cuh"
+#include "kernels/gpu/optim/plan.cuh"
 #include "kernels/gpu/packs.cuh"
 #include "kernels/optim/decisions.h"
 
@@ -20,15 +21,10 @@ __device__ void TellHost(Word* word, Word value) {
   cuda::atomic_ref<Word, cuda::thread_scope_system>(*word).store(value, cuda::memory_order_relaxed);
 }
 
-// Zero when both are usable.
-__device__ uint64_t ComplaintAboutScalars(const StepPlan& plan) {
-  if (!HasUsableRate(plan)) {
-    return StepAlarm::Encode(StepAlarm::Cause::kLearningRate, __float_as_uint(*plan.learning_rate));
-  }
-  if (!HasUsableLossScale(plan)) {
-    return StepAlarm::Encode(StepAlarm::Cause::kLossScale, __float_as_uint(*plan.loss_scale));
-  }
-  return 0;
+// Returns whether there is a complaint.
+__device__ bool RaiseAlarm(const StepPlan& plan, optim::Complaint complaint) {
+  if (complaint) TellHost(&plan.alarm->complaint, BitCast<uint64_t>(complaint));
+  return static_cast<bool>(complaint);
 }
 
 // Of the calling thread's tiles.
@@ -69,14 +65,9 @@ __device__ bool AnyParamDiffers(const StepPlan& plan) {
 // Raises the alarm if they do not, unless this rank has a complaint that says more.
 __device__ bool RanksAgree(const StepPlan& plan, bool param_differs) {
   if (plan.alone()) return true;
-  const optim::Difference difference =
-      plan.measure_layout.MarksIn(plan.measures).Compare(param_differs);
-  if (difference == optim::Difference::kNone) return true;
-  if (ComplaintAboutScalars(plan) == 0) {
-    TellHost(&plan.alarm->complaint,
-             StepAlarm::Encode(StepAlarm::Cause::kRanksDiffer, static_cast<uint32_t>(difference)));
-  }
-  return false;
+  const optim::Fault fault = plan.measure_layout.MarksIn(plan.measures).Compare(param_differs);
+  if (!CheckScalars(plan)) RaiseAlarm(plan, {fault});
+  return fault == optim::Fault::kNone;
 }
 
 // Returns whether the step is taken.
@@ -90,11 +81,7 @@ __device__ bool JudgeGrads(const StepPlan& plan, bool param_differs) {
   return !*plan.found_inf;
 }
 
-__device__ void AdvanceBetaPowers(const StepPlan& plan, int64_t index) {
-  plan.beta1_pow[index] = FlushDenormal(plan.beta1_pow[index] * plan.options.beta1);
-  plan.beta2_pow[index] = FlushDenormal(plan.beta2_pow[index] * plan.options.beta2);
-}
-
+// From measures to found_inf, grad_scale and steps. Advances the beta powers and the counters.
 // By one block. Thread 0 must have written measures[0], if this launch did.
 __device__ void Decide(const StepPlan& plan) {
   const bool param_differs = AnyParamDiffers(plan);
@@ -129,10 +116,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto [squares, weights] = BlockSum<2>(
       {measured ? SumTileSquares(plan, Extent::kShard) : 0, plan.alone() ? 0 : HashWeights(plan)});
   if (ThreadIndex() == 0) {
-    const uint64_t complaint = ComplaintAboutScalars(plan);
-    if (complaint != 0) TellHost(&plan.alarm->complaint, complaint);
     // The sum over ranks takes an infinity to all of them.
-    const bool refused = complaint != 0 || plan.SkipRequested();
+    const bool refused = RaiseAlarm(plan, CheckScalars(plan)) || plan.SkipRequested();
     plan.measures[0] = refused ? std::numeric_limits<double>::infinity() : squares;
     WriteMarks(plan, weights, marks);
   }
@@ -150,7 +135,8 @@ __global__ void __launch_bounds__(kThreads, 1) DecideKernel(const __grid_constan
   Decide(plan);
 }
 
-// One block for each parameter.
+// From tile_norms to norms, and to the step sizes of parameters that are not split. One block for
+// each parameter.
 __global__ void __launch_bounds__(kThreads) NormsKernel(const __grid_constant__ StepPlan plan) {
   const int position = BlockIndex();
   const int begin = plan.shard_tiling.first[position];
@@ -190,19 +176,4 @@ __global__ void __launch_bounds__(kThreads) SplitKernel(const __grid_constant__ 
 }
 
 }  // namespace
-
-void ChooseLocalClip(const StepPlan& plan, Stream stream) {
-  Launch(LocalClipKernel, 1, stream, plan);
-}
-
-void MeasureShard(const StepPlan& plan, Stream stream) { Launch(MeasureKernel, 1, stream, plan); }
-
-void DecideStep(const StepPlan& plan, Stream stream) { Launch(DecideKernel, 1, stream, plan); }
-
-void SumNorms(const StepPlan& plan, Stream stream) {
-  Launch(NormsKernel, plan.param_count, stream, plan);
-}
-
-void SizeSplitSteps(const StepPlan& plan, Stream stream) { Launch(SplitKernel, 1, stream, plan); }
-
 }  // namespace paddle_ext::gpu
