@@ -38,6 +38,7 @@ struct Row {
       const std::array<Place, 1> places{place};
       MapPacks<kCount>(places, function, Hold<kCount>(places, operands)...);
     });
+    team.Any(false);  // the next pass may overwrite an input, and deal out the columns otherwise
   }
 
   template <typename Real, typename Combine, typename Term, typename... Types>

@@ -27,6 +27,7 @@ class Callers {
     reserved_ = true;
   }
 
+  // Even for a call that fails, so that ranks count threads alike.
   Collective Sign(Collective call, const Caller& caller) {
     if (owner_ == 0) owner_ = caller.thread;
     // A pool gives a task to whichever worker is free, so the first to come stands for the pool.

@@ -57,6 +57,31 @@ struct Collective {
 };
 static_assert(std::has_unique_object_representations_v<Collective>, "compared as bytes");
 
+// A tensor cut into a part for each rank. Cut along a later axis, a part is several runs of bytes.
+struct Parts {
+  char* data;
+  int ranks;
+  int64_t bytes;  // of a part
+  int64_t run;
+
+  // The input of a call that splits it.
+  static Parts Split(const Collective& call, int ranks, const void* input) {
+    return Of(input, ranks, call.bytes() / ranks, call.Product(0, call.split_axis));
+  }
+  // The output of an all_gather or an all_to_all.
+  static Parts Joined(Collective call, int ranks, const void* output) {
+    if (call.splits()) call.dims[call.split_axis] /= ranks;
+    return Of(output, ranks, call.bytes(), call.Product(0, call.concat_axis));
+  }
+
+  bool contiguous() const { return run == bytes; }
+
+ private:
+  static Parts Of(const void* data, int ranks, int64_t bytes, int64_t runs) {
+    return {static_cast<char*>(const_cast<void*>(data)), ranks, bytes, runs > 0 ? bytes / runs : 0};
+  }
+};
+
 // As Python spells them.
 const char* Name(Kind kind);
 const char* Name(Reduction reduction);

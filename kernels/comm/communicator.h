@@ -1,10 +1,13 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "kernels/base/span.h"
-#include "kernels/comm/callers.h"
-#include "kernels/comm/collective.h"
+#include "kernels/comm/exclusive_use.h"
 
 namespace paddle_ext {
 
@@ -19,6 +22,8 @@ class Communicator {
 
   // Both tensors are contiguous, and do not overlap except as in the three functions below.
   virtual void Run(const comm::Collective& call, const void* input, void* output) = 0;
+  // The route that `call` would take. Collective only if the group has not connected yet.
+  virtual comm::Route Explain(const comm::Collective& call, std::string* reason) = 0;
 
   // These three are the optimizer's, and never pair with a call of the program's own.
   void AllReduce(Span buffer, Reduction reduction) {
@@ -43,10 +48,20 @@ class Communicator {
   void ReserveForMainThread() { callers_.ReserveForMainThread(); }
 
  protected:
-  // By one thread at a time, and even for a call that fails, so that ranks count threads alike.
-  comm::Collective Sign(const comm::Collective& call, const comm::Caller& caller) {
-    return callers_.Sign(call, caller);
+  // `names` are the members' ranks in the job.
+  Communicator(std::vector<int> names, comm::Settings* settings)
+      : names_(std::move(names)), settings_(settings), use_(*settings) {}
+
+  void RequireNoFailure() const {
+    if (failure_.empty()) return;
+    Fail<std::runtime_error>("the group cannot be used after an earlier error: ", failure_);
   }
+
+  std::vector<int> names_;
+  comm::Settings* settings_;
+  comm::ExclusiveUse use_;  // guards the two below
+  comm::Callers callers_;
+  std::string failure_;
 
  private:
   void RunForOptimizer(comm::Collective call, const void* input, void* output) {
@@ -54,7 +69,6 @@ class Communicator {
     Run(call, input, output);
   }
 
-  comm::Callers callers_;
   std::atomic<uint64_t> marks_{0};
 };
 

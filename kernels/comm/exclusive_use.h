@@ -10,18 +10,16 @@
 
 namespace paddle_ext::comm {
 
-// Of a group. A second thread waits for its turn, as refusing it on this rank alone would leave its
-// peers waiting. A call that is refused here has sent nothing.
+// A group's mutex. A second thread waits for its turn, as refusing it on this rank alone would
+// leave its peers waiting. A call that is refused here has sent nothing.
 class ExclusiveUse {
  public:
-  using User = std::atomic<std::thread::id>;
+  explicit ExclusiveUse(const Settings& settings) : settings_(settings) {}
 
-  ExclusiveUse(User* user, const Settings& settings) : user_(*user) {
-    if (!TryToTake()) Wait(settings);
+  void lock() {
+    if (!TryToTake()) Wait();
   }
-  ~ExclusiveUse() { user_.store({}, std::memory_order_release); }
-  ExclusiveUse(const ExclusiveUse&) = delete;
-  ExclusiveUse& operator=(const ExclusiveUse&) = delete;
+  void unlock() { user_.store({}, std::memory_order_release); }
 
  private:
   bool TryToTake() {
@@ -31,21 +29,22 @@ class ExclusiveUse {
   }
 
   // The call ahead has a deadline, so this needs none.
-  void Wait(const Settings& settings) {
+  void Wait() {
     if (user_.load(std::memory_order_relaxed) == std::this_thread::get_id()) {
       Fail<std::runtime_error>(
           "another collective is in progress on this group, and this call has interrupted it. Do "
           "not use the group in a signal handler");
     }
     for (const auto since = Clock::now(); !TryToTake();) {
-      if (settings.interrupted != nullptr && settings.interrupted(since)) {
+      if (settings_.interrupted != nullptr && settings_.interrupted(since)) {
         Fail<std::runtime_error>("interrupted while waiting for another thread's collective");
       }
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
   }
 
-  User& user_;
+  const Settings& settings_;
+  std::atomic<std::thread::id> user_{std::thread::id()};
 };
 
 }  // namespace paddle_ext::comm

@@ -9,8 +9,6 @@ namespace paddle_ext::cpu {
 // to = from * factor, in the element type of `to`. They may be the same span.
 void Convert(Span to, Span from, float factor = 1, Machine machine = {});
 
-void Fill(float* to, int64_t size, float value, Machine machine = {});
-
 // to += from
 void Add(Span to, Span from, Machine machine = {});
 

@@ -1,12 +1,21 @@
 #include "kernels/gpu/convert.h"
 
-#include "kernels/base/functions.h"
 #include "kernels/base/loops.cuh"
 #include "kernels/gpu/packs.cuh"
 #include "kernels/gpu/tiles.h"
 
 namespace paddle_ext::gpu {
 namespace {
+
+struct Constant {
+  float value;
+
+  __device__ void operator()(float& out) const { out = value; }
+};
+
+struct Identity {
+  __device__ void operator()(float& out, float x) const { out = x; }
+};
 
 struct PackTable {
   const Conversion* conversions;

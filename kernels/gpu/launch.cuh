@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/gpu/check.h"
+#include "kernels/gpu/runtime.h"
 #include "kernels/gpu/stream.h"
 
 // ThreadSanitizer tells only 255 threads apart, so its build of the tests has smaller blocks.

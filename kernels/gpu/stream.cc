@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/gpu/check.h"
+#include "kernels/gpu/runtime.h"
 
 namespace paddle_ext::gpu {
 
@@ -49,5 +49,22 @@ void RefuseGraphCapture(const char* what, Stream stream) {
                              " cannot be captured in a CUDA graph. Call it outside the graph");
   }
 }
+
+DeviceMemory AllocateDevice(int64_t bytes) {
+  void* memory = nullptr;
+  Check(cudaMalloc(&memory, bytes), "allocate device memory");
+  return DeviceMemory(static_cast<char*>(memory));
+}
+
+void FreeDevice::operator()(void* memory) const { Dismiss(cudaFree(memory)); }
+
+void* AllocatePinned(size_t bytes) {
+  void* memory = nullptr;
+  Check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped),
+        "allocate pinned memory");
+  return memory;
+}
+
+void FreePinned::operator()(void* memory) const { Dismiss(cudaFreeHost(memory)); }
 
 }  // namespace paddle_ext::gpu

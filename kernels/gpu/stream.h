@@ -1,8 +1,10 @@
-// Streams and copies, for code that is built without CUDA's headers. Failures throw.
+// Streams, memory and copies, for code that is built without CUDA's headers. Failures throw.
 #pragma once
 
 #include <cstdint>
 #include <memory>
+#include <new>
+#include <type_traits>
 
 struct CUstream_st;
 
@@ -31,5 +33,29 @@ OwnedStream MakeStream();
 
 // For work whose arguments change at every call, which a replay would get wrong in silence.
 void RefuseGraphCapture(const char* what, Stream stream);
+
+// Memory that outlives a call. Freeing it waits for the device.
+struct FreeDevice {
+  void operator()(void* memory) const;
+};
+using DeviceMemory = std::unique_ptr<char, FreeDevice>;
+DeviceMemory AllocateDevice(int64_t bytes);
+
+struct FreePinned {
+  void operator()(void* memory) const;
+};
+
+// Host memory that kernels write through the same pointer. This is how they report an error
+// without anybody waiting for the stream.
+template <typename T>
+using Pinned = std::unique_ptr<T, FreePinned>;
+
+void* AllocatePinned(size_t bytes);
+
+template <typename T>
+Pinned<T> MakePinned() {
+  static_assert(std::is_trivially_destructible_v<T>);
+  return Pinned<T>(new (AllocatePinned(sizeof(T))) T{});
+}
 
 }  // namespace paddle_ext::gpu

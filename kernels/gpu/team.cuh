@@ -12,7 +12,7 @@ struct Team {
   int log_size;
 
   // The smallest that covers `width` columns with `held` for each member, up to `most` threads.
-  static Team For(int64_t width, int held, int most) {
+  static constexpr Team For(int64_t width, int held, int most) {
     Team team{0};
     while (team.size() < most && int64_t{team.size()} * held < width) ++team.log_size;
     return team;
@@ -66,5 +66,12 @@ struct Team {
     }
   }
 };
+
+// Team::Sum over a whole block of kThreads.
+template <size_t kCount>
+__device__ std::array<double, kCount> BlockSum(std::array<double, kCount> values) {
+  constexpr Team kBlock = Team::For(kThreads, 1, kThreads);
+  return kBlock.Sum(values);
+}
 
 }  // namespace paddle_ext::gpu

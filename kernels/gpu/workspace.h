@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "kernels/base/errors.h"
 #include "kernels/base/span.h"
 #include "kernels/gpu/stream.h"
 
@@ -28,14 +29,19 @@ class Workspace {
     Workspace arrays;
     arrays.Borrow(scratch, sizes.used_);
     const auto result = lay_out(&arrays);
-    arrays.UploadStaged(stream);
+    if (const std::vector<char>& staged = arrays.staged_; !staged.empty()) {
+      RefuseGraphCapture("a launch over a list of tensors", stream);
+      Upload(arrays.memory_, staged.data(), static_cast<int64_t>(staged.size()), stream);
+    }
     return result;
   }
 
   template <typename T>
   T* Reserve(int64_t count) {
     static_assert(std::is_trivially_copyable_v<T> && alignof(T) <= kAlignment);
-    return static_cast<T*>(ReserveBytes(count * static_cast<int64_t>(sizeof(T))));
+    const int64_t begin = used_;
+    used_ += (count * int64_t{sizeof(T)} + kAlignment - 1) / kAlignment * kAlignment;
+    return memory_ != nullptr ? reinterpret_cast<T*>(memory_ + begin) : nullptr;
   }
 
   // An array that will hold `values`. Stage before reserving, to upload no gaps.
@@ -53,9 +59,16 @@ class Workspace {
  private:
   static constexpr int64_t kAlignment = 16;
 
-  void Borrow(const Scratch& scratch, int64_t bytes);
-  void* ReserveBytes(int64_t bytes);
-  void UploadStaged(Stream stream) const;
+  void Borrow(const Scratch& scratch, int64_t bytes) {
+    const Span lent = scratch(bytes);
+    if (lent.bytes() < bytes) {
+      Fail("the workspace has ", lent.bytes(), " bytes, but ", bytes, " are needed");
+    }
+    if (reinterpret_cast<uintptr_t>(lent.data) % kAlignment != 0) {
+      Fail("the workspace must be aligned to ", +kAlignment, " bytes");
+    }
+    memory_ = static_cast<char*>(lent.data);
+  }
 
   char* memory_ = nullptr;
   int64_t used_ = 0;

@@ -230,7 +230,7 @@ void RunStep(const Context& dev_ctx, const StepTensors& tensors, const StepSetti
   if constexpr (paddle_ext::kIsGpu<Context>) {
     namespace gpu = paddle_ext::gpu;
     backend =
-        gpu::MakeBackend(problem, device->scratch(), gpu::AlarmOf(problem.step), device->stream());
+        gpu::MakeBackend(problem, device->scratch(), gpu::StatusOf(problem.step), device->stream());
   } else {
     backend = paddle_ext::cpu::MakeBackend(problem);
   }

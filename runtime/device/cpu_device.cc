@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstring>
 #include <memory>
 
@@ -27,7 +28,7 @@ class CpuDevice final : public Device {
   void CopyAll(const std::vector<Move>& moves) override {
     for (const Move& move : moves) Copy(move.to.data, move.from.data, move.to.bytes());
   }
-  void Fill(float* to, int64_t size, float value) override { cpu::Fill(to, size, value); }
+  void Fill(float* to, int64_t size, float value) override { std::fill_n(to, size, value); }
   void Convert(Span to, Span from) override { cpu::Convert(to, from); }
   void Divide(Span values, int ranks) override {
     const void* source = values.data;
@@ -35,9 +36,6 @@ class CpuDevice final : public Device {
   }
 
   Communicator* Group(int group_id) override { return GroupCommunicator(group_id); }
-  comm::Route Explain(int group_id, const comm::Collective& call, std::string* reason) override {
-    return GroupCommunicator(group_id)->Explain(call, reason);
-  }
   void FinishCollectives() override {}
   void LeaveGroups() override {}  // its peers watch the process
 };

@@ -46,7 +46,6 @@ class Device {
 
   // Our collectives for one of Paddle's process groups. It lives as long as the process.
   virtual Communicator* Group(int group_id) = 0;
-  virtual comm::Route Explain(int group_id, const comm::Collective& call, std::string* reason) = 0;
   // Waits for the collectives that are queued, and throws if one has failed.
   virtual void FinishCollectives() = 0;
   // Likewise, and tells the peers that this rank has left. For the end of the process.

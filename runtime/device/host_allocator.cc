@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "kernels/cpu/arena_keeper.h"
+#include "kernels/cpu/bounded_arena.h"
 #include "paddle/phi/core/allocator.h"
 #include "runtime/abi/paddle_symbols.h"
 #include "runtime/device/places.h"
@@ -15,7 +15,7 @@ class ArenaAllocator final : public phi::Allocator {
   explicit ArenaAllocator(phi::Allocator* stock) : stock_(stock) {}
 
   AllocationPtr Allocate(size_t bytes) override {
-    void* block = bytes < kSmallest ? nullptr : cpu::ArenaKeeper::Instance().Take(bytes);
+    void* block = bytes < kSmallest ? nullptr : cpu::BoundedArena::Instance().Take(bytes);
     // When memory has run out, Paddle's allocator raises Paddle's error.
     if (block == nullptr) return stock_->Allocate(bytes);
     Count(static_cast<int64_t>(bytes));
@@ -35,7 +35,7 @@ class ArenaAllocator final : public phi::Allocator {
   static void Give(phi::Allocation* allocation) {
     const std::unique_ptr<phi::Allocation> owned(allocation);
     Count(-static_cast<int64_t>(owned->size()));
-    cpu::ArenaKeeper::Instance().Give(owned->ptr(), owned->size());
+    cpu::BoundedArena::Instance().Give(owned->ptr(), owned->size());
   }
 
   phi::Allocator* stock_;
@@ -51,7 +51,7 @@ void UseHostArena() {
     context->SetAllocator(
         new ArenaAllocator(const_cast<phi::Allocator*>(&context->GetAllocator())));
   });
-  cpu::ArenaKeeper::Instance().TurnOn();
+  cpu::BoundedArena::Instance().TurnOn();
 }
 
 }  // namespace paddle_ext

@@ -18,7 +18,7 @@ struct Group {
   int parent_id;
   std::vector<int> members;
   std::vector<int> names;
-  std::unique_ptr<comm::HostGroup> on_host;
+  std::unique_ptr<Communicator> on_host;
 };
 
 // A child has its parent's sockets, but neither Gloo's thread nor the shared memory.
@@ -54,7 +54,7 @@ std::vector<int> GroupNames(int group_id) {
   return Groups().at(group_id).names;
 }
 
-comm::HostGroup* GroupCommunicator(int group_id) {
+Communicator* GroupCommunicator(int group_id) {
   const auto lock = Lock();
   if (Groups().count(group_id) == 0) {  // as for a program that was loaded
     std::vector<int> everyone(SizeOfGlooGroup(group_id));
@@ -64,9 +64,8 @@ comm::HostGroup* GroupCommunicator(int group_id) {
   }
   Group& group = Groups()[group_id];
   if (!group.on_host) {
-    group.on_host =
-        std::make_unique<comm::HostGroup>(MakeGlooNetwork(group.parent_id, group.members, group_id),
-                                          group.names, &CollectiveSettings());
+    group.on_host = comm::MakeHostGroup(MakeGlooNetwork(group.parent_id, group.members, group_id),
+                                        group.names, &CollectiveSettings());
     if (group_id == kAllRanks) group.on_host->ReserveForMainThread();
   }
   return group.on_host.get();

@@ -17,7 +17,7 @@ void DefineGroup(int group_id, int parent_id, std::vector<int> members, std::vec
 std::vector<int> GroupNames(int group_id);
 
 // On host memory. It lives as long as the process.
-comm::HostGroup* GroupCommunicator(int group_id);
+Communicator* GroupCommunicator(int group_id);
 
 comm::Settings& CollectiveSettings();
 

@@ -3,9 +3,9 @@
 #include <mutex>
 #include <utility>
 
-#include "kernels/gpu/check.h"
 #include "kernels/gpu/comm/group.h"
 #include "kernels/gpu/convert.h"
+#include "kernels/gpu/runtime.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "runtime/device/device.h"
 #include "runtime/distributed/process_group.h"
@@ -80,9 +80,6 @@ class CudaDevice final : public GpuDevice {
     gpu::GpuGroup* group = Connected(group_id);
     group->SetStream(stream_);
     return group;
-  }
-  comm::Route Explain(int group_id, const comm::Collective& call, std::string* reason) override {
-    return Group(group_id)->Explain(call, reason);
   }
 
   void FinishCollectives() override {

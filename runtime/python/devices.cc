@@ -54,7 +54,7 @@ std::pair<std::string, std::string> ExplainRoute(Gpu gpu, int group_id, const st
                            comm::ParseReduction(reduction));
   std::string reason;
   const comm::Route route =
-      OnDevice(gpu, [&](Device& device) { return device.Explain(group_id, call, &reason); });
+      OnDevice(gpu, [&](Device& device) { return device.Group(group_id)->Explain(call, &reason); });
   return {comm::Name(route), reason};
 }
 

@@ -11,7 +11,7 @@ add_compile_options(-fsanitize=thread -O1 -g1 -ffunction-sections)
 add_link_options(-fsanitize=thread LINKER:--gc-sections)
 
 add_library(common OBJECT threads.cc ${comm}/collective.cc ${comm}/host/algorithms.cc
-  ${comm}/host/exchange.cc ${comm}/host/process.cc ${comm}/host/segment.cc
+  ${comm}/host/process.cc ${comm}/host/segment.cc
   ${root}/kernels/cpu/loops.cc ${root}/kernels/cpu/machine.cc)
 target_compile_definitions(common PRIVATE PADDLE_EXT_VECTOR_LEVEL=baseline)
 

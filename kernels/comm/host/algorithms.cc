@@ -52,14 +52,11 @@ void Combine(const Exchange& exchange, const void* own, Span output, void* copy,
 const char* Scatter(Exchange* exchange, const Collective& call, const Parts& parts, int64_t begin,
                     int64_t bytes) {
   const int rank = exchange->rank();
-  const char* own = parts.Contiguous(rank);
-  if (own != nullptr) {
-    own += begin;
-  } else {
-    parts.Read(rank, begin, bytes, exchange->Outbox(rank));
-    own = exchange->Outbox(rank);
-  }
-  ForEachPeer(*exchange, [&](int peer) { parts.Read(peer, begin, bytes, exchange->Outbox(peer)); });
+  const char* own =
+      parts.contiguous() ? At(parts.data, rank * parts.run + begin) : exchange->Outbox(rank);
+  if (!parts.contiguous()) Read(parts, rank, begin, bytes, exchange->Outbox(rank));
+  ForEachPeer(*exchange,
+              [&](int peer) { Read(parts, peer, begin, bytes, exchange->Outbox(peer)); });
   exchange->Deliver(call, [bytes](int /*peer*/) { return bytes; });
   return own;
 }
@@ -136,21 +133,19 @@ void AllGather(Exchange* exchange, const Collective& call, const void* input, vo
   ForEachChunk(call.bytes(), exchange->capacity(), [&](int64_t begin, int64_t bytes) {
     Copy(exchange->CommonOutbox(), At(input, begin), bytes);
     exchange->Share(call, bytes);
-    parts.Write(rank, begin, bytes, At(input, begin));
+    Write(parts, rank, begin, bytes, At(input, begin));
     ForEachPeer(*exchange,
-                [&](int peer) { parts.Write(peer, begin, bytes, exchange->Inbox(peer)); });
+                [&](int peer) { Write(parts, peer, begin, bytes, exchange->Inbox(peer)); });
   });
 }
 
 void AllToAll(Exchange* exchange, const Collective& call, const void* input, void* output) {
   const int ranks = exchange->size();
-  Collective piece = call;
-  piece.dims[call.split_axis] /= ranks;
   const Parts from = Parts::Split(call, ranks, input);
-  const Parts to = Parts::Joined(piece, ranks, output);
-  ForEachChunk(piece.bytes(), exchange->capacity(), [&](int64_t begin, int64_t bytes) {
-    to.Write(exchange->rank(), begin, bytes, Scatter(exchange, call, from, begin, bytes));
-    ForEachPeer(*exchange, [&](int peer) { to.Write(peer, begin, bytes, exchange->Inbox(peer)); });
+  const Parts to = Parts::Joined(call, ranks, output);
+  ForEachChunk(from.bytes, exchange->capacity(), [&](int64_t begin, int64_t bytes) {
+    Write(to, exchange->rank(), begin, bytes, Scatter(exchange, call, from, begin, bytes));
+    ForEachPeer(*exchange, [&](int peer) { Write(to, peer, begin, bytes, exchange->Inbox(peer)); });
   });
 }
 

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/comm/collective.h"
+#include "kernels/base/errors.h"
 #include "kernels/comm/host/network.h"
 #include "kernels/comm/host/process.h"
 #include "kernels/comm/host/segment.h"
@@ -65,10 +65,29 @@ class Exchange {
   virtual void RunRound(const Collective& call, const BytesFor& bytes, bool shared) = 0;
   virtual const Collective& CallOf(int peer) const = 0;
 
-  void RequireSameCall(const Collective& call) const;
+  void RequireSameCall(const Collective& call) const {
+    if (PeersWhere([&](int peer) { return !(CallOf(peer) == call); }).empty()) return;
+    std::vector<Collective> calls(size());
+    for (int peer = 0; peer < size(); ++peer) calls[peer] = peer == rank_ ? call : CallOf(peer);
+    // Every rank words it alike, so it needs no "rank 0 gave up" in front.
+    throw PeerFailure(DescribeMismatch(calls, names_));
+  }
+
   // Throws if a wait for `late` has passed its deadline or was interrupted.
-  void RequirePatience(Clock::time_point since, const std::vector<int>& late) const;
-  [[noreturn]] void FailForGone(const std::vector<int>& gone) const;
+  void RequirePatience(Clock::time_point since, const std::vector<int>& late) const {
+    if (settings_.interrupted != nullptr && settings_.interrupted(since)) {
+      Fail<std::runtime_error>("interrupted while waiting for ", List(late));
+    }
+    const double timeout = settings_.timeout_seconds;
+    if (std::chrono::duration<double>(Clock::now() - since).count() >= timeout) {
+      Fail<std::runtime_error>("timed out after ", timeout, " s waiting for ", List(late),
+                               " (collectives.set_timeout changes the limit)");
+    }
+  }
+
+  [[noreturn]] void FailForGone(const std::vector<int>& gone) const {
+    throw PeerFailure(Concat(List(gone), gone.size() > 1 ? " have" : " has", " died or exited"));
+  }
 
   template <typename Predicate>
   std::vector<int> PeersWhere(const Predicate& holds) const {
@@ -80,7 +99,10 @@ class Exchange {
   }
 
  private:
-  std::string List(std::vector<int> members) const;
+  std::string List(std::vector<int> members) const {
+    for (int& member : members) member = names_[member];
+    return ListRanks(members);
+  }
 
   int rank_;
   std::vector<int> names_;

@@ -75,15 +75,13 @@ class Seating {
   const std::vector<int>* home_ = nullptr;
 };
 
-class Stages {
- public:
-  Stages(const Connections& connections, const Collective& call)
-      : connections_(connections),
-        island_(connections.island.get()),
-        leaders_(connections.leaders.get()),
-        rank_(connections.everyone->rank()),
-        ranks_(connections.topology.ranks),
-        call_(call) {}
+struct Stages {
+  const Connections& connections;
+  const Collective& call;
+  Exchange* island = connections.island.get();
+  Exchange* leaders = connections.leaders.get();
+  int own_rank = connections.everyone->rank();
+  int ranks = connections.topology.ranks;
 
   void AllReduce(Span input, Span output) const {
     Staging wide(IsHalf() ? std::min(kChunk, input.size) : 0, Element::kFloat32);
@@ -91,8 +89,8 @@ class Stages {
       const int64_t size = std::min(kChunk, input.size - begin);
       const Span sums = IsHalf() ? wide.First(size) : output.Part(begin, size);
       const void* partial = ReduceAtHome(input.Part(begin, size), sums);
-      if (leaders_ != nullptr) {
-        AllReduceOverNetwork(leaders_, call_, {partial, sums, call_.reduction, ranks_});
+      if (leaders != nullptr) {
+        AllReduceOverNetwork(leaders, call, {partial, sums, call.reduction, ranks});
       }
       TellHome(sums);
       Store(output.Part(begin, size), sums);
@@ -100,42 +98,42 @@ class Stages {
   }
 
   void ReduceScatter(const Parts& input, Span output) const {
-    const Seating seating(connections_);
-    const int64_t width = SizeOf(call_.element);
+    const Seating seating(connections);
+    const int64_t width = SizeOf(call.element);
     const int64_t most = LongestPiece(output.size);
-    Staging own(most * ranks_, call_.element);
-    Staging wide(IsHalf() ? most * ranks_ : 0, Element::kFloat32);
+    Staging own(most * ranks, call.element);
+    Staging wide(IsHalf() ? most * ranks : 0, Element::kFloat32);
     for (int64_t begin = 0; begin < output.size; begin += most) {
       const int64_t size = std::min(most, output.size - begin);
-      const Span chunk = own.First(size * ranks_);
-      for (int rank = 0; rank < ranks_; ++rank) {
-        input.Read(rank, begin * width, size * width, seating.OfRank(chunk, rank).data);
+      const Span chunk = own.First(size * ranks);
+      for (int rank = 0; rank < ranks; ++rank) {
+        Read(input, rank, begin * width, size * width, seating.OfRank(chunk, rank).data);
       }
       const Span sums = IsHalf() ? wide.First(chunk.size) : chunk;
       ReduceAtHome(chunk, sums);
-      if (leaders_ != nullptr) {
-        ReduceScatterUneven(leaders_, call_, seating.OfIslands(sums), call_.reduction, ranks_);
+      if (leaders != nullptr) {
+        ReduceScatterUneven(leaders, call, seating.OfIslands(sums), call.reduction, ranks);
       }
       TellHome(seating.OfHome(sums));
-      Store(output.Part(begin, size), seating.OfRank(sums, rank_));
+      Store(output.Part(begin, size), seating.OfRank(sums, own_rank));
     }
   }
 
   void AllGather(Span input, const Parts& output) const {
-    const Seating seating(connections_);
+    const Seating seating(connections);
     const int64_t most = LongestPiece(input.size);
-    Staging all(most * ranks_, call_.element);
+    Staging all(most * ranks, call.element);
     for (int64_t begin = 0; begin < input.size; begin += most) {
       const Span own = input.Part(begin, std::min(most, input.size - begin));
-      const Span chunk = all.First(own.size * ranks_);
-      Copy(seating.OfRank(chunk, rank_).data, own.data, own.bytes());
-      if (island_ != nullptr) AllGatherUneven(island_, call_, seating.OfNeighbours(chunk));
-      if (leaders_ != nullptr) AllGatherUneven(leaders_, call_, seating.OfIslands(chunk));
+      const Span chunk = all.First(own.size * ranks);
+      Copy(seating.OfRank(chunk, own_rank).data, own.data, own.bytes());
+      if (island != nullptr) AllGatherUneven(island, call, seating.OfNeighbours(chunk));
+      if (leaders != nullptr) AllGatherUneven(leaders, call, seating.OfIslands(chunk));
       TellHome(seating.BeforeHome(chunk));
       TellHome(seating.AfterHome(chunk));
-      for (int rank = 0; rank < ranks_; ++rank) {
-        output.Write(rank, begin * SizeOf(own.element), own.bytes(),
-                     seating.OfRank(chunk, rank).data);
+      for (int rank = 0; rank < ranks; ++rank) {
+        Write(output, rank, begin * SizeOf(own.element), own.bytes(),
+              seating.OfRank(chunk, rank).data);
       }
     }
   }
@@ -144,37 +142,37 @@ class Stages {
   void Broadcast(Span buffer) const {
     for (int64_t begin = 0; begin < buffer.size; begin += kChunk) {
       const Span chunk = buffer.Part(begin, std::min(kChunk, buffer.size - begin));
-      if (leaders_ != nullptr) comm::Broadcast(leaders_, call_, chunk);
+      if (leaders != nullptr) comm::Broadcast(leaders, call, chunk);
       TellHome(chunk);
     }
   }
 
  private:
   // Their partial sums are float32.
-  bool IsHalf() const { return SizeOf(call_.element) == 2; }
+  bool IsHalf() const { return SizeOf(call.element) == 2; }
 
   int64_t LongestPiece(int64_t part) const {
-    return std::min(std::max<int64_t>(kChunk / ranks_, 1), part);
+    return std::min(std::max<int64_t>(kChunk / ranks, 1), part);
   }
 
   // Returns where the island's result is: in `sums`, unless it is just `own`.
   const void* ReduceAtHome(Span own, Span sums) const {
     if (IsHalf()) Loops().scale(sums, own, 1);
     const void* input = IsHalf() ? sums.data : own.data;
-    if (island_ == nullptr) return input;
-    const bool is_mean = call_.reduction == Reduction::kMean;
-    TwoShot(island_, call_, {input, sums, is_mean ? Reduction::kSum : call_.reduction, 1});
+    if (island == nullptr) return input;
+    const bool is_mean = call.reduction == Reduction::kMean;
+    TwoShot(island, call, {input, sums, is_mean ? Reduction::kSum : call.reduction, 1});
     return sums.data;
   }
 
   void TellHome(Span leaders_copy) const {
-    if (island_ == nullptr || leaders_copy.size == 0) return;
+    if (island == nullptr || leaders_copy.size == 0) return;
     try {
-      comm::Broadcast(island_, call_, leaders_copy);
+      comm::Broadcast(island, call, leaders_copy);
     } catch (const PeerFailure&) {
       throw;
     } catch (const std::runtime_error& error) {
-      if (leaders_ != nullptr) throw;
+      if (leaders != nullptr) throw;
       // This deadline may pass just before the leader's, which would have named the real cause.
       Fail<std::runtime_error>(error.what(),
                                ". This host's first rank may itself be waiting for another host");
@@ -184,20 +182,13 @@ class Stages {
   void Store(Span output, Span sums) const {
     IsHalf() ? Loops().scale(output, sums, 1) : Copy(output.data, sums.data, sums.bytes());
   }
-
-  const Connections& connections_;
-  Exchange* island_;
-  Exchange* leaders_;
-  int rank_;
-  int ranks_;
-  const Collective& call_;
 };
 
 }  // namespace
 
 void RunInStages(const Connections& connections, const Collective& call, const void* input,
                  void* output) {
-  const Stages stages(connections, call);
+  const Stages stages{connections, call};
   const int ranks = connections.topology.ranks;
   const Span from{const_cast<void*>(input), call.size(), call.element};
   const Span to{output, call.size(), call.element};

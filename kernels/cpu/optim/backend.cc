@@ -16,7 +16,6 @@ namespace paddle_ext::cpu {
 namespace {
 
 using optim::GroupBuffers;
-using optim::Param;
 using optim::Range;
 
 Span Part(Span span, Range range) { return span.Part(range.begin, range.size()); }

@@ -187,17 +187,11 @@ void PreloadMailboxKernels() {
   Preload(LeaveKernel);
 }
 
-void OneShot(const Meeting& meeting, const void* input, Span output, Stream stream) {
-  const int blocks = BlocksFor(WordCount(output.bytes()), meeting.peers.most_blocks);
-  Launch(OneShotKernel, blocks, stream, meeting, TensorAt(input, output.bytes()),
-         TensorAt(output.data, output.bytes()));
-}
-
-void TwoShot(const Meeting& meeting, const void* input, Span output, Stream stream) {
-  const PeerView& peers = meeting.peers;
-  const int blocks = BlocksFor(WordCount(output.bytes()) / peers.ranks, peers.most_blocks);
-  Launch(TwoShotKernel, blocks, stream, meeting, TensorAt(input, output.bytes()),
-         TensorAt(output.data, output.bytes()));
+void AllReduce(const Meeting& meeting, const void* input, Span output, Stream stream) {
+  const bool once = meeting.call.route == comm::Route::kOneShot;
+  const int64_t own_words = WordCount(output.bytes()) / (once ? 1 : meeting.peers.ranks);
+  Launch(once ? OneShotKernel : TwoShotKernel, BlocksFor(own_words, meeting.peers.most_blocks),
+         stream, meeting, TensorAt(input, output.bytes()), TensorAt(output.data, output.bytes()));
 }
 
 void Meet(const Meeting& meeting, Stream stream) { Launch(MeetKernel, 1, stream, meeting); }

@@ -10,8 +10,7 @@
 #include "kernels/gpu/comm/peers.h"
 #include "kernels/gpu/comm/vendor_route.h"
 #include "kernels/gpu/comm/watchdog.h"
-#include "kernels/gpu/current_device.h"
-#include "kernels/gpu/event.h"
+#include "kernels/gpu/runtime.h"
 
 namespace paddle_ext::gpu {
 namespace {
@@ -38,6 +37,15 @@ comm::Slice SuppliedInPlace(const Collective& call, int rank, const void* input,
   return {begin, supplies && input == static_cast<char*>(output) + begin ? call.bytes() : 0};
 }
 
+// Which all-reduces take our own kernels, when the ranks can map each other's memory. These were
+// published for kernels of the same design on NVLink, and have not been measured with ours.
+comm::Thresholds GpuThresholds(int ranks) {
+  if (ranks == 2) return {16 * kMegabyte, 16 * kMegabyte};
+  if (ranks == 4) return {kMegabyte - 1, 8 * kMegabyte};
+  if (ranks == 6 || ranks == 8) return {kMegabyte / 2 - 1, 8 * kMegabyte};
+  return {0, 0};
+}
+
 void RequireValid(const Collective& call, int ranks) {
   if (call.reduces() && call.element == Element::kByte) Fail<TypeError>("bytes cannot be reduced");
   if (call.splits() && (call.split_axis >= call.ndim || call.dims[call.split_axis] % ranks != 0)) {
@@ -46,14 +54,6 @@ void RequireValid(const Collective& call, int ranks) {
 }
 
 }  // namespace
-
-// Published for kernels of the same design on NVLink. They have not been measured with ours.
-comm::Thresholds GpuThresholds(int ranks) {
-  if (ranks == 2) return {16 * kMegabyte, 16 * kMegabyte};
-  if (ranks == 4) return {kMegabyte - 1, 8 * kMegabyte};
-  if (ranks == 6 || ranks == 8) return {kMegabyte / 2 - 1, 8 * kMegabyte};
-  return {0, 0};
-}
 
 struct GpuGroup::Connection {
   Connection(Vendor* vendor, const comm::Settings* settings, int64_t staging_bytes, Stream stream)
@@ -80,9 +80,8 @@ struct GpuGroup::Connection {
 
 GpuGroup::GpuGroup(std::unique_ptr<Vendor> vendor, std::vector<int> names, comm::Settings* settings,
                    Stream stream, GroupCapacity capacity)
-    : vendor_(std::move(vendor)),
-      names_(std::move(names)),
-      settings_(settings),
+    : Communicator(std::move(names), settings),
+      vendor_(std::move(vendor)),
       stream_(stream),
       device_(CurrentDevice()),
       capacity_(capacity) {
@@ -102,36 +101,36 @@ GpuGroup::~GpuGroup() {
 }
 
 void GpuGroup::Run(const Collective& call, const void* input, void* output) {
-  const comm::ExclusiveUse use(&user_, *settings_);
+  const std::scoped_lock lock(use_);
   RequireOwnDevice();
   RequireValid(call, size());
   RefuseGraphCapture("a collective", stream_);
-  Collective routed = Sign(call, settings_->caller());
+  Collective routed = callers_.Sign(call, settings_->caller());
   Guard([&] { Connect(); });
   routed.route = Choose(call, nullptr);
   Guard([&] { Dispatch(routed, input, output); });
 }
 
 Route GpuGroup::Explain(const Collective& call, std::string* reason) {
-  const comm::ExclusiveUse use(&user_, *settings_);
+  const std::scoped_lock lock(use_);
   RequireOwnDevice();
   Guard([&] { Connect(); });
   return Choose(call, reason);
 }
 
 void GpuGroup::SetStream(Stream stream) {
-  const comm::ExclusiveUse use(&user_, *settings_);
+  const std::scoped_lock lock(use_);
   RequireOwnDevice();
   stream_ = stream;
 }
 
 void GpuGroup::Synchronize() {
-  const comm::ExclusiveUse use(&user_, *settings_);
+  const std::scoped_lock lock(use_);
   Guard([&] { Wait(); });
 }
 
 void GpuGroup::Close() {
-  const comm::ExclusiveUse use(&user_, *settings_);
+  const std::scoped_lock lock(use_);
   if (closed_) return;
   try {
     if (failure_.empty()) Guard([&] { Wait(); });
@@ -146,9 +145,7 @@ void GpuGroup::Close() {
 template <typename Body>
 void GpuGroup::Guard(const Body& body) {
   if (closed_) Fail<std::runtime_error>("the group cannot be used after it has been closed");
-  if (!failure_.empty()) {
-    Fail<std::runtime_error>("the group cannot be used after an earlier error: ", failure_);
-  }
+  RequireNoFailure();
   try {
     RequireNoReport();
     body();
@@ -188,7 +185,7 @@ void GpuGroup::Connect() {
   };
   connection_->peers =
       std::make_unique<Peers>(rank(), names_, WholeWords(capacity_.outbox_bytes), gather, stream_);
-  connection_->router = {connection_->peers->topology(), GpuThresholds(size())};
+  connection_->router = {connection_->peers->topology, GpuThresholds(size())};
   connection_->queued.Record(stream_);
 }
 
@@ -236,16 +233,12 @@ void GpuGroup::Dispatch(const Collective& call, const void* input, void* output)
 
 void GpuGroup::DispatchToPeers(const Collective& call, const void* input, void* output) {
   const int64_t width = SizeOf(call.element);
-  const int64_t chunk = connection_->peers->view().outbox_bytes / width;
+  const int64_t chunk = connection_->peers->view.outbox_bytes / width;
   for (int64_t begin = 0; begin == 0 || begin < call.size(); begin += chunk) {
     const void* from = static_cast<const char*>(input) + begin * width;
     const Span to =
         Span{output, call.size(), call.element}.Part(begin, std::min(chunk, call.size() - begin));
-    if (call.route == Route::kOneShot) {
-      OneShot(NextMeeting(call, 1), from, to, stream_);
-    } else {
-      TwoShot(NextMeeting(call, 2), from, to, stream_);
-    }
+    gpu::AllReduce(NextMeeting(call, call.route == Route::kOneShot ? 1 : 2), from, to, stream_);
   }
 }
 
@@ -270,7 +263,7 @@ Meeting GpuGroup::NextMeeting(const Collective& call, int rounds) {
   constexpr double kForEver = 1e18;
   const double patience = std::min(settings_->timeout_seconds * 1e9, kForEver);
   const Ticket ticket = std::exchange(connection.next_ticket, connection.next_ticket + rounds);
-  return {call, connection.peers->view(), connection.report.view(), ticket,
+  return {call, connection.peers->view, connection.report.view(), ticket,
           static_cast<int64_t>(patience)};
 }
 
@@ -302,7 +295,7 @@ void GpuGroup::SayFarewell() noexcept {
     const DeviceScope scope(device_);
     Stream stream = connection_->farewell_stream.get();
     connection_->queued.Precede(stream);
-    Leave(connection_->peers->view(), stream);
+    Leave(connection_->peers->view, stream);
     connection_->queued.Record(stream);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers time out instead
   }

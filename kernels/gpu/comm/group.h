@@ -7,17 +7,11 @@
 #include <vector>
 
 #include "kernels/comm/communicator.h"
-#include "kernels/comm/exclusive_use.h"
-#include "kernels/comm/host/settings.h"
-#include "kernels/comm/router.h"
 #include "kernels/gpu/comm/vendor.h"
 
 namespace paddle_ext::gpu {
 
 struct Meeting;
-
-// Which all-reduces take our own kernels, when the ranks can map each other's memory.
-comm::Thresholds GpuThresholds(int ranks);
 
 // The same on all ranks. Tensors of any size pass through these buffers in chunks.
 struct GroupCapacity {
@@ -41,8 +35,7 @@ class GpuGroup final : public Communicator {
   int size() const override { return vendor_->size(); }
 
   void Run(const comm::Collective& call, const void* input, void* output) override;
-  // The route that `call` would take. Collective only if the group has not connected yet.
-  comm::Route Explain(const comm::Collective& call, std::string* reason);
+  comm::Route Explain(const comm::Collective& call, std::string* reason) override;
 
   // For later calls of Run and Explain, and needed only during them. Calls keep their order across
   // streams, and the host does not wait.
@@ -75,15 +68,10 @@ class GpuGroup final : public Communicator {
   void Depart() noexcept;
 
   std::unique_ptr<Vendor> vendor_;
-  std::vector<int> names_;
-  comm::Settings* settings_;
   Stream stream_;
   int device_;
   GroupCapacity capacity_;
   std::unique_ptr<Connection> connection_;
-
-  comm::ExclusiveUse::User user_{std::thread::id()};
-  std::string failure_;
   bool closed_ = false;
 };
 

@@ -23,10 +23,8 @@ void PreloadMailboxKernels();
 void PreloadStagingKernels();
 
 // all_reduce.cu: through the mailboxes. The output fits in an outbox, and may be the input.
-// One round.
-void OneShot(const Meeting& meeting, const void* input, Span output, Stream stream);
-// Two rounds.
-void TwoShot(const Meeting& meeting, const void* input, Span output, Stream stream);
+// It takes one round or two, as the call's route says.
+void AllReduce(const Meeting& meeting, const void* input, Span output, Stream stream);
 // Two rounds, which only compare the calls. After one, a late rank would not know that its peers
 // had posted and then given up. Then it does what EnterVendor does.
 void Meet(const Meeting& meeting, Stream stream);
@@ -38,19 +36,9 @@ void Leave(const PeerView& peers, Stream stream);
 void Combine(const void* arrays, int count, Span output, Reduction reduction, int ranks,
              Stream stream);
 
-// A tensor cut into a part for each rank. Cut along a later axis, a part is several runs of bytes.
-struct Parts {
-  char* data;
-  int ranks;
-  int64_t bytes;  // of a part
-  int64_t run;
-
-  bool contiguous() const { return run == bytes; }
-};
-
 // Between bytes [begin, begin + bytes) of every part, and `packed`, where they follow each other.
-void PackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream);
-void UnpackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream);
+void MoveParts(const comm::Parts& parts, int64_t begin, int64_t bytes, char* packed, bool packing,
+               Stream stream);
 
 // Starts the watchdog's clock for the vendor's work that follows. SpoilIfFailed stops it.
 void EnterVendor(ReportView report, Ticket ticket, Stream stream);

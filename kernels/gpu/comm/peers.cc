@@ -10,9 +10,8 @@
 #include <memory>
 #include <string>
 
-#include "kernels/gpu/check.h"
 #include "kernels/gpu/convert.h"
-#include "kernels/gpu/current_device.h"
+#include "kernels/gpu/runtime.h"
 
 namespace paddle_ext::gpu {
 namespace {
@@ -23,7 +22,7 @@ using BusId = std::array<char, 32>;
 struct Offer {
   std::array<char, 128> host;
   BusId gpu;
-  Courier::Address address;
+  DescriptorSocket::Address address;
   bool has_address;
   int multiprocessors;
   bool p2p_disabled;
@@ -124,42 +123,42 @@ class Attempt {
 Peers::Peers(int rank, const std::vector<int>& names, int64_t outbox_bytes, const Gather& gather,
              Stream stream) {
   const int ranks = static_cast<int>(names.size());
-  topology_ = {ranks, ranks, Concat("the kernels take at most ", kMostPeers, " ranks")};
+  topology = {ranks, ranks, Concat("the kernels take at most ", kMostPeers, " ranks")};
   if (ranks > kMostPeers) return;
 
   constexpr const char* kCannotShare = "cannot share its GPU's memory";
   Attempt attempt(names, gather);
   Offer offer{HostIdentity(), OwnBusId(),        {},
               false,          Multiprocessors(), ranks > 1 && IsP2pDisabled()};
-  std::unique_ptr<Courier> courier;
+  std::unique_ptr<DescriptorSocket> socket;
   attempt.Try(kCannotShare, [&] {
-    courier = std::make_unique<Courier>();
-    offer.address = courier->address();
+    socket = std::make_unique<DescriptorSocket>();
+    offer.address = socket->address();
     offer.has_address = true;
   });
   const std::vector<Offer> offers = GatherAll(gather, offer, ranks);
-  topology_.obstacle = ObstacleIn(offers, names);
-  if (!topology_.obstacle.empty()) return;
+  topology.obstacle = ObstacleIn(offers, names);
+  if (!topology.obstacle.empty()) return;
 
   const int64_t bytes = int64_t{sizeof(Mailbox)} + comm::kTurns * outbox_bytes;
-  PeerView view{{}, rank, ranks, kMostBlocks, outbox_bytes};
-  std::list<SharedMemory> memories;
+  PeerView found{{}, rank, ranks, kMostBlocks, outbox_bytes};
+  std::list<SharedMemory> opened;
   attempt.Try(kCannotShare, [&] {
-    view.mailboxes[rank] = static_cast<Mailbox*>(memories.emplace_back(bytes).Create());
+    found.mailboxes[rank] = static_cast<Mailbox*>(opened.emplace_back(bytes).Create());
     // Done before any peer maps it, as gathering waits for the stream.
-    Zero({view.mailboxes[rank], sizeof(Mailbox), Element::kByte}, stream);
+    Zero({found.mailboxes[rank], sizeof(Mailbox), Element::kByte}, stream);
     for (int peer = 0; peer < ranks; ++peer) {
       if (peer == rank || !offers[peer].has_address) continue;
-      courier->Send(offers[peer].address, rank, memories.front().Export());
+      socket->Send(offers[peer].address, rank, opened.front().Export());
     }
   });
-  topology_.obstacle = attempt.Obstacle();
-  if (!topology_.obstacle.empty()) return;
+  topology.obstacle = attempt.Obstacle();
+  if (!topology.obstacle.empty()) return;
 
   attempt.Try("has no access to a peer's GPU", [&] {
-    const std::map<int, Descriptor> delivered = courier->Collect();
+    const std::map<int, Descriptor> delivered = socket->Collect();
     for (int peer = 0; peer < ranks; ++peer) {
-      view.most_blocks = std::min(view.most_blocks, offers[peer].multiprocessors);
+      found.most_blocks = std::min(found.most_blocks, offers[peer].multiprocessors);
       if (peer == rank) continue;
       if (ranks > 2 && !HasNativeAtomicsWith(offers[peer].gpu)) {
         attempt.Refuse(
@@ -168,15 +167,15 @@ Peers::Peers(int rank, const std::vector<int>& names, int64_t outbox_bytes, cons
         return;
       }
       if (delivered.count(peer) == 0) Fail<std::runtime_error>("its descriptor did not arrive");
-      view.mailboxes[peer] =
-          static_cast<Mailbox*>(memories.emplace_back(bytes).Import(delivered.at(peer)));
+      found.mailboxes[peer] =
+          static_cast<Mailbox*>(opened.emplace_back(bytes).Import(delivered.at(peer)));
     }
   });
-  topology_.obstacle = attempt.Obstacle();
-  if (!topology_.obstacle.empty()) return;
-  topology_.islands = 1;
-  view_ = view;
-  memories_ = std::move(memories);
+  topology.obstacle = attempt.Obstacle();
+  if (!topology.obstacle.empty()) return;
+  topology.islands = 1;
+  view = found;
+  memories = std::move(opened);
 }
 
 }  // namespace paddle_ext::gpu

@@ -14,8 +14,7 @@ namespace paddle_ext::gpu {
 
 // The ranks' mailboxes, mapped on all ranks or on none. A peer's stays valid here after that peer
 // has ended, so kernels may read and write it at any time.
-class Peers {
- public:
+struct Peers {
   // Given `bytes` of host memory from each rank, it writes them all to `all`.
   using Gather = std::function<void(const void* own, void* all, int64_t bytes)>;
 
@@ -23,14 +22,11 @@ class Peers {
   Peers(int rank, const std::vector<int>& names, int64_t outbox_bytes, const Gather& gather,
         Stream stream);
 
-  bool mapped() const { return topology_.islands == 1; }
-  const comm::Topology& topology() const { return topology_; }
-  const PeerView& view() const { return view_; }
+  bool mapped() const { return topology.islands == 1; }
 
- private:
-  comm::Topology topology_;
-  PeerView view_{};
-  std::list<SharedMemory> memories_;
+  comm::Topology topology;
+  PeerView view{};
+  std::list<SharedMemory> memories;
 };
 
 }  // namespace paddle_ext::gpu

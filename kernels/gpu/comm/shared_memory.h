@@ -4,9 +4,8 @@
 
 #include <optional>
 
-#include "kernels/gpu/check.h"
-#include "kernels/gpu/comm/courier.h"
-#include "kernels/gpu/current_device.h"
+#include "kernels/gpu/comm/descriptor_socket.h"
+#include "kernels/gpu/runtime.h"
 
 namespace paddle_ext::gpu {
 

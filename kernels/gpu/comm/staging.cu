@@ -48,28 +48,6 @@ __global__ void __launch_bounds__(kThreads) MoveKernel(Unit* tensor, Unit* packe
   });
 }
 
-void MoveParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, bool packing,
-               Stream stream) {
-  const uintptr_t offsets = reinterpret_cast<uintptr_t>(parts.data) |
-                            reinterpret_cast<uintptr_t>(packed) | parts.run | begin | bytes;
-  const auto move_as = [&](auto unit) {
-    using Unit = decltype(unit);
-    constexpr int64_t kUnit = sizeof(Unit);
-    const Move move{parts.ranks, parts.run / kUnit, begin / kUnit, bytes / kUnit, packing};
-    Launch(MoveKernel<Unit>, BlocksFor(move.size, kMostStagingBlocks), stream,
-           reinterpret_cast<Unit*>(parts.data), reinterpret_cast<Unit*>(packed), move);
-  };
-  if (offsets % sizeof(Word) == 0) {
-    move_as(Word{});
-  } else if (offsets % sizeof(uint32_t) == 0) {
-    move_as(uint32_t{});
-  } else if (offsets % sizeof(uint16_t) == 0) {
-    move_as(uint16_t{});
-  } else {
-    move_as(uint8_t{});
-  }
-}
-
 __global__ void __launch_bounds__(kThreads) EnterKernel(ReportView report, Ticket ticket) {
   if (ThreadIndex() == 0) SetCallInVendor(report, ticket);
 }
@@ -116,12 +94,26 @@ void Combine(const void* arrays, int count, Span output, Reduction reduction, in
          count, output.data, reduction, ranks);
 }
 
-void PackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream) {
-  MoveParts(parts, begin, bytes, packed, /*packing=*/true, stream);
-}
-
-void UnpackParts(const Parts& parts, int64_t begin, int64_t bytes, char* packed, Stream stream) {
-  MoveParts(parts, begin, bytes, packed, /*packing=*/false, stream);
+void MoveParts(const comm::Parts& parts, int64_t begin, int64_t bytes, char* packed, bool packing,
+               Stream stream) {
+  const uintptr_t offsets = reinterpret_cast<uintptr_t>(parts.data) |
+                            reinterpret_cast<uintptr_t>(packed) | parts.run | begin | bytes;
+  const auto move_as = [&](auto unit) {
+    using Unit = decltype(unit);
+    constexpr int64_t kUnit = sizeof(Unit);
+    const Move move{parts.ranks, parts.run / kUnit, begin / kUnit, bytes / kUnit, packing};
+    Launch(MoveKernel<Unit>, BlocksFor(move.size, kMostStagingBlocks), stream,
+           reinterpret_cast<Unit*>(parts.data), reinterpret_cast<Unit*>(packed), move);
+  };
+  if (offsets % sizeof(Word) == 0) {
+    move_as(Word{});
+  } else if (offsets % sizeof(uint32_t) == 0) {
+    move_as(uint32_t{});
+  } else if (offsets % sizeof(uint16_t) == 0) {
+    move_as(uint16_t{});
+  } else {
+    move_as(uint8_t{});
+  }
 }
 
 void EnterVendor(ReportView report, Ticket ticket, Stream stream) {

@@ -9,47 +9,45 @@ namespace {
 
 using comm::Collective;
 using comm::Kind;
+using comm::Parts;
 
-class VendorCall {
- public:
-  VendorCall(Watchdog* vendor, const Staging& staging, const Collective& call, const void* input,
-             void* output, Stream stream)
-      : vendor_(vendor),
-        ranks_(vendor->size()),
-        staging_(staging),
-        call_(call),
-        input_(static_cast<char*>(const_cast<void*>(input))),
-        output_(static_cast<char*>(output)),
-        stream_(stream) {}
+struct VendorCall {
+  Watchdog* vendor;
+  const Staging& staging;
+  const Collective& call;
+  const char* input;
+  char* output;
+  Stream stream;
+  int ranks = vendor->size();
 
   void AllReduce() const {
     if (VendorAddsAlike()) {
-      vendor_->Call(&Vendor::Sum, input_, Output(0, call_.bytes()), stream_);
-      FinishMean(call_.bytes());
+      vendor->Call(&Vendor::Sum, input, Output(0, call.bytes()), stream);
+      FinishMean(call.bytes());
       return;
     }
     // Up to this much, sending everything to everyone is worth the call that it saves.
-    const int64_t few_bytes = std::min<int64_t>(staging_.part_bytes, (256 << 10) / ranks_);
+    const int64_t few_bytes = std::min<int64_t>(staging.part_bytes, (256 << 10) / ranks);
     int64_t begin = 0;
-    while (call_.bytes() - begin > std::max(few_bytes, ranks_ * kWordBytes)) {
-      const int64_t even = (call_.bytes() - begin) / (ranks_ * kWordBytes) * kWordBytes;
-      const int64_t part = std::min(even, staging_.part_bytes);
-      const int64_t own = begin + vendor_->rank() * part;
-      vendor_->Call(&Vendor::AllToAll, input_ + begin, part, staging_.incoming, part, stream_);
+    while (call.bytes() - begin > std::max(few_bytes, ranks * kWordBytes)) {
+      const int64_t even = (call.bytes() - begin) / (ranks * kWordBytes) * kWordBytes;
+      const int64_t part = std::min(even, staging.part_bytes);
+      const int64_t own = begin + vendor->rank() * part;
+      vendor->Call(&Vendor::AllToAll, input + begin, part, staging.incoming, part, stream);
       CombineIncoming(own, part);
-      vendor_->Call(&Vendor::AllGather, output_ + own, output_ + begin, part, stream_);
-      begin += ranks_ * part;
+      vendor->Call(&Vendor::AllGather, output + own, output + begin, part, stream);
+      begin += ranks * part;
     }
-    ForEachChunk(begin, call_.bytes(), [&](int64_t at, int64_t bytes) {
-      vendor_->Call(&Vendor::AllGather, input_ + at, staging_.incoming, bytes, stream_);
+    ForEachChunk(begin, call.bytes(), [&](int64_t at, int64_t bytes) {
+      vendor->Call(&Vendor::AllGather, input + at, staging.incoming, bytes, stream);
       CombineIncoming(at, bytes);
     });
   }
 
   void ReduceScatter() const {
-    const Parts from = SplitInput();
+    const Parts from = Parts::Split(call, ranks, input);
     if (from.contiguous() && VendorAddsAlike()) {
-      vendor_->Call(&Vendor::SumScatter, input_, Output(0, from.bytes), stream_);
+      vendor->Call(&Vendor::SumScatter, input, Output(0, from.bytes), stream);
       FinishMean(from.bytes);
       return;
     }
@@ -60,86 +58,66 @@ class VendorCall {
   }
 
   void AllGather() const {
-    const Parts to = JoinOutput(call_);
+    const Parts to = Parts::Joined(call, ranks, output);
     if (to.contiguous()) {
-      vendor_->Call(&Vendor::AllGather, input_, output_, to.bytes, stream_);
+      vendor->Call(&Vendor::AllGather, input, output, to.bytes, stream);
       return;
     }
     ForEachChunk(0, to.bytes, [&](int64_t begin, int64_t bytes) {
-      vendor_->Call(&Vendor::AllGather, input_ + begin, staging_.incoming, bytes, stream_);
-      UnpackParts(to, begin, bytes, staging_.incoming, stream_);
+      vendor->Call(&Vendor::AllGather, input + begin, staging.incoming, bytes, stream);
+      MoveParts(to, begin, bytes, staging.incoming, /*packing=*/false, stream);
     });
   }
 
   void AllToAll() const {
-    Collective piece = call_;
-    piece.dims[call_.split_axis] /= ranks_;
-    const Parts from = SplitInput();
-    const Parts to = JoinOutput(piece);
+    const Parts from = Parts::Split(call, ranks, input);
+    const Parts to = Parts::Joined(call, ranks, output);
     if (from.contiguous() && to.contiguous()) {
-      vendor_->Call(&Vendor::AllToAll, input_, from.bytes, output_, from.bytes, stream_);
+      vendor->Call(&Vendor::AllToAll, input, from.bytes, output, from.bytes, stream);
       return;
     }
     ForEachChunk(0, from.bytes, [&](int64_t begin, int64_t bytes) {
       Scatter(from, begin, bytes);
-      UnpackParts(to, begin, bytes, staging_.incoming, stream_);
+      MoveParts(to, begin, bytes, staging.incoming, /*packing=*/false, stream);
     });
   }
 
  private:
   bool VendorAddsAlike() const {
-    if (SizeOf(call_.element) < 4) return false;
-    return call_.reduction == Reduction::kSum ||
-           (call_.reduction == Reduction::kMean && !IsInteger(call_.element));
+    if (SizeOf(call.element) < 4) return false;
+    return call.reduction == Reduction::kSum ||
+           (call.reduction == Reduction::kMean && !IsInteger(call.element));
   }
 
   Span Output(int64_t begin, int64_t bytes) const {
-    return {output_ + begin, bytes / SizeOf(call_.element), call_.element};
-  }
-
-  Parts SplitInput() const {
-    const int64_t bytes = call_.bytes() / ranks_;
-    return {input_, ranks_, bytes, bytes / call_.Product(0, call_.split_axis)};
-  }
-
-  Parts JoinOutput(const Collective& piece) const {
-    return {output_, ranks_, piece.bytes(), piece.bytes() / piece.Product(0, call_.concat_axis)};
+    return {output + begin, bytes / SizeOf(call.element), call.element};
   }
 
   template <typename Body>
   void ForEachChunk(int64_t begin, int64_t end, const Body& body) const {
-    for (; begin < end; begin += staging_.part_bytes) {
-      body(begin, std::min(staging_.part_bytes, end - begin));
+    for (; begin < end; begin += staging.part_bytes) {
+      body(begin, std::min(staging.part_bytes, end - begin));
     }
   }
 
   // Sends each rank a chunk of its part.
   void Scatter(const Parts& from, int64_t begin, int64_t bytes) const {
     if (from.contiguous()) {
-      vendor_->Call(&Vendor::AllToAll, input_ + begin, from.bytes, staging_.incoming, bytes,
-                    stream_);
+      vendor->Call(&Vendor::AllToAll, input + begin, from.bytes, staging.incoming, bytes, stream);
       return;
     }
-    PackParts(from, begin, bytes, staging_.outgoing, stream_);
-    vendor_->Call(&Vendor::AllToAll, staging_.outgoing, bytes, staging_.incoming, bytes, stream_);
+    MoveParts(from, begin, bytes, staging.outgoing, /*packing=*/true, stream);
+    vendor->Call(&Vendor::AllToAll, staging.outgoing, bytes, staging.incoming, bytes, stream);
   }
 
   void CombineIncoming(int64_t begin, int64_t bytes) const {
-    Combine(staging_.incoming, ranks_, Output(begin, bytes), call_.reduction, ranks_, stream_);
+    Combine(staging.incoming, ranks, Output(begin, bytes), call.reduction, ranks, stream);
   }
 
   void FinishMean(int64_t bytes) const {
-    if (call_.reduction != Reduction::kMean) return;
-    Combine(output_, 1, Output(0, bytes), Reduction::kMean, ranks_, stream_);
+    if (call.reduction != Reduction::kMean) return;
+    Combine(output, 1, Output(0, bytes), Reduction::kMean, ranks, stream);
   }
-
-  Watchdog* vendor_;
-  int ranks_;
-  const Staging& staging_;
-  const Collective& call_;
-  char* input_;
-  char* output_;
-  Stream stream_;
 };
 
 }  // namespace
@@ -147,24 +125,13 @@ class VendorCall {
 void RunThroughVendor(Watchdog* vendor, const Staging& staging, const Collective& call,
                       const void* input, void* output, Stream stream) {
   if (call.bytes() == 0) return;
-  const VendorCall vendor_call(vendor, staging, call, input, output, stream);
-  switch (call.kind) {
-    case Kind::kAllReduce:
-      vendor_call.AllReduce();
-      break;
-    case Kind::kReduceScatter:
-      vendor_call.ReduceScatter();
-      break;
-    case Kind::kAllGather:
-      vendor_call.AllGather();
-      break;
-    case Kind::kAllToAll:
-      vendor_call.AllToAll();
-      break;
-    case Kind::kBroadcast:
-      vendor->Call(&Vendor::Broadcast, output, call.bytes(), stream);
-      break;
-  }
+  const VendorCall run{
+      vendor, staging, call, static_cast<const char*>(input), static_cast<char*>(output), stream};
+  if (call.kind == Kind::kAllReduce) run.AllReduce();
+  if (call.kind == Kind::kReduceScatter) run.ReduceScatter();
+  if (call.kind == Kind::kAllGather) run.AllGather();
+  if (call.kind == Kind::kAllToAll) run.AllToAll();
+  if (call.kind == Kind::kBroadcast) vendor->Call(&Vendor::Broadcast, output, call.bytes(), stream);
 }
 
 }  // namespace paddle_ext::gpu

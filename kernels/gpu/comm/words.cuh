@@ -41,29 +41,17 @@ struct WordArray {
   constexpr int64_t words() const { return (size + kCount - 1) / kCount; }
 
   __device__ Word Load(int64_t word) const {
-    if (IsWhole(word)) return reinterpret_cast<const Word*>(data)[word];
-    Elements elements{};
-    for (int i = 0; i < kCount; ++i) {
-      if (word * kCount + i < size) elements[i] = data[word * kCount + i];
-    }
-    return BitCast<Word>(elements);
+    return BitCast<Word>(LoadPack<kCount>(data + word * kCount, Left(word), IsWhole(word)));
   }
-
   __device__ void Store(int64_t word, Word value) const {
-    if (IsWhole(word)) {
-      reinterpret_cast<Word*>(data)[word] = value;
-      return;
-    }
-    const auto elements = BitCast<Elements>(value);
-    for (int i = 0; i < kCount; ++i) {
-      if (word * kCount + i < size) data[word * kCount + i] = elements[i];
-    }
+    StorePack(data + word * kCount, BitCast<Elements>(value), Left(word), IsWhole(word));
   }
 
  private:
-  __device__ bool IsWhole(int64_t word) const {
-    return reinterpret_cast<uintptr_t>(data) % kWordBytes == 0 && (word + 1) * kCount <= size;
+  __device__ int Left(int64_t word) const {
+    return static_cast<int>(std::min<int64_t>(size - word * kCount, int{kCount}));
   }
+  __device__ bool IsWhole(int64_t word) const { return AreAligned(data) && Left(word) == kCount; }
 };
 
 // A sum of integers wraps. Their mean cannot overflow, and is rounded toward zero.
@@ -141,28 +129,12 @@ __device__ void VisitOperation(Element element, Reduction reduction, int ranks,
       visit(Chooser<T>{reduction == Reduction::kMax});
     }
   };
-  switch (element) {
-    case Element::kFloat16:
-      visit_as(__half{});
-      break;
-    case Element::kBFloat16:
-      visit_as(__nv_bfloat16{});
-      break;
-    case Element::kFloat32:
-      visit_as(float{});
-      break;
-    case Element::kFloat64:
-      visit_as(double{});
-      break;
-    case Element::kInt32:
-      visit_as(int32_t{});
-      break;
-    case Element::kInt64:
-      visit_as(int64_t{});
-      break;
-    case Element::kByte:  // refused on the host
-      break;
-  }
+  if (element == Element::kFloat16) return visit_as(__half{});
+  if (element == Element::kBFloat16) return visit_as(__nv_bfloat16{});
+  if (element == Element::kFloat32) return visit_as(float{});
+  if (element == Element::kFloat64) return visit_as(double{});
+  if (element == Element::kInt32) return visit_as(int32_t{});
+  visit_as(int64_t{});  // bytes are refused on the host
 }
 
 }  // namespace paddle_ext::gpu

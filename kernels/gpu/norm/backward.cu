@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/gpu/current_device.h"
 #include "kernels/gpu/norm/norm.h"
 #include "kernels/gpu/norm/rows.cuh"
+#include "kernels/gpu/runtime.h"
 #include "kernels/gpu/shapes.h"
 
 namespace paddle_ext::gpu {

@@ -1,6 +1,10 @@
 #include "kernels/gpu/optim/backend.h"
 
 #include <algorithm>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <utility>
 #include <vector>
 
 #include "kernels/gpu/optim/decisions.cuh"
@@ -27,12 +31,12 @@ std::vector<int> NormSlots(const optim::Problem& problem, int split_count) {
   return slots;
 }
 
-StepPlan PlanStep(const optim::Problem& problem, StepAlarm::Words* alarm, Workspace* workspace) {
+StepPlan PlanStep(const optim::Problem& problem, StepStatus::Words* status, Workspace* workspace) {
   const std::vector<Param>& params = problem.params;
   StepPlan plan{};
   static_cast<optim::State&>(plan) = problem;
   plan.measure_layout = problem.measure_layout();
-  plan.alarm = alarm;
+  plan.status = status;
   plan.param_count = static_cast<int>(params.size());
   const auto is_split = [&](const Param& param) { return problem.IsSplit(param); };
   plan.split_count = static_cast<int>(problem.partition.is_cut()
@@ -63,8 +67,8 @@ StepPlan PlanStep(const optim::Problem& problem, StepAlarm::Words* alarm, Worksp
 // The host never learns whether a step is skipped, so every kernel is launched and finds out.
 class GpuBackend final : public optim::Backend {
  public:
-  GpuBackend(const optim::Problem& problem, const StepPlan& plan, StepAlarm* alarm, Stream stream)
-      : problem_(problem), plan_(plan), alarm_(alarm), stream_(stream) {}
+  GpuBackend(const optim::Problem& problem, const StepPlan& plan, StepStatus* status, Stream stream)
+      : problem_(problem), plan_(plan), status_(status), stream_(stream) {}
 
   void Accumulate(bool replace) override {
     Launch(AccumulateKernel, plan_.whole_tiling.tiles, stream_, plan_, replace);
@@ -108,7 +112,11 @@ class GpuBackend final : public optim::Backend {
     });
   }
 
-  optim::Range NewlySkipped() override { return alarm_->NewlySkipped(); }
+  optim::Range NewlySkipped() override {
+    const int64_t now = status_->skipped_in_a_row();
+    const int64_t before = std::exchange(status_->last_seen_skipped, now);
+    return {now < before ? 1 : before + 1, now + 1};
+  }
 
  private:
   // What has been accumulated includes this call's gradients.
@@ -119,19 +127,30 @@ class GpuBackend final : public optim::Backend {
 
   const optim::Problem& problem_;
   StepPlan plan_;
-  StepAlarm* alarm_;
+  StepStatus* status_;
   Stream stream_;
 };
 
 }  // namespace
 
+StepStatus* StatusOf(const int64_t* step) {
+  static std::mutex mutex;
+  // Never destroyed: at exit, CUDA may be gone first.
+  static auto* const statuses = new std::map<const int64_t*, StepStatus>;
+  const std::scoped_lock lock(mutex);
+  return &(*statuses)[step];
+}
+
 std::unique_ptr<optim::Backend> MakeBackend(const optim::Problem& problem, const Scratch& scratch,
-                                            StepAlarm* alarm, Stream stream) {
-  alarm->ThrowIfRaised();
+                                            StepStatus* status, Stream stream) {
+  const uint64_t word = __atomic_exchange_n(&status->words->complaint, 0, __ATOMIC_RELAXED);
+  optim::Complaint complaint;
+  std::memcpy(static_cast<void*>(&complaint), &word, sizeof(word));
+  if (complaint) Raise(complaint, " in an earlier step, which was skipped");
   const StepPlan plan = Workspace::Build(scratch, stream, [&](Workspace* workspace) {
-    return PlanStep(problem, alarm->words(), workspace);
+    return PlanStep(problem, status->words.get(), workspace);
   });
-  return std::make_unique<GpuBackend>(problem, plan, alarm, stream);
+  return std::make_unique<GpuBackend>(problem, plan, status, stream);
 }
 
 }  // namespace paddle_ext::gpu

@@ -5,9 +5,9 @@
 #include <cuda/atomic>
 #include <limits>
 
-#include "kernels/gpu/block_sum.cuh"
 #include "kernels/gpu/optim/plan.cuh"
 #include "kernels/gpu/packs.cuh"
+#include "kernels/gpu/team.cuh"
 #include "kernels/optim/decisions.h"
 
 namespace paddle_ext::gpu {
@@ -22,8 +22,8 @@ __device__ void TellHost(Word* word, Word value) {
 }
 
 // Returns whether there is a complaint.
-__device__ bool RaiseAlarm(const StepPlan& plan, optim::Complaint complaint) {
-  if (complaint) TellHost(&plan.alarm->complaint, BitCast<uint64_t>(complaint));
+__device__ bool Complain(const StepPlan& plan, optim::Complaint complaint) {
+  if (complaint) TellHost(&plan.status->complaint, BitCast<uint64_t>(complaint));
   return static_cast<bool>(complaint);
 }
 
@@ -62,11 +62,11 @@ __device__ bool AnyParamDiffers(const StepPlan& plan) {
   return __syncthreads_or(differs) != 0;
 }
 
-// Raises the alarm if they do not, unless this rank has a complaint that says more.
+// Complains if they do not, unless this rank has a complaint that says more.
 __device__ bool RanksAgree(const StepPlan& plan, bool param_differs) {
   if (plan.alone()) return true;
   const optim::Fault fault = plan.measure_layout.MarksIn(plan.measures).Compare(param_differs);
-  if (!CheckScalars(plan)) RaiseAlarm(plan, {fault});
+  if (!CheckScalars(plan)) Complain(plan, {fault});
   return fault == optim::Fault::kNone;
 }
 
@@ -77,7 +77,8 @@ __device__ bool JudgeGrads(const StepPlan& plan, bool param_differs) {
       ChooseGradScale(plan, agree ? plan.measures[0] : std::numeric_limits<double>::infinity());
   if (plan.options.phase == optim::Phase::kMeasure) return false;
   CountStep(plan);
-  if (plan.skipped_steps != nullptr) TellHost(&plan.alarm->skipped_in_a_row, plan.skipped_steps[1]);
+  if (plan.skipped_steps != nullptr)
+    TellHost(&plan.status->skipped_in_a_row, plan.skipped_steps[1]);
   return !*plan.found_inf;
 }
 
@@ -117,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       {measured ? SumTileSquares(plan, Extent::kShard) : 0, plan.alone() ? 0 : HashWeights(plan)});
   if (ThreadIndex() == 0) {
     // The sum over ranks takes an infinity to all of them.
-    const bool refused = RaiseAlarm(plan, CheckScalars(plan)) || plan.SkipRequested();
+    const bool refused = Complain(plan, CheckScalars(plan)) || plan.SkipRequested();
     plan.measures[0] = refused ? std::numeric_limits<double>::infinity() : squares;
     WriteMarks(plan, weights, marks);
   }

@@ -3,9 +3,9 @@
 
 #include <limits>
 
-#include "kernels/gpu/block_sum.cuh"
 #include "kernels/gpu/optim/plan.cuh"
 #include "kernels/gpu/packs.cuh"
+#include "kernels/gpu/team.cuh"
 
 namespace paddle_ext::gpu {
 namespace {

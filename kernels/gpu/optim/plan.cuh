@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "kernels/gpu/launch.cuh"
-#include "kernels/gpu/optim/alarm.h"
+#include "kernels/gpu/optim/backend.h"
 #include "kernels/gpu/tiles.h"
 #include "kernels/optim/problem.h"
 
@@ -22,7 +22,7 @@ struct ParamStep {
 
 struct StepPlan : optim::State {
   optim::MeasureLayout measure_layout;
-  StepAlarm::Words* alarm;
+  StepStatus::Words* status;
   int param_count;
   int split_count;  // in a partitioned model, all of its parameters
 

@@ -2,9 +2,9 @@
 // computes the direction again: keeping it would move as many bytes, and need as many more.
 #pragma once
 
-#include "kernels/gpu/block_sum.cuh"
 #include "kernels/gpu/optim/plan.cuh"
 #include "kernels/gpu/packs.cuh"
+#include "kernels/gpu/team.cuh"
 #include "kernels/optim/decisions.h"
 
 namespace paddle_ext::gpu {

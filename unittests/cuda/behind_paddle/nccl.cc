@@ -25,7 +25,7 @@
 
 struct ncclComm {  // NOLINT(misc-use-internal-linkage)
   paddle_ext::comm::Settings settings;
-  std::unique_ptr<paddle_ext::comm::HostGroup> group;
+  std::unique_ptr<paddle_ext::Communicator> group;
   int size = 0;
   std::mutex inside;
   std::atomic<bool> aborted = false;
@@ -129,7 +129,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm** comm, int size, ncclUniqueId id, 
   const int group_id = groups_by_id.at(id.internal.data());
   const std::vector<int> ranks = paddle_ext::GroupNames(group_id);
   const int tag = ~group_id;  // which no group of ours has
-  made->group = std::make_unique<paddle_ext::comm::HostGroup>(
+  made->group = paddle_ext::comm::MakeHostGroup(
       paddle_ext::MakeGlooNetwork(paddle_ext::kAllRanks, ranks, tag), ranks, &made->settings);
   made->size = size;
   return Begin(made, [=] {

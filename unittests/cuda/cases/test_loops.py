@@ -29,3 +29,12 @@ def test_the_loop_over_rows_gives_the_same_bits_wherever_they_lie(device, dtype)
             formulas.check_rows(x, weight, out.read().reshape(x.shape), totals.read(), dtype)
             results.append(np.append(out.read(), totals.read()))
         np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("width", [200, 2048])
+def test_the_last_pass_over_a_row_may_overwrite_what_an_earlier_one_read(device, width):
+    values = np.arange(1, width + 1, dtype="float32")
+    x, copy = device.put(values), device.empty(width, "float16")
+    harness.copy_then_negate(x.span, copy.address, device.stream)
+    np.testing.assert_array_equal(copy.read(), values)
+    np.testing.assert_array_equal(x.read(), -values)

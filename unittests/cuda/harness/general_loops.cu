@@ -5,6 +5,24 @@
 
 namespace paddle_ext {
 
+// The two passes have packs of different sizes.
+struct CopyThenNegate {
+  float* x;
+  Float16* copy;
+
+  template <typename Row>
+  PADDLE_EXT_INLINE void operator()(const Row& row) const {
+    const float* input = x + row.begin;
+    row.Map([](float& out, float x) { out = x; }, copy + row.begin, input);
+    row.Map([](float& out, float x) { out = -x; }, x + row.begin, input);
+  }
+};
+
+void CopyThenNegateOnGpu(gpu::Stream stream, Span x, void* copy) {
+  ForEachRow(stream, 1, x.size,
+             CopyThenNegate{static_cast<float*>(x.data), static_cast<Float16*>(copy)});
+}
+
 void ElementsOnGpu(gpu::Stream stream, Span x, const void* y, void* product, void* root) {
   RunElements(stream, x, y, product, root);
 }

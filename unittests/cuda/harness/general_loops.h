@@ -9,5 +9,7 @@ namespace paddle_ext {
 void ElementsOnGpu(gpu::Stream stream, Span x, const void* y, void* product, void* root);
 void RowsOnGpu(gpu::Stream stream, Span x, const void* weight, void* out, void* totals,
                int64_t rows, int64_t width);
+// Of one row of floats. The copy is float16.
+void CopyThenNegateOnGpu(gpu::Stream stream, Span x, void* copy);
 
 }  // namespace paddle_ext

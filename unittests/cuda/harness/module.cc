@@ -5,8 +5,8 @@
 #include "kernels/base/errors.h"
 #include "kernels/gpu/convert.h"
 #include "kernels/gpu/mask/mask.h"
-#include "kernels/gpu/memory.h"
 #include "kernels/gpu/norm/norm.h"
+#include "kernels/gpu/stream.h"
 #include "unittests/cuda/harness/bindings.h"
 #include "unittests/cuda/harness/device.h"
 #include "unittests/cuda/harness/general_loops.h"
@@ -119,6 +119,9 @@ void BindLoops(py::module_& module) {
              [](const PySpan& x, Address y, Address product, Address root, Address stream) {
                ElementsOnGpu(StreamAt(stream), SpanOf(x), At(y), At(product), At(root));
              });
+  module.def("copy_then_negate", [](const PySpan& x, Address copy, Address stream) {
+    CopyThenNegateOnGpu(StreamAt(stream), SpanOf(x), At(copy));
+  });
   module.def("rows", [](const PySpan& x, Address weight, Address out, Address totals, int64_t rows,
                         int64_t width, Address stream) {
     RowsOnGpu(StreamAt(stream), SpanOf(x), At(weight), At(out), At(totals), rows, width);

@@ -12,7 +12,7 @@ struct Optimizer {
   optim::Problem problem;
   int64_t calls = 0;
   bool stop_update = false;
-  gpu::StepAlarm alarm;
+  gpu::StepStatus status;
 };
 
 template <typename T>
@@ -106,10 +106,10 @@ void BindOptimizer(const py::module_& module) {
       .def("workspace_bytes",
            [](Optimizer& self) {
              return BytesAskedBy([&](const gpu::Scratch& scratch) {
-               gpu::MakeBackend(self.problem, scratch, &self.alarm, nullptr);
+               gpu::MakeBackend(self.problem, scratch, &self.status, nullptr);
              });
            })
-      .def("skipped_in_a_row", [](const Optimizer& self) { return self.alarm.skipped_in_a_row(); })
+      .def("skipped_in_a_row", [](const Optimizer& self) { return self.status.skipped_in_a_row(); })
       .def("set_phase",
            [](Optimizer& self, int phase) {
              self.problem.options.phase = static_cast<optim::Phase>(phase);
@@ -121,7 +121,7 @@ void BindOptimizer(const py::module_& module) {
       .def("step", [](Optimizer& self, const PySpan& workspace, Address stream, GpuGroup* world,
                       GpuGroup* shards, GpuGroup* replicas, GpuGroup* parts) {
         const auto backend =
-            gpu::MakeBackend(self.problem, Lend(workspace), &self.alarm, StreamAt(stream));
+            gpu::MakeBackend(self.problem, Lend(workspace), &self.status, StreamAt(stream));
         optim::Step(self.problem, backend.get(), {world, shards, replicas, parts});
         return !self.stop_update;
       });

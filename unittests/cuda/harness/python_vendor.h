@@ -12,7 +12,7 @@
 
 #include "kernels/comm/host/settings.h"
 #include "kernels/gpu/comm/vendor.h"
-#include "kernels/gpu/memory.h"
+#include "kernels/gpu/stream.h"
 #include "unittests/cuda/harness/bindings.h"
 #include "unittests/cuda/harness/device.h"
 

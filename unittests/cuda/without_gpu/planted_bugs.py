@@ -23,7 +23,7 @@ FILL = "test_init.py"
 
 BUGS = {
     "missing_barrier": Bug(
-        "block_sum.cuh",
+        "team.cuh",
         "  __syncthreads();\n",
         "",
         "optim/backend.cu",

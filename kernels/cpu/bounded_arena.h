@@ -11,10 +11,10 @@ namespace paddle_ext::cpu {
 // Clearing fresh pages can take a sixth of a training step, so a step's pages wait for the next.
 // But beyond a small amount, they are kept only while the arena is in use, the process does not
 // grow, and it has no limit on its memory. Safe for several threads.
-class ArenaKeeper {
+class BoundedArena {
  public:
   // Never destroyed, since tensors outlive static objects.
-  static ArenaKeeper& Instance();
+  static BoundedArena& Instance();
 
   // It starts off, and a forked child finds it off again.
   void TurnOn();
@@ -24,7 +24,7 @@ class ArenaKeeper {
   void Give(void* block, size_t bytes);
 
  private:
-  ArenaKeeper();
+  BoundedArena();
   void LimitSpare();
   bool StartWatching();
   void Watch(size_t ceiling);

@@ -1,4 +1,4 @@
-#include "kernels/cpu/arena_keeper.h"
+#include "kernels/cpu/bounded_arena.h"
 
 #include <pthread.h>
 #include <sys/resource.h>
@@ -37,12 +37,12 @@ size_t ResidentBytes() {
 
 }  // namespace
 
-ArenaKeeper& ArenaKeeper::Instance() {
-  static auto* const keeper = new ArenaKeeper;
-  return *keeper;
+BoundedArena& BoundedArena::Instance() {
+  static auto* const instance = new BoundedArena;
+  return *instance;
 }
 
-ArenaKeeper::ArenaKeeper() {
+BoundedArena::BoundedArena() {
   // A DataLoader forks, perhaps while another thread frees. Its workers would be left with a copy
   // of each spare page that the trainer writes to again.
   const auto before = [] {
@@ -57,12 +57,12 @@ ArenaKeeper::ArenaKeeper() {
   pthread_atfork(before, in_parent, in_child);
 }
 
-void ArenaKeeper::TurnOn() {
+void BoundedArena::TurnOn() {
   const std::scoped_lock lock(mutex_);
   on_ = true;
 }
 
-void* ArenaKeeper::Take(size_t bytes) {
+void* BoundedArena::Take(size_t bytes) {
   const std::scoped_lock lock(mutex_);
   if (!on_) return nullptr;
   idle_ticks_ = 0;
@@ -72,13 +72,13 @@ void* ArenaKeeper::Take(size_t bytes) {
   return block;
 }
 
-void ArenaKeeper::Give(void* block, size_t bytes) {
+void BoundedArena::Give(void* block, size_t bytes) {
   const std::scoped_lock lock(mutex_);
   arena_.Give(block, bytes);
   LimitSpare();
 }
 
-void ArenaKeeper::LimitSpare() {
+void BoundedArena::LimitSpare() {
   if (!on_) {
     arena_.Trim(0);
   } else if (arena_.spare() > kMostUnderLimit && (IsLimited(RLIMIT_AS) || IsLimited(RLIMIT_DATA))) {
@@ -89,11 +89,11 @@ void ArenaKeeper::LimitSpare() {
   }
 }
 
-bool ArenaKeeper::StartWatching() {
+bool BoundedArena::StartWatching() {
   const size_t ceiling = ResidentBytes();
   if (ceiling == 0) return false;
   try {
-    std::thread(&ArenaKeeper::Watch, this, ceiling).detach();
+    std::thread(&BoundedArena::Watch, this, ceiling).detach();
   } catch (const std::system_error&) {
     return false;
   }
@@ -102,7 +102,7 @@ bool ArenaKeeper::StartWatching() {
 }
 
 // Nothing tells us when NumPy or glibc takes memory, so this looks, and returns as much.
-void ArenaKeeper::Watch(size_t ceiling) {
+void BoundedArena::Watch(size_t ceiling) {
   for (bool watching = true; watching;) {
     std::this_thread::sleep_for(kTick);
     const size_t growth = std::max(ResidentBytes(), ceiling) - ceiling;
