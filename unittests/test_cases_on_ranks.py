@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 CASES = """
 import atexit, os, pytest
-from support.jobs import Job
+from support.jobs import Job, JobWithoutLauncher
 from support.ranks import RANK, meet
 
 pytestmark = pytest.mark.ranks(2)
@@ -37,6 +37,16 @@ def test_deselected():
 
 def test_bad_exit():
     atexit.register(os._exit, RANK)
+
+@pytest.mark.ranks(JobWithoutLauncher(2, "alone"))
+def test_bad_exit_with_no_launcher():
+    atexit.register(os._exit, RANK)
+
+@pytest.mark.ranks(JobWithoutLauncher(2, "killed", killed=1))
+@pytest.mark.parametrize("when", ["too_soon", "last"])
+def test_death(when):
+    if RANK == 1:
+        os._exit(9)
 
 @pytest.mark.ranks(Job(2, "other"))
 @pytest.mark.parametrize("rank", [0, *[1] * RANK])
@@ -64,6 +74,9 @@ def test_each_case_has_its_own_outcome(tmp_path):
         ("crash[2_ranks]", "FAILED"),
         ("skip[2_ranks]", "SKIPPED"),
         ("bad_exit[2_ranks]", "FAILED"),
+        ("bad_exit_with_no_launcher[2_ranks_alone]", "FAILED"),
+        ("death[2_ranks_killed-too_soon]", "FAILED"),
+        ("death[2_ranks_killed-last]", "PASSED"),
         ("unlisted[2_ranks_other-0]", "FAILED"),
     ], output
     assert re.search(r"==== rank 1 failed\n.*\n.*\nE +AssertionError: it is this rank", output)

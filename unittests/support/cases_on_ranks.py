@@ -25,15 +25,19 @@ def is_on_ranks(node):
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem(collector):
     found = yield
-    if not (is_on_ranks(collector) and isinstance(found, list)):
+    if not isinstance(found, list):
+        return found
+    if not is_on_ranks(collector):
+        if any(test.get_closest_marker("ranks") for test in found):  # it would run on one
+            raise pytest.Collector.CollectError("a test with a `ranks` mark belongs in on_ranks/")
         return found
     collector.config.stash.setdefault(COLLECTED, set()).update(test.nodeid for test in found)
     return [case for test in found for case in cases_of(test)]
 
 
 def cases_of(test):
-    if (ranks := test.get_closest_marker("ranks")) is None:
-        raise pytest.Collector.CollectError(f"{test.nodeid} needs a `ranks` mark")
+    if (ranks := test.get_closest_marker("ranks")) is None or not ranks.args:
+        raise pytest.Collector.CollectError(f"{test.nodeid} needs a `ranks` mark with a job")
     # The ranks decide on these, because the condition may depend on RANK or SIZE.
     own_marks = [mark for mark in test.own_markers if mark.name != "skipif"]
     for entry in ranks.args:
@@ -106,13 +110,12 @@ def run_until_a_failure(job, cases):
     order = dict.fromkeys([*max(ranks, key=len), *by_name])
     reports = {name: [rank.get(name, Report()) for rank in ranks] for name in order}
     failed = [name for name in order if any("failed" in r.texts for r in reports[name])]
-    unfinished = [
-        name
-        for name in order
-        if not all(r.finished for rank, r in enumerate(reports[name]) if rank != job.killed)
-    ]
+    last = [*order][-1]
+    if job.killed is not None:  # in this case, and not sooner
+        reports[last][job.killed].finished = bool(reports[last][job.killed].texts)
+    unfinished = [name for name in order if not all(r.finished for r in reports[name])]
     # One rank's failure ends the others wherever they are, so what they did not finish runs again.
-    culprits = failed or unfinished or [*order][-1:] * (status != 0)
+    culprits = failed or unfinished or [last] * (status != 0)
     for name in order.keys() - {*failed, *unfinished}:
         skips = [r.texts["skipped"] for r in reports[name] if "skipped" in r.texts]
         by_name[name].outcome = "skipped" if skips else "passed"

@@ -43,7 +43,7 @@ class Job:
     ranks: int
     name: str = ""
     environment: dict = field(default_factory=dict, hash=False)
-    killed: int | None = None  # a rank that a case kills
+    killed: int | None = None  # a rank that the job's last case kills
 
     def __str__(self):
         return f"{self.ranks}_ranks_{self.name}".rstrip("_")
@@ -90,10 +90,13 @@ class JobWithoutLauncher(Job):
         def start(rank):
             settings = [f"{name}={value}" for name, value in environments[rank].items()]
             command = ["timeout", "-sKILL", "300", "env", *settings, sys.executable, MAIN, *files]
-            return f"{shlex.join(command)} > {shlex.quote(str(logs[rank]))} 2>&1 &"
+            return f"{shlex.join(command)} > {shlex.quote(str(logs[rank]))} 2>&1 & rank{rank}=$!;"
 
         def run_host(ranks):
-            script = " ".join([mount, *map(start, ranks), "wait"])
+            waits = [f"wait $rank{rank} || status=$?;" for rank in ranks if rank != self.killed]
+            script = " ".join(
+                [mount, *map(start, ranks), "status=0;", *waits, "wait; exit $status"]
+            )
             command = [*isolate, "sh", "-c", script]
             return run_job(command, SHARED_FOLDER=str(folder), **self.environment)[0]
 
