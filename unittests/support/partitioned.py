@@ -9,7 +9,6 @@ from paddle.distributed import ProcessMesh
 
 from paddle_ext import _pir, sharding
 from paddle_ext.sharding.emit import program as emit
-from paddle_ext.sharding.emit import squeezes
 from support import ROOT
 
 gpt = runpy.run_path(str(ROOT / "examples" / "gpt.py"))
@@ -121,7 +120,7 @@ def simulate(plan, feed):
                 result = _collective(op, [inputs[i] for i in members], members.index(index))
                 values[_pir.key(op.result(0))] = result
     fetches = [values[_pir.key(value)] for rank in ranks for value in rank.fetches]
-    with squeezes.explaining(ranks[0].checks):
+    with ranks[0].explaining_errors():
         results = executor().run(merged, feed=fed, fetch_list=fetches)
     count = len(stages.lowered.fetches)
     return [

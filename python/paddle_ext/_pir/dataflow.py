@@ -202,9 +202,8 @@ class Graph:
         return node
 
     def _read(self, value: Value) -> Slot:
-        if not value.initialized():
-            return Slot((), value)
-        return self._slots.get(key(value)) or self._define(value, None)
+        known = self._slots.get(key(value)) if value.initialized() else None
+        return known or self._define(value, None)
 
     def _define(self, value: Value, producer: Node | None) -> Slot:
         if not value.initialized():

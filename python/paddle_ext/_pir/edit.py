@@ -1,4 +1,4 @@
-"""Adds ops to a program, and redirects uses."""
+"""Adds ops to a program."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import paddle
 from paddle.base import core, framework
 
 from .graph import Operation, Value, inputs, key, with_nested
-from .stale import note_replaced
 
 
 def inserting_before(op: Operation) -> AbstractContextManager[None]:
@@ -51,9 +50,3 @@ def clone(ops: Iterable[Operation], mapping: dict[int, Value]) -> list[Operation
         mapping.update(zip(map(key, op.results()), copy.results(), strict=True))
         copies.append(copy)
     return copies
-
-
-def replace(old: Value, new: Value) -> None:
-    """Redirects every use. Once `old` is erased, a user who holds it gets `new`."""
-    old.replace_all_uses_with(new)
-    note_replaced(old, new)

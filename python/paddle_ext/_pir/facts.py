@@ -7,7 +7,7 @@ import paddle
 from paddle_ext._dispatch import gradients, schemas
 from paddle_ext._dispatch.schema import Schema
 
-from .graph import Operation, Program, kind, walk
+from .graph import Operation, Program, holds, kind
 
 
 def kinds(names: str) -> frozenset[str]:
@@ -67,7 +67,7 @@ def is_gradient(op: Operation) -> bool:
 
 
 def has_backward(program: Program) -> bool:
-    return any(map(is_gradient, walk(program.global_block())))
+    return holds(program, is_gradient)
 
 
 def is_pure(op: Operation) -> bool:

@@ -1,11 +1,11 @@
-"""Reads a program's structure.
+"""Reads a program's structure, and the constants in it.
 
 `block.ops` builds a new list at every access, so a linear pass reads it once for each block.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import paddle
@@ -77,6 +77,10 @@ def walk(block: Block) -> Iterator[Operation]:
                 yield from walk(inner)
 
 
+def holds(program: Program, wanted: Callable[[Operation], object]) -> bool:
+    return any(map(wanted, walk(program.global_block())))
+
+
 def nested(op: Operation) -> list[Operation]:
     """The ops in its blocks, at any depth."""
     return [each for block in op.blocks() for each in walk(block)] if op.num_regions() else []
@@ -90,3 +94,32 @@ def captured(op: Operation) -> list[Value]:
     """For an op with blocks, the values from outside that it or they read."""
     values = paddle.base.libpaddle.pir.get_used_external_value(op) if op.num_regions() else ()
     return [value for value in values if value.initialized()]
+
+
+def scalar(value: Value) -> float | None:
+    """The number in every element of a constant of any shape, before rounding to its dtype."""
+    if (op := producer(value)) is None:
+        return None
+    name = kind(op)
+    if name in ("full", "full_batch_size_like"):
+        number = op.attrs()["value"]
+    elif name == "full_like":
+        return scalar(op.operand_source(1))
+    elif name == "full_with_tensor":
+        return scalar(op.operand_source(0))
+    elif name.rstrip("_") == "assign_value" and len(numbers := set(op.attrs()["values"])) == 1:
+        (number,) = numbers
+    else:
+        return None
+    return float(number) if isinstance(number, (int, float)) else None
+
+
+def integers(value: Value) -> list[int] | None:
+    """A constant list of axes or sizes."""
+    if (op := producer(value)) is None:
+        return None
+    if kind(op) == "full_int_array":
+        return list(op.attrs()["value"])
+    if kind(op) == "full" and value.shape in ([], [1]):
+        return [int(op.attrs()["value"])]
+    return None

@@ -1,7 +1,8 @@
 """Keeps Paddle from getting our in-place ops wrong where it runs, saves or differentiates them.
 
 Each guard looks at the program, which may have been loaded, and lets any other pass untouched.
-Those that rewrite it do so on the copy that Paddle has just made.
+Those that rewrite it do so on the copy that Paddle has just made. They do so for any op of ours:
+even with no write, `isolate` keeps Paddle from overwriting what a detached tensor shares.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from paddle_ext._dispatch import in_place, old_ir_writes
 from paddle_ext._paddle import patches
 
 from . import arguments, export, facts, isolate, views
-from .graph import Operation, Program, Value, outputs, walk
+from .graph import Operation, Program, Value, holds, outputs, walk
 from .writes import Writes
 
 _differentiated: list[Writes] = []  # while the backward pass of a program with a write is built
@@ -52,15 +53,6 @@ def install() -> None:
         patches.wrap(paddle.pir.Value, "contiguous", _contiguous)
 
 
-def _holds_write(program: Program) -> bool:
-    return any(map(facts.is_our_write, walk(program.global_block())))
-
-
-def _holds_ours(program: Program) -> bool:
-    """Even with no write, `isolate` keeps Paddle from overwriting what a detached tensor shares."""
-    return any(map(facts.schema, walk(program.global_block())))
-
-
 def _deserialize(stock: Any, path: Any, program: Program, *others: Any) -> Any:
     """A file lacks the attributes that keep collectives and random ops in order."""
     trainable = stock(path, program, *others)
@@ -78,7 +70,7 @@ def _refuse_write_to_view(stock: Any, op: Operation) -> None:
 def _clone_traced(stock: Any, traced: Any) -> Any:
     """Both tracers and `jit.load` train and infer on such a clone."""
     copy = stock(traced)
-    if not _holds_ours(copy.program):
+    if not holds(copy.program, facts.schema):
         return copy
     isolate.isolate_writes(copy.program)
     copy.forward_range = (0, size := len(copy.program.global_block().ops))
@@ -90,7 +82,7 @@ def _apply_passes(stock: Any, traced: Any, passes: Callable[..., Any]) -> None:
     """A PyLayer's backward is traced later than the rest, and may write too."""
 
     def isolating(forward: Program, backward: Program, *others: Any) -> Any:
-        if _holds_write(backward):
+        if holds(backward, facts.is_our_write):
             isolate.isolate_writes(backward)
         return passes(forward, backward, *others)
 
@@ -99,13 +91,13 @@ def _apply_passes(stock: Any, traced: Any, passes: Callable[..., Any]) -> None:
 
 def _init_traced(stock: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
     stock(layer, *args, **kwargs)
-    if _holds_write(layer._origin_main_program):
+    if holds(layer._origin_main_program, facts.is_our_write):
         arguments.watch(layer)
 
 
 def _add_fetch_ops(stock: Any, program: Program, *args: Any, **kwargs: Any) -> None:
     stock(program, *args, **kwargs)
-    if _holds_ours(program):
+    if holds(program, facts.schema):
         isolate.follow_views(program)
 
 
@@ -116,7 +108,7 @@ def _add_old_ir_fetch_ops(stock: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _normalize(stock: Any, *args: Any, **kwargs: Any) -> Program:
     program = stock(*args, **kwargs)
-    if _holds_ours(program):
+    if holds(program, facts.schema):
         isolate.isolate_writes(program)
         export.anchor_blocks(program)
     return program
@@ -129,7 +121,7 @@ def _contiguous(stock: Any, value: Value) -> Value:
 
 def _prune(stock: Any, program: Program, feed_vars: Any, target_vars: Any) -> None:
     """An export keeps only the ops that lead to a target, so the writes that matter claim one."""
-    if not _holds_write(program):
+    if not holds(program, facts.is_our_write):
         stock(program, feed_vars, target_vars)
         return
     module, kept = paddle.static.pir_io, export.needed_writes(program, feed_vars, target_vars)

@@ -266,8 +266,7 @@ def snapshot(value: Value, like: Value | None = None) -> Value:
 
 
 def _made_by(value: Value, name: str) -> bool:
-    op = value.get_defining_op()
-    return op is not None and kind(op) == name
+    return (op := value.get_defining_op()) is not None and kind(op) == name
 
 
 def _call(name: str, *operands: Value, like: Value | None = None) -> Value:

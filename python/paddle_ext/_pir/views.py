@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 import paddle
 
 from . import facts, lists
-from .constants import integers
-from .graph import Operation, Value, kind
+from .graph import Operation, Value, integers, kind
 
 # Paddle's `contiguous()` adds no op to a graph, so ours leaves this attribute on the last one.
 CONTIGUOUS = "paddle_ext_contiguous"

@@ -123,11 +123,9 @@ class Writes:
         elif name == "assign" and op.has_attr(views.CONTIGUOUS):
             base = op.operand_source(0)
             self._add(op.result(0), View(base, op, 0, "same", self._layout(base)))
-        elif name in facts.SELECTIONS:
+        elif name in facts.SELECTIONS and op.operand_source(0).is_dense_tensor_type():
             base = op.operand_source(0)
-            for index, result in (
-                lists.dense_items(op.result(0)) if base.is_dense_tensor_type() else ()
-            ):
+            for index, result in lists.dense_items(op.result(0)):
                 layout = views.selected(self._layout(base), op, result)
                 self._add(result, View(base, op, index, "selection", layout))
         elif name in facts.REINTERPRETATIONS:
@@ -167,11 +165,10 @@ class Writes:
                 continue
             # A loop takes and yields its condition first.
             skip = int(kind(op) == "while")
-            starts = zip(block.args(), op.operands_source()[skip:], strict=False)
-            outside = {key(argument): start for argument, start in starts}
-            for argument in block.args():
-                if key(argument) in outside:
-                    self._note_unclear(argument, outside[key(argument)], op)
+            outside = {}
+            for argument, start in zip(block.args(), op.operands_source()[skip:], strict=False):
+                outside[key(argument)] = start
+                self._note_unclear(argument, start, op)
             yielded = block.back().operands_source()[skip:]
             for result, value in zip(op.results(), yielded, strict=False):
                 if value.initialized() and self.memory(value) not in inner:

@@ -7,8 +7,7 @@
     emit/    from those steps to one rank's program
     run/     the plan, which runs that program and stores the rank's part of the weights
 
-The other files are what they share: the `mesh`, the user's `marks`, the `routes` from one sharding
-to another, and the `steps`.
+The other files are what they share: the `mesh`, the user's `marks` and the `steps`.
 """
 
 from .marks import constrain

@@ -58,6 +58,10 @@ class Mesh:
         chosen = set(axes)
         return tuple(axis for axis, size in self.sizes.items() if axis in chosen and size > 1)
 
+    def replicating(self, shardings: Iterable[Sharding]) -> Axes:
+        """The axes that cut none of these."""
+        return self.ordered(self.sizes.keys() - {a for each in shardings for a in axes_of(each)})
+
     def count(self, axes: Iterable[str]) -> int:
         return math.prod(self.sizes[axis] for axis in axes)
 

@@ -10,7 +10,7 @@ import paddle
 from paddle_ext import _pir
 
 from .mesh import Mesh
-from .rules.lookup import find_rules
+from .rules import rule_of
 from .run.plan import Plan, Stages
 from .stages import check, lower, sums, training
 from .stages.explicit import make_explicit
@@ -39,32 +39,29 @@ def partition(
     """
     _pir.require_program(program, "partition")
     grid = Mesh.of(mesh)
-    startup = startup_program
-    if startup is None:
-        startup = paddle.pir.core.default_startup_program()
+    default = paddle.pir.core.default_startup_program
+    startup = default() if startup_program is None else startup_program
     _pir.require_program(startup, "partition's startup_program")
     _pir.settle(program)
     fetches = _fetches(program, fetch_list)
-    check.require_single_device(program)
-    check.require_no_write_through_views(program, fetches)
-    if optimizer is not None:
-        training.require_usable(optimizer, program, fetches[0])
+    check.require_partitionable(program, fetches)
 
     source = Source(program)
-    lamb = None
-    gradients: list[tuple[_pir.Value, _pir.Value]] = []
+    fused = None
     if optimizer is not None:
-        startup, lamb, gradients = training.add(optimizer, source, fetches[0], startup)
-    graph = MarkedGraph(source.copy, grid, list(map(source.in_copy, fetches)), gradients)
-    rules = find_rules(graph.nodes)
+        training.require_usable(optimizer, program, fetches[0])
+        startup, fused = training.add(optimizer, source, fetches[0], startup)
+    copies = list(map(source.in_copy, fetches))
+    graph = MarkedGraph(source.copy, grid, copies, fused.gradients if fused else ())
+    rules = {node: rule_of(node) for node in graph.nodes if not node.is_input}
     shardings = propagate(graph, rules, grid)
     explicit = make_explicit(graph, rules, shardings, grid)
     merged = sums.merge(explicit)
-    if lamb is not None:
-        state = {tensor: shardings[tensor] for tensor in graph.inputs if tensor.persistent}
-        merged = sums.leave_to_optimizer(merged, training.replica_axes(state, grid))
+    if fused:
+        replicas = grid.replicating(shardings[t] for t in graph.inputs if t.persistent)
+        merged = sums.leave_to_optimizer(merged, replicas)
     stages = Stages(graph, rules, shardings, explicit, lower.lower(merged))
-    plan = Plan(grid, source, stages, startup, lamb)
+    plan = Plan(grid, source, stages, startup, fused)
     source.note_planned()
     return plan
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from paddle_ext._pir.dataflow import Node, Tensor
 
 from .mesh import Axes, Sharding, show
-from .rules.factors import Rule
+from .rules.factors import FittedRule
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class Step:
     results: Sequence[Piece]
 
     def title(self) -> str:
-        raise NotImplementedError
+        return type(self).__name__.lower()
 
     def __str__(self) -> str:
         results, operands = (", ".join(map(str, side)) for side in (self.results, self.operands))
@@ -43,7 +43,7 @@ class Step:
 class Compute(Step):
     """Each factor has the same axes in all operands and results."""
 
-    rule: Rule
+    rule: FittedRule
     axes: Mapping[str, Axes]  # of the factors that are sharded
 
     def title(self) -> str:
@@ -60,15 +60,11 @@ class AllReduce(Step):
 
 
 class Reshard(Step):
-    def title(self) -> str:
-        return "reshard"
+    """Gives the same tensor in another sharding."""
 
 
 class Store(Step):
     """Copies the first operand to the second, a persistent tensor whose copy an op changed."""
-
-    def title(self) -> str:
-        return "store"
 
 
 @dataclass
@@ -76,9 +72,6 @@ class Steps:
     steps: list[Step]
     fetches: list[Piece]
     gradients: dict[Tensor, Piece]  # by parameter
-
-    def __str__(self) -> str:
-        return "\n".join(map(str, self.steps))
 
     def uses(self) -> Counter[Piece]:
         read = (piece for step in self.steps for piece in step.operands)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -55,9 +56,18 @@ def between_values(
 
 
 @contextlib.contextmanager
-def watching(sublayers: Iterable[Any]) -> Iterator[list[int]]:
-    """While a model is traced, collects the newest op's id as each sublayer starts and ends."""
-    ids: list[int] = []
+def watching(settings: Any, model: object) -> Iterator[Callable[[_pir.Program], None]]:
+    """Around a trace. Yields what marks the sublayers of `settings` in the traced program."""
+    if settings is None or settings.boundaries is None:
+        yield lambda program: None
+        return
+    # A deep copy of the model has other sublayers, under the same names.
+    names = {layer.full_name() for layer in settings.boundaries}
+    own = model.sublayers(include_self=True) if isinstance(model, paddle.nn.Layer) else []
+    sublayers = {*settings.boundaries, *(layer for layer in own if layer.full_name() in names)}
+    ids: list[int] = []  # the newest op's, as each sublayer starts and ends
+    if model in sublayers:  # a part of a model that was not traced whole
+        ids, sublayers = [-1, sys.maxsize], set()
     depth = 0
 
     def note(change: int) -> None:
@@ -67,18 +77,17 @@ def watching(sublayers: Iterable[Any]) -> Iterator[list[int]]:
             block = paddle.static.default_main_program().global_block()
             ids.append(-1 if block.empty() else block.back().id())
 
+    def mark(program: _pir.Program) -> None:
+        for op in program.global_block().ops:
+            if op.name() != facts.PARAMETER:  # Paddle could not save one with another attribute
+                passed = bisect.bisect_left(ids, op.id())
+                op.set_int_attr(_MARK, passed // 2 if passed % 2 else _OUTSIDE)
+
     with contextlib.ExitStack() as stack:
         for layer in sublayers:
             stack.callback(layer.register_forward_pre_hook(lambda *_: note(1)).remove)
             stack.callback(layer.register_forward_post_hook(lambda *_: note(-1)).remove)
-        yield ids
-
-
-def mark(program: _pir.Program, ids: list[int]) -> None:
-    for op in program.global_block().ops:
-        if op.name() != facts.PARAMETER:  # Paddle could not save one with another attribute
-            passed = bisect.bisect_left(ids, op.id())
-            op.set_int_attr(_MARK, passed // 2 if passed % 2 else _OUTSIDE)
+        yield mark
 
 
 def take_marked(graph: TrainingGraph) -> list[range]:

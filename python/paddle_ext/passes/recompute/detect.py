@@ -65,23 +65,13 @@ class _Group:
     norm: list[Node] = field(default_factory=list)  # what follows a sum, in a post-norm layer
 
 
-def find_layers(graph: TrainingGraph) -> list[Layer]:
+def find_layers(graph: TrainingGraph, spans: Iterable[range] | None = None) -> list[Layer]:
+    """With `spans`, the layers are given, and only the attention in them is to be found."""
     varying = _varying(graph)
     attentions = _attentions(graph, varying)
-    groups = _grouped(_Blocks(varying, attentions).find(graph.forward))
-    spans = []
-    for group in groups:
-        last = group.blocks[-1].join
-        start = min(block.start for block in group.blocks)
-        spans.append(range(start, _end_of_norm(last, group.norm) + 1))
-    return _layers(spans, attentions)
-
-
-def layers_at(graph: TrainingGraph, spans: Iterable[range]) -> list[Layer]:
-    return _layers(spans, _attentions(graph, _varying(graph)))
-
-
-def _layers(spans: Iterable[range], attentions: dict[Node, Attention]) -> list[Layer]:
+    if spans is None:
+        groups = _grouped(_Blocks(varying, attentions).find(graph.forward))
+        spans = (range(min(block.start for block in g.blocks), _last(g) + 1) for g in groups)
     at = {node.position: attention for node, attention in attentions.items()}
     layers: list[Layer] = []
     for span in sorted(spans, key=lambda span: span.stop):
@@ -251,9 +241,7 @@ def _grouped(blocks: list[_Block]) -> list[_Group]:
 
 def _continues(group: _Group, block: _Block) -> bool:
     """Cross-attention belongs to the self-attention just before it, if there is one."""
-    if not block.attends:
-        return True
-    return not block.attends_to_x and group.blocks[-1].attends_to_x
+    return not block.attends or (not block.attends_to_x and group.blocks[-1].attends_to_x)
 
 
 def _previous_sum(x: Tensor, by_join: dict[Node, _Group]) -> tuple[_Group | None, list[Node]]:
@@ -286,8 +274,9 @@ def _descendants(start: Node) -> list[Node]:
     return found
 
 
-def _end_of_norm(join: Node, norm: list[Node]) -> int:
+def _last(group: _Group) -> int:
     """A post-norm layer ends with the ops that follow its other sums, too."""
+    join, norm = group.blocks[-1].join, group.norm
     following = _descendants(join)[: len(norm)] if norm else []
     if following and [node.kind for node in following] == [node.kind for node in norm]:
         return following[-1].position

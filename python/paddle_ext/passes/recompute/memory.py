@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import schedule
+from paddle_ext._pir.dataflow import Tensor
+from paddle_ext._pir.facts import kinds
+
 from .detect import PRODUCTS
-from .plan import Plan
+from .plan import Plan, Step
 from .training_graph import TrainingGraph
 
 _FLOPS_PER_BYTE = 10
 _MOST_CHOICES = 512
+# Paddle's executor lets these overwrite an operand of their result's size that nothing else needs.
+_REUSING = kinds(
+    """add subtract multiply divide scale reshape flatten squeeze unsqueeze softmax relu tanh
+    sigmoid exp sqrt rsqrt pow reshape_grad flatten_grad squeeze_grad unsqueeze_grad relu_grad
+    tanh_grad silu_grad sigmoid_grad"""
+)
 
 
 @dataclass
@@ -30,15 +39,49 @@ class Timeline:
 
 def simulate(graph: TrainingGraph, plans: Sequence[Plan]) -> Timeline:
     """Runs the ops in program order, and frees each tensor after its last reader."""
+    events = list(_events(graph, plans))
+    last = {t.memory: index for index, each in enumerate(events) for t in (*each.new, *each.reads)}
+    freed: dict[int, list[Tensor]] = defaultdict(list)
+    for tensor, index in last.items():
+        # A gradient that nothing reads is there to be fetched.
+        fetched = tensor.position >= len(graph.forward) and tensor in events[index].new
+        if not (tensor.given or tensor.exported or (fetched and tensor.value is not None)):
+            freed[index].append(tensor)
     timeline = Timeline([0] * len(graph.nodes), [0] * len(graph.nodes))
     live = 0
-    for event in schedule.events_of(graph, plans):
-        timeline.live[event.position] = live
-        live += sum(tensor.nbytes for tensor in event.new)
-        reuse = event.reused.nbytes if event.reused else 0
-        timeline.highest[event.position] = max(timeline.highest[event.position], live - reuse)
-        live -= sum(tensor.nbytes for tensor in event.freed)
+    for index, (position, kind, reads, new) in enumerate(events):
+        timeline.live[position] = live
+        live += sum(tensor.nbytes for tensor in new)
+        dead = [t.memory.nbytes for t in reads if kind in _REUSING and t.memory in freed[index]]
+        reused = new[0].nbytes if new and new[0].nbytes in dead else 0
+        timeline.highest[position] = max(timeline.highest[position], live - reused)
+        live -= sum(tensor.nbytes for tensor in freed[index])
     return timeline
+
+
+class _Event(NamedTuple):
+    position: int  # in the original program
+    kind: str
+    reads: list[Tensor]
+    new: list[Tensor]  # the results that need memory
+
+
+def _events(graph: TrainingGraph, plans: Sequence[Plan]) -> Iterator[_Event]:
+    """The ops of a step, as these plans would leave it."""
+    steps: dict[int, list[Step]] = defaultdict(list)
+    swaps: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)
+    for plan in plans:
+        for step in plan.steps:
+            steps[step.before].append(step)
+        for reader, pairs in plan.swaps.items():
+            swaps[reader.position].update(pairs)
+    for node in graph.nodes:
+        for step in steps.get(node.position, ()):
+            yield _Event(node.position, step.kind, step.reads, step.results)
+        pairs = swaps.get(node.position, {})
+        reads = [pairs.get(tensor, tensor) for tensor in node.reads] if pairs else node.reads
+        new = [tensor for tensor in node.results if not tensor.given and not tensor.alias_of]
+        yield _Event(node.position, node.kind, reads, new)
 
 
 def savings(plans: Sequence[Plan], before: Timeline, after: Timeline) -> list[int]:
@@ -53,7 +96,7 @@ def cost(plan: Plan) -> int:
     total = 0
     for step in plan.steps:
         total += _FLOPS_PER_BYTE * sum(tensor.nbytes for tensor in (*step.reads, *step.results))
-        if step.node and step.node.kind in PRODUCTS and step.results[0].shape:
+        if step.kind in PRODUCTS and step.results[0].shape:
             total += 2 * (step.reads[0].numel or 0) * step.results[0].shape[-1]
     return total
 

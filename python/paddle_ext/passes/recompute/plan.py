@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
 
+import numpy as np
+import paddle
+
+from paddle_ext import _ext_ops, _pir
 from paddle_ext._pir import facts
 from paddle_ext._pir.dataflow import Node, Tensor
 
-from . import replay
 from .detect import Layer
 from .training_graph import TrainingGraph
 
@@ -21,14 +25,15 @@ _COPIED = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8
 
 @dataclass
 class Step:
-    """An op to add. `operands` are in its own order, or for a clone in `node.operands`'s."""
+    """An op to add: one of ours, or a clone. `operands` are in the order of that op's own."""
 
-    action: Literal["clone", "copy_after", "pack_mask", "unpack_mask", "replay_dropout"]
+    kind: str
     before: int
     operands: list[Tensor]
     reads: list[Tensor]
     results: list[Tensor]
-    node: Node | None = None
+    cloned: Node | None = None
+    attributes: tuple[float | None, ...] = ()
 
 
 @dataclass
@@ -78,9 +83,7 @@ def _depths(graph: TrainingGraph, segments: list[_Segment]) -> dict[Tensor, int]
     for node in graph.backward:
         passed = [depths[tensor] for tensor in node.operands if tensor in depths]
         if passed or node.is_gradient:
-            bits = own[node]
-            for each in passed:
-                bits |= each
+            bits = functools.reduce(operator.or_, passed, own[node])
             depths.update(dict.fromkeys(node.results, bits))
     return depths
 
@@ -172,7 +175,7 @@ class _Segment:
         if any(self._graph.is_overwritten(t, node) for t in (*node.reads, *node.results)):
             return False
         if node.draws_mask:
-            return replay.dropout_divisor(node) is not None
+            return _dropout_divisor(node) is not None
         return facts.is_pure(node.op)
 
     def _run_again(self, node: Node) -> None:
@@ -191,10 +194,11 @@ class _Segment:
         operands, reads = [swaps.get(t, t) for t in inputs], [swaps.get(t, t) for t in reads]
         originals = node.results[:1] if drops else node.results
         results = [tensor.another() for tensor in originals]
+        step = Step(node.kind, self._start, operands, reads, results, node)
         if drops:
-            operands = reads = [*operands, self._packed_mask(node)]
-        action: Literal["replay_dropout", "clone"] = "replay_dropout" if drops else "clone"
-        self._plan.steps.append(Step(action, self._start, operands, reads, results, node))
+            reads, divisor = [*operands, self._packed_mask(node)], _dropout_divisor(node)
+            step = Step("replay_dropout", self._start, reads, reads, results, None, (divisor,))
+        self._plan.steps.append(step)
         pairs = zip(originals, results, strict=True)
         self._again.update((old, new) for old, new in pairs if old in self._inner)
         if held_back:
@@ -221,8 +225,7 @@ class _Segment:
     def _share_constant(self, node: Node) -> None:
         """Nothing can hold back an op without operands, so one result serves all equal ones."""
         if node.kind == "full" and (result := node.results[0]) in self._inner:
-            attributes = node.attrs
-            name = str([attributes[each] for each in ("shape", "value", "dtype", "place")])
+            name = str([node.attrs[each] for each in ("shape", "value", "dtype", "place")])
             if (first := self._constants.setdefault(name, result)) is not result:
                 self._again[result] = first
 
@@ -248,3 +251,27 @@ class _Segment:
 def _is_tiny(tensor: Tensor) -> bool:
     size = tensor.numel
     return bool(tensor.itemsize) and len(tensor.shape) < 2 and size is not None and size <= _TINY
+
+
+def _dropout_divisor(node: Node) -> float | None:
+    """What `replay_dropout` takes to repeat this dropout exactly, or None if it cannot."""
+    rate = node.attrs["p"] if "p" in node.attrs else _pir.scalar(node.op.operand_source(2))
+    if rate is None or not 0 <= rate < 1:
+        return None
+    return _checked_divisor(paddle.get_device(), node.results[0].dtype, rate, node.attrs["mode"])
+
+
+@functools.cache
+def _checked_divisor(device: str, dtype: str, rate: float, mode: str) -> float | None:
+    """Paddle's rounding differs by device and may by version, so we try it on this one."""
+    keep = float(np.float32(1) - np.float32(rate)) if mode == "upscale_in_train" else 1.0
+    if device == "cpu" and dtype not in ("float32", "float64"):
+        return None
+    numbers = np.random.default_rng(0).standard_normal(1 << 16)
+    with paddle.base.dygraph.guard(), paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        x = paddle.to_tensor(numbers).astype(dtype)
+        # A fixed seed leaves the user's generator alone.
+        drawn = paddle._C_ops.dropout(x, None, rate, False, mode, 1, True)
+        bits = _ext_ops.pack_mask((drawn.astype("float64") != 0).astype("uint8"))
+        replayed = _ext_ops.replay_dropout(x, bits, keep)
+        return keep if drawn.numpy().tobytes() == replayed.numpy().tobytes() else None

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import cast
+from collections.abc import Iterable, Mapping, Sequence
 
 import paddle
 
@@ -13,15 +12,13 @@ from paddle_ext._pir import lists
 from paddle_ext._pir.dataflow import Node, Tensor
 
 from .. import _host_memory
-from . import naming, replay
 from .plan import Plan, Step
 from .training_graph import TrainingGraph
 
 ADDED_KINDS = frozenset({"ext_copy_after", "ext_pack_mask"})
 
 
-def apply(graph: TrainingGraph, plans: Iterable[Plan]) -> None:
-    plans = list(plans)
+def apply(graph: TrainingGraph, plans: Sequence[Plan]) -> None:
     _host_memory.keep_compact()
     # Apart, since `to_static` makes a program of each.
     for part in (graph.forward, graph.backward):
@@ -29,8 +26,6 @@ def apply(graph: TrainingGraph, plans: Iterable[Plan]) -> None:
     steps = sorted((step for plan in plans for step in plan.steps), key=lambda step: step.before)
     if not steps:
         return
-    if graph.seeds:  # only a trace has those
-        naming.count_ops_without_listing()
     with _pir.inserting_before(graph.nodes[steps[0].before].op):
         for position, group in itertools.groupby(steps, key=lambda step: step.before):
             paddle.pir.set_insertion_point(graph.nodes[position].op)
@@ -44,12 +39,8 @@ def apply(graph: TrainingGraph, plans: Iterable[Plan]) -> None:
 
 def _build(step: Step) -> list[_pir.Value]:
     operands = [tensor.value for tensor in step.operands]
-    if step.node is None:
-        return [getattr(_ext_ops, step.action)(*operands)]
-    if step.action == "replay_dropout":
-        x, bits = operands
-        return [_ext_ops.replay_dropout(x, bits, cast(float, replay.dropout_divisor(step.node)))]
-    node = step.node
+    if (node := step.cloned) is None:
+        return [getattr(_ext_ops, step.kind)(*operands, *step.attributes)]
     mapping = _mapping(zip(node.operands, step.operands, strict=True))
     packers = [slot.packer for slot in node.inputs if slot.packer is not None]
     unpackers = [op for slot in node.outputs if slot.is_list for op in lists.unpackers(slot.value)]

@@ -27,9 +27,7 @@ class Settings:
         if self.policy not in ("layer", "selective"):
             raise ValueError(f"policy must be 'layer' or 'selective', got {self.policy!r}")
         budget: object = self.budget
-        if budget is not None and (
-            isinstance(budget, bool) or not isinstance(budget, numbers.Real)
-        ):
+        if isinstance(budget, bool) or not isinstance(budget, (numbers.Real, type(None))):
             raise TypeError(f"budget must be a number of bytes, got {budget!r}")
         if self.budget is not None and not self.budget > 0:
             raise ValueError(f"budget must be positive, got {budget!r}")
@@ -85,7 +83,7 @@ def run(
     graph: TrainingGraph, spans: list[range] | None, settings: Settings, advice: str
 ) -> RecomputeReport:
     unknown = sizes.resolve(graph, settings.feed_shapes or {})
-    layers = detect.find_layers(graph) if spans is None else detect.layers_at(graph, spans)
+    layers = detect.find_layers(graph, spans)
     if not layers:
         _pir.warn(
             "recompute found no transformer layer outside if and while, and changed nothing. "

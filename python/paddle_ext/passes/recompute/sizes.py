@@ -62,14 +62,12 @@ def _broadcast(shapes: Sequence[Shape]) -> Shape:
 
 
 class _Sizes:
-    def __init__(self) -> None:
-        self._numbers: dict[Tensor, list[int]] = {}  # the elements of tensors that hold sizes
-
     def resolve(self, nodes: Sequence[Node]) -> str | None:
+        self._numbers: dict[Tensor, list[int]] = {}  # the elements of tensors that hold sizes
         for node in nodes:
             for tensor in node.results:
                 if tensor.numel is None and not tensor.given and tensor.value is not None:
-                    guesses = (self._by_rule(node, tensor), *self._by_analogy(node, tensor))
+                    guesses = (self._by_kind(node, tensor), *self._by_analogy(node, tensor))
                     shape = next((each for each in guesses if _fits(each, tensor.shape)), None)
                     if shape is None:
                         return f"the size of a result of {node.kind} cannot be worked out"
@@ -90,10 +88,8 @@ class _Sizes:
     def _fold(self, node: Node) -> list[int] | None:
         if node.kind in ("full", "full_int_array"):
             number = node.attrs["value"]
-            whole = isinstance(number, list) or (isinstance(number, float) and number.is_integer())
-            return (
-                _pir.integers(node.results[0].value) if whole or isinstance(number, int) else None
-            )
+            whole = number.is_integer() if type(number) is float else isinstance(number, int | list)
+            return _pir.integers(node.results[0].value) if whole else None
         if node.kind in ("shape", "shape64"):
             return list(node.operands[0].shape)
         if not node.operands or (first := self._operand(node, 0)) is None:
@@ -110,13 +106,13 @@ class _Sizes:
             return [_ARITHMETIC[node.kind](number, second[0]) for number in first]
         return None
 
-    def _by_rule(self, node: Node, result: Tensor) -> Shape | None:
+    def _by_kind(self, node: Node, result: Tensor) -> Shape | None:
         if node.is_gradient:
             return self._gradient(node, result)
-        rule = getattr(self, f"_{node.kind.removesuffix('_').removeprefix('ext_')}_shape", None)
+        method = getattr(self, f"_{node.kind.removesuffix('_').removeprefix('ext_')}_shape", None)
         try:
-            shape: Shape | None = rule(node, result) if rule else None
-        except (LookupError, ValueError):  # a form of the op that the rule does not know
+            shape: Shape | None = method(node, result) if method else None
+        except (LookupError, ValueError):  # a form of the op that the method does not know
             return None
         return shape
 
@@ -144,12 +140,9 @@ class _Sizes:
             return [node.operands[0].shape[order.index(axis)] for axis in range(len(order))]
         return None
 
-    def _split_with_num_shape(self, node: Node, result: Tensor) -> Shape | None:
-        if not (axis := self._operand(node, 1)):
-            return None
-        shape = list(node.operands[0].shape)
-        shape[axis[0]] //= len(node.results)
-        return shape
+    def _split_with_num_shape(self, node: Node, result: Tensor) -> Shape:
+        (axis,) = self._operand(node, 1) or []
+        return _resized(node.operands[0], axis, lambda size: size // len(node.results))
 
     def _matmul_shape(self, node: Node, result: Tensor) -> Shape | None:
         (x, y), attributes = (tensor.shape for tensor in node.operands), node.attrs
@@ -219,28 +212,24 @@ class _Sizes:
         steps = self._operand(node, 3) or [1] * len(starts)
         for axis, *bounds in zip(attributes["axes"], starts, ends, steps, strict=False):
             shape[axis] = len(range(shape[axis])[slice(*bounds)])
-        return [
-            size
-            for axis, size in enumerate(shape)
-            if axis not in attributes.get("decrease_axis", ())
-        ]
+        dropped = attributes.get("decrease_axis", ())
+        return [size for axis, size in enumerate(shape) if axis not in dropped]
 
     _strided_slice_shape = _slice_shape
 
-    def _concat_shape(self, node: Node, result: Tensor) -> Shape | None:
-        if not (axis := self._operand(node, 1)):
-            return None
-        parts = node.inputs[0].tensors
-        shape = list(parts[0].shape)
-        shape[axis[0]] = sum(part.shape[axis[0]] for part in parts)
-        return shape
+    def _concat_shape(self, node: Node, result: Tensor) -> Shape:
+        (axis,), parts = self._operand(node, 1) or [], node.inputs[0].tensors
+        return _resized(parts[0], axis, lambda _: sum(part.shape[axis] for part in parts))
 
     def _all_gather_shape(self, node: Node, result: Tensor) -> Shape:
-        attributes, shape = node.attrs, list(node.operands[0].shape)
-        shape[attributes.get("axis", 0)] *= attributes["nranks"]
-        return shape
+        axis, ranks = node.attrs.get("axis", 0), node.attrs["nranks"]
+        change = operator.mul if "gather" in node.kind else operator.floordiv
+        return _resized(node.operands[0], axis, lambda size: change(size, ranks))
 
-    def _reduce_scatter_shape(self, node: Node, result: Tensor) -> Shape:
-        attributes, shape = node.attrs, list(node.operands[0].shape)
-        shape[attributes.get("axis", 0)] //= attributes["nranks"]
-        return shape
+    _reduce_scatter_shape = _all_gather_shape
+
+
+def _resized(tensor: Tensor, axis: int, change: Callable[[int], int]) -> Shape:
+    shape = list(tensor.shape)
+    shape[axis] = change(shape[axis])
+    return shape

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import paddle
 
 from paddle_ext import _pir
+from paddle_ext._paddle import patches
 
-from . import boundaries
+from .boundaries import take_marked, watching
 from .report import RecomputeReport
 from .run import Settings, run
 from .training_graph import TrainingGraph
@@ -41,23 +40,6 @@ def settings_of(recompute: bool | str | Mapping[str, Any] | None) -> Settings | 
     return Settings(**{**recompute, "boundaries": sublayers})
 
 
-@contextlib.contextmanager
-def watching(settings: Settings | None, model: object) -> Iterator[Callable[[_pir.Program], None]]:
-    """Around a trace. Yields what marks the user's sublayers in the traced program."""
-    if settings is None or settings.boundaries is None:
-        yield lambda program: None
-        return
-    # A deep copy of the model has other sublayers, under the same names.
-    names = {layer.full_name() for layer in settings.boundaries}
-    own = model.sublayers(include_self=True) if isinstance(model, paddle.nn.Layer) else []
-    sublayers = {*settings.boundaries, *(layer for layer in own if layer.full_name() in names)}
-    if model in sublayers:  # a part of a model that was not traced whole
-        yield lambda program: boundaries.mark(program, [-1, sys.maxsize])
-        return
-    with boundaries.watching(sublayers) as ids:
-        yield lambda program: boundaries.mark(program, ids)
-
-
 def recompute_traced(
     program: _pir.Program, settings: Settings, forward_end: int, seeds: Sequence[_pir.Value]
 ) -> tuple[RecomputeReport, int, set[str]]:
@@ -66,11 +48,13 @@ def recompute_traced(
     Those are the names of the inputs and weights that the recomputation reads without a copy.
     """
     graph = TrainingGraph(program, forward_end, seeds)
-    spans = None if settings.boundaries is None else boundaries.take_marked(graph)
+    spans = None if settings.boundaries is None else take_marked(graph)
     advice = "to_static(model, recompute={'boundaries': model.layers}), or pass recompute=False"
     report = run(graph, spans, settings, advice)
     if not any(layer.recomputed for layer in report.layers):
         return report, forward_end, set()
+    naming = paddle.jit.dy2static.pir_partial_program.ValuePreservePass
+    patches.replace(naming, "attach_preserved_name", staticmethod(_name))
     last = graph.forward[-1].op.id()
     ops = program.global_block().ops
     forward_end = 1 + [op.id() for op in ops].index(last)
@@ -105,3 +89,16 @@ def _keep_copies(graph: TrainingGraph, backward: Sequence[_pir.Operation]) -> tu
                 copies[key] = paddle._C_ops.assign(value)
             operand.set_source(copies[key])
     return len(copies), shared
+
+
+def _name(
+    value: _pir.Value, program: _pir.Program, names: Any, new_name: Callable[[], str]
+) -> str | None:
+    """Paddle's own lists all ops again for each parameter: three seconds for 48 layers."""
+    if paddle.pir.is_fake_value(value):
+        return None
+    if value not in names:
+        names[value], end = new_name(), len(program.global_block())
+        paddle.base.libpaddle.pir.append_shadow_output(program, value, names[value], end)
+    name: str = names[value]
+    return name

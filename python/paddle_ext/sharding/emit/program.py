@@ -11,62 +11,74 @@ from paddle.base.libpaddle import pir
 
 from paddle_ext import _pir
 from paddle_ext._pir import Value, facts, lists
-from paddle_ext._pir.dataflow import Slot
+from paddle_ext._pir.dataflow import Node, Slot
 from paddle_ext._pir.partitioned import MARK
 
-from ..mesh import Axes, Mesh, axes_of
-from ..rules import reshapes
-from ..rules.lookup import takes_our_seed
+from ..mesh import Mesh, axes_of
+from ..rules import reshapes, takes_our_seed
 from ..stages.lower import Move
 from ..stages.read import MarkedGraph
-from ..steps import Compute, Piece, Steps
-from . import squeezes
-from .transfers import transfer
+from ..steps import Compute, Piece, Step, Steps
+from .transfers import GroupIds, transfer
 
 SEED = "paddle_ext_dropout_seed"  # a feed: one int32 from 1 to MAX_SEED, the same on all ranks
 MAX_SEED = 1 << 30
 
 
-@contextmanager
-def building(graph: MarkedGraph, *programs: _pir.Program) -> Iterator[None]:
-    """Paddle's functions add to this main and startup program, whatever Paddle's mode."""
-    with _pir.inserting_after(graph.nodes[-1].op), paddle.pir.core.program_guard(*programs):
-        yield
-
-
 class RankProgram:
     def __init__(
-        self,
-        graph: MarkedGraph,
-        steps: Steps,
-        mesh: Mesh,
-        rank: int,
-        group_id: Callable[[Axes], int],
+        self, graph: MarkedGraph, steps: Steps, mesh: Mesh, rank: int, group_id: GroupIds
     ) -> None:
         self._mesh, self._place = mesh, mesh.place(rank)
+        self.steps, self._anchor = steps, graph.nodes[-1].op
         self.values: dict[Piece, Value] = {}
         self._seeds = 0  # how many have been handed out
         self.seed: Value | None = None
         self.sources: dict[str, Value] = {}
-        self.checks: list[str] = []  # what to say if one of them fails a run
+        self._checks: list[str] = []  # what to say if one of them fails a run
         self.program = paddle.pir.Program()
-        uncertain = squeezes.uncertain(steps)
-        with building(graph, self.program):
+        uncertain = _unsure_of_ndim(steps)
+        with self.building():
             for step in steps.steps:
                 operands = [self.values[piece] for piece in step.operands]
                 if isinstance(step, Compute):
                     results = self._compute(step, operands)
                 elif isinstance(step, Move):
-                    route = (step.operands[0].tensor, step.hop, step.reduction)
-                    results = [transfer(operands[0], *route, mesh, self._place, group_id)]
+                    results = [transfer(step, operands[0], mesh, self._place, group_id)]
                 else:
                     results = [paddle._C_ops.assign_out_(*operands)]
                 if step in uncertain:
-                    results[0], message = squeezes.checked(results[0], step.node)
-                    self.checks.append(message)
+                    results[0] = self._with_ndim_checked(results[0], step.node)
                 self.values.update(zip(step.results, results, strict=True))
         self.fetches = [self.values[piece] for piece in steps.fetches]
-        self.gradients = {p.name: self.values[piece] for p, piece in steps.gradients.items()}
+
+    @contextmanager
+    def building(self, *startup: _pir.Program) -> Iterator[None]:
+        """Paddle's functions add to this program and that one, whatever Paddle's mode."""
+        guard = paddle.pir.core.program_guard(self.program, *startup)
+        with _pir.inserting_after(self._anchor), guard:
+            yield
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Around a run."""
+        try:
+            yield
+        except ValueError as error:
+            if message := next((each for each in self._checks if each in str(error)), None):
+                raise ValueError(message) from None
+            raise
+
+    def _with_ndim_checked(self, value: Value, squeeze: Node) -> Value:
+        """The same values, from an op that fails on another number of dimensions."""
+        self._checks.append(
+            f"the squeeze at {_pir.where(squeeze.op)} did not give the {value.ndim} dimensions "
+            f"that the program declares for its input of shape {list(squeeze.operands[0].shape)}, "
+            "so its result cannot be sharded. Name exactly the axes that have size 1"
+        )
+        result = paddle._C_ops.transpose(value, list(range(value.ndim)))
+        result.get_defining_op().callstack = self._checks[-1:]  # which its error quotes
+        return result
 
     def _shape(self, piece: Piece) -> list[int]:
         return self._mesh.local_shape(piece.tensor.shape, piece.sharding, self._place)
@@ -74,8 +86,8 @@ class RankProgram:
     def _compute(self, step: Compute, operands: list[Value]) -> list[Value]:
         node = step.node
         if node.is_input:
-            self.sources[node.results[0].name] = self._source(step)
-            return [self.sources[node.results[0].name]]
+            source = self.sources[node.results[0].name] = self._source(step)
+            return [source]
         if node.is_mark and not any(t.overwritten for t in (*node.operands, *node.results)):
             return operands
         if node.kind == "add_n":  # which may have been split in two
@@ -196,17 +208,32 @@ class RankProgram:
 
 # The ops whose attributes or meaning depend on the size of what is sharded.
 _SPECIAL: dict[str, Callable[[RankProgram, Compute, list[Value]], list[Value]]] = {
-    "reshape": RankProgram._reshape,
-    "reshape_": RankProgram._reshape,
-    "expand": RankProgram._expand,
-    "expand_grad": RankProgram._expand,
-    "mean": RankProgram._mean,
-    "mean_grad": RankProgram._mean,
-    "embedding": RankProgram._embedding,
-    "embedding_grad": RankProgram._embedding,
-    "shape": RankProgram._whole_shape,
-    "shape64": RankProgram._whole_shape,
+    **dict.fromkeys(("reshape", "reshape_"), RankProgram._reshape),
+    **dict.fromkeys(("expand", "expand_grad"), RankProgram._expand),
+    **dict.fromkeys(("mean", "mean_grad"), RankProgram._mean),
+    **dict.fromkeys(("embedding", "embedding_grad"), RankProgram._embedding),
+    **dict.fromkeys(("shape", "shape64"), RankProgram._whole_shape),
 }
+
+
+def _unsure_of_ndim(program: Steps) -> set[Step]:
+    """The squeezes that may give another number of dimensions than the graph says.
+
+    Later ops would then take their pieces along the wrong ones, so only a squeeze on whose result
+    something sharded depends is a risk.
+    """
+    relied_on: set[Piece] = set()
+    found: set[Step] = set()
+    for step in reversed(program.steps):
+        is_squeeze = isinstance(step, Compute) and step.node.kind.rstrip("_") == "squeeze"
+        if is_squeeze and not relied_on.isdisjoint(step.results):
+            shape = step.operands[0].tensor.shape
+            axes = _pir.integers(step.node.op.operand_source(1))
+            if -1 in ([shape[axis] for axis in axes] if axes and shape else shape):
+                found.add(step)
+        if any(piece in relied_on or any(piece.sharding) for piece in step.results):
+            relied_on.update(step.operands)
+    return found
 
 
 def scaled(value: Value, factor: float) -> Value:

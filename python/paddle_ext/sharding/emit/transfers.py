@@ -13,23 +13,16 @@ import paddle
 
 from paddle_ext import _ext_ops
 from paddle_ext._pir import Value
-from paddle_ext._pir.dataflow import Tensor
 
 from ..mesh import Axes, Mesh, Place, Sharding
-from ..routes import Hop
+from ..stages.lower import Hop, Move
 
+GroupIds = Callable[[Axes], int]  # of the rank's peers along these axes
 _CARRIED = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 
 
-def transfer(
-    value: Value,
-    tensor: Tensor,
-    hop: Hop,
-    reduction: str,
-    mesh: Mesh,
-    place: Place,
-    group_id: Callable[[Axes], int],
-) -> Value:
+def transfer(step: Move, value: Value, mesh: Mesh, place: Place, group_id: GroupIds) -> Value:
+    tensor, hop = step.operands[0].tensor, step.hop
     count, index = mesh.count(hop.axes), mesh.index(place, hop.axes)
 
     def sizes(dim: int | None, sharding: Sharding) -> list[int]:
@@ -52,7 +45,7 @@ def transfer(
         value = _padded(value, hop.cut, cut, max(cut))
     if hop.joined is not None and joined and joined[index] < max(joined):
         value = _padded(value, hop.joined, [joined[index]], max(joined))
-    value = _call(value, hop, reduction, group_id(hop.axes), count)
+    value = _call(value, hop, step.reduction, group_id(hop.axes), count)
     if hop.cut is not None and cut and cut[index] < max(cut):
         value = _slice(value, hop.cut, 0, cut[index])
     if hop.joined is not None and len(set(joined)) > 1:

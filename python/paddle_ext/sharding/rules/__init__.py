@@ -4,3 +4,44 @@ The rule of one of Paddle's ops is a function in `paddle_ops.py`. That of ours o
 `sharding` key of its entry in ops.yaml. If the op must also be changed to work on a piece, as a
 reshape must, add that to `_SPECIAL` in `emit/program.py`.
 """
+
+from __future__ import annotations
+
+import functools
+
+from paddle_ext._pir import facts
+from paddle_ext._pir.dataflow import Node
+from paddle_ext_codegen.spec import sharding_rule
+
+from . import factors
+from .factors import FittedRule, UnfitError
+from .paddle_ops import RULES
+
+Rules = dict[Node, FittedRule]
+
+_parse = functools.cache(sharding_rule.parse)
+
+
+def rule_of(node: Node) -> FittedRule:
+    """An op that has none, or does not fit its own, is replicated with a note that says why."""
+    if facts.is_random(node.op) and not takes_our_seed(node):
+        if any(tensor.dtype.startswith("complex") for tensor in node.results):
+            raise NotImplementedError(f"cannot share the complex draw of {node.kind} among ranks")
+        return factors.replicated(node, "it is random, so all ranks take one draw", drawn=True)
+    try:
+        if (schema := facts.schema(node.op)) and schema.sharding:
+            return factors.fitted(node, _parse(schema.sharding))
+        if rule := RULES.get(node.forward_kind):
+            return rule(node)
+    except UnfitError as reason:
+        return factors.replicated(node, str(reason))
+    # Constants and arithmetic on sizes have nothing to shard.
+    trivial = node.kind == "assign_value_" or all(
+        tensor.shape in ((), (1,)) for tensor in node.operands
+    )
+    return factors.replicated(node, "" if trivial else "it has no sharding rule")
+
+
+def takes_our_seed(node: Node) -> bool:
+    """Whether this is a dropout whose replicas we can make agree, by giving them one seed."""
+    return node.draws_mask and not (node.attrs["fix_seed"] or node.slots["seed_tensor"].tensors)

@@ -17,7 +17,7 @@ class UnfitError(Exception):
 
 
 @dataclass(frozen=True)
-class Rule:
+class FittedRule:
     operands: tuple[Dims, ...]
     results: tuple[Dims, ...]
     reduced: Collection[str] = ()  # a result that lacks one of these is partial
@@ -41,9 +41,9 @@ class Rule:
         return f"{side(self.operands)}->{side(self.results)}{clause}"
 
 
-def replicated(node: Node, note: str = "", *, drawn: bool = False) -> Rule:
+def replicated(node: Node, note: str = "", *, drawn: bool = False) -> FittedRule:
     operands, results = (tuple(map(_whole, side)) for side in (node.operands, node.results))
-    return Rule(operands, results, drawn=drawn, note=note)
+    return FittedRule(operands, results, drawn=drawn, note=note)
 
 
 def checked(
@@ -54,7 +54,7 @@ def checked(
     *,
     divisors: Mapping[str, int] | None = None,
     unaffected: Collection[Tensor] = (),
-) -> Rule:
+) -> FittedRule:
     """Makes a rule of the factors of each operand and then each result, or None for a whole one.
 
     A dimension of size 1 is broadcast. A factor needs replication if its sizes may differ, unless
@@ -83,10 +83,10 @@ def checked(
     final = tuple(tuple(f if f in kept else None for f in factors) for factors in labelled)
     smallest = {f: min(known) for f in kept if (known := sizes[f] - {-1})}
     summed = frozenset(kept.intersection(reduced))
-    return Rule(final[:count], final[count:], summed, reduction, smallest, divisors)
+    return FittedRule(final[:count], final[count:], summed, reduction, smallest, divisors)
 
 
-def fitted(node: Node, rule: ShardingRule) -> Rule:
+def fitted(node: Node, rule: ShardingRule) -> FittedRule:
     """Gives a rule from an ops.yaml the op's own numbers of dimensions."""
     patterns, slots = (*rule.inputs, *rule.outputs), (*node.inputs, *node.outputs)
     pairs = [(p, t) for p, slot in zip(patterns, slots, strict=True) for t in slot.tensors]

@@ -6,17 +6,17 @@ the factors of `x`, and is summed over those that it lacks. An operand left out 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from paddle_ext import _pir
 from paddle_ext._pir.dataflow import Node
 
 from ..mesh import Shape
 from . import reshapes
-from .factors import Dims, Rule, UnfitError, checked
+from .factors import Dims, FittedRule, UnfitError, checked
 
-_Maker = Callable[[Node], Rule]
-RULES: dict[str, _Maker] = {}
+_Rule = Callable[[Node], FittedRule]
+RULES: dict[str, _Rule] = {}
 
 _ELEMENTWISE = """abs acos acosh add add_n asin asinh assign atan atanh bitwise_and bitwise_not
     bitwise_or bitwise_xor cast ceil celu clip cos cosh divide dropout elementwise_pow elu equal erf
@@ -34,10 +34,10 @@ _COMBINERS = {
 }
 
 
-def _rule(kinds: str) -> Callable[[_Maker], _Maker]:
-    def register(maker: _Maker) -> _Maker:
-        RULES.update(dict.fromkeys(kinds.split(), maker))
-        return maker
+def _rule(kinds: str) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        RULES.update(dict.fromkeys(kinds.split(), rule))
+        return rule
 
     return register
 
@@ -51,7 +51,7 @@ def _named(
     divisors: Mapping[str, int] | None = None,
     unaffected: Collection[str] = (),
     broadcast: bool = False,
-) -> Rule:
+) -> FittedRule:
     listed = []
     for name, slot in node.slots.items():
         factors = dims.get(name, dims.get(name.removesuffix("_grad").removesuffix("_out")))
@@ -99,12 +99,13 @@ def _without(dims: Dims, dropped: Collection[int]) -> Dims:
     return tuple(factor for dim, factor in enumerate(dims) if dim not in dropped)
 
 
-def _alike(node: Node, names: Iterable[str], dims: Dims) -> Rule:
+def _alike(node: Node, dims: Dims) -> FittedRule:
+    names = ("x", "y", "out", "arr", "indices", "input", "label", "softmax", "loss")
     return _named(node, dict.fromkeys(names, dims))
 
 
 @_rule(_ELEMENTWISE)
-def _elementwise(node: Node) -> Rule:
+def _elementwise(node: Node) -> FittedRule:
     if node.op.has_attr("axis") and node.attrs["axis"] != -1:
         raise UnfitError("it broadcasts from an axis")
     dims = _letters(len(_shape(node, "out", "x")))
@@ -114,13 +115,13 @@ def _elementwise(node: Node) -> Rule:
 
 
 @_rule("sgd momentum adam adamw")
-def _update(node: Node) -> Rule:
+def _update(node: Node) -> FittedRule:
     dims = dict.fromkeys(_UPDATED, _letters(len(_shape(node, "param"))))
     return _named(node, dims, unaffected=("beta1_pow_out", "beta2_pow_out"))
 
 
 @_rule("matmul bmm")
-def _matmul(node: Node) -> Rule:
+def _matmul(node: Node) -> FittedRule:
     x, y = len(_shape(node, "x")), len(_shape(node, "y"))
     batch = _letters(max(x, y, 2) - 2, prefix="b")
 
@@ -137,7 +138,7 @@ def _matmul(node: Node) -> Rule:
 
 
 @_rule("sum mean max min any all amax amin prod logsumexp argmax argmin")
-def _reduction(node: Node) -> Rule:
+def _reduction(node: Node) -> FittedRule:
     kind, ndim = node.forward_kind, len(_shape(node, "x"))
     everything = node.attrs.get("reduce_all") or node.attrs.get("flatten")
     axes = (not everything and _axes(node, ndim)) or list(range(ndim))
@@ -153,40 +154,33 @@ def _reduction(node: Node) -> Rule:
 
 
 @_rule("squared_l2_norm")
-def _sum_of_squares(node: Node) -> Rule:
+def _sum_of_squares(node: Node) -> FittedRule:
     x = _letters(len(_shape(node, "x")))
     return _named(node, {"x": x}, x)
 
 
-@_rule("softmax log_softmax cumsum concat split split_with_num flip")
-def _along_an_axis(node: Node) -> Rule:
+@_rule("softmax log_softmax cumsum concat split split_with_num flip cross_entropy_with_softmax")
+def _along_an_axis(node: Node) -> FittedRule:
     if node.attrs.get("flatten"):
         raise UnfitError("it flattens its input")
-    ndim = len(_shape(node, "x", "out"))
-    return _alike(node, ("x", "out"), _letters(ndim, whole=_axes(node, ndim)))
-
-
-@_rule("cross_entropy_with_softmax")
-def _cross_entropy(node: Node) -> Rule:
-    ndim = len(_shape(node, "softmax"))
-    dims = _letters(ndim, whole=_axes(node, ndim))
-    return _alike(node, ("input", "label", "softmax", "loss"), dims)
+    ndim = len(_shape(node, "x", "out", "softmax"))
+    return _alike(node, _letters(ndim, whole=_axes(node, ndim)))
 
 
 @_rule("tril triu")
-def _triangle(node: Node) -> Rule:
-    return _alike(node, ("x", "out"), (*_letters(len(_shape(node, "x")) - 2), None, None))
+def _triangle(node: Node) -> FittedRule:
+    return _alike(node, (*_letters(len(_shape(node, "x")) - 2), None, None))
 
 
 @_rule("swiglu")
-def _swiglu(node: Node) -> Rule:
+def _swiglu(node: Node) -> FittedRule:
     ndim = len(_shape(node, "x"))
     halved = [] if node.slots["y"].tensors else [ndim - 1]
-    return _alike(node, ("x", "y", "out"), _letters(ndim, whole=halved))
+    return _alike(node, _letters(ndim, whole=halved))
 
 
 @_rule("layer_norm")
-def _layer_norm(node: Node) -> Rule:
+def _layer_norm(node: Node) -> FittedRule:
     shape = _shape(node, "x")
     (begin,) = _axes(node, len(shape), "begin_norm_axis")
     rows, divisors = _letters(begin), {}
@@ -200,7 +194,7 @@ def _layer_norm(node: Node) -> Rule:
 
 
 @_rule("embedding")
-def _embedding(node: Node) -> Rule:
+def _embedding(node: Node) -> FittedRule:
     if node.attrs.get("sparse"):
         raise UnfitError("its gradient is sparse")
     ids = _letters(len(_shape(node, "x")))
@@ -209,13 +203,13 @@ def _embedding(node: Node) -> Rule:
 
 
 @_rule("one_hot")
-def _one_hot(node: Node) -> Rule:
+def _one_hot(node: Node) -> FittedRule:
     x = _letters(len(_shape(node, "x")))
     return _named(node, {"x": x, "out": (*x, None)})
 
 
 @_rule("gather index_select")
-def _select(node: Node) -> Rule:
+def _select(node: Node) -> FittedRule:
     ndim = len(_shape(node, "x"))
     (axis,) = _axes(node, ndim)
     x = _letters(ndim, whole=[axis])
@@ -223,7 +217,7 @@ def _select(node: Node) -> Rule:
 
 
 @_rule("gather_nd")
-def _gather_nd(node: Node) -> Rule:
+def _gather_nd(node: Node) -> FittedRule:
     *leading, depth = _shape(node, "index")
     if depth < 0:
         raise UnfitError("its index has an unknown last size")
@@ -232,21 +226,20 @@ def _gather_nd(node: Node) -> Rule:
 
 
 @_rule("take_along_axis")
-def _take(node: Node) -> Rule:
+def _take(node: Node) -> FittedRule:
     sizes = list(zip(_shape(node, "arr"), _shape(node, "indices"), strict=False))
     whole = [dim for dim, (own, taken) in enumerate(sizes) if own != taken or own < 0]
-    dims = _letters(len(sizes), whole=whole + _axes(node, len(sizes)))
-    return _alike(node, ("arr", "indices", "out"), dims)
+    return _alike(node, _letters(len(sizes), whole=whole + _axes(node, len(sizes))))
 
 
 @_rule("transpose")
-def _transpose(node: Node) -> Rule:
+def _transpose(node: Node) -> FittedRule:
     x = _letters(len(_shape(node, "x")))
     return _named(node, {"x": x, "out": tuple(x[dim] for dim in node.attrs["perm"])})
 
 
 @_rule("slice strided_slice")
-def _slice(node: Node) -> Rule:
+def _slice(node: Node) -> FittedRule:
     ndim = len(_shape(node, "input", "x"))
     x = _letters(ndim, whole=_axes(node, ndim, "axes"))
     dropped = [axis % ndim for axis in node.attrs.get("decrease_axis", ())]
@@ -254,7 +247,7 @@ def _slice(node: Node) -> Rule:
 
 
 @_rule("stack unsqueeze")
-def _new_axes(node: Node) -> Rule:
+def _new_axes(node: Node) -> FittedRule:
     x = _letters(len(_shape(node, "x")))
     out = list(x)
     for axis in _constant(node, "axis"):
@@ -263,7 +256,7 @@ def _new_axes(node: Node) -> Rule:
 
 
 @_rule("unstack unbind squeeze")
-def _fewer_axes(node: Node) -> Rule:
+def _fewer_axes(node: Node) -> FittedRule:
     shape = _shape(node, "x", "input")
     axes = _axes(node, len(shape))
     # A piece may have size 1 where the tensor has not, and must not be squeezed.
@@ -275,14 +268,14 @@ def _fewer_axes(node: Node) -> Rule:
 
 
 @_rule("tile")
-def _tile(node: Node) -> Rule:
+def _tile(node: Node) -> FittedRule:
     ndim, repeats = len(_shape(node, "out")), _constant(node, "repeat_times")
     repeated = [ndim - back for back, count in enumerate(repeats[::-1], 1) if count != 1]
     return _named(node, dict.fromkeys(("x", "out"), _letters(ndim, repeated)), broadcast=True)
 
 
 @_rule("expand")
-def _expand(node: Node) -> Rule:
+def _expand(node: Node) -> FittedRule:
     x, out = _shape(node, "x"), _shape(node, "out")
     padded = (1,) * (len(out) - len(x)) + x
     if any(size < 0 for size in out):
@@ -293,11 +286,11 @@ def _expand(node: Node) -> Rule:
 
 
 @_rule("reshape flatten")
-def _reshape(node: Node) -> Rule:
+def _reshape(node: Node) -> FittedRule:
     x, out, divisors = reshapes.match(_shape(node, "x"), _shape(node, "out"), reshapes.copied(node))
     return _named(node, {"x": x, "out": out}, divisors=divisors)
 
 
 @_rule("shape shape64")
-def _measure(node: Node) -> Rule:
+def _measure(node: Node) -> FittedRule:
     return _named(node, {"input": _letters(len(_shape(node, "input")))}, unaffected=["out"])

@@ -14,10 +14,6 @@ from paddle_ext._optimizer.distributed.ranks import Ranks
 from ..mesh import Axes, Mesh, Shape, Sharding, axes_of
 
 
-def is_running_on(mesh: Mesh) -> bool:
-    return sorted(mesh.ranks) == list(range(dist.get_world_size()))
-
-
 class Job:
     """On GPUs, making a group waits for its members, so all ranks must ask in the same order."""
 

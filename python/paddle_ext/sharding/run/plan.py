@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +14,16 @@ from paddle_ext._host import Array, numpy_dtype
 from paddle_ext._optimizer.distributed.ranks import dygraph
 from paddle_ext._pir.dataflow import Tensor
 
-from ..emit import squeezes
 from ..emit.program import MAX_SEED, SEED, RankProgram
 from ..mesh import NOMINAL_SIZE, Mesh, Sharding, show
-from ..rules.lookup import Rules, show_rules
-from ..stages import lower, propagate, training
+from ..rules import Rules
+from ..stages import lower, propagate
 from ..stages.read import MarkedGraph
 from ..stages.source import Source
+from ..stages.training import Fused
 from ..steps import Steps
-from .job import Job, is_running_on
-from .optimizer import add_lamb, lamb_collectives
+from . import optimizer
+from .job import Job
 from .stored import Stored
 
 
@@ -35,13 +35,6 @@ class Stages(NamedTuple):
     lowered: Steps
 
 
-class _Running(NamedTuple):
-    job: Job
-    local: RankProgram
-    stored: Stored
-    optimizer_startup: Any
-
-
 class Plan:
     """How a mesh runs a program. Every rank calls the same methods with the same arguments.
 
@@ -50,54 +43,66 @@ class Plan:
     """
 
     def __init__(
-        self, mesh: Mesh, source: Source, stages: Stages, startup: Any, lamb: training.Lamb | None
+        self, mesh: Mesh, source: Source, stages: Stages, startup: Any, fused: Fused | None
     ) -> None:
         self._mesh, self._source, self._stages, self._startup = mesh, source, stages, startup
         sources = {tensor: stages.shardings[tensor] for tensor in stages.graph.inputs}
         self._state = {t: sharding for t, sharding in sources.items() if t.persistent}
         self._feeds = {t: sharding for t, sharding in sources.items() if not t.persistent}
         self.collectives: list[lower.Collective] = lower.collectives(stages.lowered, mesh)
-        if lamb is not None:
-            replicas = training.replica_axes(self._state, mesh)
-            self.collectives += lamb_collectives(stages.lowered, replicas, mesh)
+        if fused:
+            replicas = mesh.replicating(self._state.values())
+            self.collectives += optimizer.collectives(fused, stages.lowered, replicas, mesh)
 
-        self._initialized = lamb is None
-        self._running = self._start(lamb) if is_running_on(mesh) else None
+        self._initialized = fused is None
+        self._is_running = sorted(mesh.ranks) == list(range(dist.get_world_size()))
+        if self._is_running:
+            self._job = job = Job(mesh)
+            graph, steps = stages.graph, stages.lowered
+            self._local = local = RankProgram(graph, steps, mesh, job.rank, job.group_id)
+            values = {
+                piece.tensor: value
+                for piece, value in local.values.items()
+                if piece.sharding == stages.shardings[piece.tensor] and not piece.partial
+            }
+            source.link(local.program, local.fetches, graph, values)
+            self._stored = Stored(self._state, job)
+            self._optimizer_startup = fused and optimizer.add(fused, self._state, local, job)
         if dist.get_world_size() > 1:
             self._require_ranks()
 
     @property
     def program(self) -> paddle.static.Program:
         """This rank's program, for `passes.recompute_layers`."""
-        return self._require_ranks().local.program
+        self._require_ranks()
+        return self._local.program
 
     def initialize(self, executor: paddle.static.Executor) -> None:
         """Runs the startup program, and keeps this rank's shard of the first rank's values."""
-        running = self._require_ranks()
-        self._source.warn_of_late_optimizer(running.local.program)
-        running.stored.initialize(executor, self._startup)
-        if running.optimizer_startup is not None:
-            executor.run(running.optimizer_startup)
+        self._source.warn_of_late_optimizer(self.program)
+        self._stored.initialize(executor, self._startup)
+        if self._optimizer_startup is not None:
+            executor.run(self._optimizer_startup)
         self._initialized = True
 
     def run(
         self, executor: paddle.static.Executor, feed: Mapping[str, Any] | None = None
     ) -> list[Array]:
         """Takes whole arrays by name, and returns the whole of each tensor in `fetch_list`."""
-        job, local, stored, _ = self._require_ranks()
-        self._source.warn_of_late_optimizer(local.program)
+        self._source.warn_of_late_optimizer(self.program)
+        job, local = self._job, self._local
         pieces = {
             tensor.name: job.piece_of(self._fed(feed or {}, tensor, cut), cut)
             for tensor, cut in self._feeds.items()
         }
         if not self._initialized:
             raise RuntimeError("the optimizer has no state yet; call plan.initialize first")
-        stored.require_pieces()
+        self._stored.require_pieces()
         if local.seed is not None:
             with dygraph():
                 drawn = paddle.randint(1, MAX_SEED, [1], "int32").numpy()
             pieces[SEED] = job.everyone.from_first(drawn)
-        with squeezes.explaining(local.checks):
+        with local.explaining_errors():
             results = executor.run(local.program, feed=pieces, fetch_list=local.fetches)
         return [
             job.joined(np.asarray(result), piece.tensor.shape, piece.sharding)
@@ -106,24 +111,26 @@ class Plan:
 
     def state_dict(self) -> dict[str, Array]:
         """The whole of each parameter and other persistent tensor of the program, by name."""
-        return self._require_ranks().stored.read()
+        self._require_ranks()
+        return self._stored.read()
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """After `initialize`, sets some or all tensors of `state_dict` from whole arrays."""
-        self._require_ranks().stored.write(state_dict)
+        self._require_ranks()
+        self._stored.write(state_dict)
 
     def stage(self, name: str) -> str:
         """The output of a stage, to read: "rules", "propagation", "reshards" or "lowering"."""
-        stages = self._stages
-        printers = {
-            "rules": lambda: show_rules(stages.rules),
-            "propagation": lambda: propagate.show_shardings(stages.shardings),
-            "reshards": lambda: str(stages.explicit),
-            "lowering": lambda: str(stages.lowered),
+        _, rules, shardings, explicit, lowered = self._stages
+        lines: dict[str, Iterable[str]] = {
+            "rules": (f"{node}: {rule.note or rule}" for node, rule in rules.items()),
+            "propagation": (f"{t.name} {list(t.shape)} {show(s)}" for t, s in shardings.items()),
+            "reshards": map(str, explicit.steps),
+            "lowering": map(str, lowered.steps),
         }
-        if name not in printers:
-            raise ValueError(f"name must be one of {tuple(printers)}, got {name!r}")
-        return printers[name]()
+        if name not in lines:
+            raise ValueError(f"name must be one of {tuple(lines)}, got {name!r}")
+        return "\n".join(lines[name])
 
     def __str__(self) -> str:
         total = sum(call.bytes for call in self.collectives)
@@ -149,20 +156,8 @@ class Plan:
             notes.append(f"In the bytes, an unknown size counts as {NOMINAL_SIZE}")
         return "\n".join(lines + notes)
 
-    def _start(self, lamb: training.Lamb | None) -> _Running:
-        graph, steps, job = self._stages.graph, self._stages.lowered, Job(self._mesh)
-        local = RankProgram(graph, steps, job.mesh, job.rank, job.group_id)
-        values = {
-            piece.tensor: value
-            for piece, value in local.values.items()
-            if piece.sharding == self._stages.shardings[piece.tensor] and not piece.partial
-        }
-        self._source.link(local.program, local.fetches, graph, values)
-        startup = lamb and add_lamb(lamb, graph, steps, self._state, local, job)
-        return _Running(job, local, Stored(self._state, job), startup)
-
-    def _require_ranks(self) -> _Running:
-        if self._running is None:
+    def _require_ranks(self) -> None:
+        if not self._is_running:
             sharded = [t for t, s in (self._feeds | self._state).items() if any(s)]
             sharded += [t for t, s in self._stages.shardings.items() if any(s)]
             subject = f"'{sharded[0].name}' is sharded" if sharded else "the program is planned"
@@ -172,7 +167,6 @@ class Plan:
                 f"to {max(ranks)}, but the world size is {dist.get_world_size()}. Start one "
                 "process for each with paddle.distributed.launch"
             )
-        return self._running
 
     def _fed(self, feed: Mapping[str, Any], tensor: Tensor, sharding: Sharding) -> Array:
         name, shape, dtype = tensor.name, tensor.shape, numpy_dtype(tensor.dtype)
@@ -180,9 +174,8 @@ class Plan:
             raise ValueError(f"feed lacks '{name}'")
         values = np.asarray(feed[name])
         if isinstance(feed[name], (int, float, list, tuple)) and tensor.dtype != "bfloat16":
-            values = (
-                values.astype(dtype) if np.can_cast(values.dtype, dtype, "same_kind") else values
-            )
+            fits = np.can_cast(values.dtype, dtype, "same_kind")
+            values = values.astype(dtype) if fits else values
         sizes = zip(shape, values.shape, strict=False)
         if values.ndim != len(shape) or any(size not in (-1, given) for size, given in sizes):
             raise ValueError(

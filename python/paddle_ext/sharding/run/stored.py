@@ -15,7 +15,7 @@ from paddle_ext._host import Array
 from paddle_ext._paddle import patches
 from paddle_ext._pir import facts
 from paddle_ext._pir.dataflow import Tensor
-from paddle_ext._pir.partitioned import is_of_a_rank
+from paddle_ext._pir.partitioned import ORIGIN
 
 from ..mesh import Mesh, Sharding
 from .job import Job
@@ -115,7 +115,7 @@ def _guard_executor() -> None:
 
 def _run(stock: Any, executor: Any, program: Any, *args: Any, **options: Any) -> Any:
     target = paddle.pir.core.default_main_program() if program is None else program
-    if isinstance(target, paddle.pir.Program) and not is_of_a_rank(target):
+    if isinstance(target, paddle.pir.Program) and not hasattr(target, ORIGIN):
         _require_whole(target, options.get("scope") or paddle.static.global_scope())
     return stock(executor, program, *args, **options)
 

@@ -23,43 +23,30 @@ def gradients(loss: Value, params: Sequence[Value]) -> list[Value | None]:
     varying = {graph.tensor(param) for param in params}
     path = []
     for node in graph.nodes:
-        if node.captured:
-            return _by_paddle(loss, params)
-        if varying.isdisjoint(node.operands):
+        if not node.captured and varying.isdisjoint(node.operands):
             continue
-        if facts.writes(node.op) or any(t.indirect or t.value is None for t in node.results):
-            return _by_paddle(loss, params)
+        in_lists = any(tensor.indirect or tensor.value is None for tensor in node.results)
+        if node.captured or in_lists or facts.writes(node.op):
+            return list(paddle.autograd.ir_backward.grad([loss], list(params)))
         varying.update(tensor for tensor in node.results if not tensor.value.stop_gradient)
         path.append(node)
 
-    sums = _Sums()
+    terms: dict[Tensor, list[Value]] = defaultdict(list)  # of each one's gradient
     if (last := graph.tensor(loss)) in varying:
-        sums.add(last, paddle.full_like(loss, 1))
+        terms[last].append(paddle.full_like(loss, 1))
     for node in reversed(path):
-        _differentiate(node, sums, varying)
-    return [sums.total(graph.tensor(param)) for param in params]
+        _differentiate(node, terms, varying)
+    return [_total(terms[graph.tensor(param)]) for param in params]
 
 
-def _by_paddle(loss: Value, params: Sequence[Value]) -> list[Value | None]:
-    return list(paddle.autograd.ir_backward.grad([loss], list(params)))
+def _total(terms: list[Value]) -> Value | None:
+    if len(terms) > 1:
+        terms[:] = [paddle.add_n(terms)]
+    return terms[0] if terms else None
 
 
-class _Sums:
-    def __init__(self) -> None:
-        self._terms: dict[Tensor, list[Value]] = defaultdict(list)
-
-    def add(self, tensor: Tensor, term: Value) -> None:
-        self._terms[tensor].append(term)
-
-    def total(self, tensor: Tensor) -> Value | None:
-        terms = self._terms[tensor]
-        if len(terms) > 1:
-            terms[:] = [paddle.add_n(terms)]
-        return terms[0] if terms else None
-
-
-def _differentiate(node: Node, sums: _Sums, varying: set[Tensor]) -> None:
-    op, totals = node.op, {tensor: sums.total(tensor) for tensor in node.results}
+def _differentiate(node: Node, terms: dict[Tensor, list[Value]], varying: set[Tensor]) -> None:
+    op, totals = node.op, {tensor: _total(terms[tensor]) for tensor in node.results}
     if all(total is None for total in totals.values()):
         return
     if not core.has_vjp(op):
@@ -85,7 +72,7 @@ def _differentiate(node: Node, sums: _Sums, varying: set[Tensor]) -> None:
         listed = grads if isinstance(grads, list) else [grads]
         for tensor, grad in zip(slot.tensors, listed, strict=False):
             if grad is not None and tensor in varying:
-                sums.add(tensor, grad)
+                terms[tensor].append(grad)
 
 
 def _values(slots: Sequence[Slot]) -> list[list[Value]]:

@@ -14,12 +14,14 @@ from paddle_ext._pir.writes import Writes, targets
 from paddle_ext.passes.recompute.rewrite import ADDED_KINDS
 
 
-def require_single_device(program: _pir.Program) -> None:
-    for op in _pir.walk(program.global_block()):
+def require_partitionable(program: _pir.Program, fetches: Sequence[_pir.Value]) -> None:
+    ops = list(_pir.walk(program.global_block()))
+    writes, fetched = Writes(ops), set(map(_pir.key, fetches))
+    for op in ops:
         kind = _pir.kind(op)
-        if "distributed_fused_lamb" in kind:
+        if facts.communicates(op) and facts.updates_weights(op):
             raise ValueError(
-                "the program has DistributedFusedLamb in it already. Do not call minimize: "
+                f"the program has the optimizer's op {kind} in it already. Do not call minimize: "
                 "pass optimizer= to partition, with the loss first in fetch_list"
             )
         if kind in ADDED_KINDS:
@@ -39,16 +41,10 @@ def require_single_device(program: _pir.Program) -> None:
             )
         if op.num_regions():
             _require_pure_blocks(op)
-
-
-def require_no_write_through_views(program: _pir.Program, fetches: Sequence[_pir.Value]) -> None:
-    """A tensor and its view are sharded each in its own way, so one cannot follow the other."""
-    ops = list(_pir.walk(program.global_block()))
-    writes, fetched = Writes(ops), set(map(_pir.key, fetches))
-    for op in filter(facts.is_our_write, ops):
-        if any(writes.left_behind(op, target, fetched) for target in targets(op)):
+        # A tensor and its view are sharded each in its own way, so one cannot follow the other.
+        if facts.is_our_write(op) and any(writes.left_behind(op, t, fetched) for t in targets(op)):
             raise NotImplementedError(
-                f"cannot partition a program in which {_pir.kind(op)} changes a tensor in place "
+                f"cannot partition a program in which {kind} changes a tensor in place "
                 "that shares memory with a view; clone it first"
             )
 

@@ -9,14 +9,15 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import cast
 
 from paddle_ext._pir.dataflow import Node, Tensor
 
 from ..mesh import Axes, Mesh, Sharding, axes_of
-from ..routes import route
-from ..rules.factors import Dims, Rule, replicated
-from ..rules.lookup import Rules
+from ..rules import Rules
+from ..rules.factors import Dims, FittedRule, replicated
 from ..steps import AllReduce, Compute, Piece, Reshard, Step, Steps, Store
+from .lower import hops_between
 from .propagate import Shardings
 from .read import MarkedGraph
 
@@ -28,9 +29,8 @@ def make_explicit(graph: MarkedGraph, rules: Rules, shardings: Shardings, mesh: 
     builder = _Builder(graph, shardings, mesh)
     for node in graph.nodes:
         builder.add(node, rules.get(node) or replicated(node))
-    makers = {tensor: node for node in graph.nodes for tensor in node.results}
-    fetches = [builder.piece(t, shardings[t], makers[t]) for t in graph.fetches]
-    gradients = {p: builder.piece(g, shardings[p], makers[g]) for p, g in graph.gradients.items()}
+    fetches = [builder.piece(t, shardings[t]) for t in graph.fetches]
+    gradients = {p: builder.piece(g, shardings[p]) for p, g in graph.gradients.items()}
     return Steps(builder.steps, fetches, gradients).pruned()
 
 
@@ -47,7 +47,7 @@ class _Builder:
         self._choices: dict[object, _Choice] = {}
         self.steps: list[Step] = []
 
-    def add(self, node: Node, rule: Rule) -> None:
+    def add(self, node: Node, rule: FittedRule) -> None:
         if node.is_input:
             (tensor,) = node.results
             piece = self._stored[tensor] = self._keep(Piece(tensor, self._shardings[tensor]))
@@ -67,17 +67,16 @@ class _Builder:
             final = self._finish(result, node, rule.reduction)
             if (storage := result.tensor.storage) and storage.persistent:
                 if final is not result or self._stored[storage] not in operands:
-                    self.steps.append(Store(node, [final, self._stored[storage]], []))
-                    final = self._keep(Piece(final.tensor, final.sharding))
-                    self.steps[-1].results = [final]
+                    changed, final = final, self._keep(Piece(final.tensor, final.sharding))
+                    self.steps.append(Store(node, [changed, self._stored[storage]], [final]))
                 self._stored[storage] = final
 
-    def piece(self, tensor: Tensor, sharding: Sharding, cause: Node) -> Piece:
+    def piece(self, tensor: Tensor, sharding: Sharding, cause: Node | None = None) -> Piece:
         """Resharded from the nearest form that the tensor has been given so far."""
         made = self._made[tensor]
         if sharding not in made:
             nearest = min(made, key=lambda source: self._cost(tensor, source, sharding))
-            self._reshard(made[nearest], sharding, cause)
+            self._reshard(made[nearest], sharding, cause or cast(Node, tensor.producer))
         return made[sharding]
 
     def _finish(self, piece: Piece, node: Node, reduction: str) -> Piece:
@@ -101,13 +100,13 @@ class _Builder:
         self._made[piece.tensor][piece.sharding] = piece
         return piece
 
-    def _partial(self, rule: Rule, dims: Dims, choice: _Choice) -> Axes:
+    def _partial(self, rule: FittedRule, dims: Dims, choice: _Choice) -> Axes:
         if rule.drawn:
             return self._mesh.ordered(self._mesh.sizes)
         lacking = [choice[f] for f in rule.reduced if f in choice and f not in dims]
         return self._mesh.ordered(axes_of(lacking)) if lacking else ()
 
-    def _choose(self, node: Node, rule: Rule) -> _Choice:
+    def _choose(self, node: Node, rule: FittedRule) -> _Choice:
         tensors, all_dims = (*node.operands, *node.results), (*rule.operands, *rule.results)
         seen: dict[str, dict[Axes, None]] = defaultdict(dict)
         first = len(node.operands) if node.is_mark else 0  # a mark is not open to choice
@@ -131,7 +130,7 @@ class _Builder:
             self._choices[key] = min(valid, key=lambda choice: self._price(node, rule, choice))
         return self._choices[key]
 
-    def _is_valid(self, rule: Rule, choice: _Choice) -> bool:
+    def _is_valid(self, rule: FittedRule, choice: _Choice) -> bool:
         used = axes_of(choice.values())
         return len(used) == len(set(used)) and all(
             rule.fits(factor, self._mesh.count(axes)) for factor, axes in choice.items()
@@ -140,7 +139,7 @@ class _Builder:
     def _is_read(self, tensor: Tensor) -> bool:
         return bool(tensor.readers or tensor.storage) or tensor in self._outputs
 
-    def _price(self, node: Node, rule: Rule, choice: _Choice) -> tuple[int, int, int]:
+    def _price(self, node: Node, rule: FittedRule, choice: _Choice) -> tuple[int, int, int]:
         """Of equally cheap choices, the one that repeats the least work wins."""
         costs = []
         for tensor, dims in zip(node.operands, rule.operands, strict=True):
@@ -156,7 +155,7 @@ class _Builder:
     def _cost(
         self, tensor: Tensor, source: Sharding, target: Sharding, partial: Axes = ()
     ) -> _Cost:
-        hops = [hop for hop in route(source, target, partial) if hop.kind != "slice"]
+        hops = [hop for hop in hops_between(source, target, partial) if hop.kind != "slice"]
         return tensor.itemsize * sum(hop.moved(tensor.shape, self._mesh) for hop in hops), len(hops)
 
 

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 
 from paddle_ext._pir.dataflow import Node, Tensor
 
-from ..mesh import Axes, Mesh, Sharding, axes_of, show, whole, with_axes
-from ..rules.factors import Rule
-from ..rules.lookup import Rules
+from ..mesh import Axes, Mesh, Sharding, axes_of, whole, with_axes
+from ..rules import Rules
+from ..rules.factors import FittedRule
 from .read import MarkedGraph
 
 Shardings = dict[Tensor, Sharding]
@@ -40,7 +40,7 @@ def propagate(graph: MarkedGraph, rules: Rules, mesh: Mesh) -> Shardings:
 
 
 def _spread(
-    graph: MarkedGraph, node: Node, rule: Rule, found: Shardings, mesh: Mesh
+    graph: MarkedGraph, node: Node, rule: FittedRule, found: Shardings, mesh: Mesh
 ) -> Iterator[Tensor]:
     """Yields the tensors that gain an axis."""
     places: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
@@ -52,9 +52,7 @@ def _spread(
 
     claims = []
     for factor, holders in places.items():
-        if sharded := [
-            (tensor, found[tensor][dim]) for tensor, dim in holders if found[tensor][dim]
-        ]:
+        if sharded := [(t, found[t][dim]) for t, dim in holders if found[t][dim]]:
             # An axis that two factors want goes to an activation's, or else the larger tensor's.
             rank = max((not t.persistent, _size(t, mesh)) for t, _ in sharded)
             claims.append((rank, factor, _agreed(axes for _, axes in sharded)))
@@ -91,7 +89,3 @@ def _extended(sharding: Sharding, dim: int, wanted: Axes) -> Sharding | None:
     while len(axes) < len(wanted) and wanted[len(axes)] not in used:
         axes = wanted[: len(axes) + 1]
     return with_axes(sharding, dim, axes) if axes != own else None
-
-
-def show_shardings(shardings: Shardings) -> str:
-    return "\n".join(f"{t.name} {list(t.shape)} {show(s)}" for t, s in shardings.items())

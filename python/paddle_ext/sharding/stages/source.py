@@ -6,7 +6,7 @@ keeps it, to find the user's values in a rank's program and to notice what the u
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -21,12 +21,9 @@ _SCHEDULER_ATTRIBUTES = ("lr_scheduler", "lr_var", "lr_name")  # which the execu
 class Source:
     def __init__(self, program: _pir.Program) -> None:
         self.program, self._size = program, program.num_ops()
-        self._mapping = paddle.pir.IrMapping()
-        self.copy = program.clone(self._mapping)
+        self.copy = program.clone(mapping := paddle.pir.IrMapping())
+        self.in_copy: Callable[[_pir.Value], _pir.Value] = mapping.look_up
         _copy_scheduler(program, self.copy)
-
-    def in_copy(self, value: _pir.Value) -> _pir.Value:
-        return self._mapping.look_up(value)
 
     def note_planned(self) -> None:
         setattr(self.program, partitioned.PLANNED, _count_updates(self.program))
@@ -46,7 +43,7 @@ class Source:
             for value in _pir.outputs(op)
             if (tensor := graph.find(self.in_copy(value))) and tensor in values
         }
-        partitioned.note_origin(rank_program, partitioned.Origin(self.program, pieces, fetches))
+        setattr(rank_program, partitioned.ORIGIN, partitioned.Origin(self.program, pieces, fetches))
 
     def warn_of_late_optimizer(self, plan_program: _pir.Program) -> None:
         """No error, as the plan may be meant to evaluate what the program itself trains."""

@@ -10,21 +10,15 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+from paddle_ext._pir.facts import kinds
+
 from ..mesh import Axes
 from ..steps import AllReduce, Compute, Piece, Reshard, Step, Steps
 
-# With the operand in which each is linear.
-_LINEAR = {
-    "assign": 0,
-    "flatten": 0,
-    "flatten_grad": 1,
-    "reshape": 0,
-    "reshape_grad": 1,
-    "transpose": 0,
-    "transpose_grad": 0,
-}
+# Each is linear in its first operand, or a gradient op in the gradient that it takes.
+_LINEAR = kinds("assign flatten flatten_grad reshape reshape_grad transpose transpose_grad")
 # These round or enlarge what is reduced, which only pays if the optimizer reduces it anyway.
-_LINEAR_FOR_GRADIENTS = {"cast": 0, "slice_grad": 1}
+_LINEAR_FOR_GRADIENTS = kinds("cast slice_grad")
 
 
 def merge(program: Steps) -> Steps:
@@ -48,11 +42,11 @@ def _past(step: Compute, movable: dict[Piece, AllReduce], is_gradient: bool) -> 
         return [step]
     if not step.results or not step.results[0].tensor.floating:
         return [step]
-    linear = _LINEAR | _LINEAR_FOR_GRADIENTS if is_gradient else _LINEAR
-    if kind == "scale" and step.node.attrs["bias"] == 0:
-        linear = {kind: 0}
-    if kind in linear and step.operands[linear[kind]] in movable:
-        return _delayed(step, [step.operands[linear[kind]]], movable)
+    is_linear = kind in _LINEAR or (is_gradient and kind in _LINEAR_FOR_GRADIENTS)
+    if is_linear or (kind == "scale" and step.node.attrs["bias"] == 0):
+        index = list(step.node.slots).index("out_grad") if step.node.is_gradient else 0
+        term = step.operands[index]
+        return _delayed(step, [term], movable) if term in movable else [step]
 
     alike = len({tensor.shape for tensor in tensors}) == 1 and -1 not in tensors[0].shape
     if kind != "add_n" and not (kind in ("add", "subtract") and alike):

@@ -7,30 +7,30 @@ this only finds its gradients, and `run/optimizer.py` adds it to each rank's pro
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import paddle
 
 from paddle_ext import _pir
-from paddle_ext._optimizer.lamb import DistributedFusedLamb
+from paddle_ext._optimizer.base import FusedOptimizer
 from paddle_ext._optimizer.modes.graph import parameters_in_order
 from paddle_ext._pir import Program, Value
-from paddle_ext._pir.dataflow import Tensor
 
-from ..mesh import Axes, Mesh, Sharding, axes_of
 from . import backward
 from .source import Source
 
 _PARAMETER_SETTINGS = ("optimize_attr", "regularizer", "need_clip")
 
 
-@dataclass(frozen=True)
-class Lamb:
-    optimizer: DistributedFusedLamb
+class Fused(NamedTuple):
+    """What an optimizer of ours needs later."""
+
+    optimizer: FusedOptimizer
     params: Sequence[Value]  # of the user's program
+    gradients: Sequence[tuple[Value, Value]]  # each with its parameter, in our copy
 
 
 def require_usable(optimizer: Any, program: Program, loss: Value) -> None:
@@ -47,7 +47,7 @@ def require_usable(optimizer: Any, program: Program, loss: Value) -> None:
         raise ValueError(
             f"with an optimizer, fetch_list[0] must be the loss, but has shape {list(loss.shape)}"
         )
-    if isinstance(optimizer, DistributedFusedLamb):
+    if isinstance(optimizer, FusedOptimizer):
         optimizer._require_partitionable()
     elif type(optimizer).minimize is not paddle.optimizer.Optimizer.minimize:
         raise TypeError(
@@ -58,19 +58,33 @@ def require_usable(optimizer: Any, program: Program, loss: Value) -> None:
 
 def add(
     optimizer: Any, source: Source, loss: Value, startup: Program
-) -> tuple[Program, Lamb | None, list[tuple[Value, Value]]]:
-    """Returns the startup program to run, and for our optimizer what it needs later."""
+) -> tuple[Program, Fused | None]:
+    """Returns the startup program to run."""
+    is_ours = isinstance(optimizer, FusedOptimizer)
     with _pir.inserting_after(source.copy.global_block().back()):
         params = _parameters(optimizer, source.program, startup)
-        lamb = Lamb(optimizer, params) if isinstance(optimizer, DistributedFusedLamb) else None
-        if lamb is None:  # Paddle's optimizers add their state to it
+        trained = [(param, source.in_copy(param)) for param in params if not param.stop_gradient]
+        if not is_ours:  # Paddle's optimizers add their state to it
             original, startup = startup, startup.clone()
             startup.set_parameters_from(original)
         with paddle.pir.core.program_guard(source.copy, startup):
-            copies, before = list(map(source.in_copy, params)), _with_state(optimizer)
-            gradients = _add_backward(optimizer, source.in_copy(loss), params, copies, startup)
-            _guard_state(optimizer, loss, before)
-    return startup, lamb, gradients
+            copies = [copy for _, copy in trained]
+            grads = zip(copies, backward.gradients(source.in_copy(loss), copies), strict=True)
+            if not (pairs := [(copy, grad) for copy, grad in grads if grad is not None]):
+                raise ValueError("the loss, fetch_list[0], depends on no trainable parameter")
+            if is_ours:
+                if sparse := [copy.name for copy, grad in pairs if not grad.is_dense_tensor_type()]:
+                    raise TypeError(f"the gradient of '{sparse[0]}' is sparse; use sparse=False")
+                return startup, Fused(optimizer, params, pairs)
+            for (param, copy), name in itertools.product(trained, _PARAMETER_SETTINGS):
+                setattr(copy, name, getattr(param, name))
+            if not (before := _with_state(optimizer)).isdisjoint(copy.name for copy, _ in pairs):
+                _refuse_second_use()
+            if optimizer._dtype is None:  # as its own `backward` would see to
+                optimizer._dtype = loss.dtype
+            optimizer._apply_optimize(source.in_copy(loss), startup, pairs)
+    _guard_state(optimizer, loss, before)
+    return startup, None
 
 
 def _parameters(optimizer: Any, program: Program, startup: Program) -> list[Value]:
@@ -83,31 +97,6 @@ def _parameters(optimizer: Any, program: Program, startup: Program) -> list[Valu
         if not isinstance(param, paddle.pir.Value) or _pir.key(param) not in keys:
             raise ValueError(f"the optimizer's parameters[{index}] is not one of this program's")
     return list(optimizer._parameter_list)
-
-
-def _add_backward(
-    optimizer: Any, loss: Value, params: Sequence[Value], copies: Sequence[Value], startup: Program
-) -> list[tuple[Value, Value]]:
-    """`loss` and `copies` are in our copy of the program. Returns our optimizer's gradients."""
-    trained = [(p, copy) for p, copy in zip(params, copies, strict=True) if not p.stop_gradient]
-    grads = backward.gradients(loss, [copy for _, copy in trained])
-    pairs = [(c, grad) for (_, c), grad in zip(trained, grads, strict=True) if grad is not None]
-    if not pairs:
-        raise ValueError("the loss, fetch_list[0], depends on no trainable parameter")
-    if isinstance(optimizer, DistributedFusedLamb):
-        for param, grad in pairs:
-            if not grad.is_dense_tensor_type():
-                raise TypeError(f"the gradient of '{param.name}' is sparse; use sparse=False")
-        return pairs
-    for param, copy in trained:
-        for name in _PARAMETER_SETTINGS:
-            setattr(copy, name, getattr(param, name))
-    if not _with_state(optimizer).isdisjoint(copy.name for copy, _ in pairs):
-        _refuse_second_use()
-    if optimizer._dtype is None:  # as its own `backward` would see to
-        optimizer._dtype = loss.dtype
-    optimizer._apply_optimize(loss, startup, pairs)
-    return []
 
 
 def _guard_state(optimizer: Any, planned_loss: Value, before: set[str]) -> None:
@@ -140,9 +129,3 @@ def _refuse_second_use() -> NoReturn:
         "this optimizer has its state for these parameters in a program already. Create one for "
         "each call of minimize or partition; partition with optimizer= replaces minimize"
     )
-
-
-def replica_axes(state: Mapping[Tensor, Sharding], mesh: Mesh) -> Axes:
-    """The axes along which ranks hold the same parameters."""
-    cutting = {axis for sharding in state.values() for axis in axes_of(sharding)}
-    return mesh.ordered(mesh.sizes.keys() - cutting)
