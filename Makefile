@@ -9,7 +9,7 @@ WORKERS ?= 2
 # Not in pytest's settings, since some tests start pytest themselves.
 IN_PARALLEL := -n $(WORKERS)
 
-.PHONY: build setup demo test test-full test-install test-cuda test-models lint format docs bench clean
+.PHONY: build setup demo test test-full test-install test-cuda test-cuda-wheel test-models lint format docs bench clean
 
 build: $(VENV)/.has-examples
 	@"$(BIN)/paddle-ext" build > /dev/null
@@ -36,6 +36,11 @@ test-full: build $(VENV)/.has-test $(VENV)/.has-test-full $(VENV)/.has-finetune
 # Builds the wheel, and compiles it, the tutorial's package and some of Paddle's ops from nothing.
 test-install: build $(VENV)/.has-test
 	"$(BIN)/python" -m pytest -m "installs and not slow" $(ARGS)
+
+# Runs some tests again, with the ops that a CUDA wheel of Paddle would choose. Needs no GPU.
+test-cuda-wheel: export PYTHONDONTWRITEBYTECODE =
+test-cuda-wheel: build $(VENV)/.has-test
+	PADDLE_EXT_AS_CUDA_WHEEL=1 "$(BIN)/python" -m pytest $(IN_PARALLEL) -m "cuda_wheel and not slow" $(ARGS)
 
 # Needs nvcc, but no GPU.
 test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda

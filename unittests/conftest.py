@@ -58,6 +58,17 @@ def stacks_end_at_pytest():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def graphs_of_the_wheel_asked_for():
+    if os.environ.get("PADDLE_EXT_AS_CUDA_WHEEL") == "1":
+        from support.cuda_wheel import imitated
+
+        with imitated():
+            yield
+    else:
+        yield
+
+
 @pytest.fixture(params=["dygraph", "pir", "old_ir", "translated"])
 def mode(request):
     return request.param
