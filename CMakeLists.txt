@@ -7,25 +7,20 @@ add_subdirectory(kernels)
 
 # What every op library shares, ours and other people's.
 add_library(paddle_ext_runtime SHARED
-  runtime/abi/check.cc
   runtime/op/attributes.cc
   runtime/op/call.cc
   runtime/distributed/caller.cc
   runtime/device/cpu_device.cc
-  runtime/op/tensor_slots.cc
   runtime/op/guard.cc
-  runtime/op/kernel_registry.cc
-  runtime/op/library.cc
+  runtime/op/registry.cc
   runtime/op/meta.cc
-  runtime/old_ir/registry.cc
-  runtime/op/op_def.cc
+  runtime/op/old_ir_registry.cc
   runtime/device/places.cc
   runtime/distributed/process_group.cc
   runtime/op/rules.cc
   runtime/op/sizes.cc
   runtime/device/tensors.cc
-  runtime/op/warn.cc
-  runtime/device/window.cc)
+  runtime/op/from_python.cc)
 target_link_libraries(paddle_ext_runtime PRIVATE paddle paddle_ext_kernels ${CMAKE_DL_LIBS})
 # It carries all of kernels/ for the ops to call. With a copy in each library, a kernel could be
 # launched through another CUDA runtime than the hidden one that it was registered with.
@@ -41,7 +36,7 @@ add_library(_native MODULE
   runtime/python/interrupt.cc
   runtime/python/module.cc
   runtime/python/old_ir.cc
-  runtime/python/paddle_autograd.cc)
+  runtime/python/layouts.cc)
 set_target_properties(_native PROPERTIES PREFIX "")
 target_include_directories(_native SYSTEM PRIVATE ${PADDLE_EXT_PYTHON_INCLUDE})
 target_link_libraries(_native PRIVATE paddle paddle_ext_runtime ${CMAKE_DL_LIBS})
@@ -78,6 +73,7 @@ set(op_sources
   infermeta/collectives.cc
   infermeta/norms.cc
   infermeta/optim.cc
+  ops/accumulate_gradient.cc
   ops/collectives.cc
   ops/norms.cc
   ops/optim/broadcast_parameters.cc
@@ -89,14 +85,16 @@ set(op_sources
   ops/optim/step.cc
   ops/optim/topology.cc
   ops/recompute.cc
-  ops/route_gradient.cc
   ops/writes.cc)
 paddle_ext_add_ops(ext SPECS ops.yaml SOURCES ${op_sources})
+# Not for users' packages, whose kernels may read errno or the floating-point flags.
+include(kernels/base/loops.cmake)
+target_compile_options(ext_ops PRIVATE ${PADDLE_EXT_LOOP_FLAGS})
 
 # Most of a file's time goes into Paddle's headers and pybind11, so files are compiled together.
 option(PADDLE_EXT_UNITY "Compile several files at once" ON)
 set_target_properties(paddle_ext_runtime _native ext_ops PROPERTIES
   UNITY_BUILD ${PADDLE_EXT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(runtime/distributed/gloo_network.cc runtime/pir/op.cc runtime/device/window.cc PROPERTIES
+set_source_files_properties(runtime/distributed/gloo_network.cc runtime/pir/op.cc runtime/device/tensors.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
 set_source_files_properties(${op_sources} PROPERTIES UNITY_GROUP written)

@@ -273,10 +273,11 @@
   args : (Tensor buffer, int64_t size)
   output : Tensor(tail)
   infer_meta :
-    func : BufferTailInferMeta
     checks :
       - ndim(buffer) == 1
       - 0 <= size <= numel(buffer)
+    outputs :
+      tail : dtype(buffer)[size]
   kernel :
     func : buffer_tail
     dtypes : float32, float16, bfloat16
@@ -619,7 +620,7 @@
   inplace : (x -> out)
   traits : paddle::dialect::ForwardOnlyTrait
 
-- op : route_gradient
+- op : accumulate_gradient
   doc : |
     Pass a leaf's gradient out of a trace of `paddle_ext.to_static`.
 
@@ -631,7 +632,7 @@
     outputs :
       rest : like(gradient)
   kernel :
-    func : route_gradient
+    func : accumulate_gradient
     dtypes : float32, float64, float16, bfloat16
     devices : cpu, gpu
   traits : paddle::dialect::ForwardOnlyTrait
@@ -650,7 +651,8 @@
     outputs :
       out : like(x)
   kernel :
-    func : copy_after
+    func : snapshot
+    param : [x]
     data_type : x
     dtypes : float32, float64, float16, bfloat16, int32, int64, uint8, bool
     devices : cpu, gpu

@@ -10,6 +10,7 @@ from setuptools.command.build_py import build_py
 sys.path.insert(0, str(Path(__file__).parent))
 
 from codegen.builder import BuildError, build_into, build_key, find_paddle, hints, sources
+from codegen.emit import generate
 
 try:
     PADDLE = find_paddle()
@@ -22,12 +23,14 @@ class BuildPy(build_py):
         super().run()
         stub = hints.from_specs([sources.ROOT / "ops.yaml"], "ext")
         if self.editable_mode:
-            hints.write(sources.ROOT / "python" / sources.HINTS, stub)
+            generate.write(
+                {sources.HINTS.name: stub}, sources.ROOT / "python" / sources.HINTS.parent
+            )
             # Editors follow a path, but not the import hook that setuptools installs.
             site = Path(self.get_finalized_command("install").install_lib)
             (site / "paddle_ext.pth").write_text(f"{sources.ROOT / 'python'}\n", "utf-8")
             return  # a checkout compiles at import, whenever its sources have changed
-        hints.write(Path(self.build_lib, sources.HINTS), stub)
+        generate.write({sources.HINTS.name: stub}, Path(self.build_lib, sources.HINTS.parent))
         package = Path(self.build_lib, "paddle_ext_codegen")
         for stale in (sources.SHIPPED, sources.PREBUILT):
             shutil.rmtree(package / stale, ignore_errors=True)

@@ -112,8 +112,6 @@ function(paddle_ext_add_ops prefix)
   add_dependencies(${target} ${target}_sources)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${target})
   target_link_libraries(${target} PRIVATE paddle paddle_ext_runtime $<TARGET_NAME_IF_EXISTS:paddle_ext_cuda>)
-  include(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../kernels/base/loops.cmake)
-  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${PADDLE_EXT_LOOP_FLAGS}>")
   # A few ops take less time to compile than Paddle's headers do.
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   set_source_files_properties(${generated} PROPERTIES UNITY_GROUP generated)

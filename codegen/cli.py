@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from .package import UsageError
 from .spec.errors import SpecError
@@ -90,29 +91,31 @@ def _parser() -> argparse.ArgumentParser:
         prog="paddle-ext", description="Generate and build Paddle ops."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    package: dict[str, Any] = {"type": Path, "metavar": "FOLDER"}
+    here = {**package, "default": ".", "help": "the package (default: .)"}
 
-    new = commands.add_parser("new", help="create a package with one working op")
+    def command(run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(run.__name__.lstrip("_"), help=summary)
+        added.set_defaults(run=run)
+        return added
+
+    new = command(_new, "create a package with one working op")
     new.add_argument("folder", type=Path, metavar="PACKAGE", help="a new folder, such as my_ops")
-    new.set_defaults(run=_new)
 
-    add = commands.add_parser("add", help="start another op in a package")
+    add = command(_add, "start another op in a package")
     add.add_argument(
         "signature", metavar="SIGNATURE", help='such as "shift(Tensor x, float by) -> Tensor(out)"'
     )
-    add.add_argument(
-        "--package", default=".", type=Path, metavar="FOLDER", help="the package (default: .)"
-    )
+    add.add_argument("--package", **here)
     add.add_argument("--no-backward", action="store_true", help="the op has no gradient")
-    add.set_defaults(run=_add)
 
-    check = commands.add_parser("check", help="report the mistakes in op specs")
+    check = command(_check, "report the mistakes in op specs")
     check.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a YAML file of ops")
     check.add_argument(
         "--syntax-only", action="store_true", help="check grammar, keys and types; resolve no name"
     )
-    check.set_defaults(run=_check)
 
-    render = commands.add_parser("generate", help="write the C++ and Python for op specs")
+    render = command(_generate, "write the C++ and Python for op specs")
     render.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a YAML file of ops")
     render.add_argument(
         "-o", "--output", required=True, type=Path, metavar="DIR", help="the folder to write"
@@ -124,27 +127,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PREFIX",
         help="ops register as PREFIX_NAME (default: ext)",
     )
-    render.set_defaults(run=_generate)
 
-    build = commands.add_parser("build", help="compile paddle_ext for the installed Paddle")
-    build.add_argument(
-        "folder", nargs="?", type=Path, metavar="FOLDER", help="a package to compile too"
-    )
-    build.set_defaults(run=_build)
+    build = command(_build, "compile paddle_ext for the installed Paddle")
+    build.add_argument("folder", nargs="?", **package, help="a package to compile too")
 
-    reference = commands.add_parser("reference", help="print a package's op reference")
-    reference.add_argument(
-        "folder",
-        nargs="?",
-        default=".",
-        type=Path,
-        metavar="FOLDER",
-        help="the package (default: .)",
-    )
-    reference.set_defaults(run=_reference)
+    reference = command(_reference, "print a package's op reference")
+    reference.add_argument("folder", nargs="?", **here)
 
-    doctor = commands.add_parser("doctor", help="check this machine, and say how to mend it")
-    doctor.set_defaults(run=_doctor)
+    command(_doctor, "check this machine, and say how to mend it")
     return parser
 
 

@@ -15,8 +15,8 @@ import sys
 import tempfile
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -58,7 +58,7 @@ class _CommandError(Exception):
     """A program could not run, or failed. The arguments are the fact and the fix."""
 
 
-_FAILURES = (BuildError, OSError, ValueError, _CommandError)
+_FAILURES = (BuildError, OSError, ValueError)
 
 
 def report() -> bool:
@@ -100,41 +100,33 @@ def _paragraph(head: str, text: str) -> str:
 
 
 def _examine() -> Iterator[tuple[str, Finding]]:
+    yield "Paddle", (found := _attempt(_paddle))
     paddle = None
-    try:
-        found = _paddle(paddle := find_paddle())
-    except _FAILURES as failure:
-        found = _from_failure(failure)
-    yield "Paddle", found
+    with suppress(*_FAILURES):
+        paddle = find_paddle()
     # Without a Paddle that imports, no build can be loaded.
     usable = paddle if found.level == "ok" else None
-    checks: dict[str, Callable[[], Finding]] = {
-        "Compiler": _compiler,
-        "Build tools": _build_tools,
-        "CUDA": lambda: _cuda(paddle),
-        "Vector level": _vector_level,
-        "Shared memory": _shared_memory,
-        "Registered ops": lambda: _registered_ops(usable),
-    }
+    yield "Compiler", _attempt(_compiler)
+    yield "Build tools", _attempt(_build_tools)
+    yield "CUDA", _attempt(_cuda, paddle)
+    yield "Vector level", _attempt(_vector_level)
+    yield "Shared memory", _attempt(_shared_memory)
+    yield "Registered ops", (registered := _attempt(_registered_ops, usable))
+    if registered.level == "ok":  # or importing could compile
+        yield "Self-check", _attempt(_self_check)
     installed = {e.value for e in importlib.metadata.entry_points(group="paddle_ext.packages")}
-    rows = list(checks.items())
-    rows += [("Package", partial(_package, name, usable)) for name in sorted(installed)]
-    for topic, check in rows:
-        try:
-            finding = check()
-        except _FAILURES as failure:
-            finding = _from_failure(failure)
-        yield topic, finding
-        if topic == "Registered ops" and finding.level == "ok":  # or importing could compile
-            yield "Self-check", _self_check()
+    for name in sorted(installed):
+        yield "Package", _attempt(_package, name, usable)
 
 
-def _from_failure(failure: Exception) -> Finding:
-    """A BuildError's first sentence is the fault, and the rest is the fix."""
-    if isinstance(failure, _CommandError):
+def _attempt(check: Callable[..., Finding], *arguments: object) -> Finding:
+    try:
+        return check(*arguments)
+    except _CommandError as failure:
         return Finding("error", *failure.args)
-    fact, _, fix = str(failure).partition(". ")
-    return Finding("error", fact.rstrip("."), fix or "Mend that, then run this again.")
+    except _FAILURES as failure:
+        fact, _, fix = str(failure).partition(". ")  # a BuildError's first sentence is the fault
+        return Finding("error", fact.rstrip("."), fix or "Mend that, then run this again.")
 
 
 def _run(command: Sequence[str], fault: str = "", fix: str = "") -> str:
@@ -163,7 +155,8 @@ def _python(script: str, *arguments: str) -> list[str]:
     return [sys.executable, "-c", prelude + script, *arguments]
 
 
-def _paddle(paddle: Paddle) -> Finding:
+def _paddle() -> Finding:
+    paddle = find_paddle()
     fact = f"{paddle.version} in {paddle.root}, on Python {platform.python_version()}"
     fix = "Install what that names, or reinstall Paddle with `pip install --force-reinstall`."
     _run(_python("import paddle"), f"{fact}, cannot be imported: ", fix)
@@ -267,11 +260,8 @@ def _registered_ops(paddle: Paddle | None) -> Finding:
 
 
 def _self_check() -> Finding:
-    try:
-        return Finding("ok", _run(_python(_SELF_CHECK)).strip().rpartition("\n")[2])
-    except _CommandError as failure:
-        fix = "Do not train on this device yet. Report it as a bug, with the whole of this output."
-        return Finding("error", failure.args[0], fix)
+    fix = "Do not train on this device yet. Report it as a bug, with the whole of this output."
+    return Finding("ok", _run(_python(_SELF_CHECK), fix=fix).strip().rpartition("\n")[2])
 
 
 def _package(name: str, paddle: Paddle | None) -> Finding:

@@ -138,8 +138,4 @@ void LambInferMeta(const meta::TensorList& param, const meta::TensorList& grad,
   CheckPerParam("weight_decays", weight_decays, param.size(), "finite", is_finite);
 }
 
-void BufferTailInferMeta(const phi::MetaTensor& buffer, int64_t size, phi::MetaTensor* tail) {
-  meta::Set(tail, buffer.dtype(), {size});
-}
-
 }  // namespace ext_ops

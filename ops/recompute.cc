@@ -15,13 +15,6 @@ using paddle_ext::SpanOf;
 using phi::DenseTensor;
 
 template <typename T, typename Context>
-void CopyAfterKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTensor& /*after*/,
-                     DenseTensor* out) {
-  T* to = dev_ctx.template Alloc<T>(out);
-  if (x.numel() > 0) DeviceOf(dev_ctx)->Copy(to, x.data<T>(), x.numel() * sizeof(T));
-}
-
-template <typename T, typename Context>
 void PackMaskKernel(const Context& dev_ctx, const DenseTensor& mask, DenseTensor* bits) {
   T* to = dev_ctx.template Alloc<T>(bits);
   if (mask.numel() == 0) return;
@@ -70,7 +63,6 @@ void ReleaseKernel(const Context& dev_ctx, const DenseTensor& x, DenseTensor* ou
   out->clear();
 }
 
-PADDLE_EXT_INSTANTIATE_BOTH(CopyAfterKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(PackMaskKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(UnpackMaskKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(ReplayDropoutKernel);

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paddle_ext_codegen.builder import find_paddle
 
-MODULE = Path(__file__).resolve().parents[1] / "codegen" / "paddle_functions.py"
+MODULE = Path(__file__).resolve().parents[1] / "codegen" / "emit" / "paddle_functions.py"
 TEMPLATE = '''\
 """The names of Paddle's InferMeta functions. `python tools/paddle_functions.py` writes this."""
 

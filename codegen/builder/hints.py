@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import hashlib
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -46,15 +45,7 @@ def refresh(stub: Path, built_module: Path) -> None:
     """Hints are not worth failing an import for, as in a folder that is read-only."""
     with suppress(OSError):
         module = built_module.read_text("utf-8")
-        if stub.exists() and stub.read_bytes().startswith(_header(module).encode()):
-            return
-        write(stub, render(module))
+        if not (stub.exists() and stub.read_bytes().startswith(_header(module).encode())):
+            from ..emit import generate
 
-
-def write(stub: Path, text: str) -> None:
-    partial = stub.with_name(f".{stub.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, "utf-8")
-        partial.replace(stub)
-    finally:
-        partial.unlink(missing_ok=True)
+            generate.write({stub.name: render(module)}, stub.parent)

@@ -9,7 +9,7 @@ from pathlib import Path
 GENERATOR = Path(__file__).resolve().parents[1]
 SHIPPED = "sources"  # the folder of the installed package that setup.py copies them to
 PREBUILT = "prebuilt"  # and the one that it compiles into, when it can see Paddle
-HINTS = "paddle_ext/_ext_ops.pyi"
+HINTS = Path("paddle_ext/_ext_ops.pyi")
 IN_CHECKOUT = not (GENERATOR / SHIPPED).is_dir()
 ROOT = GENERATOR.parent if IN_CHECKOUT else GENERATOR / SHIPPED
 

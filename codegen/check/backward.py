@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..spec import model
 from ..spec.errors import Problems, closest, error, quote, unknown
-from .resolved import Attribute, Backward, Op, Slot, Source
+from .resolved import Backward, Op, Slot, Source
 from .traits import FORWARD_ONLY, PURE
 from .unsupported import is_only_composite
 
@@ -193,8 +193,7 @@ def wire(op: Op, backward: Op) -> Backward:
     sources, gradients = _feeds(restated), _gradients(restated)
     feeds = [sources[slot.name] for slot in backward.inputs]
     targets = [gradients[slot.name] for slot in backward.outputs]
-    positions = {attribute.name: index for index, attribute in enumerate(op.attributes)}
-    shared = [positions[item.name] for item in backward.attributes if item.name in positions]
+    shared = {attribute.name: attribute for attribute in op.attributes}
     constants = {constant.name: constant for constant in op.constants}
     inherits_purity = op.tag == PURE and not (backward.effects or backward.collective)
 
@@ -213,24 +212,19 @@ def wire(op: Op, backward: Op) -> Backward:
             outputs=inherit(backward.outputs, targets),
             # With the forward op's type, which says how a Scalar is stored.
             attributes=tuple(
-                _stored_as(item, op.attributes[positions[item.name]])
+                item if item.type == shared[item.name].type else shared[item.name]
                 for item in backward.attributes
-                if item.name in positions
+                if item.name in shared
             ),
             constants=tuple(
                 constants.get(item.name, item)
                 for item in backward.attributes
-                if item.name not in positions
+                if item.name not in shared
             ),
         ),
         tuple(feeds),
-        tuple(shared),
         tuple(target.index for target in targets),
     )
-
-
-def _stored_as(own: Attribute, forward: Attribute) -> Attribute:
-    return own if own.type == forward.type else forward
 
 
 def _slot(op: Op, source: Source) -> Slot:

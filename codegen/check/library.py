@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,11 +20,7 @@ from .unsupported import report_unsupported
 
 def load_library(paths: Iterable[Path]) -> Library:
     """Raises one SpecError with the problems of every stage."""
-    return _resolve(read(paths))
-
-
-def resolve_library(specs: Sequence[model.Op]) -> Library:
-    return _resolve(Reading(list(specs)))
+    return resolve_library(read(paths))
 
 
 def prefix_warnings(library: Library, prefix: str) -> list[Problem]:
@@ -37,7 +33,7 @@ def prefix_warnings(library: Library, prefix: str) -> list[Problem]:
     ]
 
 
-def _resolve(reading: Reading) -> Library:
+def resolve_library(reading: Reading) -> Library:
     problems = reading.problems
     specs: dict[str, model.Op] = {}
     ops: dict[str, Op] = {}

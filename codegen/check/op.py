@@ -6,12 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..spec import cpp_expression, model, sharding_rule
-from ..spec.attribute_types import (
-    ATTRIBUTE_TYPES,
-    DTYPES,
-    TYPES,
-    bad_default,
-)
+from ..spec.attribute_types import ATTRIBUTE_TYPES, DTYPES, TYPES, bad_default
 from ..spec.cpp_constants import Enumerator, evaluate
 from ..spec.errors import Problems, error, quote, unknown
 from ..spec.grammar import each
@@ -71,6 +66,13 @@ def in_place_form(op: Op) -> Op | None:
     updates = {pair.value: inputs.index(pair.key) for pair in spec.inplace}
     name = f"{op.name}_"
     changed = ", ".join(f"`{pair.key}`" for pair in spec.inplace)
+
+    def overwriting(slot: Slot) -> Slot:
+        if (source := updates.get(slot.name)) is None:
+            return slot
+        optional = slot.optional or op.inputs[source].optional
+        return replace(slot, updates=source, views=None, optional=optional)
+
     return replace(
         op,
         spec=replace(
@@ -80,10 +82,7 @@ def in_place_form(op: Op) -> Op | None:
             doc=f"The form of `{op.python_name}` that overwrites {changed}.",
         ),
         name=name,
-        outputs=tuple(
-            replace(slot, updates=updates[slot.name], views=None) if slot.name in updates else slot
-            for slot in op.outputs
-        ),
+        outputs=tuple(map(overwriting, op.outputs)),
         out_of_place=op,
     )
 

@@ -149,7 +149,6 @@ class Source:
 class Backward:
     op: Op
     sources: tuple[Source, ...]
-    attributes: tuple[int, ...]  # indices into the forward op's
     gradient_of: tuple[int, ...]  # for each output, the forward input
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..spec.errors import Problems
-from ..spec.model import Op
+from ..spec.model import Op, has
 from . import kernel_choice
 from .traits import HINT_TRAITS
 
@@ -26,13 +26,11 @@ def unsupported(what: str, fix: str) -> str:
 
 
 def report_unsupported(spec: Op, problems: Problems) -> None:
-    for setting in spec.unsupported:
-        if (setting.key, str(setting.value).lower()) == ("support_dygraph_mode", "true"):
-            continue
-        if instead := _INSTEAD.get(setting.key):
-            problems.warn(setting.where, f"'{setting.key}' is ignored; {instead}")
+    for key in spec.unsupported:
+        if instead := _INSTEAD.get(key.value):
+            problems.warn(key.where, f"'{key.value}' is ignored; {instead}")
         else:
-            problems.add(setting.where, unsupported(f"'{setting.key}'", "remove it"))
+            problems.add(key.where, unsupported(f"'{key.value}'", "remove it"))
     for trait in spec.traits:
         if trait.value in HINT_TRAITS:
             problems.warn(trait.where, f"'{trait.value}' in 'traits' is ignored; it is only a hint")
@@ -47,5 +45,4 @@ def report_unsupported(spec: Op, problems: Problems) -> None:
 
 
 def is_only_composite(spec: Op) -> bool:
-    composite = any(setting.key == "composite" for setting in spec.unsupported)
-    return composite and spec.kernel is None and spec.invoke is None
+    return has(spec.unsupported, "composite") and spec.kernel is None and spec.invoke is None

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from ..check.generated_names import camel, in_cpp, output_name, stem
 from ..check.resolved import Choice, DtypeOf, Literal, Op, Passed, Slot
 from ..check.traits import OUR_TRAITS, PURE, SIDE_EFFECT
-from ..spec.attribute_types import DTYPES, AttributeType, Scalar, Value
+from ..spec.attribute_types import AttributeType, Scalar, Value
 from .paddle_functions import INFER_META
 
 
@@ -41,10 +41,6 @@ def pir_traits(op: Op, has_backward: bool) -> list[str]:
 
 def data_type(dtype: str) -> str:
     return f"phi::DataType::{dtype.upper()}"
-
-
-def element_type(dtype: str) -> str:
-    return DTYPES[dtype]
 
 
 def dtype_sources(op: Op) -> list[str]:

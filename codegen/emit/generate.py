@@ -12,19 +12,12 @@ import jinja2
 
 from ..check import generated_names
 from ..check.resolved import Library
+from ..spec.attribute_types import DTYPES
 from . import cpp_code, python_code, shape_code
 
 _TEMPLATES = Path(__file__).with_name("templates")
 # CMake lists the same names as the generator's outputs.
-_FILES = (
-    "ops.h",
-    "infer_meta.h",
-    "infer_meta.cc",
-    "op_defs.cc",
-    "pir_ops.h",
-    "pir_ops.cc",
-    "ops.py",
-)
+_FILES = sorted(template.stem for template in _TEMPLATES.glob("*.*.j2"))
 
 
 @cache
@@ -37,7 +30,7 @@ def templates_in(folder: Path) -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.globals.update(
-        names=generated_names, cpp=cpp_code, py=python_code, rules=shape_code
+        names=generated_names, cpp=cpp_code, py=python_code, rules=shape_code, element_types=DTYPES
     )
     return environment
 

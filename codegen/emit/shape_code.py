@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..check import term_kinds as kinds
+from ..check import shape_rules as kinds
 from ..check.generated_names import camel, in_cpp
 from ..spec.cpp_expression import Expression
 from ..spec.model import Check, Op, Term
@@ -18,7 +18,7 @@ _COMPARISONS = {
     "==": "equal_to",
     "!=": "not_equal_to",
 }
-_CHECKED = {"+": "Sum", "-": "Difference", "*": "Product", "/": "Quotient", "%": "Remainder"}
+_DIVISIONS = {"/": "Quotient", "%": "Remainder"}
 
 
 def list_size(size: Expression) -> str:
@@ -28,9 +28,11 @@ def list_size(size: Expression) -> str:
         case "call", arguments:
             return f"of.{size.text}({', '.join(arguments)})"
         case "unary", [only]:
-            return f"Sizes::Difference(0, {only})" if size.text == "-" else f"({size.text}{only})"
-        case "binary", [left, right] if size.text in _CHECKED:
-            return f"Sizes::{_CHECKED[size.text]}({left}, {right})"
+            return f"(*-rules::Size({only}))" if size.text == "-" else f"({size.text}{only})"
+        case "binary", [left, right] if size.text in _DIVISIONS:
+            return f"Sizes::{_DIVISIONS[size.text]}({left}, {right})"
+        case "binary", [left, right] if size.text in "+-*":  # which check for overflow
+            return f"(*(rules::Size({left}) {size.text} {right}))"
         case "binary", [left, right]:
             return f"({left} {size.text} {right})"
         case "choice", [condition, yes, no]:

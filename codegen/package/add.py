@@ -9,6 +9,7 @@ from ..builder import hints
 from ..builder.package import Package
 from ..check.generated_names import camel
 from ..check.library import load_library
+from ..emit import generate
 from ..spec import grammar, model
 from ..spec.errors import Location, Problems
 from ..spec.yaml_nodes import Scalar
@@ -29,6 +30,7 @@ def add(package: Package, text: str, differentiable: bool) -> list[Path]:
     rules = _placeholder_rules(signature, updated)
     is_shaped = len(rules) + len(updated) == len(signature.outputs)
     backward = _backward(signature) if differentiable and not updated else None
+    gradient_rules = {f"{tensor.name}_grad": f"like({tensor.name})" for tensor in signature.inputs}
     with writing() as writer:
         writer.render(
             package.ops / f"{stem}.yaml",
@@ -38,7 +40,7 @@ def add(package: Package, text: str, differentiable: bool) -> list[Path]:
             forward=str(signature),
             entry=_entry(signature, rules, None if is_shaped else f"{camel(stem)}Shapes"),
             updated=updated,
-            backward=backward and _entry(backward, _gradient_rules(signature)),
+            backward=backward and _entry(backward, gradient_rules),
         )
         ops = {op.spec.name: op for op in load_library(package.specs()).ops}
         context = {
@@ -51,7 +53,8 @@ def add(package: Package, text: str, differentiable: bool) -> list[Path]:
             path = package.ops / f"{stem}.{suffix}"
             writer.render(path, "add/kernels", file=path.name, gpu=suffix == "cu", **context)
         writer.render(_tests(package) / f"test_{stem}.py", "add/test.py", **context)
-        hints.write(package.stub, hints.from_specs(package.specs(), package.prefix))
+        stub = hints.from_specs(package.specs(), package.prefix)
+        generate.write({package.stub.name: stub}, package.folder)
     return writer.written
 
 
@@ -102,10 +105,6 @@ def _placeholder_rules(signature: model.Signature, updated: list[str]) -> dict[s
         elif source := lists.get(output.size or ""):
             rules[output.name] = f"like({source})"
     return rules
-
-
-def _gradient_rules(forward: model.Signature) -> dict[str, str]:
-    return {f"{tensor.name}_grad": f"like({tensor.name})" for tensor in forward.inputs}
 
 
 def _backward(forward: model.Signature) -> model.Signature:

@@ -34,7 +34,7 @@ def _section(op: Op, library: Library, prefix: str) -> Iterator[str]:
     }
     yield "\n".join(f"- **{name}:** {fact}" for name, fact in facts.items() if fact)
     docs = {pair.key: pair.value for pair in op.spec.arg_docs}
-    arguments = [_input(slot) for slot in op.inputs] + [_attribute(a) for a in op.attributes]
+    arguments = [*([s.name, _type(s), ""] for s in op.inputs), *map(_attribute, op.attributes)]
     yield _table(
         ["Argument", "Type", "Default", "Meaning"],
         ([f"`{name}`", *cells, docs.get(name, "")] for name, *cells in arguments),
@@ -58,10 +58,6 @@ def _type(slot: Slot) -> str:
     return ", ".join(
         [f"`Tensor{'[]' * slot.is_list}`", *(n for n, holds in notes.items() if holds)]
     )
-
-
-def _input(slot: Slot) -> list[str]:
-    return [slot.name, _type(slot), ""]
 
 
 def _attribute(attribute: Attribute) -> list[str]:

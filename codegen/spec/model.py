@@ -31,22 +31,6 @@ class Pair(Located):
 
 
 @dataclass(frozen=True)
-class Table:
-    fields: tuple[tuple[str, Data], ...]
-
-
-Data = str | Table | tuple["Data", ...]
-
-
-@dataclass(frozen=True)
-class Setting(Located):
-    """A key such as `kernel.layout`, with its value as YAML has it."""
-
-    key: str
-    value: Data
-
-
-@dataclass(frozen=True)
 class Input(Located):
     name: str
     is_list: bool
@@ -214,5 +198,5 @@ class Op(Located):
     positional: tuple[Text, ...] | None = None
     doc: str = ""
     arg_docs: tuple[Pair, ...] = ()
-    # Keys of Paddle's dialect that parse, but that nothing can be generated from.
-    unsupported: tuple[Setting, ...] = ()
+    # Keys of Paddle's dialect, such as `kernel.layout`, that nothing can be generated from.
+    unsupported: tuple[Text, ...] = ()

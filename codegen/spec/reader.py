@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from . import grammar, shape_rule, yaml_file
 from .errors import Location, Problems, SpecError, closest, error, quote, unknown
-from .model import InferMeta, Kernel, Like, Op, Pair, Setting, Shaped, Signature, Text
+from .model import InferMeta, Kernel, Like, Op, Pair, Shaped, Signature, Text
 from .yaml_nodes import Node, Scalar
 
 _T = TypeVar("_T")
@@ -156,12 +156,15 @@ class _Section:
     def words(self, key: str) -> tuple[Text, ...]:
         return self.get(key, grammar.words) or ()
 
-    def unsupported(self) -> Iterator[Setting]:
+    def unsupported(self) -> Iterator[Text]:
         for key, parse in _PADDLE_KEYS[self._name].items():
             if node := self._fields.get(key):
                 with self.mended.collecting():
+                    if key == "python_api":
+                        _fields(node, None, self.mended)
                     parse(node)
-                    yield Setting(node.where, f"{self._name}.{key}".lstrip("."), node.data())
+                    if key != "support_dygraph_mode" or node.text().value.lower() != "true":
+                        yield Text(node.where, f"{self._name}.{key}".lstrip("."))
 
 
 def _read_op(node: Node, mended: Problems) -> Op:

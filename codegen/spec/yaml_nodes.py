@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import bisect
 import re
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
 from .errors import Location, SpecError, error, quote
-from .model import Data, Table, Text
+from .model import Text
 
 _WORD = re.compile(r"\S+")
 
 
-class Node(ABC):
+class Node:
     where: Location
 
     def scalar(self) -> Scalar:
@@ -28,9 +27,6 @@ class Node(ABC):
 
     def pairs(self) -> list[tuple[Scalar, Node]]:
         raise self._expected("`key : value` lines", "indent them, with a space after each colon")
-
-    @abstractmethod
-    def data(self) -> Data: ...
 
     def _expected(self, kind: str, fix: str) -> SpecError:
         if isinstance(self, Scalar):
@@ -52,9 +48,6 @@ class Scalar(Node):
 
     def pairs(self) -> list[tuple[Scalar, Node]]:
         return super().pairs() if self.value else []
-
-    def data(self) -> Data:
-        return self.value
 
     def locate(self, offset: int) -> Location:
         """The place of a character of the value."""
@@ -84,9 +77,6 @@ class Sequence(Node):
     def items(self) -> list[Node]:
         return self.children
 
-    def data(self) -> Data:
-        return tuple(item.data() for item in self.children)
-
 
 @dataclass
 class Mapping(Node):
@@ -96,11 +86,3 @@ class Mapping(Node):
     def pairs(self) -> list[tuple[Scalar, Node]]:
         keys = (key.scalar() for key in self.children[::2])
         return list(zip(keys, self.children[1::2], strict=True))
-
-    def data(self) -> Data:
-        fields: dict[str, Data] = {}
-        for key, value in self.pairs():
-            if key.value in fields:
-                raise error(key.where, f"duplicate key {quote(key.value)}; keep one of them")
-            fields[key.value] = value.data()
-        return Table(tuple(fields.items()))

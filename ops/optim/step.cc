@@ -9,7 +9,7 @@
 #include "kernels/gpu/optim/backend.h"
 #include "ops/optim/flat_buffer.h"
 #include "runtime/device/tensors.h"
-#include "runtime/op/warn.h"
+#include "runtime/op/from_python.h"
 
 namespace ext_ops {
 namespace {

@@ -1,5 +1,3 @@
-#include "runtime/device/host_allocator.h"
-
 #include <mutex>
 
 #include "kernels/cpu/bounded_arena.h"

@@ -1,10 +1,10 @@
-#include "runtime/distributed/caller.h"
-
+// The thread on whose behalf a kernel runs.
 #include <functional>
 #include <optional>
 #include <utility>
 
 #include "runtime/abi/redirect.h"
+#include "runtime/distributed/process_group.h"
 
 namespace paddle_ext {
 namespace {

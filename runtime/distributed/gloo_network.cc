@@ -70,23 +70,16 @@ class Ticker {
     return *ticker;
   }
 
-  class Registration {
-   public:
-    explicit Registration(std::function<void()> end_wait) {
-      const std::scoped_lock lock(ticker_.mutex_);
-      place_ = ticker_.waits_.insert(ticker_.waits_.end(), std::move(end_wait));
-    }
-    ~Registration() {
-      const std::scoped_lock lock(ticker_.mutex_);
-      ticker_.waits_.erase(place_);
-    }
-    Registration(const Registration&) = delete;
-    Registration& operator=(const Registration&) = delete;
-
-   private:
-    Ticker& ticker_ = Instance();
-    std::list<std::function<void()>>::iterator place_;
-  };
+  // `wait` must not throw.
+  template <typename Wait>
+  void During(const Wait& wait, std::function<void()> end_wait) {
+    std::unique_lock lock(mutex_);
+    const auto place = waits_.insert(waits_.end(), std::move(end_wait));
+    lock.unlock();
+    wait();
+    lock.lock();
+    waits_.erase(place);
+  }
 
  private:
   Ticker() {
@@ -106,38 +99,37 @@ class Ticker {
 // Sending or receiving. Gloo reports a closed connection by throwing.
 class Direction {
  public:
-  using Begin = void (Buffer::*)(int, uint64_t, size_t, size_t);
-  using Wait = bool (Buffer::*)(int*, std::chrono::milliseconds);
-  using EndWait = void (Buffer::*)();
-
-  Direction(gloo::Context* context, Span memory, Begin begin, Wait wait, EndWait end_wait)
+  Direction(gloo::Context* context, Span memory, bool sends)
       : buffer_(static_cast<Buffer*>(
             context->createUnboundBuffer(memory.data, memory.bytes()).release())),
-        begin_(begin),
-        wait_(wait),
-        end_wait_(end_wait) {}
+        sends_(sends) {}
 
   void Start(int peer, uint64_t slot, int64_t offset, int64_t bytes) {
     pending_ = true;
-    Try([&] { (*buffer_.*begin_)(peer, slot, offset, bytes); });
+    Try([&] { (*buffer_.*(sends_ ? &Buffer::send : &Buffer::recv))(peer, slot, offset, bytes); });
   }
 
   bool Await() {
-    const Ticker::Registration registration([this] { (*buffer_.*end_wait_)(); });
-    Try([&] { pending_ = !(*buffer_.*wait_)(nullptr, kNever); });
+    const auto wait = [this] { Try([&] { pending_ = !Wait(); }); };
+    Ticker::Instance().During(wait, [this] { EndWait(); });
     return !pending_;
   }
 
   // A wait that is ended beforehand returns at once, but still throws.
   bool IsLost() {
     if (!pending_) return false;
-    (*buffer_.*end_wait_)();
-    Try([&] { (*buffer_.*wait_)(nullptr, kNever); });
+    EndWait();
+    Try([&] { Wait(); });
     return lost_;
   }
 
  private:
   static constexpr std::chrono::hours kNever{24 * 365};
+
+  bool Wait() {
+    return sends_ ? buffer_->waitSend(nullptr, kNever) : buffer_->waitRecv(nullptr, kNever);
+  }
+  void EndWait() { sends_ ? buffer_->abortWaitSend() : buffer_->abortWaitRecv(); }
 
   template <typename Action>
   void Try(const Action& action) {
@@ -149,9 +141,7 @@ class Direction {
   }
 
   std::unique_ptr<Buffer> buffer_;
-  Begin begin_;
-  Wait wait_;
-  EndWait end_wait_;
+  bool sends_;
   bool pending_ = false;
   bool lost_ = false;
 };
@@ -162,8 +152,8 @@ class GlooChannel final : public comm::Channel {
       : peer_(peer),
         slot_(slot),
         room_(incoming.bytes()),
-        sending_(context, outgoing, &Buffer::send, &Buffer::waitSend, &Buffer::abortWaitSend),
-        receiving_(context, incoming, &Buffer::recv, &Buffer::waitRecv, &Buffer::abortWaitRecv) {}
+        sending_(context, outgoing, /*sends=*/true),
+        receiving_(context, incoming, /*sends=*/false) {}
 
   void Send(int64_t offset, int64_t bytes) override { sending_.Start(peer_, slot_, offset, bytes); }
   void Receive() override { receiving_.Start(peer_, slot_, 0, room_); }

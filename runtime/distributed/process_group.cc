@@ -8,7 +8,6 @@
 #include <numeric>
 
 #include "kernels/base/errors.h"
-#include "runtime/distributed/caller.h"
 #include "runtime/distributed/gloo_network.h"
 
 namespace paddle_ext {

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "kernels/comm/callers.h"
 #include "kernels/comm/host/group.h"
 
 namespace paddle_ext {
@@ -20,5 +21,15 @@ std::vector<int> GroupNames(int group_id);
 Communicator* GroupCommunicator(int group_id);
 
 comm::Settings& CollectiveSettings();
+
+// Says on whose behalf a kernel runs. `identify` is asked once for each thread. Until it is set,
+// every thread counts as the main one.
+void IdentifyCallersWith(comm::Caller (*identify)());
+// From now on, an executor's threads count as the one that runs the program.
+void FollowCallersIntoExecutors();
+
+comm::Caller CurrentCaller();
+// Whether this thread's next collectives are the optimizer's. Returns the setting before.
+bool CallForOptimizer(bool for_optimizer);
 
 }  // namespace paddle_ext

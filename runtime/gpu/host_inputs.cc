@@ -1,10 +1,9 @@
-#include "runtime/gpu/host_inputs.h"
-
 #include <vector>
 
 #include "paddle/phi/core/kernel_context.h"
 #include "runtime/device/device.h"
 #include "runtime/device/tensors.h"
+#include "runtime/op/call.h"
 
 namespace paddle_ext {
 namespace {

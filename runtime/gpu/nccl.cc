@@ -17,28 +17,21 @@ void* NcclLibrary() {
   return library;
 }
 
-struct UnusedVendors {
-  std::mutex mutex;
-  std::map<int, std::unique_ptr<gpu::Vendor>> by_group;
-
-  static UnusedVendors& Instance() {
-    static UnusedVendors vendors;
-    return vendors;
-  }
-};
+std::mutex vendors_mutex;
+std::map<int, std::unique_ptr<gpu::Vendor>> unused_vendors;  // by group
 
 }  // namespace
 
 std::string MakeNcclId() { return gpu::MakeNcclId(NcclLibrary()); }
 
 void DefineNccl(int group_id, const std::string& id, int rank, int size) {
-  const std::scoped_lock lock(UnusedVendors::Instance().mutex);
-  UnusedVendors::Instance().by_group[group_id] = gpu::MakeNccl(NcclLibrary(), id, rank, size);
+  const std::scoped_lock lock(vendors_mutex);
+  unused_vendors[group_id] = gpu::MakeNccl(NcclLibrary(), id, rank, size);
 }
 
 std::unique_ptr<gpu::Vendor> TakeNccl(int group_id) {
-  const std::scoped_lock lock(UnusedVendors::Instance().mutex);
-  const auto found = UnusedVendors::Instance().by_group.extract(group_id);
+  const std::scoped_lock lock(vendors_mutex);
+  const auto found = unused_vendors.extract(group_id);
   if (found.empty()) {
     Fail("process group ", group_id, " has no NCCL communicator, which tensors on a GPU need. ",
          "Leave PADDLE_DISTRI_BACKEND unset. Before you run a loaded program, call ",

@@ -1,5 +1,7 @@
-#include "runtime/op/attributes.h"
-
+// Paddle's two executors, its translator and its savers each know a different part of phi's
+// attribute types. So graphs store only the plain types, which all of them know, and a kernel's
+// Scalar, IntArray or DataType is made from those. python/paddle_ext/_dispatch/stored.py writes
+// them.
 #include <charconv>
 #include <clocale>
 #include <complex>
@@ -9,6 +11,7 @@
 #include <vector>
 
 #include "kernels/base/errors.h"
+#include "runtime/op/call.h"
 
 namespace paddle_ext {
 namespace {

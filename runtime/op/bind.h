@@ -7,6 +7,7 @@
 #include "paddle/phi/core/kernel_registry.h"
 #include "runtime/gpu/paddle_gpu.h"
 #include "runtime/op/op_def.h"
+#include "runtime/op/rules.h"
 #include "runtime/op/sizes.h"
 
 namespace paddle_ext {

@@ -9,8 +9,6 @@
 #include "paddle/phi/core/tensor_utils.h"
 #include "runtime/device/places.h"
 #include "runtime/device/tensors.h"
-#include "runtime/gpu/host_inputs.h"
-#include "runtime/op/attributes.h"
 #include "runtime/op/meta.h"
 #include "runtime/op/sizes.h"
 
@@ -122,12 +120,13 @@ const KernelDef& Call::ChooseKernel(const Slots<phi::DenseTensor*>& metas, bool 
 }
 
 // The out-of-place op's InferMeta would change an input that it still has to read.
+// NOLINTNEXTLINE(misc-no-recursion): the out-of-place op does not come back here
 void Call::InferInPlaceForm(const Slots<phi::DenseTensor*>& metas, bool is_runtime) {
   Call plain(*op.out_of_place);
   plain.inputs = metas;
   plain.attributes = attributes;
   plain.AddOutputs();
-  plain.InferAsDeclared(metas, is_runtime);
+  plain.InferMetaOf(metas, is_runtime);
   for (size_t slot = 0; slot < outputs.size(); ++slot) {
     const SlotDef& def = op.outputs[slot];
     if (plain.outputs[slot].empty() && !def.Is(kInPlace)) outputs[slot].clear();
@@ -166,15 +165,9 @@ void Call::FillView(size_t slot, const phi::DeviceContext& device) {
   view->set_meta(shaped);  // not the overload for a temporary, which wants a new tensor
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): once, for an in-place form
 void Call::InferMetaOf(const Slots<phi::DenseTensor*>& metas, bool is_runtime) {
-  if (op.out_of_place != nullptr) {
-    InferInPlaceForm(metas, is_runtime);
-  } else {
-    InferAsDeclared(metas, is_runtime);
-  }
-}
-
-void Call::InferAsDeclared(const Slots<phi::DenseTensor*>& metas, bool is_runtime) {
+  if (op.out_of_place != nullptr) return InferInPlaceForm(metas, is_runtime);
   phi::InferMetaContext context(phi::MetaConfig(is_runtime, false));
   for (const auto& tensors : metas) {
     context.EmplaceBackInputs(
@@ -233,6 +226,14 @@ void Call::Run(phi::DeviceContext* device) {
     context.EmplaceBackOutputs(Pack<paddle::small_vector<phi::TensorBase*>>(tensors));
   }
   RunKernel(op, kernel, &context);
+}
+
+bool IsDirect(const OpDef& op) {
+  const auto is_view = [](const SlotDef& slot) { return slot.Is(kView); };
+  const auto is_plain = [](const AttrDef& def) { return def.form == AttrForm::kPlain; };
+  return op.dtype_sources.empty() && op.out_of_place == nullptr &&
+         std::none_of(op.outputs.begin(), op.outputs.end(), is_view) &&
+         std::all_of(op.attributes.begin(), op.attributes.end(), is_plain);
 }
 
 void RunKernel([[maybe_unused]] const OpDef& op, const KernelDef& kernel,

@@ -12,6 +12,9 @@
 
 namespace paddle_ext {
 
+// What a kernel takes for a stored attribute. attributes.cc says why the two differ.
+phi::Attribute Decode(const AttrDef& def, const phi::Attribute& stored);
+
 struct Call {
   explicit Call(const OpDef& def) : op(def) {}
 
@@ -36,7 +39,6 @@ struct Call {
 
  private:
   void InferMetaOf(const Slots<phi::DenseTensor*>& metas, bool is_runtime);
-  void InferAsDeclared(const Slots<phi::DenseTensor*>& metas, bool is_runtime);
   void InferInPlaceForm(const Slots<phi::DenseTensor*>& metas, bool is_runtime);
   const KernelDef& ChooseKernel(const Slots<phi::DenseTensor*>& metas, bool on_gpu) const;
   void FillView(size_t slot, const phi::DeviceContext& device);
@@ -44,11 +46,22 @@ struct Call {
   std::vector<std::unique_ptr<phi::DenseTensor>> owned_;
 };
 
+// Whether PIR's executor can choose the op's kernel and call it and InferMeta by itself. For any
+// other op it calls a kernel that does all of this, as the old IR does.
+bool IsDirect(const OpDef& op);
+
 // What PIR's executor calls before the kernel.
 void RunInferMeta(const OpDef& called, phi::InferMetaContext* context);
 
 // Only the kernel, on a context that is complete.
 void RunKernel(const OpDef& op, const KernelDef& kernel, phi::KernelContext* context);
+
+// Runs a GPU kernel with its `host` inputs on the host. PIR keeps every parameter on the device,
+// and its own copies would wait for the stream at every run and lose what is changed in place.
+//
+// An input that is only read moves to the host for good, so only the first run waits. One that is
+// updated goes there and back each time.
+void RunWithHostInputs(const OpDef& op, const KernelDef& kernel, phi::KernelContext* context);
 
 // Throws unless an input with data is where the op's kernel for `place` reads it.
 void RequirePlace(const SlotDef& slot, size_t index, const phi::DenseTensor& tensor,

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <tuple>
 #include <type_traits>
 #include <vector>
 
@@ -67,34 +68,17 @@ enum class AttrType : uint8_t {
   kStrings,
 };
 
+// The C++ type of each.
+using AttrTypes = std::tuple<bool, int, int64_t, float, double, std::string, std::vector<int>,
+                             std::vector<int64_t>, std::vector<float>, std::vector<std::string>>;
+
 // Calls `visit` with a null pointer to the attribute's C++ type, which Tagged recovers.
-template <typename Visitor>
+template <size_t kFrom = 0, typename Visitor>
 auto VisitAttrType(AttrType type, const Visitor& visit) {
-  // NOLINTBEGIN(bugprone-branch-clone): the branches differ by type
-  switch (type) {
-    case AttrType::kBool:
-      return visit(static_cast<bool*>(nullptr));
-    case AttrType::kInt:
-      return visit(static_cast<int*>(nullptr));
-    case AttrType::kLong:
-      return visit(static_cast<int64_t*>(nullptr));
-    case AttrType::kFloat:
-      return visit(static_cast<float*>(nullptr));
-    case AttrType::kDouble:
-      return visit(static_cast<double*>(nullptr));
-    case AttrType::kString:
-      return visit(static_cast<std::string*>(nullptr));
-    case AttrType::kInts:
-      return visit(static_cast<std::vector<int>*>(nullptr));
-    case AttrType::kLongs:
-      return visit(static_cast<std::vector<int64_t>*>(nullptr));
-    case AttrType::kFloats:
-      return visit(static_cast<std::vector<float>*>(nullptr));
-    case AttrType::kStrings:
-      break;
+  if constexpr (kFrom + 1 < std::tuple_size_v<AttrTypes>) {
+    if (static_cast<size_t>(type) != kFrom) return VisitAttrType<kFrom + 1>(type, visit);
   }
-  // NOLINTEND(bugprone-branch-clone)
-  return visit(static_cast<std::vector<std::string>*>(nullptr));
+  return visit(static_cast<std::tuple_element_t<kFrom, AttrTypes>*>(nullptr));
 }
 
 template <typename Tag>
@@ -105,7 +89,7 @@ inline constexpr bool kIsVector = false;
 template <typename T>
 inline constexpr bool kIsVector<std::vector<T>> = true;
 
-// What a kernel takes, where that is not the stored type. See attributes.h.
+// What a kernel takes, where that is not the stored type. See attributes.cc.
 enum class AttrForm : uint8_t {
   kPlain,
   kScalar,
@@ -180,12 +164,5 @@ struct OpDef {
   BackwardDef backward;
   const OpDef* out_of_place = nullptr;  // the op whose in-place form this is
 };
-
-// `updates` gives each output the input that it overwrites, or -1.
-OpDef InPlaceForm(const OpDef& op, const char* name, const std::vector<int>& updates);
-
-// Whether PIR's executor can choose the op's kernel and call it and InferMeta by itself. For any
-// other op it calls a kernel that does all of this, as the old IR does.
-bool IsDirect(const OpDef& op);
 
 }  // namespace paddle_ext

@@ -8,13 +8,10 @@ namespace {
 
 Size FromDim(int64_t dim) { return dim < 0 ? Size() : Size(dim); }
 
-// `overflows` stores the result, as GCC's checked arithmetic does.
-template <typename Overflows>
-Size Checked(Size a, const char* sign, Size b, Overflows overflows) {
+Size Checked(Size a, const char* sign, Size b, __int128 exact) {
   if (!a || !b) return {};
-  int64_t result = 0;
-  if (overflows(*a, *b, &result)) Fail(*a, sign, *b, " is too large for a size");
-  return result;
+  if (exact != static_cast<int64_t>(exact)) Fail(*a, sign, *b, " is too large for a size");
+  return static_cast<int64_t>(exact);
 }
 
 template <typename Choose>
@@ -67,21 +64,9 @@ Size BroadcastAxis(std::initializer_list<Shape> shapes, int axis) {
 }  // namespace
 
 Size operator-(Size a) { return Size(0) - a; }
-
-Size operator+(Size a, Size b) {
-  return Checked(a, " + ", b,
-                 [](auto x, auto y, auto* z) { return __builtin_add_overflow(x, y, z); });
-}
-
-Size operator-(Size a, Size b) {
-  return Checked(a, " - ", b,
-                 [](auto x, auto y, auto* z) { return __builtin_sub_overflow(x, y, z); });
-}
-
-Size operator*(Size a, Size b) {
-  return Checked(a, " * ", b,
-                 [](auto x, auto y, auto* z) { return __builtin_mul_overflow(x, y, z); });
-}
+Size operator+(Size a, Size b) { return Checked(a, " + ", b, __int128{*a} + *b); }
+Size operator-(Size a, Size b) { return Checked(a, " - ", b, __int128{*a} - *b); }
+Size operator*(Size a, Size b) { return Checked(a, " * ", b, __int128{*a} * *b); }
 
 Size operator/(Size a, Size b) {
   if (b && *b == 0) Fail("a shape rule divides ", Show(a), " by zero");

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "kernels/base/errors.h"
-#include "runtime/op/attributes.h"
 #include "runtime/op/call.h"
 #include "runtime/op/rules.h"
 
@@ -75,15 +74,9 @@ int64_t Sizes::Dim(const char* input, int64_t axis) const {
   return dim;
 }
 
-int64_t Sizes::Sum(int64_t a, int64_t b) { return *(rules::Size(a) + b); }
-
-int64_t Sizes::Difference(int64_t a, int64_t b) { return *(rules::Size(a) - b); }
-
-int64_t Sizes::Product(int64_t a, int64_t b) { return *(rules::Size(a) * b); }
-
 int64_t Sizes::Quotient(int64_t a, int64_t b) {
   if (b == 0) Fail("the length of a list divides ", a, " by zero");
-  return b == -1 ? Difference(0, a) : a / b;
+  return b == -1 ? *-rules::Size(a) : a / b;
 }
 
 int64_t Sizes::Remainder(int64_t a, int64_t b) { return a - Quotient(a, b) * b; }

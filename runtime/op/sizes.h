@@ -23,9 +23,6 @@ class Sizes {
   int64_t Dim(const char* input, int64_t axis) const;
 
   // As C++ computes them, but with an error for what it leaves undefined.
-  static int64_t Sum(int64_t a, int64_t b);
-  static int64_t Difference(int64_t a, int64_t b);
-  static int64_t Product(int64_t a, int64_t b);
   static int64_t Quotient(int64_t a, int64_t b);
   static int64_t Remainder(int64_t a, int64_t b);
 

@@ -1,5 +1,5 @@
 // Paddle 2 ships no headers for PIR.
-#include "runtime/python/modes.h"
+#include "runtime/python/bindings.h"
 
 namespace paddle_ext::python {
 

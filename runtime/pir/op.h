@@ -10,7 +10,6 @@
 #include "paddle/fluid/pir/dialect/operator/trait/inplace.h"
 #include "paddle/pir/include/core/dialect.h"
 #include "paddle/pir/include/core/op_trait.h"
-#include "runtime/op/attributes.h"
 #include "runtime/op/call.h"
 #include "runtime/op/guard.h"
 

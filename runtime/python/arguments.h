@@ -9,11 +9,20 @@
 #include "kernels/base/errors.h"
 #include "paddle/phi/common/place.h"  // attribute.h needs it, and does not include it
 #include "paddle/phi/core/attribute.h"
+#include "runtime/abi/paddle_symbols.h"
 #include "runtime/op/op_def.h"
 
 namespace paddle_ext::python {
 
 namespace py = pybind11;
+
+// The object must be a Tensor.
+inline paddle::Tensor& TensorOf(py::handle object) {
+  return paddle::pybind::UnSafeGetTensorFromPyObject(object.ptr());
+}
+inline py::object ObjectOf(const paddle::Tensor& tensor) {
+  return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
+}
 
 // A short description of a value, for a message.
 std::string Describe(py::handle value);

@@ -1,5 +1,3 @@
-#include "runtime/python/devices.h"
-
 #include <pybind11/stl.h>
 
 #include <optional>
@@ -7,16 +5,14 @@
 #include "kernels/base/errors.h"
 #include "runtime/device/device.h"
 #include "runtime/device/places.h"
-#include "runtime/distributed/caller.h"
 #include "runtime/distributed/process_group.h"
 #include "runtime/gpu/nccl.h"
-#include "runtime/op/warn.h"
-#include "runtime/python/interrupt.h"
+#include "runtime/op/from_python.h"
+#include "runtime/python/bindings.h"
 
 namespace paddle_ext::python {
 namespace {
 
-namespace py = pybind11;
 using Gpu = std::optional<int>;  // its id, or none for the CPU
 
 #ifndef PADDLE_EXT_WITH_GPU

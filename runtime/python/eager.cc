@@ -3,12 +3,11 @@
 #include <vector>
 
 #include "paddle/phi/api/include/tensor.h"
-#include "runtime/abi/paddle_symbols.h"
 #include "runtime/device/places.h"
 #include "runtime/device/tensors.h"
 #include "runtime/op/call.h"
+#include "runtime/python/bindings.h"
 #include "runtime/python/grad_node.h"
-#include "runtime/python/modes.h"
 #include "runtime/python/paddle_autograd.h"
 
 namespace paddle_ext::python {
@@ -33,7 +32,7 @@ std::vector<paddle::Tensor*> ReadTensors(const SlotDef& def,
     if (!paddle::pybind::PyCheckTensor(objects[i].ptr())) {
       Fail<TypeError>(def.Label(i), " must be a Tensor, got ", Describe(objects[i]));
     }
-    tensors[i] = &paddle::pybind::UnSafeGetTensorFromPyObject(objects[i].ptr());
+    tensors[i] = &TensorOf(objects[i]);
   }
   return tensors;
 }
@@ -72,8 +71,7 @@ class EagerCall {
   py::list Run(bool may_record, const std::vector<bool>& wanted = {}) {
     const OpDef& op = call_.op;
     call_.AddOutputs(wanted);
-    Recording recording;
-    if (may_record) recording = Recording(op, objects_, call_.outputs, call_.attributes);
+    const auto recording = may_record ? StartRecording(call_, objects_) : nullptr;
     {
       const py::gil_scoped_release release;
       call_.Run(context_);
@@ -83,7 +81,7 @@ class EagerCall {
       if (op.outputs[slot].Is(kInPlace)) MarkChanged(op.outputs[slot].source);
       outputs[slot] = recording || !op.outputs[slot].Is(kIntermediate) ? Output(slot) : py::none();
     }
-    if (recording) recording.Finish(outputs);
+    if (recording) FinishRecording(recording, outputs);
     return outputs;
   }
 
@@ -91,8 +89,7 @@ class EagerCall {
   // So that a gradient that needs the old values is refused.
   void MarkChanged(size_t slot) {
     for (const py::handle object : objects_[slot]) {
-      if (object.is_none()) continue;
-      paddle::pybind::UnSafeGetTensorFromPyObject(object.ptr()).bump_inplace_version();
+      if (!object.is_none()) TensorOf(object).bump_inplace_version();
     }
   }
 
@@ -102,8 +99,7 @@ class EagerCall {
       if (def.Is(kInPlace) && !objects_[def.source][i].is_none()) {
         return py::reinterpret_borrow<py::object>(objects_[def.source][i]);
       }
-      const paddle::Tensor tensor(std::make_shared<phi::DenseTensor>(*call_.outputs[slot][i]));
-      return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
+      return ObjectOf(paddle::Tensor(std::make_shared<phi::DenseTensor>(*call_.outputs[slot][i])));
     });
   }
 

@@ -6,22 +6,13 @@
 
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/dense_tensor.h"
-#include "runtime/abi/paddle_symbols.h"
 #include "runtime/op/guard.h"
 #include "runtime/op/meta.h"
-#include "runtime/python/modes.h"
+#include "runtime/python/bindings.h"
 #include "runtime/python/paddle_autograd.h"
 
 namespace paddle_ext::python {
 namespace {
-
-paddle::Tensor& TensorOf(py::handle object) {
-  return paddle::pybind::UnSafeGetTensorFromPyObject(object.ptr());
-}
-
-py::object ObjectOf(const paddle::Tensor& tensor) {
-  return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
-}
 
 // These two are never released, as statics outlive the interpreter.
 py::handle StopGradientName() {
@@ -80,7 +71,7 @@ class GradNode final : public egr::GradNodeBase {
         saved_(op.backward.sources.size()) {}
 
   void Connect(const Slots<py::handle>& inputs);
-  static void Adopt(const std::shared_ptr<GradNode>& node, const py::list& outputs);
+  friend void FinishRecording(const std::shared_ptr<GradNode>& node, const py::list& outputs);
 
   egr::TensorSlots operator()(egr::TensorSlots& gradients, bool create_graph,
                               bool /*is_new_grad*/) override {
@@ -142,7 +133,7 @@ void GradNode::Connect(const Slots<py::handle>& inputs) {
   }
 }
 
-void GradNode::Adopt(const std::shared_ptr<GradNode>& node, const py::list& outputs) {
+void FinishRecording(const std::shared_ptr<GradNode>& node, const py::list& outputs) {
   const BackwardDef& backward = node->op_.backward;
   for (size_t index = 0; index < outputs.size(); ++index) {
     for (const py::handle object : ItemsOf(outputs[index])) {
@@ -240,30 +231,28 @@ egr::TensorSlots GradNode::Run(const egr::TensorSlots& gradients, bool record) {
   return computed;
 }
 
-Recording::Recording(const OpDef& op, const Slots<py::handle>& inputs,
-                     const Slots<phi::DenseTensor*>& outputs,
-                     const std::vector<phi::Attribute>& attributes) {
+std::shared_ptr<GradNode> StartRecording(const Call& call, const Slots<py::handle>& inputs) {
+  const OpDef& op = call.op;
   const std::vector<int>& differentiable = op.backward.gradient_of;
   const auto needs_gradient = [&](int input) { return NeedsGradient(inputs[input]); };
-  if (std::none_of(differentiable.begin(), differentiable.end(), needs_gradient)) return;
-  if (!IsGradEnabled()) return;
+  if (std::none_of(differentiable.begin(), differentiable.end(), needs_gradient)) return nullptr;
+  if (!IsGradEnabled()) return nullptr;
 
   size_t gradients_out = 0;
   for (const int input : differentiable) gradients_out += inputs[input].size();
   size_t gradients_in = 0;
-  for (size_t index = 0; index < outputs.size(); ++index) {
-    gradients_in += outputs[index].size();
+  for (size_t index = 0; index < call.outputs.size(); ++index) {
+    gradients_in += call.outputs[index].size();
     if (!op.outputs[index].Is(kInPlace)) continue;
     for (const py::handle object : inputs[op.outputs[index].source]) {
       paddle::Tensor& tensor = TensorOf(object);
       egr::EagerUtils::CheckInplace(tensor, egr::EagerUtils::autograd_meta(&tensor), true);
     }
   }
-  node_ = std::make_shared<GradNode>(op, gradients_in, gradients_out, attributes);
-  node_->Connect(inputs);
+  auto node = std::make_shared<GradNode>(op, gradients_in, gradients_out, call.attributes);
+  node->Connect(inputs);
+  return node;
 }
-
-void Recording::Finish(const py::list& outputs) { GradNode::Adopt(node_, outputs); }
 
 bool StopsGradient(py::handle tensor) { return tensor.attr(StopGradientName()).ptr() == Py_True; }
 

@@ -3,33 +3,18 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
+#include "runtime/op/call.h"
 #include "runtime/python/arguments.h"
-
-namespace phi {
-class DenseTensor;
-}
 
 namespace paddle_ext::python {
 
 class GradNode;
 
-// Needs the GIL.
-class [[gnu::visibility("hidden")]] Recording {
- public:
-  Recording() = default;
-  // Before the kernel runs, as that may overwrite an input.
-  Recording(const OpDef& op, const Slots<py::handle>& inputs,
-            const Slots<phi::DenseTensor*>& outputs, const std::vector<phi::Attribute>& attributes);
-
-  // Whether a gradient is needed. If so, `Finish` needs the intermediate outputs too.
-  explicit operator bool() const { return node_ != nullptr; }
-  void Finish(const py::list& outputs);
-
- private:
-  std::shared_ptr<GradNode> node_;
-};
+// Null unless a gradient is needed. It comes before the kernel, which may overwrite an input.
+std::shared_ptr<GradNode> StartRecording(const Call& call, const Slots<py::handle>& inputs);
+// Takes the intermediate outputs too. Both need the GIL.
+void FinishRecording(const std::shared_ptr<GradNode>& node, const py::list& outputs);
 
 bool StopsGradient(py::handle tensor);
 

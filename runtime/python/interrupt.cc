@@ -1,6 +1,4 @@
-#include "runtime/python/interrupt.h"
-
-#include <pybind11/pybind11.h>
+// Lets Ctrl-C end a kernel's wait.
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -9,10 +7,11 @@
 #include <memory>
 #include <mutex>
 
+#include "runtime/python/bindings.h"
+
 namespace paddle_ext::python {
 namespace {
 
-namespace py = pybind11;
 using Clock = std::chrono::steady_clock;
 
 // The main thread can run Python's handlers. One that does not raise lets the wait go on.

@@ -6,20 +6,13 @@
 #include <mutex>
 #include <string>
 
-#include "runtime/abi/check.h"
-#include "runtime/abi/paddle_symbols.h"
-#include "runtime/device/host_allocator.h"
-#include "runtime/old_ir/registry.h"
+#include "runtime/device/places.h"
+#include "runtime/op/from_python.h"
 #include "runtime/op/guard.h"
-#include "runtime/op/library.h"
 #include "runtime/op/meta.h"
-#include "runtime/op/tensor_slots.h"
-#include "runtime/op/warn.h"
+#include "runtime/op/registry.h"
 #include "runtime/pir/in_order.h"
-#include "runtime/python/devices.h"
-#include "runtime/python/interrupt.h"
-#include "runtime/python/modes.h"
-#include "runtime/python/paddle_autograd.h"
+#include "runtime/python/bindings.h"
 
 namespace paddle_ext::python {
 namespace {
@@ -66,8 +59,7 @@ void FillTensorSlots(const py::dict& tensors) {
   for (const auto& [slot, tensor] : tensors) {
     const auto key = slot.cast<int64_t>();
     slots.tensors.erase(key);
-    if (tensor.is_none()) continue;
-    slots.tensors[key] = paddle::pybind::UnSafeGetTensorFromPyObject(tensor.ptr());
+    if (!tensor.is_none()) slots.tensors[key] = TensorOf(tensor);
   }
 }
 
@@ -93,8 +85,7 @@ PYBIND11_MODULE(_native, module) {
     }
   });
 
-  RequireSameTensorLayout();  // pybind11 makes their errors ImportErrors
-  RequireSameAutograd();
+  RequireSameLayouts();  // pybind11 makes its errors ImportErrors
   SetWarningHandler(WarnInPython);
 
   py::class_<OpDef>(module, "Op", py::module_local())

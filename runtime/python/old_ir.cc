@@ -5,7 +5,7 @@
 
 #include "paddle/phi/core/utils/data_type.h"
 #include "runtime/op/call.h"
-#include "runtime/python/modes.h"
+#include "runtime/python/bindings.h"
 
 namespace paddle_ext::python {
 

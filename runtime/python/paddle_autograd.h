@@ -1,6 +1,6 @@
 // The parts of dygraph's autograd that a node needs. Paddle exports them but ships no header, so
 // the two classes are declared with their virtual functions in order and their members as spare
-// room. Only Paddle's own code touches those, and RequireSameAutograd checks both at import.
+// room. Only Paddle's own code touches those, and RequireSameLayouts checks both at import.
 #pragma once
 
 #include <array>
@@ -63,10 +63,3 @@ void CheckInplace(const paddle::Tensor& tensor, const AutogradMeta* meta, bool n
 }  // namespace EagerUtils
 
 }  // namespace egr
-
-namespace paddle_ext::python {
-
-// Throws unless the declarations above fit the Paddle that is loaded.
-void RequireSameAutograd();
-
-}  // namespace paddle_ext::python

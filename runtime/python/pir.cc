@@ -1,7 +1,7 @@
 #include "paddle/pir/include/core/operation.h"
 #include "runtime/abi/paddle_symbols.h"
 #include "runtime/pir/build.h"
-#include "runtime/python/modes.h"
+#include "runtime/python/bindings.h"
 
 namespace paddle_ext::python {
 

@@ -19,6 +19,7 @@ from paddle_ext_codegen.check.library import resolve_library
 from paddle_ext_codegen.emit import cpp_code
 from paddle_ext_codegen.emit.generate import render, write
 from paddle_ext_codegen.spec.model import Text
+from paddle_ext_codegen.spec.reader import Reading
 
 pytestmark = [needs_paddle_specs, pytest.mark.installs]  # they take long to generate and compile
 
@@ -115,7 +116,7 @@ def generated():
         paddle_ext_add_ops(stock SPECS ops.yaml SOURCES kernels.cc)
         target_compile_options(stock_ops PRIVATE -O0)
     """
-    kernels = forwarding_kernels(resolve_library(specs))
+    kernels = forwarding_kernels(resolve_library(Reading(list(specs))))
     files = {"CMakeLists.txt": project, "ops.yaml": format_specs(specs), "kernels.cc": kernels}
     write(files, work / "source")
     run_cmake(find_paddle(), work / "source", work, {"PADDLE_EXT_RUNTIME": ensure_built()})

@@ -8,7 +8,7 @@ import pytest
 
 from paddle_ext_codegen.check.library import resolve_library
 from paddle_ext_codegen.spec.errors import SpecError
-from paddle_ext_codegen.spec.reader import read_specs
+from paddle_ext_codegen.spec.reader import Reading, read_specs
 from support import ROOT
 
 _NAMED = os.environ.get("PADDLE_EXT_PADDLE_SPECS")
@@ -42,7 +42,7 @@ def survey():
     libraries, errors = {}, {}
     for name in (name for name, spec in entries().items() if not spec.forward):
         try:
-            libraries[name] = resolve_library(with_dependencies([name]))
+            libraries[name] = resolve_library(Reading(list(with_dependencies([name]))))
         except SpecError as failure:
             errors[name] = [p.message for p in failure.problems if p.severity == "error"]
     return libraries, errors

@@ -9,15 +9,16 @@ from typing import Any
 import yaml
 
 from paddle_ext_codegen.spec.model import (
-    Data,
     Op,
     Pair,
-    Table,
     Text,
 )
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _UNFOLDED = 1 << 30
+
+# The model keeps no value for a key that is not honoured.
+_ANY_VALUE = {"composite": "f()", "python_api": {"name": "f"}, "support_dygraph_mode": "false"}
 
 
 def format_specs(ops: Iterable[Op]) -> str:
@@ -59,7 +60,7 @@ def _entry(op: Op) -> dict[str, Any]:
         "legacy_names": _mapping(op.legacy_names),
         "python.name": _text(op.python_name),
         "python.positional": _list(op.positional),
-        **{setting.key: _plain(setting.value) for setting in op.unsupported},
+        **{key.value: _ANY_VALUE.get(key.value, "name") for key in op.unsupported},
     }
     entry: dict[str, Any] = {}
     for path, value in values.items():
@@ -90,9 +91,3 @@ def _pairs(pairs: Sequence[Pair]) -> str | None:
 
 def _mapping(pairs: Sequence[Pair]) -> dict[str, str] | None:
     return {pair.key: pair.value for pair in pairs} or None
-
-
-def _plain(data: Data) -> object:
-    if isinstance(data, Table):
-        return {key: _plain(value) for key, value in data.fields}
-    return data if isinstance(data, str) else [_plain(item) for item in data]

@@ -1,9 +1,9 @@
 """Our ops in the old IR: their slots, their shapes while a program is built, and their gradients.
 
 Paddle ships no headers for these parts of an old op, and its custom ops cannot have list outputs or
-plain slot names. So the C++ registry holds only a shell (runtime/old_ir/registry.cc), and the two
-functions through which Python asks it for shapes and gradients are wrapped. Other ops pass through
-untouched.
+plain slot names. So the C++ registry holds only a shell (runtime/op/old_ir_registry.cc), and the
+two functions through which Python asks it for shapes and gradients are wrapped. Other ops pass
+through untouched.
 """
 
 from __future__ import annotations

@@ -15,7 +15,6 @@ class Slot:
     legacy_name: str
     is_list: bool = False
     optional: bool = False
-    no_need_buffer: bool = False
     on_host: bool = False
     intermediate: bool = False
     if_wanted: bool = False
@@ -55,7 +54,6 @@ class Backward:
     op: Schema
     # For each of its inputs, the forward op's slot that feeds it.
     sources: tuple[tuple[Literal["Input", "Output", "OutputGrad"], int], ...]
-    attributes: tuple[int, ...]  # indices into the forward op's
     gradient_of: tuple[int, ...]  # for each of its outputs, the forward op's input
 
 

@@ -1,6 +1,6 @@
 """Turns a Scalar, an IntArray, a dtype and the like into the plain value that graphs store.
 
-runtime/op/attributes.h says why, and reads them back. `label` names the op and the argument.
+runtime/op/attributes.cc says why, and reads them back. `label` names the op and the argument.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ from paddle_ext import _native, _pir
 
 
 def keep_compact() -> None:
-    """See `runtime/device/host_allocator.h`."""
+    """See `UseHostArena` in `runtime/device/places.h`."""
     if paddle.get_device() == "cpu":
         _native.use_host_arena()
 

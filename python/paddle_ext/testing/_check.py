@@ -12,11 +12,10 @@ import paddle
 from paddle_ext._paddle import PADDLE2
 from paddle_ext.testing._arrays import MismatchError, Tolerance
 from paddle_ext.testing._case import Case
-from paddle_ext.testing._forward import check_unknown_dims, check_values
+from paddle_ext.testing._forward import check_tags, check_unknown_dims, check_values
 from paddle_ext.testing._gradients import Gradients
 from paddle_ext.testing._saving import batched_inputs, check_saved
 from paddle_ext.testing._session import NEED_PADDLE3
-from paddle_ext.testing._tags import check_tags
 
 # Programs come first: they show a wrong InferMeta before a kernel can write out of bounds.
 _MODES = ("pir", "old_ir", "translated", "dygraph", "to_static")

@@ -45,7 +45,9 @@ class LeafGradients:
             if min(gradient.shape, default=0) > 0 and math.prod(gradient.shape) >= _LARGE:
                 self._slots[index] = slot = next(_slots)
                 with _pir.inserting_after(ops.get(gradient.get_defining_op().id(), backward[-1])):
-                    gradients[index] = _ext_ops.route_gradient(_summed_in_place(gradient), slot)
+                    gradients[index] = _ext_ops.accumulate_gradient(
+                        _summed_in_place(gradient), slot
+                    )
                 replaced.append(gradient)
         _pir.erase_unused(replaced, lambda op: _pir.kind(op) in ("add_n", PACK))
 

@@ -1,4 +1,4 @@
-#include "runtime/old_ir/registry.h"
+#include "runtime/op/registry.h"
 
 #include <string>
 #include <unordered_map>

@@ -1,6 +1,9 @@
-#include "runtime/op/kernel_registry.h"
+#include "runtime/op/registry.h"
+
+#include <dlfcn.h>
 
 #include <array>
+#include <map>
 #include <utility>
 
 #include "kernels/base/errors.h"
@@ -127,13 +130,45 @@ void RegisterAll(const OpDef& op, phi::Backend backend, const std::vector<Kernel
   Register(op, backend, phi::DataType::ALL_DTYPE, kernels.front(), dispatch);
 }
 
-}  // namespace
-
+// Both executors find them in phi's registry.
 void RegisterKernels(const OpDef& op) {
   RegisterAll(op, phi::Backend::CPU, op.kernels);
 #ifdef PADDLE_EXT_WITH_GPU
   RegisterAll(op, phi::TransToPhiBackend(GpuPlace(0)), op.gpu_kernels);
 #endif
+}
+
+template <typename Function>
+Function* Entry(void* library, const char* name) {
+  void* entry = dlsym(library, name);
+  if (entry == nullptr) Fail<std::runtime_error>("not a library of generated ops: ", dlerror());
+  return reinterpret_cast<Function*>(entry);
+}
+
+}  // namespace
+
+const std::vector<const OpDef*>& LoadLibrary(const std::string& path) {
+  static std::map<void*, std::vector<const OpDef*>> loaded;
+  // Never closed: Paddle keeps pointers into it.
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) Fail<std::runtime_error>(dlerror());
+  if (const auto found = loaded.find(library); found != loaded.end()) return found->second;
+
+  std::vector<const OpDef*> ops;
+  Entry<void(std::vector<const OpDef*>*)>(library, "paddle_ext_list_ops")(&ops);
+  for (const OpDef* op : ops) {
+    if (phi::KernelFactory::Instance().kernels().count(op->type) != 0) {
+      Fail<std::runtime_error>(path, " defines the op ", op->type, ", which already exists");
+    }
+  }
+  for (const OpDef* op : ops) {
+    RegisterKernels(*op);
+    RegisterOldIrOp(*op);
+  }
+#ifndef PADDLE_EXT_PADDLE2
+  Entry<void()>(library, "paddle_ext_register_pir_ops")();
+#endif
+  return loaded[library] = ops;
 }
 
 }  // namespace paddle_ext

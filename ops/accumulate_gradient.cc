@@ -3,21 +3,21 @@
 
 #include "generated/ops.h"
 #include "paddle/phi/api/include/api.h"
-#include "runtime/op/tensor_slots.h"
+#include "runtime/op/from_python.h"
 
 namespace ext_ops {
 
 template <typename T, typename Context>
-void RouteGradientKernel(const Context& dev_ctx, const phi::DenseTensor& gradient, int64_t slot,
-                         phi::DenseTensor* rest) {
+void AccumulateGradientKernel(const Context& dev_ctx, const phi::DenseTensor& gradient,
+                              int64_t slot, phi::DenseTensor* rest) {
   paddle_ext::TensorSlots& slots = paddle_ext::TheTensorSlots();
   const std::scoped_lock lock(slots.mutex);
-  const auto route = slots.tensors.extract(slot);
-  if (route.empty()) {
+  const auto sum = slots.tensors.extract(slot);
+  if (sum.empty()) {
     rest->ShareDataWith(gradient);
     return;
   }
-  paddle::experimental::add_(route.mapped(),
+  paddle::experimental::add_(sum.mapped(),
                              paddle::Tensor(std::make_shared<phi::DenseTensor>(gradient)));
   // Paddle would replace a tensor that has no memory with zeros of the full size.
   rest->clear();
@@ -25,6 +25,6 @@ void RouteGradientKernel(const Context& dev_ctx, const phi::DenseTensor& gradien
   dev_ctx.template Alloc<T>(rest);
 }
 
-PADDLE_EXT_INSTANTIATE_BOTH(RouteGradientKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(AccumulateGradientKernel);
 
 }  // namespace ext_ops

@@ -1,5 +1,7 @@
-// An op's entry points from Python, one for each of Paddle's modes.
+// The parts of paddle_ext._native: an op's entry point for each of Paddle's modes, and the rest.
 #pragma once
+
+#include <chrono>
 
 #include "runtime/python/arguments.h"
 
@@ -30,5 +32,18 @@ void VerifyProducer(py::handle value);
 
 // InferMeta for the old IR, where each tensor is a (shape, VarType number) pair.
 py::list InferOldIr(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes);
+
+// Copies between host and device, and the groups and settings of the collectives.
+void BindDevices(py::module_* module);
+
+// Whether a wait that began at `since` should end. Safe on any thread.
+bool IsInterrupted(std::chrono::steady_clock::time_point since);
+
+// Throws what a signal's handler raised to end a wait, if anything. It needs the GIL.
+void RaiseInterruption();
+
+// Throws unless Paddle's libraries lay tensors and autograd's nodes out as we were told. Build
+// options that the wheel does not record can change that.
+void RequireSameLayouts();
 
 }  // namespace paddle_ext::python

@@ -1,4 +1,4 @@
-#include "runtime/op/warn.h"
+#include "runtime/op/from_python.h"
 
 #include <iostream>
 
@@ -10,6 +10,11 @@ void Print(const std::string& message) { std::cerr << "paddle_ext: " << message 
 void (*warning_handler)(const std::string&) = Print;
 
 }  // namespace
+
+TensorSlots& TheTensorSlots() {
+  static auto* const slots = new TensorSlots;  // statics outlive Paddle's allocators
+  return *slots;
+}
 
 void Warn(const std::string& message) { warning_handler(message); }
 
