@@ -54,7 +54,7 @@ void CallAndCheck(Exchange* exchange, int algorithm, int64_t part, int index) {
     expect("all_gather", whole.size,
            [&](int64_t at) { return ValueOf(static_cast<int>(at / part), at % part, index); });
   } else if (algorithm == 4) {
-    AllToAll(exchange, call, input.data(), output.data());
+    AllToAll(exchange, Collective::Of(Kind::kAllToAll, whole), input.data(), output.data());
     expect("all_to_all", whole.size, [&](int64_t at) {
       return ValueOf(static_cast<int>(at / part), rank * part + at % part, index);
     });
