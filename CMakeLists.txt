@@ -80,7 +80,7 @@ set(op_sources
   ops/optim/buffer_tail.cc
   ops/optim/flat_buffer.cc
   ops/optim/init.cc
-  ops/optim/lamb.cc
+  ops/optim/update.cc
   ops/optim/state.cc
   ops/optim/step.cc
   ops/optim/topology.cc

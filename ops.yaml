@@ -117,16 +117,16 @@
     weight_decays : A decay for each parameter, in place of `weight_decay` and the init op's marks.
     adopt_grad : Whether a gradient outside the flat buffer is made a view of it, which pays off when
       the next gradient is written to the same tensor. Otherwise it stays as it is.
-  output : &lamb_outputs
+  output :
     Tensor(fp32_fused_param_out), Tensor(fp16_fused_param_out), Tensor(moment1_out),
     Tensor(moment2_out), Tensor(beta1_pow_out), Tensor(beta2_pow_out),
     Tensor[](param_out){param.size()}, Tensor[](grad_out){grad.size()}, Tensor(found_inf),
     Tensor(step), Tensor(fp32_acc_fused_grad), Tensor(fp16_acc_fused_grad), Tensor(acc_step),
     Tensor(stop_update), Tensor(acc_has_grad), Tensor(grad_norm), Tensor(skipped_steps)
-  infer_meta : &lamb_infer_meta
+  infer_meta :
     func : LambInferMeta
     param : [param, grad, lr_ratios, weight_decays]
-    checks :
+    checks : &lamb_checks
       - 0 <= beta1 < 1
       - 0 <= beta2 < 1
       - 0 <= epsilon < inf
@@ -153,7 +153,7 @@
       - numel(grad_norm) == 1
       - dtype(skipped_steps) == int64
       - numel(skipped_steps) == 2
-    outputs :
+    outputs : &lamb_results
       found_inf : bool[1]
       stop_update : bool[1]
   kernel :
@@ -166,18 +166,18 @@
       param_info, param_order, acc_step, stop_update
   data_transform :
     skip_transform : param, grad
-  optional : &lamb_optional
+  optional :
     fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
     fp32_acc_fused_grad, fp16_acc_fused_grad, acc_step, acc_has_grad, skip_update, grad_norm,
     skipped_steps
-  inplace : &lamb_inplace
+  inplace :
     (fp32_fused_param -> fp32_fused_param_out), (fp16_fused_param -> fp16_fused_param_out),
     (moment1 -> moment1_out), (moment2 -> moment2_out), (beta1_pow -> beta1_pow_out),
     (beta2_pow -> beta2_pow_out), (param -> param_out), (grad -> grad_out), (step -> step),
     (fp32_acc_fused_grad -> fp32_acc_fused_grad), (fp16_acc_fused_grad -> fp16_acc_fused_grad),
     (acc_step -> acc_step), (acc_has_grad -> acc_has_grad), (grad_norm -> grad_norm),
     (skipped_steps -> skipped_steps)
-  intermediate : &lamb_intermediate
+  intermediate :
     fp32_fused_param_out, fp16_fused_param_out, moment1_out, moment2_out,
     beta1_pow_out, beta2_pow_out, param_out, grad_out, acc_has_grad, grad_norm, skipped_steps
   traits : &lamb_traits
@@ -188,28 +188,39 @@
     positional : param, grad
   legacy_names : camel_case
 
-- op : distributed_fused_lamb_part_
+- op : distributed_fused_adamw_
   doc : |
-    Take the step of `distributed_fused_lamb` on one part of a model.
+    Take one AdamW step, in place, on the state from `distributed_fused_lamb_init`.
 
-    The ranks of `ring_ids` are the replicas of that part. Norms and the check for overflow span all
-    parts. The arguments up to `adopt_grad` are those of `distributed_fused_lamb`.
-  args : (Tensor[] param, Tensor[] grad, Tensor fp32_fused_param, Tensor fp32_fused_grad,
+    It reduces, checks and accumulates as `distributed_fused_lamb` does, and the arguments that are
+    not described here are that op's. It can also update one part of a model, whose replicas are the
+    ranks of `ring_ids`. Norms and the check for overflow then span all parts.
+  args : &step_args (Tensor[] param, Tensor[] grad, Tensor fp32_fused_param, Tensor fp32_fused_grad,
     Tensor fp16_fused_param, Tensor fp16_fused_grad, Tensor moment1, Tensor moment2,
     Tensor beta1_pow, Tensor beta2_pow, Tensor fused_param_offsets,
     Tensor fp32_shard_fused_param_offsets, Tensor fp16_shard_fused_param_offsets, Tensor param_info,
     Tensor param_order, Tensor learning_rate, Tensor global_scale, Tensor step,
     Tensor fp32_acc_fused_grad, Tensor fp16_acc_fused_grad, Tensor acc_step, Tensor acc_has_grad,
-    Tensor skip_update, Tensor grad_norm, Tensor skipped_steps,
-    float beta1 = 0.9f, float beta2 = 0.999f, float epsilon = 1.0e-6f,
+    Tensor skip_update, Tensor grad_norm, Tensor skipped_steps, Tensor moment2_max,
+    float beta1 = 0.9f, float beta2 = 0.999f, float epsilon = 1.0e-8f,
     float max_global_grad_norm = -1.0f, float weight_decay = 0.01f,
     bool clip_after_allreduce = true, int[] ring_ids = {0}, int acc_steps = 1,
     bool use_master_param_norm = true, bool use_master_acc_grad = true,
     bool is_grad_scaled_by_nranks = true, int rank = 0, int nranks = 1,
     bool use_hierarchical_allreduce = false, float[] lr_ratios = {}, float[] weight_decays = {},
-    bool adopt_grad = false, int part_group_id = -1, int[] model_params = {}, int[] copies = {},
-    str phase = "")
+    bool adopt_grad = false, float[] beta1s = {}, float[] beta2s = {}, float[] epsilons = {},
+    float max_tensor_grad_norm = -1.0f, float[] grad_bounds = {}, int[] need_clip = {},
+    int part_group_id = -1, int[] model_params = {}, int[] copies = {}, str phase = "")
   arg_docs :
+    moment2_max : For AMSGrad, float32 zeros shaped like `moment2`.
+    beta1s : A value for each parameter, in place of `beta1`. Each needs beta powers of its own.
+    beta2s : The same for `beta2`.
+    epsilons : A value for each parameter, in place of `epsilon`.
+    max_tensor_grad_norm : Each parameter's gradient is scaled down to this norm. Off unless
+      positive. It excludes `max_global_grad_norm`.
+    grad_bounds : The least and the greatest value, to which the reduced gradients are clipped.
+    need_clip : 1 or 0 for each parameter. With 0 its gradient is not clipped, and is left out of
+      the norm that `max_global_grad_norm` limits.
     part_group_id : The id of a process group with one rank from each part, or -1 if there is no
       other part.
     model_params : For each parameter of the whole model, the index in `param` of this rank's piece
@@ -219,23 +230,90 @@
     phase : Cuts a step in two, so that it can span several states. "measure" reduces the gradients
       and writes their norm to `grad_norm`. "update" finishes the step with the norm that it finds
       there, and must not follow a call that reported `stop_update`.
-  output : *lamb_outputs
-  infer_meta : *lamb_infer_meta
+  output : &step_outputs
+    Tensor(fp32_fused_param_out), Tensor(fp16_fused_param_out), Tensor(moment1_out),
+    Tensor(moment2_out), Tensor(beta1_pow_out), Tensor(beta2_pow_out),
+    Tensor[](param_out){param.size()}, Tensor[](grad_out){grad.size()}, Tensor(found_inf),
+    Tensor(step), Tensor(fp32_acc_fused_grad), Tensor(fp16_acc_fused_grad), Tensor(acc_step),
+    Tensor(stop_update), Tensor(acc_has_grad), Tensor(grad_norm), Tensor(skipped_steps),
+    Tensor(moment2_max)
+  infer_meta : &step_infer_meta
+    func : StepInferMeta
+    param : [param, grad, lr_ratios, weight_decays, beta1s, beta2s, epsilons, max_global_grad_norm,
+      max_tensor_grad_norm, grad_bounds, need_clip]
+    checks : *lamb_checks
+    outputs : *lamb_results
   kernel :
-    func : distributed_fused_lamb_part
+    func : optimizer_step
+    param : [param, grad, fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
+      moment1, moment2, beta1_pow, beta2_pow, fused_param_offsets, fp32_shard_fused_param_offsets,
+      fp16_shard_fused_param_offsets, param_info, param_order, learning_rate, global_scale, step,
+      fp32_acc_fused_grad, fp16_acc_fused_grad, acc_step, acc_has_grad, skip_update, grad_norm,
+      skipped_steps, moment2_max, beta1, beta2, epsilon, max_global_grad_norm, weight_decay,
+      clip_after_allreduce, ring_ids, acc_steps, use_master_param_norm, use_master_acc_grad,
+      is_grad_scaled_by_nranks, rank, nranks, use_hierarchical_allreduce, lr_ratios, weight_decays,
+      adopt_grad, beta1s, beta2s, epsilons, max_tensor_grad_norm, grad_bounds, need_clip,
+      part_group_id, model_params, copies, phase, '"AdamW"']
     data_type : moment1
     dtypes : float32
     devices : cpu, gpu
     host : *lamb_host
   data_transform :
     skip_transform : param, grad
-  optional : *lamb_optional
-  inplace : *lamb_inplace
-  intermediate : *lamb_intermediate
+  optional : &step_optional
+    fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
+    fp32_acc_fused_grad, fp16_acc_fused_grad, acc_step, acc_has_grad, skip_update, grad_norm,
+    skipped_steps, moment2_max
+  inplace : &step_inplace
+    (fp32_fused_param -> fp32_fused_param_out), (fp16_fused_param -> fp16_fused_param_out),
+    (moment1 -> moment1_out), (moment2 -> moment2_out), (beta1_pow -> beta1_pow_out),
+    (beta2_pow -> beta2_pow_out), (param -> param_out), (grad -> grad_out), (step -> step),
+    (fp32_acc_fused_grad -> fp32_acc_fused_grad), (fp16_acc_fused_grad -> fp16_acc_fused_grad),
+    (acc_step -> acc_step), (acc_has_grad -> acc_has_grad), (grad_norm -> grad_norm),
+    (skipped_steps -> skipped_steps), (moment2_max -> moment2_max)
+  intermediate : &step_intermediate
+    fp32_fused_param_out, fp16_fused_param_out, moment1_out, moment2_out,
+    beta1_pow_out, beta2_pow_out, param_out, grad_out, acc_has_grad, grad_norm, skipped_steps,
+    moment2_max
   traits : *lamb_traits
   python :
-    name : distributed_fused_lamb_part
+    name : distributed_fused_adamw
     positional : param, grad
+  legacy_names : camel_case
+
+- op : distributed_fused_lamb_extended_
+  doc : |
+    Take the step of `distributed_fused_lamb`, with the arguments of `distributed_fused_adamw`.
+
+    They add the other kinds of clip, and parts of a model. LAMB has no `moment2_max`.
+  args : *step_args
+  output : *step_outputs
+  infer_meta : *step_infer_meta
+  kernel :
+    func : optimizer_step
+    param : [param, grad, fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
+      moment1, moment2, beta1_pow, beta2_pow, fused_param_offsets, fp32_shard_fused_param_offsets,
+      fp16_shard_fused_param_offsets, param_info, param_order, learning_rate, global_scale, step,
+      fp32_acc_fused_grad, fp16_acc_fused_grad, acc_step, acc_has_grad, skip_update, grad_norm,
+      skipped_steps, moment2_max, beta1, beta2, epsilon, max_global_grad_norm, weight_decay,
+      clip_after_allreduce, ring_ids, acc_steps, use_master_param_norm, use_master_acc_grad,
+      is_grad_scaled_by_nranks, rank, nranks, use_hierarchical_allreduce, lr_ratios, weight_decays,
+      adopt_grad, beta1s, beta2s, epsilons, max_tensor_grad_norm, grad_bounds, need_clip,
+      part_group_id, model_params, copies, phase, '"LAMB"']
+    data_type : moment1
+    dtypes : float32
+    devices : cpu, gpu
+    host : *lamb_host
+  data_transform :
+    skip_transform : param, grad
+  optional : *step_optional
+  inplace : *step_inplace
+  intermediate : *step_intermediate
+  traits : *lamb_traits
+  python :
+    name : distributed_fused_lamb_extended
+    positional : param, grad
+  legacy_names : camel_case
 
 - op : broadcast_parameters_
   doc : |

@@ -59,6 +59,8 @@ void CheckGrads(const meta::TensorList& params, const meta::TensorList& grads) {
   }
 }
 
+bool IsFlag(int value) { return value == 0 || value == 1; }
+
 // A list with one valid item for each parameter, or empty for the default.
 template <typename T, typename IsValid>
 void CheckPerParam(const char* name, const std::vector<T>& values, size_t count, const char* valid,
@@ -99,8 +101,7 @@ void LambInitInferMeta(const meta::TensorList& param,
                        std::vector<phi::MetaTensor*> master_param_out) {
   const DataType half = CheckParams(param);
   if (grad) CheckGrads(param, *grad);
-  CheckPerParam("apply_weight_decay", apply_weight_decay, param.size(), "0 or 1",
-                [](int flag) { return flag == 0 || flag == 1; });
+  CheckPerParam("apply_weight_decay", apply_weight_decay, param.size(), "0 or 1", IsFlag);
 
   std::vector<phi::MetaTensor> params;
   for (const phi::MetaTensor* tensor : param) params.push_back(*tensor);
@@ -136,6 +137,28 @@ void LambInferMeta(const meta::TensorList& param, const meta::TensorList& grad,
   const auto is_finite = [](float value) { return std::isfinite(value); };
   CheckPerParam("lr_ratios", lr_ratios, param.size(), "finite", is_finite);
   CheckPerParam("weight_decays", weight_decays, param.size(), "finite", is_finite);
+}
+
+void StepInferMeta(const meta::TensorList& param, const meta::TensorList& grad,
+                   const std::vector<float>& lr_ratios, const std::vector<float>& weight_decays,
+                   const std::vector<float>& beta1s, const std::vector<float>& beta2s,
+                   const std::vector<float>& epsilons, float max_global_grad_norm,
+                   float max_tensor_grad_norm, const std::vector<float>& grad_bounds,
+                   const std::vector<int>& need_clip) {
+  LambInferMeta(param, grad, lr_ratios, weight_decays);
+  const auto is_beta = [](float value) { return 0 <= value && value < 1; };
+  CheckPerParam("beta1s", beta1s, param.size(), "in [0, 1)", is_beta);
+  CheckPerParam("beta2s", beta2s, param.size(), "in [0, 1)", is_beta);
+  CheckPerParam("epsilons", epsilons, param.size(), "finite and at least 0",
+                [](float value) { return value >= 0 && std::isfinite(value); });
+  CheckPerParam("need_clip", need_clip, param.size(), "0 or 1", IsFlag);
+  if (std::isnan(max_tensor_grad_norm)) Fail("max_tensor_grad_norm is not a number");
+  if (max_tensor_grad_norm > 0 && max_global_grad_norm > 0) {
+    Fail("give max_tensor_grad_norm or max_global_grad_norm, but not both");
+  }
+  if (!grad_bounds.empty() && !(grad_bounds.size() == 2 && grad_bounds[0] <= grad_bounds[1])) {
+    Fail("grad_bounds must be the least value and then the greatest");
+  }
 }
 
 }  // namespace ext_ops

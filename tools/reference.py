@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from paddle.optimizer import Optimizer
+
 import paddle_ext
 from paddle_ext._paddle.patches import PATCHES
 from paddle_ext.passes.tracing.report import Reports
@@ -120,7 +122,7 @@ def describe(name: str, value: Any) -> Iterator[str]:
         return
     if is_record(value) or isinstance(value, enum.EnumMeta):
         yield code("\n".join(fields(value)))
-    elif inspect.isfunction(value) or value is paddle_ext.DistributedFusedLamb:
+    elif inspect.isfunction(value) or (inspect.isclass(value) and issubclass(value, Optimizer)):
         yield code(signature(name.rpartition(".")[2], value))  # users create no other class
     yield from docstring(value)
     if inspect.isclass(value) and not is_record(value):

@@ -35,23 +35,43 @@ PADDLE_EXT_INLINE double LocalClipFactor(const State& state, double squares) {
                     double{*state.loss_scale} * state.options.max_grad_norm);
 }
 
-// From the sum of squares over all ranks to what the update multiplies the gradients by. Writes
-// `found_inf` and `grad_norm`.
-PADDLE_EXT_INLINE float ChooseGradScale(const State& state, double all_squares) {
+// What the update multiplies the gradients by.
+struct GradScales {
+  double unclipped;
+  double clipped;
+};
+
+// Of a sum over all ranks, in which each shard was counted once for every rank that holds it.
+PADDLE_EXT_INLINE double CountedOnce(const State& state, double all_squares) {
+  return all_squares * static_cast<double>(state.nshards) / static_cast<double>(state.nranks);
+}
+
+// Takes the sum of squares over all ranks. Writes `found_inf` and `grad_norm`.
+PADDLE_EXT_INLINE GradScales ChooseGradScales(const State& state, double all_squares) {
   const Options& options = state.options;
-  // Each shard was counted once for every rank that holds it.
-  const double squares =
-      all_squares * static_cast<double>(state.nshards) / static_cast<double>(state.nranks);
-  double scale = RankFactor(state) / *state.loss_scale;
+  const double squares = CountedOnce(state, all_squares);
+  const double scale = RankFactor(state) / *state.loss_scale;
   double norm = scale * sqrt(squares);
   if (options.phase == Phase::kUpdate && std::isfinite(norm)) norm = *state.grad_norm;
+  double clip = 1;
   if (options.max_grad_norm > 0 && options.clip_after_reduce) {
-    scale *= ClipFactor(norm, options.max_grad_norm);
+    clip = ClipFactor(norm, options.max_grad_norm);
   } else if (state.clips_before_reduce() && state.nranks == 1) {
-    scale *= LocalClipFactor(state, squares);
+    clip = LocalClipFactor(state, squares);
   }
   *state.found_inf = !std::isfinite(norm);
   if (state.grad_norm != nullptr) *state.grad_norm = static_cast<float>(norm);
+  return {scale, scale * clip};
+}
+
+// `measures` have been added up over all ranks.
+PADDLE_EXT_INLINE float GradScaleOf(const State& state, const Param& param, GradScales scales,
+                                    const MeasureLayout& layout, const double* measures) {
+  double scale = param.clipped ? scales.clipped : scales.unclipped;
+  if (param.clipped && state.clips_each_tensor()) {
+    const double norm = scale * sqrt(CountedOnce(state, measures[layout.Squares(param)]));
+    if (norm > state.options.max_tensor_norm) scale *= state.options.max_tensor_norm / norm;
+  }
   return static_cast<float>(scale);
 }
 
@@ -63,20 +83,25 @@ PADDLE_EXT_INLINE void CountStep(const State& state) {
   state.skipped_steps[1] = skipped ? state.skipped_steps[1] + 1 : 0;
 }
 
-PADDLE_EXT_INLINE void AdvanceBetaPowers(const State& state, int64_t index) {
-  state.beta1_pow[index] = FlushDenormal(state.beta1_pow[index] * state.options.beta1);
-  state.beta2_pow[index] = FlushDenormal(state.beta2_pow[index] * state.options.beta2);
-}
-
-PADDLE_EXT_INLINE Moments MomentsOf(const State& state, const Param& param,
-                                    Corrections corrections) {
-  const Options& options = state.options;
-  return {options.beta1, options.beta2, corrections, UsableEpsilon(options.epsilon), param.decay};
-}
-
-PADDLE_EXT_INLINE Corrections CorrectionsOf(const State& state, const Param& param) {
+PADDLE_EXT_INLINE void AdvanceBetaPowers(const State& state, const Param& param) {
   const int64_t index = state.shared_beta_pow ? 0 : param.index;
-  return CorrectionsAt(state.beta1_pow[index], state.beta2_pow[index]);
+  state.beta1_pow[index] = FlushDenormal(state.beta1_pow[index] * param.beta1);
+  state.beta2_pow[index] = FlushDenormal(state.beta2_pow[index] * param.beta2);
+}
+
+PADDLE_EXT_INLINE Moments MomentsOf(const State& state, const Param& param, float grad_scale) {
+  const int64_t index = state.shared_beta_pow ? 0 : param.index;
+  return {param.beta1,
+          param.beta2,
+          CorrectionsAt(state.beta1_pow[index], state.beta2_pow[index]),
+          UsableEpsilon(param.epsilon),
+          param.decay,
+          grad_scale,
+          param.clipped ? state.options.bounds : Bounds{}};
+}
+
+PADDLE_EXT_INLINE bool NeedsNorms(const State& state) {
+  return VisitRule(state.options.rule, [](auto rule) { return decltype(rule)::kNeedsNorms; });
 }
 
 PADDLE_EXT_INLINE float StepSizeOf(const State& state, const Param& param, SquaredNorms norms) {

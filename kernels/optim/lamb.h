@@ -1,20 +1,15 @@
-// LAMB's update rule: w -= StepSize * Direction.
+// LAMB's update rule: AdamW's, with each tensor's step in proportion to its weights.
 #pragma once
 
 #include <cmath>
 
-#include "kernels/optim/moments.h"
+#include "kernels/optim/adamw.h"
 
 namespace paddle_ext::optim {
 
-struct Lamb {
+struct Lamb : AdamW {
   static constexpr const char* kName = "LAMB";
-
-  template <typename Value, typename Root>
-  PADDLE_EXT_INLINE static Value Direction(const Moments& moments, Value m, Value v, Value w,
-                                           const Root& sqrt) {
-    return moments.Ratio(m, v, sqrt) + moments.decay * w;
-  }
+  static constexpr bool kNeedsNorms = true;
 
   PADDLE_EXT_INLINE static float StepSize(SquaredNorms norms, float learning_rate, float rate) {
     const double trust_ratio =

@@ -28,6 +28,17 @@ PADDLE_EXT_INLINE float FlushDenormal(float value) {
   return fabsf(value) < std::numeric_limits<float>::min() ? 0 : value;
 }
 
+// What a parameter's gradient is clipped to, element by element.
+struct Bounds {
+  float low = -std::numeric_limits<float>::infinity();
+  float high = std::numeric_limits<float>::infinity();
+};
+
+template <typename Value>
+PADDLE_EXT_INLINE Value Larger(Value a, Value b) {
+  return a > b ? a : b;
+}
+
 // One parameter's coefficients in one step.
 struct Moments {
   float beta1;
@@ -35,6 +46,16 @@ struct Moments {
   Corrections corrections;
   float epsilon;
   float decay;
+  float grad_scale;
+  Bounds bounds;
+
+  // Unscaled and clipped.
+  template <typename Value>
+  PADDLE_EXT_INLINE Value Gradient(Value stored) const {
+    const Value high = bounds.high - Value{};
+    const Value g = Larger(stored * grad_scale, bounds.low - Value{});
+    return g < high ? g : high;
+  }
 
   template <typename Value>
   PADDLE_EXT_INLINE Value First(Value m, Value g) const {

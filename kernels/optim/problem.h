@@ -22,10 +22,9 @@ enum class Phase : uint8_t {
 };
 
 struct Options {
-  float beta1 = 0.9F;
-  float beta2 = 0.999F;
-  float epsilon = 1e-6F;
-  float max_grad_norm = 0;  // off when not positive
+  float max_grad_norm = 0;    // of all gradients together; off when not positive
+  float max_tensor_norm = 0;  // of each parameter's gradient, in place of that
+  Bounds bounds;
   bool clip_after_reduce = true;
   bool grad_scaled_by_nranks = false;
   bool use_master_norm = true;
@@ -43,6 +42,7 @@ struct GroupBuffers {
   Range shard;               // the part that this rank updates
   float* moment1 = nullptr;  // of the shard
   float* moment2 = nullptr;
+  float* moment2_max = nullptr;  // only for AMSGrad, which divides by it in place of moment2
 };
 
 struct Param {
@@ -53,12 +53,13 @@ struct Param {
   const void* grad = nullptr;
   float rate = 1;  // multiplies the learning rate
   float decay = 0;
+  float beta1 = 0.9F;
+  float beta2 = 0.999F;
+  float epsilon = 1e-6F;
+  bool clipped = true;
   bool copy = false;  // of what another part of the model holds, and counts in the gradient's norm
   int model_index = 0;         // in a partitioned model, of the parameter that this is a piece of
-  uint64_t settings_hash = 0;  // in a partitioned model, of its rate and decay
-
-  // Multiplies its squares. A copy adds nothing to the norm, but an overflow in it leaves a NaN.
-  constexpr double norm_factor() const { return copy ? 0 : 1; }
+  uint64_t settings_hash = 0;  // in a partitioned model, of the settings above
 };
 
 // Which part of a model some replicas hold; see Topology::parts.
@@ -71,18 +72,22 @@ struct Partition {
 };
 
 // Where each number lies among those that Backend::MeasureGrads returns: the gradient's sum of
-// squares, for each parameter of the model how many ranks have a gradient for it, and the marks.
+// squares, for each parameter of the model how many ranks have a gradient for it, with
+// `per_tensor` each one's own sum of squares, and the marks.
 struct MeasureLayout {
   Partition partition;
   int64_t nranks = 1;
   int64_t param_count = 0;
+  bool per_tensor = false;
 
+  constexpr int64_t model_size() const {
+    return partition.is_cut() ? partition.model_size : param_count;
+  }
   constexpr int64_t HasGrad(const Param& param) const {
     return 1 + (partition.is_cut() ? param.model_index : param.index);
   }
-  constexpr int64_t first_mark() const {
-    return 1 + (partition.is_cut() ? partition.model_size : param_count);
-  }
+  constexpr int64_t Squares(const Param& param) const { return HasGrad(param) + model_size(); }
+  constexpr int64_t first_mark() const { return 1 + model_size() * (per_tensor ? 2 : 1); }
   constexpr int64_t marked_params() const { return partition.is_cut() ? partition.model_size : 0; }
   constexpr int64_t size() const {
     return first_mark() + Marks::Size(partition.nparts, marked_params());
@@ -126,6 +131,16 @@ struct State {
   constexpr bool clips_before_reduce() const {
     return options.max_grad_norm > 0 && !options.clip_after_reduce;
   }
+  constexpr bool clips_each_tensor() const { return options.max_tensor_norm > 0; }
+  // The second phase is given the norm of the whole, but not each tensor's.
+  constexpr bool measures_grads() const {
+    return options.phase != Phase::kUpdate || clips_each_tensor();
+  }
+  // Multiplies a gradient's squares. One that the norm leaves out still shows an overflow, as a
+  // NaN.
+  constexpr double NormFactor(const Param& param) const {
+    return param.copy || (options.max_grad_norm > 0 && !param.clipped) ? 0 : 1;
+  }
   constexpr bool SkipRequested() const { return skip_update != nullptr && *skip_update; }
 
   constexpr const GroupBuffers& GroupOf(const Param& param) const {
@@ -153,7 +168,7 @@ struct Problem : State {
   std::vector<Param> params;  // in layout order, the same on every replica
 
   MeasureLayout measure_layout() const {
-    return {partition, nranks, static_cast<int64_t>(params.size())};
+    return {partition, nranks, static_cast<int64_t>(params.size()), clips_each_tensor()};
   }
   // Whether several ranks hold parts of the parameter, and so must add up its norms.
   bool IsSplit(const Param& param) const {

@@ -26,10 +26,13 @@ T* DataOf(DenseTensor* tensor) {
 
 std::array<optim::GroupBuffers, 2> GroupBuffersOf(const optim::Layout& layout,
                                                   const std::array<FlatTensors, 2>& flat,
-                                                  DenseTensor* moment1, DenseTensor* moment2) {
+                                                  const StepTensors& tensors) {
   std::array<optim::GroupBuffers, 2> buffers;
   int64_t start = 0;
   int64_t moments = 0;
+  const auto of_shard = [&](DenseTensor* moment) {
+    return moment != nullptr ? moment->data<float>() + moments : nullptr;
+  };
   for (size_t i = 0; i < buffers.size(); ++i) {
     const optim::Group& group = i == 0 ? layout.fp32 : layout.half;
     const optim::Range shard = group.shard.elements;
@@ -38,8 +41,9 @@ std::array<optim::GroupBuffers, 2> GroupBuffersOf(const optim::Layout& layout,
                   SpanOf(flat[i].accumulated),
                   static_cast<float*>(SpanOf(flat[0].weights).data) + start,
                   {shard.begin - start, shard.end - start},
-                  moment1->data<float>() + moments,
-                  moment2->data<float>() + moments};
+                  of_shard(tensors.moments.first),
+                  of_shard(tensors.moments.second),
+                  of_shard(tensors.moments.second_max)};
     start += group.size;
     moments += shard.size();
   }
@@ -50,7 +54,6 @@ std::array<optim::GroupBuffers, 2> GroupBuffersOf(const optim::Layout& layout,
 std::vector<optim::Param> PlaceParams(const optim::Layout& layout,
                                       const std::vector<const DenseTensor*>& param,
                                       const ParamSettings& settings) {
-  const auto& [rates, decays, default_decay] = settings;
   std::vector<optim::Param> params(param.size());
   for (const optim::Group* group : {&layout.fp32, &layout.half}) {
     for (int64_t position = group->positions.begin; position < group->positions.end; ++position) {
@@ -59,11 +62,14 @@ std::vector<optim::Param> PlaceParams(const optim::Layout& layout,
       const int64_t begin = layout.offsets[position] - layout.offsets[group->positions.begin];
       entry.half = group == &layout.half;
       entry.elements = {begin, begin + param[i]->numel()};
-      if (!rates.empty()) entry.rate = rates[i];
+      entry.rate = settings.rate[i];
+      entry.beta1 = settings.beta1[i];
+      entry.beta2 = settings.beta2[i];
+      entry.epsilon = settings.epsilon[i];
+      entry.clipped = settings.clipped[i] != 0;
       // Right for the parameters that this rank holds, which are all that it updates.
-      if (position < group->shard.positions.begin + group->local_decayed)
-        entry.decay = default_decay;
-      if (!decays.empty()) entry.decay = decays[i];
+      const bool is_marked = position < group->shard.positions.begin + group->local_decayed;
+      if (is_marked || !settings.decay.each.empty()) entry.decay = settings.decay[i];
     }
   }
   return params;
@@ -80,7 +86,15 @@ void RequireState(const StepTensors& tensors, const StepSettings& settings,
   RequireDistinct("moment1 and moment2", *moments.first, *moments.second);
   RequireDistinct("beta1_pow and beta2_pow", *moments.beta1_pow, *moments.beta2_pow);
   RequireBuffer("moment1", moments.first, DataType::FLOAT32, layout.shard_size());
-  if (moments.beta1_pow->numel() != 1) {
+  if (moments.second_max != nullptr) {
+    if (settings.options.rule == optim::Rule::kLamb) paddle_ext::Fail("LAMB has no moment2_max");
+    RequireBuffer("moment2_max", moments.second_max, DataType::FLOAT32, layout.shard_size());
+    RequireDistinct("moment1 and moment2_max", *moments.first, *moments.second_max);
+    RequireDistinct("moment2 and moment2_max", *moments.second, *moments.second_max);
+  }
+  const bool betas_differ =
+      !settings.params.beta1.each.empty() || !settings.params.beta2.each.empty();
+  if (moments.beta1_pow->numel() != 1 || betas_differ) {
     RequireBuffer("beta1_pow", moments.beta1_pow, DataType::FLOAT32, count);
   }
   if (settings.options.accumulation_steps > 1) {
@@ -158,14 +172,15 @@ uint64_t HashAll(std::initializer_list<float> values) {
   return hash;
 }
 
-// Parts hold different parameters, so there each one's rate and decay are compared by themselves.
+// Parts hold different parameters, so there each one's settings are compared by themselves.
 void HashSettings(const ParamSettings& settings, optim::Problem* problem) {
   const optim::Options& options = problem->options;
-  uint64_t hash = HashAll({options.beta1, options.beta2, options.epsilon, options.max_grad_norm});
+  uint64_t hash = HashAll({options.max_grad_norm, options.max_tensor_norm, options.bounds.low,
+                           options.bounds.high, static_cast<float>(options.rule)});
   for (optim::Param& param : problem->params) {
-    // Without the list, `param.decay` depends on the shard.
-    param.settings_hash =
-        HashAll({param.rate, settings.decays.empty() ? settings.default_decay : param.decay});
+    // Without a list of decays, `param.decay` depends on the shard.
+    param.settings_hash = HashAll({param.rate, settings.decay[param.index], param.beta1,
+                                   param.beta2, param.epsilon, param.clipped ? 1.0F : 0.0F});
     if (!problem->partition.is_cut()) hash = optim::Hash(hash, param.settings_hash);
   }
   problem->settings_hash = hash;
@@ -218,7 +233,7 @@ void RunStep(const Context& dev_ctx, const StepTensors& tensors, const StepSetti
   problem.options = settings.options;
   problem.nranks = settings.ranks.nranks;
   problem.nshards = groups.nshards();
-  problem.groups = GroupBuffersOf(layout, flat, tensors.moments.first, tensors.moments.second);
+  problem.groups = GroupBuffersOf(layout, flat, tensors);
   PointAtScalars(dev_ctx, tensors, &problem);
   problem.params = PlaceParams(layout, param, settings.params);
   groups.DescribePart(settings.ranks, &problem);

@@ -33,6 +33,7 @@ struct StepTensors {
   struct {
     phi::DenseTensor* first;
     phi::DenseTensor* second;
+    phi::DenseTensor* second_max;
     phi::DenseTensor* beta1_pow;
     phi::DenseTensor* beta2_pow;
   } moments;
@@ -54,11 +55,21 @@ struct StepTensors {
   } results;
 };
 
-// A list has an item for each parameter, or is empty.
+template <typename T>
+struct PerParam {
+  const std::vector<T>& each;  // or empty
+  T all;
+
+  T operator[](size_t index) const { return each.empty() ? all : each[index]; }
+};
+
 struct ParamSettings {
-  const std::vector<float>& rates;
-  const std::vector<float>& decays;
-  float default_decay;
+  PerParam<float> rate;
+  PerParam<float> decay;
+  PerParam<float> beta1;
+  PerParam<float> beta2;
+  PerParam<float> epsilon;
+  PerParam<int> clipped;
 };
 
 struct StepSettings {

@@ -1,4 +1,4 @@
-"""Generated operators for PaddlePaddle, and the LAMB and collectives built on them."""
+"""Generated operators for PaddlePaddle, and the optimizers and collectives built on them."""
 
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -16,6 +16,7 @@ from paddle_ext._ext_ops import (
     layer_norm,
     rms_norm,
 )
+from paddle_ext._optimizer.adamw import DistributedFusedAdamW
 from paddle_ext._optimizer.base import FusedOptimizer as _FusedOptimizer
 from paddle_ext._optimizer.integrations import hapi as _hapi
 from paddle_ext._optimizer.integrations import static as _static
@@ -35,6 +36,7 @@ _paddle_ops.patch()  # last, so that the others see our ops in place of Paddle's
 __version__ = "0.1.0"
 
 __all__ = [
+    "DistributedFusedAdamW",
     "DistributedFusedLamb",
     "collectives",
     "distributed_fused_lamb",

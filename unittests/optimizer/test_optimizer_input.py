@@ -40,7 +40,6 @@ WEIGHTS = randoms(0)
             ValueError,
             "has a regularizer",
         ),
-        ({"attrs": {1: {"need_clip": False}}, "clip": 1.0}, ValueError, "has need_clip=False"),
         ({"dtypes": ["float32", "float64"] * 3}, TypeError, r"param\[1\] has dtype float64"),
     ],
 )
@@ -50,10 +49,8 @@ def test_bad_argument(native_mode, options, error, message):
 
 
 def test_other_kinds_of_clipping_are_refused():
-    with pytest.raises(TypeError, match="ClipGradByGlobalNorm, got a ClipGradByValue"):
-        paddle_ext.DistributedFusedLamb(
-            parameters=mlp().parameters(), grad_clip=paddle.nn.ClipGradByValue(1)
-        )
+    with pytest.raises(TypeError, match="ClipGradByValue, got a float"):
+        paddle_ext.DistributedFusedLamb(parameters=mlp().parameters(), grad_clip=1.0)
 
 
 def test_nothing_to_train():

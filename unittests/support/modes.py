@@ -105,7 +105,7 @@ class Run(Session):
                 self.parameter(w, dtype, **(attrs or {}).get(i, {}))
                 for i, (w, dtype) in enumerate(zip(weights, self.dtypes, strict=True))
             ]
-            grad_clip = clip and paddle.nn.ClipGradByGlobalNorm(clip)
+            grad_clip = clip if callable(clip) else clip and paddle.nn.ClipGradByGlobalNorm(clip)
             self.optimizer = cls(lr, parameters=groups(self.params), grad_clip=grad_clip, **options)
             if scale is not None:
                 self.optimizer._set_scale(scale)

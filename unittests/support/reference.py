@@ -60,33 +60,80 @@ def clipped(grads, limit):
     return [None if g is None else g * factor for g in grads]
 
 
-class Lamb:
-    """In float64. `rates` and `decays` have an entry for each parameter."""
+class AdamW:
+    """In float64. `rates`, `decays` and `own` have an entry for each parameter.
+
+    `own` replaces beta1, beta2 and epsilon. `clip` limits the global norm, `tensor_clip` each
+    tensor's and `bounds` each element, but for the parameters in `unclipped`.
+    """
+
+    EPSILON = 1e-8
 
     def __init__(
-        self, weights, lr=0.01, decays=None, rates=None, clip=None, betas=(0.9, 0.999), epsilon=1e-6
+        self,
+        weights,
+        lr=0.01,
+        decays=None,
+        rates=None,
+        clip=None,
+        betas=(0.9, 0.999),
+        epsilon=None,
+        *,
+        own=None,
+        amsgrad=False,
+        tensor_clip=None,
+        bounds=None,
+        unclipped=(),
     ):
         self.weights = [np.array(w, np.float64) for w in weights]
-        self.m = [np.zeros_like(w) for w in self.weights]
-        self.v = [np.zeros_like(w) for w in self.weights]
+        self.m, self.v, self.v_max = ([np.zeros_like(w) for w in self.weights] for _ in range(3))
         self.steps = [0] * len(weights)
-        self.lr, self.clip, self.epsilon = lr, clip, epsilon
+        self.lr, self.epsilon = lr, self.EPSILON if epsilon is None else epsilon
         self.decays = decays or [0.01] * len(weights)
         self.rates = rates or [1] * len(weights)
-        self.betas = [float(np.float32(beta)) for beta in betas]  # the ops take floats
-        self.weight_norm = lambda i, w: np.linalg.norm(w)
+        self.betas, self.own, self.amsgrad = betas, own, amsgrad
+        self.clip, self.tensor_clip, self.bounds = clip, tensor_clip, bounds
+        self.unclipped = unclipped
+
+    def clipped(self, grads):
+        own = {i: g for i, g in enumerate(grads) if g is not None and i not in self.unclipped}
+        if self.clip:
+            own = dict(zip(own, clipped(own.values(), self.clip), strict=True))
+        if limit := self.tensor_clip:
+            own = {i: g * limit / max(global_norm([g]), limit) for i, g in own.items()}
+        if self.bounds:
+            own = {i: np.clip(g, *self.bounds) for i, g in own.items()}
+        return [own.get(i, g) for i, g in enumerate(grads)]
+
+    def trust(self, i, direction):
+        return 1
 
     def step(self, grads):
         grads = [None if g is None else np.asarray(g, np.float64) for g in grads]
-        b1, b2 = self.betas
-        for i, g in enumerate(clipped(grads, self.clip) if self.clip else grads):
+        for i, g in enumerate(self.clipped(grads)):
             if g is None:
                 continue
+            *betas, epsilon = self.own[i] if self.own else (*self.betas, self.epsilon)
+            b1, b2 = (float(np.float32(beta)) for beta in betas)  # the ops take floats
             self.steps[i] += 1
             self.m[i] = b1 * self.m[i] + (1 - b1) * g
             self.v[i] = b2 * self.v[i] + (1 - b2) * g * g
-            m, v = self.m[i] / (1 - b1 ** self.steps[i]), self.v[i] / (1 - b2 ** self.steps[i])
-            u = m / (np.sqrt(v) + self.epsilon) + self.decays[i] * self.weights[i]
-            w_norm, u_norm = self.weight_norm(i, self.weights[i]), np.linalg.norm(u)
-            ratio = w_norm / u_norm if w_norm > 0 and u_norm > 0 else 1
-            self.weights[i] = self.weights[i] - self.lr * self.rates[i] * ratio * u
+            self.v_max[i] = np.maximum(self.v_max[i], self.v[i])
+            m = self.m[i] / (1 - b1 ** self.steps[i])
+            v = (self.v_max if self.amsgrad else self.v)[i] / (1 - b2 ** self.steps[i])
+            u = m / (np.sqrt(v) + epsilon) + self.decays[i] * self.weights[i]
+            self.weights[i] = self.weights[i] - self.lr * self.rates[i] * self.trust(i, u) * u
+
+
+class Lamb(AdamW):
+    EPSILON = 1e-6
+
+    def weight_norm(self, i, weight):
+        return np.linalg.norm(weight)
+
+    def trust(self, i, direction):
+        w_norm, u_norm = self.weight_norm(i, self.weights[i]), np.linalg.norm(direction)
+        return w_norm / u_norm if w_norm > 0 and u_norm > 0 else 1
+
+
+RULES = {"LAMB": Lamb, "AdamW": AdamW}

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
-#include <numeric>
-#include <optional>
 #include <vector>
 
 #include "kernels/cpu/convert.h"
@@ -16,6 +14,7 @@ namespace paddle_ext::cpu {
 namespace {
 
 using optim::GroupBuffers;
+using optim::Param;
 using optim::Range;
 
 Span Part(Span span, Range range) { return span.Part(range.begin, range.size()); }
@@ -29,6 +28,7 @@ class CpuBackend final : public optim::Backend {
         layout_(problem.measure_layout()),
         machine_(machine),
         loops_(OptimLoopsOf(machine.vector_level)),
+        measures_(layout_.size()),
         update_(problem, machine) {
     // Among several ranks, one that raised now would leave the others waiting.
     if (problem.alone()) Raise(CheckScalars(problem_));
@@ -64,8 +64,9 @@ class CpuBackend final : public optim::Backend {
     const double squares = SumSquares([&](const Param& param) { return problem_.StepGrad(param); });
     const auto factor = static_cast<float>(optim::LocalClipFactor(problem_, squares));
     if (factor == 1) return;
-    for (const GroupBuffers& group : problem_.groups) {
-      Convert(problem_.Reduced(group), problem_.Reduced(group), factor, machine_);
+    for (const Param& param : problem_.params) {
+      const Span grad = problem_.StepGrad(param);
+      if (param.clipped) Convert(grad, grad, factor, machine_);
     }
   }
 
@@ -73,21 +74,21 @@ class CpuBackend final : public optim::Backend {
   int64_t PieceBytes() const override { return std::max<int64_t>(problem_.nranks, 8) << 19; }
 
   void NoteReduced(const GroupBuffers& group, Range part) override {
-    reduced_squares_ = reduced_squares_.value_or(0) + SumSquares([&](const Param& param) {
-                         if (&problem_.GroupOf(param) != &group) return Span{};
-                         return Part(problem_.Reduced(group), Clamp(part, param.elements));
-                       });
+    is_measured_ = true;
+    measures_[0] += SumSquares([&](const Param& param) {
+      if (&problem_.GroupOf(param) != &group) return Span{};
+      return Part(problem_.Reduced(group), Clamp(part, param.elements));
+    });
   }
 
   Span MeasureGrads() override {
-    const auto piece = [&](const Param& param) {
-      if (problem_.options.phase == optim::Phase::kUpdate) return Span{};
-      return problem_.nranks > 1 || problem_.HasLocalGrad(param) ? GradInShard(problem_, param)
-                                                                 : Span{};
-    };
-    const double squares = reduced_squares_ ? *reduced_squares_ : SumSquares(piece);
-    measures_.resize(layout_.size());
-    measures_[0] = problem_.SkipRequested() ? std::numeric_limits<double>::infinity() : squares;
+    if (!is_measured_ && problem_.measures_grads()) {
+      measures_[0] = SumSquares([&](const Param& param) {
+        const bool has_grad = problem_.nranks > 1 || problem_.HasLocalGrad(param);
+        return has_grad ? GradInShard(problem_, param) : Span{};
+      });
+    }
+    if (problem_.SkipRequested()) measures_[0] = std::numeric_limits<double>::infinity();
     for (const Param& param : problem_.params) {
       measures_[layout_.HasGrad(param)] = problem_.HasLocalGrad(param) ? 1 : 0;
     }
@@ -101,16 +102,20 @@ class CpuBackend final : public optim::Backend {
     for (int64_t i = 0; i < layout_.marked_params(); ++i) param_differs |= marks.ParamDiffers(i);
     Raise(CheckScalars(problem_));
     optim::Raise({marks.Compare(param_differs)});
-    grad_scale_ = optim::ChooseGradScale(problem_, measures_[0]);
+    grad_scales_ = optim::ChooseGradScales(problem_, measures_[0]);
   }
 
   Span Update() override {
     if (*problem_.found_inf) return {};
     updated_.reserve(problem_.params.size());
     for (const Param& param : problem_.params) {
-      if (measures_[layout_.HasGrad(param)] > 0) updated_.push_back(&param);
+      if (!(measures_[layout_.HasGrad(param)] > 0)) continue;
+      const float scale = GradScaleOf(problem_, param, grad_scales_, layout_, measures_.data());
+      const optim::Options& options = problem_.options;
+      updated_.push_back(
+          {&param, {MomentsOf(problem_, param, scale), options.rule, options.use_master_norm}});
     }
-    return update_.Begin(updated_, grad_scale_);
+    return update_.Begin(updated_);
   }
 
   void Finish() override {
@@ -118,9 +123,9 @@ class CpuBackend final : public optim::Backend {
     if (*problem_.found_inf) return;
     update_.Finish();
     if (problem_.shared_beta_pow) {
-      AdvanceBetaPowers(problem_, 0);
+      AdvanceBetaPowers(problem_, problem_.params.front());
     } else {
-      for (const Param* param : updated_) AdvanceBetaPowers(problem_, param->index);
+      for (const Updated& updated : updated_) AdvanceBetaPowers(problem_, *updated.param);
     }
   }
 
@@ -140,20 +145,32 @@ class CpuBackend final : public optim::Backend {
     optim::WriteMarks(problem_, weights, marks);
   }
 
+  // If each tensor is clipped by itself, this also adds to its own measure.
   template <typename SpanOf>
-  double SumSquares(const SpanOf& span_of) const {
-    std::vector<Span> blocks;
-    std::vector<double> sums;
+  double SumSquares(const SpanOf& span_of) {
+    struct Block {
+      const Param* param;
+      Span values;
+      double squares;
+    };
+    std::vector<Block> blocks;
     for (const Param& param : problem_.params) {
       const Span span = span_of(param);
-      for (int64_t i = 0; i < BlockCount(span.size); ++i) blocks.push_back(BlockOf(span, i));
-      sums.resize(blocks.size(), param.norm_factor());
+      for (int64_t i = 0; i < BlockCount(span.size); ++i) {
+        blocks.push_back({&param, BlockOf(span, i), 0});
+      }
     }
     ParallelFor(machine_.threads, static_cast<int64_t>(blocks.size()), [&](size_t i) {
-      if (i + 2 < blocks.size()) PrefetchStart(blocks[i + 2]);
-      sums[i] *= loops_.sum_squares(blocks[i]);
+      if (i + 2 < blocks.size()) PrefetchStart(blocks[i + 2].values);
+      blocks[i].squares = loops_.sum_squares(blocks[i].values);
     });
-    return std::accumulate(sums.begin(), sums.end(), 0.0);
+    double total = 0;
+    for (const Block& block : blocks) {
+      const double squares = block.squares * problem_.NormFactor(*block.param);
+      total += squares;
+      if (layout_.per_tensor) measures_[layout_.Squares(*block.param)] += squares;
+    }
+    return total;
   }
 
   const optim::Problem& problem_;
@@ -161,10 +178,10 @@ class CpuBackend final : public optim::Backend {
   Machine machine_;
   const OptimLoops& loops_;
 
-  std::optional<double> reduced_squares_;
   std::vector<double> measures_;
-  float grad_scale_ = 1;
-  std::vector<const Param*> updated_;  // those with a gradient on any rank
+  bool is_measured_ = false;  // piece by piece, as the gradients were reduced
+  optim::GradScales grad_scales_{};
+  std::vector<Updated> updated_;  // those with a gradient on any rank
   ShardUpdate update_;
 };
 

@@ -25,34 +25,65 @@ constexpr auto kSqrt = [](Vec x) { return Sqrt(x); };
   });
 }
 
+// A weight that is not its master's rounding was set since the last step, and wins.
+template <typename Weight>
+Vec LoadMaster(Cursor c, const Weight* weight, float* master) {
+  Vec w = c.Load(master);  // NOLINT(misc-const-correctness): a half may replace it
+  if constexpr (kIsHalf<Weight>) {
+    c.Prefetch(weight);
+    const Vec rounded = c.Load(weight);
+    const auto changed = Round(w, Weight{}) != rounded;
+    if (__builtin_expect(Any(changed), 0)) {
+      w = changed ? rounded : w;
+      c.Store(master, w);
+    }
+  }
+  return w;
+}
+
+// Advances the moments, and returns the direction in which `w` moves.
+template <typename Rule, typename Grad>
+Vec Advance(Cursor c, const Grad* grad, const StateBlock& block, const optim::Moments& moments,
+            Vec w) {
+  c.Prefetch(grad, block.moment1, block.moment2, block.master);
+  const Vec g = moments.Gradient(c.Load(grad));
+  const Vec m = moments.First(c.Load(block.moment1), g);
+  Vec v = moments.Second(c.Load(block.moment2), g);  // NOLINT(misc-const-correctness)
+  c.Store(block.moment1, m);
+  c.Store(block.moment2, v);
+  if constexpr (!Rule::kNeedsNorms) {
+    if (block.moment2_max != nullptr) {
+      c.Prefetch(block.moment2_max);
+      v = optim::Larger(v, c.Load(block.moment2_max));
+      c.Store(block.moment2_max, v);
+    }
+  }
+  return Rule::Direction(moments, m, v, w, kSqrt);
+}
+
+template <typename Rule, typename Grad, typename Weight>
+[[gnu::flatten, gnu::noinline]] void UpdateAtOnce(const Grad* grad, Weight* weight,
+                                                  StateBlock block, Coefficients k,
+                                                  float step_size) {
+  ForEachVec(block.grad.size, [&](Cursor c) {
+    Vec w = LoadMaster(c, weight, block.master);
+    w -= step_size * Advance<Rule>(c, grad, block, k.moments, w);
+    c.Store(block.master, w);
+    if constexpr (kIsHalf<Weight>) c.Store(weight, w);
+  });
+}
+
 template <typename Rule, typename Grad, typename Weight>
 [[gnu::flatten, gnu::noinline]] SquaredNorms UpdateMoments(const Grad* grad, const Weight* weight,
                                                            StateBlock block, Coefficients k) {
   SquareSum weight_sum;
   SquareSum direction_sum;
   ForEachVec(block.grad.size, [&](Cursor c) {
-    c.Prefetch(grad, block.moment1, block.moment2, block.master);
-    const Vec g = c.Load(grad) * k.grad_scale;
-    const Vec m = k.moments.First(c.Load(block.moment1), g);
-    const Vec v = k.moments.Second(c.Load(block.moment2), g);
-    Vec w = c.Load(block.master);  // NOLINT(misc-const-correctness): a half may replace it
-    if constexpr (kIsHalf<Weight>) {
-      c.Prefetch(weight);
-      // A weight that is not its master's rounding was set since the last step, and wins.
-      const Vec rounded = c.Load(weight);
-      const auto changed = Round(w, Weight{}) != rounded;
-      if (__builtin_expect(Any(changed), 0)) {
-        w = changed ? rounded : w;
-        c.Store(block.master, w);
-      }
-      weight_sum.Add(c, k.use_master_norm ? w : rounded);
-    } else {
-      weight_sum.Add(c, w);
-    }
-    const Vec u = Rule::Direction(k.moments, m, v, w, kSqrt);
+    const Vec w = LoadMaster(c, weight, block.master);
+    weight_sum.Add(c, kIsHalf<Weight> && !k.use_master_norm ? c.Load(weight) : w);
+    // A clip may have moved the missing lanes off zero.
+    const Vec u = c.Present(Advance<Rule>(c, grad, block, k.moments, w));
     direction_sum.Add(c, u);
-    c.Store(block.moment1, m);
-    c.Store(block.moment2, v);
     if (block.stream) {
       c.Stream(block.direction, u);
     } else if (block.direction != nullptr) {
@@ -85,25 +116,40 @@ template <typename Rule, typename Weight>
   });
 }
 
-SquaredNorms BlockMoments(StateBlock block, Coefficients k) {
-  return optim::VisitRule(k.rule, [&](auto rule) {
-    return VisitFloats(block.grad, [&](const auto* grad) {
-      return VisitFloats(block.weight, [&](const auto* weight) {
-        return UpdateMoments<decltype(rule)>(grad, weight, block, k);
+// Calls visit(rule, grad, weight) with the block's types, if its rule is of this kind.
+template <bool kNeedsNorms, typename Visitor>
+void VisitBlock(const StateBlock& block, optim::Rule id, const Visitor& visit) {
+  optim::VisitRule(id, [&](auto rule) {
+    if constexpr (decltype(rule)::kNeedsNorms == kNeedsNorms) {
+      VisitFloats(block.grad, [&](const auto* grad) {
+        VisitFloats(block.weight, [&](auto* weight) { visit(rule, grad, weight); });
       });
-    });
+    }
   });
 }
 
+SquaredNorms BlockMoments(StateBlock block, Coefficients k) {
+  SquaredNorms norms{};
+  VisitBlock<true>(block, k.rule, [&](auto rule, const auto* grad, const auto* weight) {
+    norms = UpdateMoments<decltype(rule)>(grad, weight, block, k);
+  });
+  return norms;
+}
+
 void BlockWeights(StateBlock block, Coefficients k, float step_size) {
-  optim::VisitRule(k.rule, [&](auto rule) {
-    VisitFloats(block.weight,
-                [&](auto* weight) { UpdateWeights<decltype(rule)>(weight, block, k, step_size); });
+  VisitBlock<true>(block, k.rule, [&](auto rule, const auto* /*grad*/, auto* weight) {
+    UpdateWeights<decltype(rule)>(weight, block, k, step_size);
+  });
+}
+
+void BlockAtOnce(StateBlock block, Coefficients k, float step_size) {
+  VisitBlock<false>(block, k.rule, [&](auto rule, const auto* grad, auto* weight) {
+    UpdateAtOnce<decltype(rule)>(grad, weight, block, k, step_size);
   });
 }
 
 }  // namespace
 
-const OptimLoops kOptimLoops{SumSquares, BlockMoments, BlockWeights};
+const OptimLoops kOptimLoops{SumSquares, BlockMoments, BlockWeights, BlockAtOnce};
 
 }  // namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL

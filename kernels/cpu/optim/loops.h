@@ -9,7 +9,6 @@ namespace paddle_ext::cpu {
 
 struct Coefficients {
   optim::Moments moments;
-  float grad_scale;
   optim::Rule rule;
   bool use_master_norm;
 };
@@ -20,6 +19,7 @@ struct StateBlock {
   float* master;  // the same memory when that is float32
   float* moment1;
   float* moment2;
+  float* moment2_max;
   float* direction;  // keeps the update between the two passes; if null, it is computed again
   bool stream;       // whether to write `direction` past the caches
 };
@@ -29,6 +29,8 @@ struct OptimLoops {
   double (*sum_squares)(Span values);
   optim::SquaredNorms (*update_moments)(StateBlock block, Coefficients coefficients);
   void (*update_weights)(StateBlock block, Coefficients coefficients, float step_size);
+  // In place of those two, for a rule that needs no norms.
+  void (*update_at_once)(StateBlock block, Coefficients coefficients, float step_size);
 };
 
 PADDLE_EXT_TABLE_FOR_EACH_LEVEL(OptimLoops)

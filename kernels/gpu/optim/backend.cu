@@ -57,7 +57,7 @@ StepPlan PlanStep(const optim::Problem& problem, StepStatus::Words* status, Work
   plan.tile_squares = workspace->Reserve<double>(plan.whole_tiling.tiles);
   plan.measures = workspace->Reserve<double>(plan.measure_layout.size());
   plan.local_clip_factor = workspace->Reserve<float>(1);
-  plan.grad_scale = workspace->Reserve<float>(1);
+  plan.grad_scales = workspace->Reserve<optim::GradScales>(1);
   plan.steps = workspace->Reserve<ParamStep>(plan.param_count);
   plan.tile_norms = workspace->Reserve<SquaredNorms>(plan.shard_tiling.tiles);
   plan.norms = workspace->Reserve<SquaredNorms>(std::max(plan.param_count, plan.split_count));
@@ -84,7 +84,7 @@ class GpuBackend final : public optim::Backend {
   }
 
   Span MeasureGrads() override {
-    if (plan_.options.phase != optim::Phase::kUpdate) {
+    if (plan_.measures_grads()) {
       Launch(SquareKernel, plan_.shard_tiling.tiles, stream_, plan_, Extent::kShard);
     }
     Launch(MeasureKernel, 1, stream_, plan_);
@@ -100,15 +100,18 @@ class GpuBackend final : public optim::Backend {
     VisitRule(plan_.options.rule, [&](auto rule) {
       Launch(MomentsKernel<decltype(rule)>, plan_.shard_tiling.tiles, stream_, plan_);
     });
+    if (!NeedsNorms(plan_)) return {};
     Launch(NormsKernel, plan_.param_count, stream_, plan_);
     return {plan_.norms, 2 * int64_t{plan_.split_count}, Element::kFloat64};
   }
 
   // Whole parameters wait until here too, so that one launch updates all weights.
   void Finish() override {
-    if (plan_.split_count > 0) Launch(SplitKernel, 1, stream_, plan_);
     VisitRule(plan_.options.rule, [&](auto rule) {
-      Launch(WeightsKernel<decltype(rule)>, plan_.shard_tiling.tiles, stream_, plan_);
+      if constexpr (decltype(rule)::kNeedsNorms) {
+        if (plan_.split_count > 0) Launch(SplitKernel, 1, stream_, plan_);
+        Launch(WeightsKernel<decltype(rule)>, plan_.shard_tiling.tiles, stream_, plan_);
+      }
     });
   }
 

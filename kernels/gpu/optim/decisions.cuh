@@ -36,6 +36,14 @@ __device__ double SumTileSquares(const StepPlan& plan, Extent extent) {
   return sum;
 }
 
+__device__ double SumOwnSquares(const StepPlan& plan, int position) {
+  const int* first = plan.shard_tiling.first;
+  double sum = 0;
+  for (int tile = first[position]; tile < first[position + 1]; ++tile)
+    sum += plan.tile_squares[tile];
+  return sum;
+}
+
 // Of the calling thread's parameters.
 __device__ double HashWeights(const StepPlan& plan) {
   double sum = 0;
@@ -73,8 +81,8 @@ __device__ bool RanksAgree(const StepPlan& plan, bool param_differs) {
 // Returns whether the step is taken.
 __device__ bool JudgeGrads(const StepPlan& plan, bool param_differs) {
   const bool agree = RanksAgree(plan, param_differs);
-  *plan.grad_scale =
-      ChooseGradScale(plan, agree ? plan.measures[0] : std::numeric_limits<double>::infinity());
+  *plan.grad_scales =
+      ChooseGradScales(plan, agree ? plan.measures[0] : std::numeric_limits<double>::infinity());
   if (plan.options.phase == optim::Phase::kMeasure) return false;
   CountStep(plan);
   if (plan.skipped_steps != nullptr)
@@ -82,7 +90,7 @@ __device__ bool JudgeGrads(const StepPlan& plan, bool param_differs) {
   return !*plan.found_inf;
 }
 
-// From measures to found_inf, grad_scale and steps. Advances the beta powers and the counters.
+// From measures to found_inf, grad_scales and steps. Advances the beta powers and the counters.
 // By one block. Thread 0 must have written measures[0], if this launch did.
 __device__ void Decide(const StepPlan& plan) {
   const bool param_differs = AnyParamDiffers(plan);
@@ -90,11 +98,14 @@ __device__ void Decide(const StepPlan& plan) {
   for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
     const optim::Param& param = plan.params[position];
     const bool updated = taken && plan.measures[plan.measure_layout.HasGrad(param)] > 0;
-    plan.steps[position] = {updated, CorrectionsOf(plan, param), 0};
-    if (updated && !plan.shared_beta_pow) AdvanceBetaPowers(plan, param.index);
+    const float scale =
+        GradScaleOf(plan, param, *plan.grad_scales, plan.measure_layout, plan.measures);
+    // A rule that needs norms gets its size when they are known.
+    plan.steps[position] = {updated, MomentsOf(plan, param, scale), StepSizeOf(plan, param, {})};
+    if (updated && !plan.shared_beta_pow) AdvanceBetaPowers(plan, param);
   }
   __syncthreads();  // every thread has read the shared powers
-  if (ThreadIndex() == 0 && taken && plan.shared_beta_pow) AdvanceBetaPowers(plan, 0);
+  if (ThreadIndex() == 0 && taken && plan.shared_beta_pow) AdvanceBetaPowers(plan, plan.params[0]);
 }
 
 __device__ void SizeStep(const StepPlan& plan, int position, SquaredNorms norms) {
@@ -113,7 +124,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     MeasureKernel(const __grid_constant__ StepPlan plan) {
   if (plan.partition.is_cut()) ClearSums(plan);
   const optim::Marks marks = plan.measure_layout.MarksIn(plan.measures);
-  const bool measured = plan.options.phase != optim::Phase::kUpdate;
+  const bool measured = plan.measures_grads();
   const auto [squares, weights] = BlockSum<2>(
       {measured ? SumTileSquares(plan, Extent::kShard) : 0, plan.alone() ? 0 : HashWeights(plan)});
   if (ThreadIndex() == 0) {
@@ -125,6 +136,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int position = ThreadIndex(); position < plan.param_count; position += kThreads) {
     const optim::Param& param = plan.params[position];
     plan.measures[plan.measure_layout.HasGrad(param)] = plan.HasLocalGrad(param) ? 1 : 0;
+    if (plan.clips_each_tensor()) {
+      plan.measures[plan.measure_layout.Squares(param)] = SumOwnSquares(plan, position);
+    }
     if (plan.partition.is_cut()) {
       marks.WriteParam(param.model_index, param.settings_hash);
     }

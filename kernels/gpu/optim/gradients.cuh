@@ -74,13 +74,14 @@ __global__ void __launch_bounds__(kThreads, 4)
                 [&](const auto* grad) { squares = SumSquares(grad, tile.size); });
   }
   const auto total = BlockSum<1>({squares});
-  if (ThreadIndex() == 0) plan.tile_squares[BlockIndex()] = total[0] * tile.param.norm_factor();
+  if (ThreadIndex() == 0) plan.tile_squares[BlockIndex()] = total[0] * plan.NormFactor(tile.param);
 }
 
 // Zeroes those that this rank lacks, and applies local_clip_factor if clipping comes first.
 __global__ void __launch_bounds__(kThreads) PrepareKernel(const __grid_constant__ StepPlan plan) {
   const StepTile tile = FindTile(plan, Extent::kWhole);
-  const float factor = plan.clips_before_reduce() ? *plan.local_clip_factor : 1;
+  const float factor =
+      plan.clips_before_reduce() && tile.param.clipped ? *plan.local_clip_factor : 1;
   VisitFloats(plan.StepGrad(tile.param), tile.offset, [&](auto* grad) {
     if (!plan.HasLocalGrad(tile.param)) {
       FillTile(grad, tile.size, 0);

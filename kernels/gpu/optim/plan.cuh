@@ -6,7 +6,7 @@
 #include "kernels/gpu/launch.cuh"
 #include "kernels/gpu/optim/backend.h"
 #include "kernels/gpu/tiles.h"
-#include "kernels/optim/problem.h"
+#include "kernels/optim/decisions.h"
 
 namespace paddle_ext::gpu {
 
@@ -16,7 +16,7 @@ enum class Extent : uint8_t { kWhole, kShard };
 // What a step decides for one parameter.
 struct ParamStep {
   bool taken;  // it has a gradient on some rank, and the step is not skipped
-  optim::Corrections corrections;
+  optim::Moments moments;
   float size;  // what the direction is multiplied by
 };
 
@@ -36,7 +36,7 @@ struct StepPlan : optim::State {
   double* tile_squares;
   double* measures;
   float* local_clip_factor;
-  float* grad_scale;
+  optim::GradScales* grad_scales;
   ParamStep* steps;
   optim::SquaredNorms* tile_norms;
   optim::SquaredNorms* norms;

@@ -1,7 +1,7 @@
 """The sharded fused optimizers. Each line here imports only from the lines below it.
 
 paddle_lamb/    makes Paddle's own DistributedFusedLamb and its two op types run on ours
-lamb.py         LAMB's rule and class, and the pattern for another optimizer
+adamw.py        AdamW's rule and class; lamb.py has LAMB's
 base.py         the class that all optimizers derive from
 changes.py      follows what a script changes between steps
 integrations/   fleet, DataParallel, paddle.Model, the Trainers, static AMP and translation

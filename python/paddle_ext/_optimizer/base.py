@@ -20,7 +20,7 @@ from paddle.optimizer.lr import LRScheduler
 from paddle_ext import _groups, _host
 from paddle_ext._to_static import outside_graph
 
-from .arguments import settings
+from .arguments import checks
 from .arguments.groups import by_parameter
 from .changes import ChangeableOptimizer
 from .checkpoint import load, save
@@ -49,7 +49,7 @@ class FusedOptimizer(ChangeableOptimizer):
     ) -> None:
         """The arguments that are not about the ranks are those of `ChangeableOptimizer`."""
         super().__init__(*arguments, **options)
-        hierarchical = settings.flag("use_hierarchical_allreduce", use_hierarchical_allreduce)
+        hierarchical = checks.flag("use_hierarchical_allreduce", use_hierarchical_allreduce)
         _groups.resolve(group)  # which checks it
         self._grid = grid.find(group, self._groups.parameters or ())
         if self._grid.cuts_model:
@@ -309,7 +309,7 @@ class FusedOptimizer(ChangeableOptimizer):
     def _set_scale(self, scale: Any) -> None:
         """Sets the loss scale that gradients are divided by."""
         if isinstance(scale, (int, float)):
-            scale = settings.number("scale", scale)
+            scale = checks.number("scale", scale)
         if isinstance(self._mode, DygraphMode):
             self._mode.set_scale(scale)
         elif self._mode is not None:

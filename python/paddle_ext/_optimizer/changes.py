@@ -13,8 +13,10 @@ from paddle.optimizer.lr import LRScheduler
 
 from paddle_ext import _host
 
+from .arguments.checks import number
+from .arguments.clip import Clip, read_clip
 from .arguments.groups import Exclusion, Groups, own_copy
-from .arguments.settings import Settings, clip_norm, number
+from .arguments.settings import Settings
 from .checkpoint.hyperparameters import RATE, History, Hyperparameter
 from .modes.dygraph import DygraphMode
 from .modes.graph import GraphMode
@@ -32,6 +34,10 @@ def hyperparameter(name: str) -> property:
 class ChangeableOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
     """Keeps `_settings` and `_groups` in step with the attributes that Paddle's optimizers have."""
 
+    _beta1 = hyperparameter("beta1")
+    _beta2 = hyperparameter("beta2")
+    _epsilon = hyperparameter("epsilon")
+
     def __init__(
         self,
         rule: Rule,
@@ -46,7 +52,7 @@ class ChangeableOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         if not isinstance(learning_rate, LRScheduler):
             learning_rate = number("learning_rate", learning_rate, minimum=0)
         first_rate = float(learning_rate() if callable(learning_rate) else learning_rate)
-        settings = Settings(rule, first_rate, clip_norm(grad_clip), **options)
+        settings = Settings(rule, first_rate, read_clip(grad_clip), **options)
         if parameters is None and paddle.in_dynamic_mode():
             raise ValueError("parameters is required in dygraph; pass model.parameters()")
         groups = Groups(None if parameters is None else own_copy(parameters), settings, exclude)
@@ -77,13 +83,13 @@ class ChangeableOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def _follow_changes(self) -> None:
         """Scripts change the clip, the groups and the exclusion in place."""
-        norm = clip_norm(self._grad_clip)
+        clip = read_clip(self._grad_clip)
         if not (
-            norm == self._settings.clip_norm
+            clip == self._settings.clip
             and self._groups.describes(self._param_groups, self._exclude_from_weight_decay_fn)
             and self._is_listed_in(self._groups)
         ):
-            self._change(replace(self._settings, clip_norm=norm))
+            self._change(replace(self._settings, clip=clip))
 
     def _is_listed_in(self, groups: Groups) -> bool:
         """In a static graph `minimize` follows `_parameter_list`, which `paddle.Model` sets."""
@@ -120,7 +126,7 @@ class ChangeableOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
             yield Hyperparameter(RATE, [None], float(self._learning_rate), self._restore_rate)
         for name in rule.hyperparameters:
             yield Hyperparameter(name, [None], getattr(rule, name), partial(self._restore, name))
-        yield Hyperparameter("clip_norm", [None], clip_norm(self._grad_clip), self._restore_clip)
+        yield Hyperparameter("clip", [None], read_clip(self._grad_clip), self._restore_clip)
         for group in self._group_dicts():
             owners = [_host.handle_of(param) for param in group["params"]]
             for name, keys in {RATE: (RATE,), **rule.group_keys}.items():
@@ -145,11 +151,8 @@ class ChangeableOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
                 group[name] = value  # it may only repeat the optimizer's
         self._change_rule(name, value)
 
-    def _restore_clip(self, norm: float | None) -> None:
-        if norm is not None and self._grad_clip is not None:
-            self._grad_clip.clip_norm = norm  # the script may hold on to the object
-        else:
-            self._grad_clip: Any = norm and paddle.nn.ClipGradByGlobalNorm(norm)
+    def _restore_clip(self, clip: Sequence[Any] | None) -> None:
+        self._grad_clip: Any = clip and Clip(*clip).as_object(self._grad_clip)
 
 
 def _in_dict(

@@ -14,7 +14,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from paddle_ext import _ext_ops
 
-from .arguments.settings import beta, flag, number
+from .arguments.checks import ADAM_CHECKS, flag, number
 from .base import FusedOptimizer
 from .changes import hyperparameter
 from .rule import Rule
@@ -23,32 +23,19 @@ from .rule import Rule
 @dataclass(frozen=True)
 class Lamb(Rule):
     lamb_weight_decay: float
-    beta1: float
-    beta2: float
-    epsilon: float
     use_master_param_norm: bool
 
     name = "LAMB"
-    hyperparameters: ClassVar = {
-        "lamb_weight_decay": number,
-        "beta1": beta,
-        "beta2": beta,
-        "epsilon": partial(number, minimum=0),
-    }
+    hyperparameters: ClassVar = {"lamb_weight_decay": number, **ADAM_CHECKS}
     group_keys: ClassVar = {"lamb_weight_decay": ("lamb_weight_decay", "weight_decay")}
     decay = "lamb_weight_decay"
-    moments = ("moment1", "moment2")
-    powers: ClassVar = {"beta1_pow": "beta1", "beta2_pow": "beta2"}
-    host_inputs = _ext_ops._distributed_fused_lamb_op.schema.host_inputs
 
-    def create_state(self, rules: Sequence[Lamb], **inputs: Any) -> dict[str, Any]:
-        return _ext_ops.distributed_fused_lamb_init(
-            **inputs, beta1=self.beta1, beta2=self.beta2, use_global_beta_pow=False
-        )._asdict()
-
-    def update_op(self, rules: Sequence[Lamb], *, on_part: bool) -> Callable[..., Any]:
+    def update_op(self, rules: Sequence[Lamb], **extended: Any) -> Callable[..., Any]:
         return partial(
-            _ext_ops.distributed_fused_lamb_part if on_part else _ext_ops.distributed_fused_lamb,
+            _ext_ops.distributed_fused_lamb_extended
+            if extended
+            else _ext_ops.distributed_fused_lamb,
+            **extended,
             beta1=self.beta1,
             beta2=self.beta2,
             epsilon=self.epsilon,
@@ -73,7 +60,8 @@ class DistributedFusedLamb(FusedOptimizer):
         parameters: Parameters, or groups of them: dicts with `params` and optionally
             `learning_rate` (a multiplier), `weight_decay` and `exclude_from_weight_decay_fn`.
             Required in dygraph.
-        grad_clip: A `paddle.nn.ClipGradByGlobalNorm`, which spans all groups and ranks.
+        grad_clip: A `paddle.nn.ClipGradByGlobalNorm`, which spans all groups and ranks, or a
+            `ClipGradByNorm` or `ClipGradByValue`.
         exclude_from_weight_decay_fn: Takes a parameter, and returns true to leave it undecayed.
         clip_after_allreduce: Whether to clip the reduced gradient, or each rank's own.
         is_grad_scaled_by_nranks: Pass True if the loss is divided by the number of ranks already.
@@ -90,9 +78,6 @@ class DistributedFusedLamb(FusedOptimizer):
     """
 
     _lamb_weight_decay = hyperparameter("lamb_weight_decay")
-    _beta1 = hyperparameter("beta1")
-    _beta2 = hyperparameter("beta2")
-    _epsilon = hyperparameter("epsilon")
 
     def __init__(
         self,
@@ -102,7 +87,7 @@ class DistributedFusedLamb(FusedOptimizer):
         beta2: float = 0.999,
         epsilon: float = 1e-6,
         parameters: Iterable[paddle.Tensor] | Iterable[Mapping[str, Any]] | None = None,
-        grad_clip: paddle.nn.ClipGradByGlobalNorm | None = None,
+        grad_clip: paddle.nn.clip.ClipGradBase | None = None,
         exclude_from_weight_decay_fn: Callable[[paddle.Tensor], bool] | None = None,
         clip_after_allreduce: bool = True,
         is_grad_scaled_by_nranks: bool | None = None,
@@ -117,7 +102,7 @@ class DistributedFusedLamb(FusedOptimizer):
     ) -> None:
         use_master_param_norm = flag("use_master_param_norm", use_master_param_norm)
         super().__init__(
-            Lamb(lamb_weight_decay or 0.0, beta1, beta2, epsilon, use_master_param_norm),
+            Lamb(beta1, beta2, epsilon, lamb_weight_decay or 0.0, use_master_param_norm),
             learning_rate,
             parameters,
             grad_clip,

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 Check = Callable[[str, Any], float]  # takes a name and a value, and returns the value or raises
+
+KEY_PREFIX = "distributed_fused_"
+# The state with one number for each parameter, and the field of a rule that it starts from.
+POWERS = {"beta1_pow": "beta1", "beta2_pow": "beta2"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,10 @@ class Rule(ABC):
     two exchange a `state_dict`.
     """
 
+    beta1: float
+    beta2: float
+    epsilon: float
+
     name: ClassVar[str]
     # The fields that a script may change between steps, and that a checkpoint keeps.
     hyperparameters: ClassVar[Mapping[str, Check]]
@@ -25,32 +33,39 @@ class Rule(ABC):
     group_keys: ClassVar[Mapping[str, Sequence[str]]]
     # The one that is the weight decay. It is 0 for a parameter that is excluded from decay.
     decay: ClassVar[str]
-    # The state with one number for each parameter, and the field that it starts from.
-    powers: ClassVar[Mapping[str, str]]
-    # The update op's inputs that stay on the CPU.
-    host_inputs: ClassVar[Collection[str]]
 
     def __post_init__(self) -> None:
         for name, check in self.hyperparameters.items():
             object.__setattr__(self, name, check(name, getattr(self, name)))
 
-    @property
     @abstractmethod
+    def update_op(self, rules: Sequence[Any], **extended: Any) -> Callable[..., Any]:
+        """The op, with this rule's attributes bound. `rules` has each trained parameter's copy.
+
+        `extended` are those that `distributed_fused_lamb` lacks, if any are needed.
+        """
+
+    @property
     def moments(self) -> Sequence[str]:
         """The state with one number for each element. It starts from zero, and is sharded."""
+        return ("moment1", "moment2")
 
-    @abstractmethod
-    def create_state(self, rules: Sequence[Any], **inputs: Any) -> dict[str, Any]:
-        """Calls the init op. `rules` has each trained parameter's own copy of this rule."""
-
-    @abstractmethod
-    def update_op(self, rules: Sequence[Any], *, on_part: bool) -> Callable[..., Any]:
-        """The op for a whole model or for a part of one, with this rule's attributes bound."""
+    @property
+    def title(self) -> str:
+        """A checkpoint loads only into an optimizer with the same."""
+        return self.name
 
     @property
     def key(self) -> str:
         """Of our own entry in a state dict."""
-        return f"distributed_fused_{self.name.lower()}"
+        return KEY_PREFIX + self.name.lower()
+
+    def decays(self, param: Any) -> bool:
+        return True
+
+    def rate_source(self, param: Any, source: Any) -> Any:
+        """An object whose `optimize_attr` multiplies the rate. `source` is what others use."""
+        return source
 
 
 def short_name(hyperparameter: str) -> str:

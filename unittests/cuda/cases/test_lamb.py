@@ -1,4 +1,4 @@
-"""LAMB on one rank, against float64."""
+"""LAMB and AdamW on one rank, against float64."""
 
 import ctypes
 
@@ -23,13 +23,18 @@ class Run:
         weights = self.draw()
         stored = map(reference.stored, weights, self.dtypes)
         self.lamb = Optimizer(device, list(stored), **options)
-        self.expected = reference.Lamb(
+        self.expected = reference.RULES[options.get("rule", "LAMB")](
             weights,
             decays=options.get("decays"),
             rates=options.get("rates"),
             clip=options.get("max_grad_norm"),
             betas=(options.get("beta1", 0.9), options.get("beta2", 0.999)),
             epsilon=options.get("epsilon", 1e-6),
+            own=options.get("own"),
+            amsgrad=options.get("amsgrad"),
+            tensor_clip=options.get("max_tensor_norm"),
+            bounds=(options.get("low", -np.inf), options.get("high", np.inf)),
+            unclipped=options.get("unclipped", ()),
         )
 
     def draw(self, scale=1):
@@ -47,8 +52,10 @@ class Run:
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("unit", [1, 64])
-def test_step_matches_float64(device, dtype, unit):
-    Run(device, [1, 7, 8, 9, 2049, 8191, 8192, 8193], dtype, unit=unit, max_grad_norm=1).train()
+@pytest.mark.parametrize("rule", reference.RULES)
+def test_step_matches_float64(device, dtype, unit, rule):
+    sizes = [1, 7, 8, 9, 2049, 8191, 8192, 8193]
+    Run(device, sizes, dtype, unit=unit, max_grad_norm=1, rule=rule).train()
 
 
 @pytest.mark.large
@@ -101,6 +108,11 @@ def test_a_shard_that_begins_beyond_2_to_the_32_elements(device):
         {"max_grad_norm": 1e6},
         {"max_grad_norm": 0.5, "clip_after_reduce": False},
         {"max_grad_norm": 0.5, "grad_scaled_by_nranks": True},
+        {"max_grad_norm": 0.5, "unclipped": [1]},
+        {"max_tensor_norm": 4, "unclipped": [2]},
+        {"low": 0.125, "high": 0.5, "unclipped": [0]},
+        {"rule": "AdamW", "own": [(0.5, 0.75, 0.1), (0.9, 0.99, 0), (0, 0.5, 1), (0.8, 0, 0.01)]},
+        {"rule": "AdamW", "amsgrad": True, "beta2": 0.5, "rates": [1, 0.5, 0, 2]},
     ],
     ids=lambda options: "-".join(options),
 )
@@ -135,8 +147,9 @@ def test_gradients_whose_squares_overflow_are_clipped_not_skipped(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_one_non_finite_element_anywhere_skips_the_step(device, dtype):
-    run = Run(device, [19, 8201], dtype).train(1)
+@pytest.mark.parametrize("rule", reference.RULES)
+def test_one_non_finite_element_anywhere_skips_the_step(device, dtype, rule):
+    run = Run(device, [19, 8201], dtype, rule=rule).train(1)
     before = run.lamb.snapshot()
     for i, position in enumerate([0, 18, 19, 8210, 8211, 8219]):
         grads = np.ones(8220)
@@ -185,8 +198,9 @@ def test_the_norm_can_be_the_half_weights(device):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_half_weight_that_was_set_replaces_its_master(device, dtype):
-    run = Run(device, [40], dtype).train(1)
+@pytest.mark.parametrize("rule", reference.RULES)
+def test_a_half_weight_that_was_set_replaces_its_master(device, dtype, rule):
+    run = Run(device, [40], dtype, rule=rule).train(1)
     run.lamb.view("weights", 0).part(3, 34).write(reference.stored(np.full(34, 7), dtype))
     run.expected.weights[0][3:37] = 7
     run.train(1)
@@ -280,11 +294,12 @@ def test_every_call_of_cuda_is_checked(device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_step_moves_44_bytes_for_a_parameter(device, dtype):
+@pytest.mark.parametrize(("rule", "moved"), [("LAMB", 44), ("AdamW", 32)])
+def test_the_bytes_that_a_step_moves_for_a_parameter(device, dtype, rule, moved):
     hooks, size = ctypes.CDLL(harness.__file__), 16 * 8192
     if not hasattr(hooks, "WatchBytes"):
         pytest.skip("only the build `traffic` counts bytes")
-    run = Run(device, [size], dtype, max_grad_norm=1).train(1)
+    run = Run(device, [size], dtype, max_grad_norm=1, rule=rule).train(1)
     group = run.lamb.groups[run.lamb.half[0]]
     for array in (group.weights, group.grads, group.masters, group.moment1, group.moment2):
         length = array.size * storage_of(array.dtype).itemsize
@@ -292,4 +307,4 @@ def test_a_step_moves_44_bytes_for_a_parameter(device, dtype):
     run.lamb.launch()
     device.synchronize()
     assert run.lamb.workspace.size < size / 100  # all else that a step touches, and a cache holds
-    assert hooks.StopWatching() == 44 * size
+    assert hooks.StopWatching() == moved * size

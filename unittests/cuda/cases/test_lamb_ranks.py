@@ -1,4 +1,4 @@
-"""Sharded LAMB, against one float64 optimizer that gets the mean gradient."""
+"""The sharded optimizers, against one float64 optimizer that gets the mean gradient."""
 
 import contextlib
 
@@ -33,7 +33,12 @@ class Run:
         place = {"nranks": rank.count, "nshards": nshards, "shard": shard}
         self.lamb = Optimizer(rank.device, weights, unit=8, **place, **options)
         clip = options.get("max_grad_norm") if options.get("clip_after_reduce", True) else None
-        self.expected = reference.Lamb(list(map(reference.loaded, weights)), clip=clip)
+        self.expected = reference.RULES[options.get("rule", "LAMB")](
+            list(map(reference.loaded, weights)),
+            clip=clip,
+            epsilon=1e-6,
+            tensor_clip=options.get("max_tensor_norm"),
+        )
 
     def draw(self):
         """Each rank's gradients. Their sums and means are exact even in bfloat16."""
@@ -65,7 +70,7 @@ def mean(grads):
 
 
 def train(rank, options):
-    run = Run(rank, max_grad_norm=1, **options)
+    run = Run(rank, **{"max_grad_norm": 1, **options})
     run.train()
     assert run.lamb["step"] == 2
 
@@ -76,6 +81,8 @@ def train(rank, options):
         (2, {"half": "float16"}),
         (3, {"shared_beta_pow": True}),
         (4, {}),
+        (3, {"rule": "AdamW"}),
+        (2, {"rule": "AdamW", "max_grad_norm": 0, "max_tensor_norm": 2}),
         (2, {"nshards": 1}),
         pytest.param(4, {"nshards": 2}, marks=pytest.mark.large),
         pytest.param(4, {"nshards": 2, "hierarchical": True}, marks=pytest.mark.large),

@@ -33,9 +33,11 @@ void Read(const py::handle& fields, const char* name, T* field) {
 
 optim::Options OptionsOf(const py::handle& fields) {
   optim::Options options;
-  READ(fields, options, beta1);
-  READ(fields, options, beta2);
-  READ(fields, options, epsilon);
+  options.rule =
+      fields["rule"].cast<std::string>() == "AdamW" ? optim::Rule::kAdamW : optim::Rule::kLamb;
+  READ(fields, options, max_tensor_norm);
+  READ(fields, options.bounds, low);
+  READ(fields, options.bounds, high);
   READ(fields, options, max_grad_norm);
   READ(fields, options, clip_after_reduce);
   READ(fields, options, grad_scaled_by_nranks);
@@ -53,6 +55,7 @@ optim::GroupBuffers BuffersOf(const py::handle& fields) {
   READ(fields, group, shard);
   READ(fields, group, moment1);
   READ(fields, group, moment2);
+  READ(fields, group, moment2_max);
   return group;
 }
 
@@ -63,6 +66,10 @@ optim::Param ParamOf(const py::handle& fields) {
   READ(fields, param, elements);
   READ(fields, param, rate);
   READ(fields, param, decay);
+  READ(fields, param, beta1);
+  READ(fields, param, beta2);
+  READ(fields, param, epsilon);
+  READ(fields, param, clipped);
   READ(fields, param, copy);
   READ(fields, param, model_index);
   READ(fields, param, settings_hash);

@@ -19,7 +19,7 @@ RUNS = {
     "address": ("address", [*SMALL, "--seed=2"], 85),
     "thread_on_8_ranks": ("thread", ["test_collectives.py::test_all_reduce_by_our_kernels[8]"], 1),
     "address_on_8_ranks": ("address", ["test_collectives.py", "-k", "by_our_kernels and 8"], 1),
-    "traffic": ("traffic", ["-k", "44_bytes"], 2),
+    "traffic": ("traffic", ["-k", "bytes_that"], 2),
     **{
         f"schedules_{seed}": ("plain", ["-k", "by_our_kernels or peer", f"--seed={seed}"], 14)
         for seed in (3, 4)

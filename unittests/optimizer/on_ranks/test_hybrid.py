@@ -317,7 +317,9 @@ class TestTensorParallel:
             param.set_value(weight)
             param.grad = paddle.to_tensor(grad)
         optimizer = lamb(params)
-        with mock.patch.object(_ext_ops, "distributed_fused_lamb_part", side_effect=released) as op:
+        with mock.patch.object(
+            _ext_ops, "distributed_fused_lamb_extended", side_effect=released
+        ) as op:
             optimizer.step()
         op.assert_called_once()
         expected = reference.Lamb(weights, 0.05, [0.1] * 2, clip=CLIP, epsilon=0.01)

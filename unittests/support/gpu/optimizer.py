@@ -1,4 +1,4 @@
-"""One rank's LAMB state on the device, laid out as the init op does it."""
+"""One rank's optimizer state on the device, laid out as the init op does it."""
 
 import harness
 import numpy as np
@@ -7,10 +7,17 @@ from support import reference
 from support.gpu.device import dtype_of
 
 OPTIONS = {
+    "rule": "LAMB",
+    "amsgrad": False,
+    "own": None,  # beta1, beta2 and epsilon for each parameter
     "beta1": 0.9,
     "beta2": 0.999,
     "epsilon": 1e-6,
     "max_grad_norm": 0,
+    "max_tensor_norm": 0,
+    "low": -np.inf,
+    "high": np.inf,
+    "unclipped": (),
     "clip_after_reduce": True,
     "grad_scaled_by_nranks": False,
     "use_master_norm": True,
@@ -46,7 +53,7 @@ class FlatGroup:
     def fields(self):
         spans = {name: getattr(self, name).span for name in ("weights", "grads", "accumulated")}
         arrays = {name: getattr(self, name).address for name in ("masters", "moment1", "moment2")}
-        return {**spans, **arrays, "shard": self.shard}
+        return {**spans, **arrays, "shard": self.shard, "moment2_max": 0}
 
     def owned(self, name):
         """The shard of a buffer, by parameter, with NaN for what other ranks own."""
@@ -83,9 +90,11 @@ class Optimizer:
         harness.convert(self.groups[1].masters.span, self.groups[1].weights.span, device.stream)
 
         powers = 1 if options["shared_beta_pow"] else self.count
+        common = (options["beta1"], options["beta2"], options["epsilon"])
+        own = options["own"] or [common] * self.count
         self.scalars = {
-            "beta1_pow": device.put(np.full(powers, options["beta1"], "f")),
-            "beta2_pow": device.put(np.full(powers, options["beta2"], "f")),
+            "beta1_pow": device.put(np.float32([values[0] for values in own[:powers]])),
+            "beta2_pow": device.put(np.float32([values[1] for values in own[:powers]])),
             "step": device.zeros(1, "int64"),
             "learning_rate": device.put(np.float32([0.01])),
             "loss_scale": device.put(np.float32([1])),
@@ -102,6 +111,8 @@ class Optimizer:
                 "elements": (begin, begin + size),
                 "rate": rates[i] if rates else 1,
                 "decay": decays[i] if decays else 0.01,
+                **dict(zip(("beta1", "beta2", "epsilon"), own[i], strict=True)),
+                "clipped": i not in options["unclipped"],
                 "copy": i in options["copies"],
                 "model_index": (options["model_indices"] or range(self.count))[i],
                 "settings_hash": 0,
@@ -110,6 +121,9 @@ class Optimizer:
             for i, (begin, size) in group.places.items()
         ]
         self.buffers = [group.fields() for group in self.groups]
+        for group, fields in zip(self.groups, self.buffers, strict=True):
+            if options["amsgrad"]:
+                fields["moment2_max"] = device.zeros(group.shard_size, "float32").address
         self.fields = {**options, **{name: array.address for name, array in self.scalars.items()}}
         self.bind()
 

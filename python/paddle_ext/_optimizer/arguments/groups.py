@@ -16,9 +16,11 @@ from paddle_ext import _host
 from paddle_ext._paddle import TENSORS
 
 from ..rule import Rule, short_name
-from .settings import Settings, number
+from .checks import function, number
+from .settings import Settings
 
 Exclusion = Callable[[Any], bool] | None
+_EXCLUDE = "exclude_from_weight_decay_fn"
 
 # Frozen parameters that the forward pass writes, so that they differ between ranks: the statistics
 # of a batch norm, the vectors of a spectral norm, and the scales of quantization's observers.
@@ -31,6 +33,9 @@ class Group:
     rate: float | None  # None leaves it to each parameter's ParamAttr
     rule: Rule
     exclude: Exclusion
+
+    def decays(self, param: Any) -> bool:
+        return self.rule.decays(param) and not (self.exclude is not None and self.exclude(param))
 
     @cached_property
     def undecayed_rule(self) -> Rule:
@@ -48,6 +53,7 @@ class ParamInfo:
     group: Group
     trained: bool
     decayed: bool
+    clipped: bool
     rate_source: Any  # its `optimize_attr` multiplies the learning rate, and is read at each step
     expert: bool
     distributed: bool
@@ -108,7 +114,7 @@ class Groups:
 
     def __init__(self, entries: list[Any] | None, settings: Settings, exclude: Exclusion) -> None:
         self._settings = settings
-        self._default = Group(0, None, settings.rule, _exclusion(exclude))
+        self._default = Group(0, None, settings.rule, function(_EXCLUDE, exclude))
         self._by_key: dict[object, Group] = {}  # a dygraph tensor hashes by identity
         self.parameters: list[Any] | None = None
         self.entries = entries  # the optimizer's `_param_groups`
@@ -172,8 +178,9 @@ class Groups:
             dtype=_host.dtype_name(param.dtype),
             group=group,
             trained=trained,
-            rate_source=_rate_source(group, param),
-            decayed=trained and not (group.exclude is not None and group.exclude(param)),
+            rate_source=group.rule.rate_source(param, _rate_source(group, param)),
+            decayed=trained and group.decays(param),
+            clipped=getattr(param, "need_clip", True) is not False,
             expert=is_expert(param),
             distributed=is_distributed(param),
         )
@@ -194,7 +201,7 @@ class Groups:
             raise TypeError(f"{where} must be a parameter group: a dict with 'params'")
         rule = self._settings.rule
         own_keys = (key for keys in rule.group_keys.values() for key in keys)
-        allowed = ("learning_rate", *own_keys, "exclude_from_weight_decay_fn")
+        allowed = ("learning_rate", *own_keys, _EXCLUDE)
         for key, value in entry.items():
             if key == "params" or key in allowed:
                 continue
@@ -207,15 +214,13 @@ class Groups:
             index,
             None if rate is None else number(f"{where}['learning_rate']", rate, minimum=0),
             _own_rule(rule, where, entry),
-            _exclusion(entry.get("exclude_from_weight_decay_fn", self._default.exclude)),
+            function(_EXCLUDE, entry.get(_EXCLUDE, self._default.exclude)),
         )
 
     def _refuse_unsupported(self, param: Any) -> None:
         """Paddle's optimizers honour these, so ignoring one would change the result in silence."""
         if getattr(param, "regularizer", None) is not None:
             problem = "has a regularizer; give its decay in a parameter group instead"
-        elif self._settings.clip_norm is not None and not getattr(param, "need_clip", True):
-            problem = "has need_clip=False, but the clip covers all parameters"
         elif getattr(param, "gradient_clip_attr", None) is not None:
             problem = "is clipped by set_gradient_clip; pass grad_clip to the optimizer instead"
         elif hasattr(param, "main_grad"):
@@ -298,12 +303,6 @@ def _contents(entries: list[Any]) -> list[Any]:
     for entry in entries:
         contents += (*entry, *entry.values(), *entry["params"])
     return contents
-
-
-def _exclusion(function: Any) -> Exclusion:
-    if function is not None and not callable(function):
-        raise TypeError(f"exclude_from_weight_decay_fn must be callable, got {function!r}")
-    return function  # type: ignore[no-any-return]
 
 
 def _as_list(name: str, items: Any) -> list[Any]:

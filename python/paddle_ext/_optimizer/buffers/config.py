@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 
 from paddle_ext import _ext_ops
@@ -15,8 +16,10 @@ from ..arguments.groups import ParamInfo
 from ..arguments.settings import Settings
 from ..distributed.placement import Part
 from ..distributed.ranks import Ranks
+from ..rule import POWERS
 
 FLAT_BUFFERS = ("fp32_fused_param", "fp32_fused_grad", "fp16_fused_param", "fp16_fused_grad")
+HOST_INPUTS = _ext_ops._distributed_fused_lamb_op.schema.host_inputs  # which stay on the CPU
 
 
 class Created(NamedTuple):
@@ -66,17 +69,29 @@ class StateConfig:
         settings, trained = self.settings, self.trained
         if not trained:
             raise ValueError("parameters has nothing to train: all are frozen or get no gradient")
-        outputs = settings.rule.create_state(
-            [param.rule for param in trained],
-            param=tensors,
-            grad=grads,
+        rule = settings.rule
+        outputs = _ext_ops.distributed_fused_lamb_init(
+            tensors,
+            grads,
+            beta1=rule.beta1,
+            beta2=rule.beta2,
             apply_weight_decay=[int(param.decayed) for param in trained],
             alignment=settings.alignment,
             rank=self.ranks.shard,
             nranks=self.ranks.nshards,
-        )
+            use_global_beta_pow=False,
+        )._asdict()
         views = [outputs.pop(name) for name in ("param_out", "master_param_out", "grad_out")]
         state = {name: tensor for name, tensor in outputs.items() if tensor is not None}
+        for name in rule.moments:
+            if name not in state:
+                state[name] = self.filled(state["moment1"].shape, "float32")
+        for name, field in POWERS.items():
+            betas = [getattr(param.rule, field) for param in trained]
+            if set(betas) != {getattr(rule, field)}:
+                # PIR fills the first in place, and cannot keep such a result.
+                values = paddle.assign(np.array(betas, np.float32))
+                state[name] = paddle.assign(values, self._named("float32"))
         state["grad_norm"] = self.filled([1], "float32")
         state["skipped_steps"] = self.filled([2], "int64")
         if settings.gradient_accumulation_steps > 1:
@@ -107,10 +122,15 @@ class StateConfig:
     def update(self) -> Callable[..., Any]:
         """The update op, with all attributes bound that stay the same from step to step."""
         settings, ranks, part = self.settings, self.ranks, self.part
-        rules = [param.rule for param in self.trained]
+        extended = part.attributes([param.name for param in self.trained]) if part else {}
+        if settings.clip is not None:
+            extended |= settings.clip.attributes()
+            if not all(param.clipped for param in self.trained):
+                extended["need_clip"] = [int(param.clipped) for param in self.trained]
+        global_norm = extended.pop("max_global_grad_norm", -1.0)
         return partial(
-            settings.rule.update_op(rules, on_part=part is not None),
-            max_global_grad_norm=settings.clip_norm or -1.0,
+            settings.rule.update_op([param.rule for param in self.trained], **extended),
+            max_global_grad_norm=global_norm,
             clip_after_allreduce=settings.clip_after_allreduce,
             acc_steps=settings.gradient_accumulation_steps,
             use_master_acc_grad=settings.use_master_acc_grad,
@@ -119,7 +139,6 @@ class StateConfig:
             rank=ranks.rank,
             nranks=ranks.size,
             use_hierarchical_allreduce=ranks.hierarchical,
-            **(part.attributes([param.name for param in self.trained]) if part else {}),
         )
 
     def rates(self) -> list[float]:
@@ -134,9 +153,12 @@ class StateConfig:
     def filled(
         self, shape: Sequence[int], dtype: Any, value: float = 0, *, on_host: bool = False
     ) -> Any:
-        out = None
-        if not paddle.framework.in_dynamic_or_pir_mode():
-            # The old IR numbers temporaries per program, so their names clash in a scope.
-            block = paddle.static.default_main_program().global_block()
-            out = block.create_var(name=self.unique_name(), dtype=dtype)
+        out = self._named(dtype)
         return paddle.tensor.fill_constant(shape, dtype, value, force_cpu=on_host, out=out)
+
+    def _named(self, dtype: Any) -> Any:
+        """The old IR numbers temporaries per program, so their names clash in a scope."""
+        if paddle.framework.in_dynamic_or_pir_mode():
+            return None
+        block = paddle.static.default_main_program().global_block()
+        return block.create_var(name=self.unique_name(), dtype=dtype)

@@ -11,7 +11,7 @@ from paddle_ext import _host
 from paddle_ext._host import Array
 
 from ..arguments.groups import ParamInfo
-from ..rule import Rule
+from ..rule import POWERS, Rule
 from .config import FLAT_BUFFERS, StateConfig
 
 _UNSHARDED = (*FLAT_BUFFERS, "fp32_acc_fused_grad", "fp16_acc_fused_grad")
@@ -48,7 +48,7 @@ class Piece:
         """To the state of a parameter that was never updated."""
         for name in rule.moments:
             self.sharded[name][:] = 0
-        for name, field in rule.powers.items():
+        for name, field in POWERS.items():
             self.powers[name][:] = getattr(rule, field)
         if "master" in self.sharded:
             # Viewed whole, as a load has it: on a GPU, another view would be another copy.
@@ -140,7 +140,7 @@ def _cut(
         at = max(group_start // ranks.nshards + begin - first, 0)
         moments, one = slice(at, at + end - begin), slice(index, index + 1)
         sharded = {name: arrays[name][moments] for name in rule.moments}
-        powers = {name: arrays[name][one] for name in rule.powers}
+        powers = {name: arrays[name][one] for name in POWERS}
         spans = {name: (handles[name], moments) for name in sharded}
         spans |= {name: (handles[name], one) for name in powers}
         if param.half:

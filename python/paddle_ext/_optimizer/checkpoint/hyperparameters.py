@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 RATE = "learning_rate"
 
 # The first and the present value, by owner and kind. None means that there is no such setting.
-Values = Mapping[Any, Mapping[str, Sequence[float | None]]]
+Values = Mapping[Any, Mapping[str, Sequence[Any]]]
 
 
 class Hyperparameter(NamedTuple):
@@ -16,7 +16,7 @@ class Hyperparameter(NamedTuple):
     # None for the optimizer, or else handles. A group's is saved with each of its parameters,
     # because the groups may change.
     owners: Sequence[Any]
-    value: float | None
+    value: float | tuple[Any, ...] | None
     assign: Callable[[Any], None]
 
 
@@ -24,9 +24,9 @@ class History:
     """What an optimizer's hyperparameters have been."""
 
     def __init__(self) -> None:
-        self._first: dict[tuple[Any, str], float | None] = {}
+        self._first: dict[tuple[Any, str], Any] = {}
         # By the constructor or a resume, and so not by the script.
-        self._given: dict[tuple[Any, str], float | None] = {}
+        self._given: dict[tuple[Any, str], Any] = {}
         self.rate_was_set = False  # perhaps to the value that it had
 
     def note_new(self, present: Iterable[Hyperparameter]) -> None:
@@ -62,7 +62,7 @@ class History:
             votes = set()
             for owner in now.owners:
                 if pair := saved.get(owner, {}).get(now.kind):
-                    first, last = pair
+                    first, last = (tuple(v) if isinstance(v, list) else v for v in pair)
                     is_same_run = first == self._first[owner, now.kind] and not is_fixed
                     votes.add(last if last != first or is_same_run else now.value)
             if len(votes) != 1:  # nothing was saved, or this group is a new mix of saved ones

@@ -44,6 +44,9 @@ def load(folder: Path, run: Run, model: Any, *, recut: bool) -> None:
     def attempt(content: dict[str, Any], seen: list[str]) -> None:
         if len(set(seen)) > 1:
             raise ValueError(f"the ranks see different checkpoints in {folder}")
+        saved = content.get("optimizer", manifest.ASSUMED_OPTIMIZER)
+        if saved != (title := run.shard.config.settings.rule.title):
+            raise ValueError(f"{folder} was saved by {saved}, but this optimizer is {title}")
         saved, now = content.get("tensor_parallel", 1), run.grid.pieces
         if saved != now and not recut:
             raise ValueError(

@@ -17,7 +17,9 @@ FORMAT = "paddle_ext.checkpoint"
 # For pieces of tensors. A release that knows no boxes refuses it, where it would misread them.
 PARTITIONED_FORMAT = f"{FORMAT}.partitioned"
 PER_RANK_FORMAT = f"{FORMAT}.per_rank"  # likewise, for tensors that belong to some ranks only
-_FORMATS = (FORMAT, PARTITIONED_FORMAT, PER_RANK_FORMAT)
+NAMED_FORMAT = f"{FORMAT}.named"  # likewise, for any optimizer but the one that it would assume
+ASSUMED_OPTIMIZER = "LAMB"
+_FORMATS = (FORMAT, PARTITIONED_FORMAT, PER_RANK_FORMAT, NAMED_FORMAT)
 VERSION = 1
 GENERATORS = "generators"  # a key of each rank's file
 
@@ -40,6 +42,8 @@ def shards_name(content: dict[str, Any]) -> str:
 
 
 def _format(content: dict[str, Any]) -> str:
+    if content["optimizer"] != ASSUMED_OPTIMIZER:
+        return NAMED_FORMAT
     if any("ranks" in record for record in content["tensors"]):
         return PER_RANK_FORMAT
     return PARTITIONED_FORMAT if any("boxes" in file for file in content["files"]) else FORMAT

@@ -46,6 +46,7 @@ def save(folder: Path, run: Run, model: Any) -> None:
 
     def stage_manifest(files: list[dict[str, Any]]) -> None:
         content = {
+            "optimizer": shard.config.settings.rule.title,
             "counters": shard.counters(),
             "scheduler": scheduler
             and [run.scheduler_kind(), scheduler.state_dict(), run.scheduler_extras()],

@@ -17,7 +17,7 @@ from paddle_ext._host import Array
 from ..arguments.groups import is_expert
 from ..buffers.config import StateConfig
 from ..buffers.shard import COUNTERS, Piece, Shard
-from ..rule import Rule
+from ..rule import KEY_PREFIX, POWERS, Rule
 from .run import Restore, Run
 
 _SCHEDULER = "LR_Scheduler"
@@ -121,6 +121,8 @@ def restore(run: Run, state: Mapping[str, Any]) -> None:
 def _plan(run: Run, state: Mapping[str, Any]) -> Restore:
     shard, rule = run.shard, run.shard.config.settings.rule
     pieces, params = _by_name(shard), {param.name: param for param in shard.config.params}
+    if others := [key for key in state if key.startswith(KEY_PREFIX) and key != rule.key]:
+        raise ValueError(f"it is the state of {others[0]}, but this optimizer is {rule.name}")
     found = _accumulators(rule, state, set(params))
     if not (ours := state.get(rule.key)):
         step = max((_steps(params[name].rule, found[name]) for name in found), default=0)
@@ -218,7 +220,7 @@ def _accumulators(
     rule: Rule, state: Mapping[str, Any], names: set[str]
 ) -> dict[str, dict[str, Any]]:
     """By parameter and kind. Paddle has none for a parameter that never had a gradient."""
-    kinds = "|".join([*rule.moments, *(f"{power}_acc" for power in rule.powers)])
+    kinds = "|".join([*rule.moments, *(f"{power}_acc" for power in POWERS)])
     found: dict[str, dict[str, Any]] = {}
     for key, value in state.items():
         match = re.fullmatch(rf"(.+)_({kinds})_\d+", key)
@@ -241,10 +243,9 @@ def _accumulators(
 
 
 def _steps(rule: Rule, saved: Mapping[str, Any]) -> int:
-    """Paddle keeps no step count, but the last beta power, which shrinks slowest, tells it."""
-    *_, (power, field) = rule.powers.items()
-    beta, tiny = float(np.float32(getattr(rule, field))), float(np.finfo(np.float32).tiny)
-    lowest = max(float(np.asarray(saved.get(f"{power}_acc", beta)).min()), tiny)
+    """Paddle keeps no step count, but the second beta power, which shrinks slowest, tells it."""
+    beta, tiny = float(np.float32(rule.beta2)), float(np.finfo(np.float32).tiny)
+    lowest = max(float(np.asarray(saved.get("beta2_pow_acc", beta)).min()), tiny)
     return max(round(math.log(lowest) / math.log(beta)) - 1, 0) if beta > 0 else 0
 
 

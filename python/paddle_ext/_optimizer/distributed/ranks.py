@@ -15,7 +15,7 @@ import paddle.distributed as dist
 from paddle_ext import _devices, _ext_ops, _groups, _native
 from paddle_ext._host import Array
 
-from ..arguments.settings import integer
+from ..arguments.checks import integer
 
 _T = TypeVar("_T")
 

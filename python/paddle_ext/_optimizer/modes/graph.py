@@ -19,7 +19,7 @@ from paddle_ext._paddle import identity
 
 from ..arguments.groups import Groups, by_parameter
 from ..arguments.settings import Settings
-from ..buffers.config import FLAT_BUFFERS, StateConfig
+from ..buffers.config import FLAT_BUFFERS, HOST_INPUTS, StateConfig
 from ..buffers.shard import Shard
 from ..distributed.placement import Part
 from ..distributed.ranks import Ranks
@@ -180,7 +180,7 @@ def _keep_only_tails(tensors: dict[str, Any]) -> None:
 
 def _keep(config: StateConfig, kind: str, tensor: Any) -> str:
     """Makes a startup tensor outlive the run, and returns its name in the scope."""
-    on_host = kind in config.settings.rule.host_inputs
+    on_host = kind in HOST_INPUTS
     if not in_pir_mode() and on_host and len(tensor.op.output_names) > 1:
         # Translation copies it to the device, and then loses one result among an op's several.
         copy = config.filled(tensor.shape, tensor.dtype, on_host=True)
@@ -198,7 +198,7 @@ def _declare(config: StateConfig, kind: str, name: str, like: Any) -> Any:
     if in_pir_mode():
         # What has no place is copied to the executor's at every run, which would lose updates.
         place = core.Place()
-        if kind in config.settings.rule.host_inputs:
+        if kind in HOST_INPUTS:
             place.set_place(paddle.CPUPlace())
         # Not static.data, whose cost grows with the size of the program.
         tensor = paddle._pir_ops.data(name, like.shape, like.dtype, place)
