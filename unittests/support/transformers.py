@@ -1,6 +1,7 @@
 """Small transformers in many spellings, and their programs."""
 
 import contextlib
+import gc
 import threading
 import time
 from dataclasses import dataclass, field
@@ -158,6 +159,7 @@ def one_thread():
 
 def settled_bytes():
     """What is allocated, once the thread on which Paddle frees memory has caught up."""
+    gc.collect()  # or an earlier test's tensors may go between two readings
     readings = []
     while len(readings) < 10 or len(set(readings[-10:])) > 1:
         time.sleep(0.02)
