@@ -25,10 +25,11 @@ ROOT = Path(__file__).resolve().parents[1]
 NATIVE = ("infermeta", "kernels", "ops", "runtime")
 CPP = ("*.cc", "*.h", "*.cu", "*.cuh")
 # The direction of C++'s includes. Python's is in .importlinter.
+FAMILY = r"kernels/(?:cpu/|gpu/)?(?!base/|comm/|cpu/|gpu/)\w+"  # of ops, such as kernels/norm
 FORBIDDEN_INCLUDES = {
     "kernels": "paddle|runtime|infermeta|ops|generated",
-    "kernels/base": r"kernels/(?!base/)\w+",
-    "runtime": r"infermeta|ops|generated|kernels/(?:cpu/|gpu/)?(?!base/|comm/|cpu/|gpu/)\w+",
+    "kernels/base": rf"{FAMILY}|kernels/(?:cpu/|gpu/)?comm",
+    "runtime": f"infermeta|ops|generated|{FAMILY}",
     "infermeta": "ops",
 }
 
