@@ -113,6 +113,11 @@ PATCHES = [
         "A size stays open in a model that branches on it.",
     ),
     Patch(
+        TRACING,
+        "core.prim_config libpaddle.call_vjp",
+        "For CINN, Paddle would decompose some ops into formulas with other results or gradients.",
+    ),
+    Patch(
         "While a converted model is traced or exported",
         "inplace_utils.check_view_value",
         "A write in place would be lost, so it raises instead.",

@@ -6,6 +6,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle.autograd.ir_backward import grad
+from support import cuda_wheel
 from support.norm_graphs import Inputs, compare, kinds, layer, mean, new_program, rms
 
 from paddle_ext import passes
@@ -272,6 +273,43 @@ def test_an_epsilon_filled_from_a_tensor_has_that_tensors_rounding():
         return rms(t(3, 8), paddle.full([1], paddle.full([], 1.7, "int32"), "float32"))
 
     assert compare(build).report.fused[0].epsilon == 1
+
+
+def by_std(x, **options):
+    return (x - mean(x)) / x.std(-1, keepdim=True, **options)
+
+
+def by_var(x, axis=-1, keepdim=True, **options):
+    return scaled_by(x - mean(x, axis), x.var(axis, keepdim=keepdim, **options))
+
+
+# On a CUDA wheel, `var` and `std` are ops of their own.
+OWN_OPS = {
+    "var": (lambda t: tensorflow(t(3, 8), t(8), t(8)), None),
+    "var of the centered input": (on(var_of_centered, 3, 8, declared=[-1, -1]), None),
+    "var over two axes": (on(lambda x: by_var(x, [1, 2], correction=0), 3, 2, 4), None),
+    "std": (lambda t: by_std(t(3, 8), unbiased=False) * t(8), None),
+    "unbiased var": (on(by_var), "its variance is unbiased"),
+    "unbiased std": (on(by_std), "its variance is unbiased"),
+    "another correction": (on(lambda x: by_var(x, correction=0.5)), "its variance is unbiased"),
+    "no keepdim": (on(lambda x: by_var(x, keepdim=False, unbiased=False)), "without keepdim"),
+    "another axis": (
+        on(lambda x: (x - mean(x)) / x.std(0, unbiased=False, keepdim=True)),
+        "different axes",
+    ),
+    "std squared": NEAR_MISSES["std squared"],
+    "centered below only": NEAR_MISSES["centered below only"],
+}
+
+
+@cases(OWN_OPS)
+def test_on_a_cuda_wheel(case):
+    build, reason = case
+    with cuda_wheel.imitated():
+        outcome = compare(build)
+    assert bool({"var", "std"} & set(outcome.kinds)) == bool(reason)
+    (entry,) = outcome.report.skipped if reason else outcome.report.fused
+    assert reason in entry.reason if reason else entry.kind == "layer_norm"
 
 
 def test_both_gains_must_share_a_root():

@@ -3,10 +3,12 @@
 import itertools
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import paddle
 import pytest
 from paddle import nn
+from support import cinn
 from support.stand_in import Twins, assert_close, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -165,6 +167,17 @@ def test_large_gradients_accumulate_as_in_eager_mode(between):
         pairs = zip(*calls, twins.models, strict=True)
         twins.backward([[a, b, model.second.weight / 8] for a, b, model in pairs])
         twins.both(between)
+
+
+class Summed(Wide):
+    def forward(self, x):
+        return self.first(x).tanh() @ paddle.add_n([self.first.weight, self.shift]) / 16
+
+
+@pytest.mark.parametrize(("build", "mode"), [(Summed, nullcontext), (Wide, cinn.imitated)])
+def test_a_large_gradient_that_is_also_a_term_of_another(build, mode):
+    with mode():
+        Twins(build, recompute=False).step(tensor(2, 512))
 
 
 def test_a_backward_pass_holds_no_second_copy_of_the_gradients():

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from support.programs import decomposing
 from support.stand_in import Twins, assert_close, tensor
 
 import paddle_ext
@@ -183,11 +184,7 @@ def test_a_converted_sublayer_runs_under_either_of_paddles_tracers(full_graph):
     assert_close(outer(tensor(2, 3, 4)), pair.eager(tensor(2, 3, 4)))
 
 
-def test_a_gradient_that_decomposition_loses_comes_from_eager_mode():
+def test_decomposition_by_a_flag_loses_no_gradient():
     pair = twins(lambda: nn.Sequential(nn.BatchNorm1D(4)))
-    paddle.base.core._set_prim_all_enabled(True)
-    try:
-        with pytest.warns(UserWarning, match="no gradient"):
-            pair.step(tensor(3, 4))
-    finally:
-        paddle.base.core._set_prim_all_enabled(False)
+    with decomposing():
+        pair.step(tensor(3, 4))

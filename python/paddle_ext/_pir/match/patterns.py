@@ -166,6 +166,13 @@ def mean(x: Pattern, several_axes: bool = False) -> Pattern:
     )
 
 
+@functools.cache
+def variance_op(x: Pattern, several_axes: bool = False) -> Pattern:
+    """The variance as a CUDA wheel's `var` and `std` take it. Other wheels build a `mean`."""
+    biased = Step("var", (x,), "trailing axes" if several_axes else "last axis")
+    return either(biased, miss(Step("unbiased var", (x,)), "its variance is unbiased"))
+
+
 def _pattern(value: Any) -> Pattern:
     if isinstance(value, Pattern):
         return value

@@ -19,7 +19,7 @@ KINDS = {
     "-": ("subtract",),
     "*": ("multiply", "scale"),
     "/": ("divide",),
-    "**": ("elementwise_pow", "pow", *_POWERS),
+    "**": ("elementwise_pow", "pow", "std", *_POWERS),
     "maximum": ("maximum", "clip"),
 }
 DETACHES = ("share_data", "share_data_")
@@ -160,6 +160,8 @@ class Terms:
         if kind in ("mean", "sum"):
             x, axes = op.operands_source()
             return Term(self, kind, [x], (self.integers(axes), op.attrs()["keepdim"]))
+        if kind in ("var", "std"):
+            return self._variance(op)
         if kind == "scale":
             term = self._affine(op)
         elif kind in COPIES or (kind in _RESHAPES and _keeps_shape(op, value)):
@@ -176,6 +178,13 @@ class Terms:
 
     def _constant(self, number: float) -> Term:
         return Term(self, "constant", details=number)
+
+    def _variance(self, op: _pir.Operation) -> Term:
+        """Only a CUDA wheel builds these ops. Their kernels ignore `unbiased`."""
+        attributes = op.attrs()
+        head = "unbiased var" if attributes["correction"] else "var"
+        term = Term(self, head, op.operands_source(), (attributes["axis"], attributes["keepdim"]))
+        return term if _pir.kind(op) == "var" else Term(self, "**", [term, self._constant(0.5)])
 
     def _affine(self, op: _pir.Operation) -> Term | None:
         x, factor = op.operands_source()

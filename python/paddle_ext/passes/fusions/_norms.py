@@ -25,11 +25,11 @@ def mean(values: Pattern) -> Pattern:
 def root_mean_square(values: Pattern, *other_spellings: Pattern) -> Pattern:
     """`sqrt(mean(values ** 2) + epsilon)`, and what is often taken for it."""
     length = either(op("frobenius_norm", values), op("p_norm", values, porder=patterns.exactly(2)))
+    square = either(mean(values**2), *other_spellings)
     square = either(
-        mean(values**2),
-        *other_spellings,
+        square,
         # Whose gradient is NaN for a constant row, unlike that of the op.
-        miss(sqrt(mean(values**2)) ** 2, "it squares a standard deviation; use var"),
+        miss(sqrt(square) ** 2, "it squares a standard deviation; use var"),
         miss(either(length**2) * ANY_NUMBER, _LENGTH),
         miss(op("mean", ANYTHING), "it averages something other than a square"),
     )

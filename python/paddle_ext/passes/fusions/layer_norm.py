@@ -3,7 +3,7 @@
 import functools
 
 from paddle_ext import _ext_ops
-from paddle_ext._pir.match.patterns import constant, either, exactly, maximum, miss, op
+from paddle_ext._pir.match.patterns import constant, either, exactly, maximum, miss, op, variance_op
 from paddle_ext._pir.match.search import Rule
 
 from ._norms import NOTES, bias, check, epsilon, mean, root_mean_square, scale, x
@@ -14,6 +14,8 @@ deviation = root_mean_square(
     centered,
     mean((mean(x) - x) ** 2),
     mean((centered - mean(centered)) ** 2),  # `var` of what is centered already
+    variance_op(x, several_axes=True),
+    variance_op(centered, several_axes=True),
     moments,
     maximum(moments, exactly(0)),
 )

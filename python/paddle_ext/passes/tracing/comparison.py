@@ -13,20 +13,12 @@ import numpy as np
 import paddle
 from paddle.base import core, framework
 
-from paddle_ext import _pir
-
 from . import rollback, trees
 from .call import Call, is_tensor
 from .program import describe
 from .report import UntraceableError
 from .trace import Trace
 from .watch import Watch
-
-
-def is_possible(trace: Trace) -> bool:
-    """A decomposed dropout draws other masks than eager mode's."""
-    drops = any(_pir.kind(op) == "dropout" for op in _pir.walk(trace.program.graph.global_block()))
-    return trace.can_run_twice and not (drops and trace.program.is_decomposed)
 
 
 def run(trace: Trace, function: Any, call: Call, captured: list[Any]) -> tuple[Any, Any]:

@@ -86,7 +86,7 @@ class Dispatcher:
             assume = family.openness < _Openness.WITH_BRANCHES
             try:
                 trace = Trace(function, call, sizes, self._options, self._part, assume)
-                if comparison.is_possible(trace):
+                if trace.can_run_twice:
                     result = comparison.run(trace, function, call, trace.program.captured)
                 elif trace.guesses:
                     family.openness = _Openness.NOTHING
@@ -126,7 +126,7 @@ class Dispatcher:
             result = trace.run(call, captured)
         else:
             is_new, trace.agrees[ones] = ones not in trace.agrees, False
-            if not (is_new and comparison.is_possible(trace)):
+            if not (is_new and trace.can_run_twice):
                 raise UntraceableError("it is not known to be right where those sizes are 1")
             result = comparison.run(trace, function, call, captured)
             trace.agrees[ones] = True

@@ -51,6 +51,14 @@ class LeafGradients:
                 replaced.append(gradient)
         _pir.erase_unused(replaced, lambda op: _pir.kind(op) in ("add_n", PACK))
 
+    def unshare(self, backward: _pir.Program) -> None:
+        """After Paddle has merged equal ops. It may overwrite a gradient that was passed on."""
+        for op in backward.global_block().ops if self._slots else ():
+            is_ours = _pir.kind(op) == "ext_accumulate_gradient"
+            if is_ours and not (gradient := op.operand_source(0)).has_one_use():
+                with _pir.inserting_before(op):
+                    op.operand(0).set_source(paddle._C_ops.assign(gradient))
+
     def admit(self, given: list[Any]) -> Pass:
         """Before a run, which must take `given` as this leaves it."""
         for index, behind in enumerate(self._reached):

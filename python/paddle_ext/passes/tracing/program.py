@@ -21,7 +21,7 @@ from paddle_ext._paddle import patches
 from paddle_ext._pir.isolate import copy_detached
 
 from .. import _host_memory, pipeline
-from . import backward, strict, unused
+from . import backward, cinn, strict, unused
 from .leaf_gradients import LeafGradients
 from .report import Options, Reports, UntraceableError
 
@@ -48,7 +48,6 @@ class Program:
         # Parameters, buffers and the other tensors that the function reaches by itself.
         self.captured: list[Any] = list(self._runner._params)
         self.captured_values: list[_pir.Value] = list(self._runner._param_values)
-        self.is_decomposed = bool(self._runner._hookers)
         self._read_again: list[bool] = []  # for each input and capture, whether it must not change
         self._reached: list[int] = []  # by each input and capture, as `unused` has it
         self._leaves = LeafGradients()
@@ -64,10 +63,12 @@ class Program:
         if trains:
             self._follow_gradients()
         hook = _AfterBackward(options, reports, self._leaves)
-        self._runner.add_hooker(hook)
         self._runner.training = trains
         try:
-            with patches.replacing((pir_partial_program, "grad", hook.differentiate)):
+            with (
+                patches.replacing((pir_partial_program, "grad", hook.differentiate)),
+                cinn.preparing(self._runner, self.graph, hook),
+            ):
                 self._runner.program  # noqa: B018
         except Exception as error:
             if hook.is_running:
@@ -75,6 +76,7 @@ class Program:
             reason = describe(error)
         else:
             _keep_results(self._runner.program.program_name_attr)
+            self._leaves.unshare(self._runner.program.backward_program)
             self._read_again = [name in hook.read_again for name in names]
             if not (lost := trains and self._without_gradient()):
                 return
@@ -115,7 +117,7 @@ class Program:
         }
 
     def _without_gradient(self) -> str | None:
-        """A weight that should get one, as a decomposed `batch_norm`'s may not."""
+        """A weight that should get one."""
         reached = self._reached[len(self.inputs) :]
         facts = zip(self.captured_values, self._gradient_types, reached, strict=True)
         return next((str(x.name) for x, kind, results in facts if results and kind is None), None)

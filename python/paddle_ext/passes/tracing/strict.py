@@ -27,7 +27,7 @@ from paddle_ext._paddle import patches
 from paddle_ext._pir import facts
 from paddle_ext._pir.writes import Writes, lasts, targets
 
-from . import open_sizes
+from . import cinn, open_sizes
 from .intercept import is_called_by_model, refuse, refusing, replacing
 from .snapshot import DRAWS
 
@@ -95,7 +95,12 @@ def _gradients() -> Iterator[None]:
 def keeping_values(ints: Iterable[_pir.Value] = ()) -> Iterator[None]:
     """The part that an export needs too."""
     in_place = (inplace_utils, "check_view_value", refusing("an in-place method such as add_()"))
-    with replacing(in_place), _refusing_global_generators(), open_sizes.acting_as_ints(ints):
+    with (
+        replacing(in_place),
+        _refusing_global_generators(),
+        open_sizes.acting_as_ints(ints),
+        cinn.keeping_gradient_ops(),
+    ):
         yield
 
 

@@ -1,0 +1,60 @@
+"""Keeps eager mode's results under CINN, the compiler that `to_static` uses by default on a GPU.
+
+Before it compiles, Paddle decomposes ops and their gradients into simpler ones, recomputes some of
+those in the backward pass, and deletes asserts. Flags turn the first two on without CINN too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from paddle.base import core
+from paddle.jit.dy2static.program_translator import PirPrimHooker
+
+from paddle_ext import _pir
+from paddle_ext._paddle import patches
+from paddle_ext._pir import facts
+
+# Tested to decompose into what their kernels compute, also at zeros, ties and extremes. Many others
+# do not: the gradient of `x ** 0` becomes NaN at 0, and `batch_norm`'s weights get none.
+DECOMPOSABLE = facts.kinds(
+    """add subtract multiply divide scale cast assign reshape flatten squeeze unsqueeze transpose
+    expand tile concat stack slice where sum mean square sqrt rsqrt exp log sin cos tanh sigmoid
+    relu gelu softmax"""
+)
+
+
+@contextlib.contextmanager
+def preparing(runner: Any, graph: _pir.Program, our_hook: Any) -> Iterator[None]:
+    """While the runner builds its programs. Our hook gets them before Paddle's does."""
+    ops = list(_pir.walk(graph.global_block()))
+    # Without Paddle's recompute, which would read inputs and weights that may have changed by then.
+    runner._hookers = [our_hook, *(x for x in runner._hookers if isinstance(x, PirPrimHooker))]
+    if any(_pir.kind(op) == "assert" for op in ops):
+        runner._backend = getattr(type(runner._backend), "PHI", None)  # None in Paddle 3.0
+        del runner._hookers[1:]
+    whole = {op.name() for op in ops if _pir.kind(op) not in DECOMPOSABLE}
+    config = {
+        **core.prim_config,
+        "forward_blacklist": whole | core.prim_config["forward_blacklist"],
+    }
+    with patches.replacing((core, "prim_config", config)), keeping_gradient_ops():
+        yield
+
+
+def keeping_gradient_ops() -> AbstractContextManager[None]:
+    stock = core.call_vjp
+
+    def call_vjp(op: _pir.Operation, *others: Any) -> Any:
+        if _pir.kind(op) in DECOMPOSABLE or not core._is_bwd_prim_enabled():
+            return stock(op, *others)
+        core._set_prim_backward_enabled(False)
+        try:
+            return stock(op, *others)
+        finally:
+            core._set_prim_backward_enabled(True)
+
+    return patches.replacing((core, "call_vjp", call_vjp))
