@@ -15,7 +15,7 @@ from paddle_ext import _ext_ops
 from .arguments.checks import ADAM_CHECKS, flag, function, number
 from .base import FusedOptimizer
 from .changes import hyperparameter
-from .rule import Rule
+from .rule import Exclusion, Rule
 
 
 class _RateTimesRatio(NamedTuple):
@@ -58,8 +58,10 @@ class AdamW(Rule):
     def title(self) -> str:
         return "AdamW with amsgrad" if self.amsgrad else "AdamW"
 
-    def decays(self, param: Any) -> bool:
-        return self.apply_decay_param_fun is None or bool(self.apply_decay_param_fun(param.name))
+    @property
+    def exclude(self) -> Exclusion:
+        decays = self.apply_decay_param_fun
+        return None if decays is None else lambda param: not decays(param.name)
 
     def rate_source(self, param: Any, source: Any) -> Any:
         if self.lr_ratio is None:
@@ -97,6 +99,7 @@ class DistributedFusedAdamW(FusedOptimizer):
     _weight_decay = hyperparameter("weight_decay")
     _lr_ratio = hyperparameter("lr_ratio")
     _apply_decay_param_fun = hyperparameter("apply_decay_param_fun")
+    _amsgrad = property(lambda self: self._settings.rule.amsgrad)  # fixed, as it shapes the state
 
     def __init__(
         self,

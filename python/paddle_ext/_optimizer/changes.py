@@ -15,12 +15,12 @@ from paddle_ext import _host
 
 from .arguments.checks import number
 from .arguments.clip import Clip, read_clip
-from .arguments.groups import Exclusion, Groups, own_copy
+from .arguments.groups import Groups, own_copy
 from .arguments.settings import Settings
 from .checkpoint.hyperparameters import RATE, History, Hyperparameter
 from .modes.dygraph import DygraphMode
 from .modes.graph import GraphMode
-from .rule import Rule, short_name
+from .rule import Exclusion, Rule, short_name
 
 
 def hyperparameter(name: str) -> property:
@@ -126,7 +126,8 @@ class ChangeableOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
             yield Hyperparameter(RATE, [None], float(self._learning_rate), self._restore_rate)
         for name in rule.hyperparameters:
             yield Hyperparameter(name, [None], getattr(rule, name), partial(self._restore, name))
-        yield Hyperparameter("clip", [None], read_clip(self._grad_clip), self._restore_clip)
+        clip = read_clip(self._grad_clip)  # as a plain tuple, since a state dict is pickled
+        yield Hyperparameter("clip", [None], clip and tuple(clip), self._restore_clip)
         for group in self._group_dicts():
             owners = [_host.handle_of(param) for param in group["params"]]
             for name, keys in {RATE: (RATE,), **rule.group_keys}.items():

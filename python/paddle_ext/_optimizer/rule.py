@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 Check = Callable[[str, Any], float]  # takes a name and a value, and returns the value or raises
+Exclusion = Callable[[Any], bool] | None  # takes a parameter, and is true to leave it undecayed
 
 KEY_PREFIX = "distributed_fused_"
 # The state with one number for each parameter, and the field of a rule that it starts from.
@@ -60,8 +61,10 @@ class Rule(ABC):
         """Of our own entry in a state dict."""
         return KEY_PREFIX + self.name.lower()
 
-    def decays(self, param: Any) -> bool:
-        return True
+    @property
+    def exclude(self) -> Exclusion:
+        """For a rule with a way of its own to leave parameters undecayed."""
+        return None
 
     def rate_source(self, param: Any, source: Any) -> Any:
         """An object whose `optimize_attr` multiplies the rate. `source` is what others use."""

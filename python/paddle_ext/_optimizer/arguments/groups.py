@@ -15,11 +15,10 @@ from paddle.base import core
 from paddle_ext import _host
 from paddle_ext._paddle import TENSORS
 
-from ..rule import Rule, short_name
+from ..rule import Exclusion, Rule, short_name
 from .checks import function, number
 from .settings import Settings
 
-Exclusion = Callable[[Any], bool] | None
 _EXCLUDE = "exclude_from_weight_decay_fn"
 
 # Frozen parameters that the forward pass writes, so that they differ between ranks: the statistics
@@ -34,8 +33,12 @@ class Group:
     rule: Rule
     exclude: Exclusion
 
+    @cached_property
+    def exclusions(self) -> list[Callable[[Any], bool]]:
+        return [exclude for exclude in (self.exclude, self.rule.exclude) if exclude is not None]
+
     def decays(self, param: Any) -> bool:
-        return self.rule.decays(param) and not (self.exclude is not None and self.exclude(param))
+        return not any(exclude(param) for exclude in self.exclusions)
 
     @cached_property
     def undecayed_rule(self) -> Rule:
@@ -86,6 +89,10 @@ def is_expert(tensor: Any) -> bool:
 def is_distributed(tensor: Any) -> bool:
     """Whether other tensor-parallel ranks hold the rest of it."""
     return bool(getattr(tensor, "is_distributed", False))
+
+
+def needs_clip(tensor: Any) -> bool:
+    return getattr(tensor, "need_clip", True) is not False
 
 
 def _forgetting(edit: Callable[..., Any]) -> Any:
@@ -180,7 +187,7 @@ class Groups:
             trained=trained,
             rate_source=group.rule.rate_source(param, _rate_source(group, param)),
             decayed=trained and group.decays(param),
-            clipped=getattr(param, "need_clip", True) is not False,
+            clipped=needs_clip(param),
             expert=is_expert(param),
             distributed=is_distributed(param),
         )

@@ -90,7 +90,7 @@ class StateConfig:
             betas = [getattr(param.rule, field) for param in trained]
             if set(betas) != {getattr(rule, field)}:
                 # PIR fills the first in place, and cannot keep such a result.
-                values = paddle.assign(np.array(betas, np.float32))
+                values = paddle.assign(np.array(betas, np.float32), self._named("float32"))
                 state[name] = paddle.assign(values, self._named("float32"))
         state["grad_norm"] = self.filled([1], "float32")
         state["skipped_steps"] = self.filled([2], "int64")

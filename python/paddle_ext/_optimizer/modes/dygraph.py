@@ -13,7 +13,7 @@ from paddle.base import core
 
 from paddle_ext import _devices, _groups, _host
 
-from ..arguments.groups import Groups, ParamInfo
+from ..arguments.groups import Groups, ParamInfo, needs_clip
 from ..arguments.settings import Settings
 from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
@@ -91,7 +91,7 @@ class DygraphMode:
             follow()
             # Mixed precision may come after the optimizer, and marks all of a model's parameters.
             self._is_stale |= hasattr(self._sample, "main_grad")
-            if self._is_stale or not all(param.stop_gradient for param in self._frozen):
+            if self._is_stale or self._params_changed():
                 params = self._checked_params()
             if grads is not None and (foreign := grads.keys() - set(self._tensors)):
                 raise ValueError(f"'{foreign.pop().name}' is not among the optimizer's parameters")
@@ -192,6 +192,7 @@ class DygraphMode:
         moved = False
         for index, flat in enumerate(self._states):
             config = replace(flat.config, settings=self._settings).with_params(params)
+            flat.start_from_betas_of(params)
             if flat.fits(config):
                 flat.config = config
             else:
@@ -199,7 +200,17 @@ class DygraphMode:
         self._watch(params)
         return moved
 
+    def _params_changed(self) -> bool:
+        """In what Paddle's optimizers ask again at every step."""
+        return not (
+            all(param.stop_gradient for param in self._frozen)
+            and all(needs_clip(p.handle) == p.clipped for p in self._clippable)
+            and all(p.group.decays(p.handle) == p.decayed for p in self._excludable)
+        )
+
     def _watch(self, params: Sequence[ParamInfo]) -> None:
+        self._excludable = [p for p in params if p.trained and p.group.exclusions]
+        self._clippable = [p for p in params if p.trained and self._settings.clip]
         self._frozen = [p.handle for p in params if not p.trained and 0 not in p.shape]
         self._sample = next(p.handle for p in params if p.trained)
         self._is_stale = False

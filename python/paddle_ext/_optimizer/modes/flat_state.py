@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,8 +13,10 @@ from paddle.base import core, framework
 
 from paddle_ext import _devices, _host, _native
 
+from ..arguments.groups import ParamInfo
 from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
+from ..rule import POWERS, Rule
 
 
 class FlatState:
@@ -66,6 +68,22 @@ class FlatState:
                 param.clear_gradient(False)
                 param._copy_gradient_from(fresh)
             param._zero_grads()
+
+    def start_from_betas_of(self, params: Sequence[ParamInfo]) -> None:
+        """As in Paddle, a parameter's powers start from the betas of its first update."""
+
+        def betas(rules: Iterable[Rule]) -> _host.Array:
+            return np.array([[getattr(r, beta) for beta in POWERS.values()] for r in rules], "f").T
+
+        trained, rules = self.config.trained, {id(p.handle): p.group.rule for p in params}
+        old, new = betas(p.rule for p in trained), betas(rules[id(p.handle)] for p in trained)
+        if np.array_equal(old, new):  # which spares a GPU the wait
+            return
+        with _host.editing():
+            powers = [_host.view(self.handles[name]) for name in POWERS]
+            is_fresh = (np.array(powers) == old).all(axis=0)
+            for power, values in zip(powers, new, strict=True):
+                power[is_fresh] = values[is_fresh]
 
     def accumulated_steps(self) -> int:
         """How many calls of the current cycle have been made."""
