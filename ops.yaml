@@ -86,6 +86,8 @@
       the flat buffer is copied in and made a view again.
     grad : Their gradients. A parameter whose gradient is unallocated, None or of shape [0] on every
       rank is left alone. On several ranks, views are left holding the mean over ranks.
+    fp16_fused_grad : The init op's, or float32 zeros of its shape. With those, a half parameter may
+      have a float32 gradient, which is reduced and applied without rounding.
     learning_rate : One float32.
     global_scale : The loss scale, which the gradients are divided by.
     fp32_acc_fused_grad : When accumulating, float32 zeros shaped like `fp32_fused_grad`.

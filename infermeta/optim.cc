@@ -39,18 +39,17 @@ DataType CheckParams(const meta::TensorList& params) {
   return half;
 }
 
-void CheckGrads(const meta::TensorList& params, const meta::TensorList& grads) {
+void CheckGrads(const meta::TensorList& params, const meta::TensorList& grads,
+                bool may_be_float32 = true) {
   for (size_t i = 0; i < grads.size(); ++i) {
     const phi::MetaTensor& param = *params[i];
     const phi::MetaTensor& grad = *grads[i];
     const bool unallocated =
         grad.dtype() == DataType::UNDEFINED || (meta::Ndim(grad) == 1 && grad.numel() == 0);
     if (unallocated) continue;
-    if (grad.dtype() != param.dtype()) {
-      Fail<TypeError>(
-          "grad[", i, "] has dtype ", meta::Show(grad.dtype()), ", but param[", i, "] has ",
-          meta::Show(param.dtype()),
-          grad.dtype() == DataType::FLOAT32 ? "; master_grad=True is not supported" : "");
+    if (grad.dtype() != param.dtype() && !(may_be_float32 && grad.dtype() == DataType::FLOAT32)) {
+      Fail<TypeError>("grad[", i, "] has dtype ", meta::Show(grad.dtype()), ", but param[", i,
+                      "] has ", meta::Show(param.dtype()));
     }
     if (!meta::MayEqual(grad.dims(), param.dims())) {
       Fail("grad[", i, "] has shape ", meta::Show(grad.dims()), ", but param[", i, "] has ",
@@ -100,7 +99,7 @@ void LambInitInferMeta(const meta::TensorList& param,
                        phi::MetaTensor* fp16_shard_fused_param_offsets,
                        std::vector<phi::MetaTensor*> master_param_out) {
   const DataType half = CheckParams(param);
-  if (grad) CheckGrads(param, *grad);
+  if (grad) CheckGrads(param, *grad, /*may_be_float32=*/false);
   CheckPerParam("apply_weight_decay", apply_weight_decay, param.size(), "0 or 1", IsFlag);
 
   std::vector<phi::MetaTensor> params;

@@ -48,7 +48,8 @@ void Adopt(paddle_ext::Device* device, const std::vector<Member>& members) {
   for (size_t i = 0; i < members.size(); ++i) {
     if (!sources[i].initialized()) continue;
     const paddle_ext::Span from = paddle_ext::SpanOf(&sources[i]);
-    moves.push_back({paddle_ext::SpanOf(members[i].flat).Part(members[i].begin, from.size), from});
+    const auto to = paddle_ext::SpanOf(members[i].flat).Part(members[i].begin, from.size);
+    to.element == from.element ? moves.push_back({to, from}) : device->Convert(to, from);
   }
   device->CopyAll(moves);
   for (const Member& member : members) {

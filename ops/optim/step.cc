@@ -152,9 +152,15 @@ std::vector<Member> LocateTensors(const std::array<FlatTensors, 2>& flat, const 
     if (!grad.in[i]->initialized() || grad.in[i]->numel() == 0) continue;
     entry.grad = problem->GroupOf(entry).grads.Part(begin, 0).data;
     if (IsViewAt(*grad.in[i], *home.grads, begin)) continue;
-    if (must_copy || !IsReadableInPlace(*grad.in[i], home)) {
-      strays.push_back(
-          {grad.in[i], adopt_grad ? grad.out[i] : nullptr, home.grads, begin, param.in[i]->dims()});
+    const bool fits = grad.in[i]->dtype() == home.grads->dtype();
+    if (!fits && grad.in[i]->dtype() == DataType::FLOAT32) {
+      paddle_ext::Fail<paddle_ext::TypeError>(
+          "grad[", i, "] is float32, but param[", i, "] is half, and so is fp16_fused_grad. ",
+          "To keep float32 gradients, use paddle.amp.decorate with master_grad=True");
+    }
+    if (must_copy || !fits || !IsReadableInPlace(*grad.in[i], home)) {
+      DenseTensor* view = adopt_grad && fits ? grad.out[i] : nullptr;
+      strays.push_back({grad.in[i], view, home.grads, begin, param.in[i]->dims()});
     } else {
       entry.grad = grad.in[i]->data();
     }
@@ -222,9 +228,12 @@ void RunStep(const Context& dev_ctx, const StepTensors& tensors, const StepSetti
       WholeBuffer("fp32_fused_grad", tensors.fp32.grads, DataType::FLOAT32, layout.fp32.size);
   const auto half_weights =
       WholeBuffer("fp16_fused_param", tensors.half.weights, half, layout.half.size);
+  const bool master_grad =
+      tensors.half.grads != nullptr && tensors.half.grads->dtype() == DataType::FLOAT32;
+  const DataType grad_dtype = master_grad ? DataType::FLOAT32 : half;
   const auto half_grads =
-      WholeBuffer("fp16_fused_grad", tensors.half.grads, half, layout.half.size);
-  RequireState(tensors, settings, layout, half);
+      WholeBuffer("fp16_fused_grad", tensors.half.grads, grad_dtype, layout.half.size);
+  RequireState(tensors, settings, layout, grad_dtype);
   const std::array<FlatTensors, 2> flat{
       {{fp32_weights.get_ptr(), fp32_grads.get_ptr(), tensors.fp32.accumulated},
        {half_weights.get_ptr(), half_grads.get_ptr(), tensors.half.accumulated}}};

@@ -3,7 +3,6 @@
 import numpy as np
 import paddle
 import pytest
-from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 from support import reference
 from support.modes import Run, Session, assert_close, assert_same, mixed, randoms
 
@@ -165,12 +164,3 @@ def test_get_parameter_gives_live_views_of_the_weight_and_its_master(mode):
         assert (master is None) == (dtype == "float32")
         assert np.array(weight).dtype == dtype
         assert_close([np.array(weight if master is None else master)], [wanted])
-
-
-def test_main_grad_that_comes_after_the_optimizer_is_refused_at_the_first_step():
-    model = paddle.nn.Linear(2, 2)
-    optimizer = paddle_ext.DistributedFusedLamb(parameters=model.parameters())
-    MixPrecisionLayer(model, "bfloat16")
-    model(paddle.ones([1, 2])).sum().backward()
-    with pytest.raises(ValueError, match="amp_master_grad=False"):
-        optimizer.step()

@@ -21,7 +21,7 @@ from paddle_ext import _groups, _host
 from paddle_ext._to_static import outside_graph
 
 from .arguments import checks
-from .arguments.groups import by_parameter
+from .arguments.groups import by_parameter, has_main_grad
 from .changes import ChangeableOptimizer
 from .checkpoint import load, save
 from .checkpoint import state_dict as dicts
@@ -67,9 +67,10 @@ class FusedOptimizer(ChangeableOptimizer):
         if in_dynamic_mode():
             parent = _groups.resolve(group)
             self._mode = DygraphMode(self._settings, self._ranks, parent, self._grid, self._groups)
+            wrappers.patch_scaler(FusedOptimizer)
             if paddle.distributed.get_world_size() > 1:
                 wrappers.patch_fleet(FusedOptimizer)
-            if len(self._grid.replicas) > 1 and self._mode.handles["step"].place.is_cpu_place():
+            if len(self._grid.replicas) > 1:
                 wrappers.take_over_data_parallel(self._current_groups, self._grid.replicas)
 
     @property
@@ -101,7 +102,9 @@ class FusedOptimizer(ChangeableOptimizer):
     ) -> Any:
         """As for Paddle's optimizers. In a static graph, it can be called once."""
         if in_dynamic_mode():
-            self._current_groups()  # whose gradients Paddle's class collects
+            # Whose gradients Paddle's class collects.
+            if any(map(has_main_grad, self._current_groups().parameters or ())):
+                raise ValueError("minimize does not see the gradients in main_grad; call step")
         else:
             self._prepare_for_graph()  # before the program gets a second backward pass
         return super().minimize(loss, startup_program, parameters, no_grad_set)

@@ -144,14 +144,19 @@ PATCHES = [
         "A gradient that needs overwritten values is refused, and an export keeps the write.",
     ),
     Patch(
+        "From the first dygraph optimizer",
+        "AmpScaler._unscale",
+        "It would leave the loss scale in the `main_grad` of our optimizer's parameters.",
+    ),
+    Patch(
         "From the first dygraph optimizer on several ranks",
         "HybridParallelOptimizer.__init__",
         "Around our optimizer, fleet's wrapper must not reduce, shard or clip a second time.",
     ),
     Patch(
-        "From the first dygraph optimizer with replicas on the CPU",
+        "From the first dygraph optimizer with replicas",
         "DataParallel.__call__",
-        "Gloo turns float16 sums into infinities, so the mean is left to our optimizer.",
+        "We average what it would spoil: master gradients, and float16 ones on the CPU.",
     ),
     Patch(
         "From the first op that a pass erases",

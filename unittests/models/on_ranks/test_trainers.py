@@ -7,7 +7,7 @@ import paddle
 import pytest
 from paddle.distributed import fleet
 from support.jobs import Job
-from support.modes import assert_same
+from support.modes import assert_close, assert_same
 from support.ranks import RANK, SIZE, meet
 from support.trainer_libraries import import_library
 
@@ -62,9 +62,8 @@ def build(folder, checkpoint_format, *, seed=0, cls=paddle_ext.DistributedFusedL
         remove_unused_columns=False,
         seed=1,
         sharding="",
-        amp_master_grad=False,
         **format_options(checkpoint_format),
-        **options,
+        **{"amp_master_grad": False, **options},
     )
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
     eager = {"_attn_implementation": "eager", "fuse_rms_norm": False} if IS_FORMERS else {}
@@ -113,6 +112,35 @@ def test_resumes_as_the_unbroken_run(checkpoint_format, folder):
     unbroken = train(build(folder / "first", checkpoint_format))
     resumed = build(folder / "second", checkpoint_format, seed=9)
     assert_same(train(resumed, folder / "first/checkpoint-2"), unbroken)
+
+
+def test_amp_master_grad_trains_and_resumes(folder):
+    """On the CPU, Paddle casts nothing itself, but it does keep the gradients in main_grad."""
+
+    steps = 1 if IS_FORMERS else 2  # which accumulates only on a GPU
+
+    def last_linear(trainer):
+        return next(one for name, one in trainer.model.named_sublayers() if "down_proj" in name)
+
+    def start(name, seed=0, *, half, **options):
+        trainer = build(
+            folder / name, "plain", seed=seed, gradient_accumulation_steps=steps, **options
+        )
+        if half:
+            layer = last_linear(trainer).to(dtype="bfloat16")
+            layer.forward = lambda x: x @ layer.weight.astype("float32")
+        return trainer
+
+    amp = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
+    plain = train(start("plain", half=False))
+    assert_close(train(start("float32", half=False, **amp)), plain, atol=1e-4)
+    first = start("first", half=True, **amp)
+    unbroken = train(first)
+    assert last_linear(first).weight.main_grad.dtype == paddle.float32
+    assert_close(unbroken[:1], plain[:1], atol=0.02)
+    assert_same(
+        train(start("second", 9, half=True, **amp), folder / "first/checkpoint-2"), unbroken
+    )
 
 
 @in_each_format()

@@ -142,6 +142,6 @@ def test_data_parallel_with_float16_and_a_parameter_of_another_optimizer():
         pytest.skip("NCCL reduces float16")
     model = paddle.DataParallel(Half())
     optimizer = paddle_ext.DistributedFusedLamb(parameters=[model._layers.weight])
-    with pytest.raises(ValueError, match=f"cannot average float16.*'{model._layers.bias.name}'"):
+    with pytest.raises(ValueError, match=f"cannot average.*float16.*'{model._layers.bias.name}'"):
         model(paddle.ones([32]))
     assert optimizer.skipped_steps == 0

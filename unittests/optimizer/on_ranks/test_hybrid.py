@@ -344,14 +344,6 @@ class TestTensorParallel:
         finally:
             setattr(configs, option, False)
 
-    def test_main_grad_is_refused_before_and_after_the_optimizer_is_built(self, two_pieces):
-        optimizer = lamb([param := self.piece([2])])
-        param.main_grad = None
-        with pytest.raises(ValueError, match="main_grad"):
-            fleet.distributed_optimizer(optimizer)
-        with pytest.raises(ValueError, match="main_grad"):
-            lamb([param])
-
     @pytest.mark.parametrize("degree", ["_sep_degree", "_cp_degree"])
     def test_sequence_and_context_parallelism_are_refused(self, two_pieces, degree):
         with (

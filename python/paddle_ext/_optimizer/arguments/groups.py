@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from paddle.amp.auto_cast import amp_global_state
 from paddle.base import core
 
 from paddle_ext import _host
@@ -60,6 +61,7 @@ class ParamInfo:
     rate_source: Any  # its `optimize_attr` multiplies the learning rate, and is read at each step
     expert: bool
     distributed: bool
+    master_grad: bool  # its gradient is float32, even if it is half
 
     @property
     def rule(self) -> Rule:
@@ -93,6 +95,17 @@ def is_distributed(tensor: Any) -> bool:
 
 def needs_clip(tensor: Any) -> bool:
     return getattr(tensor, "need_clip", True) is not False
+
+
+def has_main_grad(param: Any) -> bool:
+    """Whether fleet's `MixPrecisionLayer` sums its gradient in `main_grad`, in place of `grad`."""
+    return hasattr(param, "main_grad")
+
+
+def with_master_grad(params: Iterable[Any]) -> set[int]:
+    """By id, those whose gradients are float32 in dygraph, by either of Paddle's two means."""
+    decorated = set(map(id, amp_global_state().model_parameters))
+    return {id(param) for param in params if id(param) in decorated or has_main_grad(param)}
 
 
 def _forgetting(edit: Callable[..., Any]) -> Any:
@@ -173,7 +186,7 @@ class Groups:
     def of(self, handle: Any) -> Group:
         return self._by_key.get(handle, self._default)
 
-    def info(self, param: Any, *, trained: bool) -> ParamInfo:
+    def info(self, param: Any, *, trained: bool, master_grad: bool) -> ParamInfo:
         trained = trained and 0 not in param.shape
         group = self.of(_host.handle_of(param))
         if trained:
@@ -190,6 +203,7 @@ class Groups:
             clipped=needs_clip(param),
             expert=is_expert(param),
             distributed=is_distributed(param),
+            master_grad=master_grad,
         )
 
     def _add(self, param: Any, group: Group, parameters: list[Any]) -> None:
@@ -230,8 +244,6 @@ class Groups:
             problem = "has a regularizer; give its decay in a parameter group instead"
         elif getattr(param, "gradient_clip_attr", None) is not None:
             problem = "is clipped by set_gradient_clip; pass grad_clip to the optimizer instead"
-        elif hasattr(param, "main_grad"):
-            problem = "keeps its gradient in main_grad; in a Trainer, set amp_master_grad=False"
         else:
             return
         raise ValueError(f"parameter '{param.name}' {problem}")

@@ -12,7 +12,7 @@ import paddle
 
 from paddle_ext import _ext_ops
 
-from ..arguments.groups import ParamInfo
+from ..arguments.groups import ParamInfo, has_main_grad
 from ..arguments.settings import Settings
 from ..distributed.placement import Part
 from ..distributed.ranks import Ranks
@@ -51,6 +51,15 @@ class StateConfig:
     @cached_property
     def trained(self) -> list[ParamInfo]:
         return [param for param in self.params if param.trained]
+
+    @cached_property
+    def master_grad(self) -> bool:
+        """Whether the gradients of the half parameters have a float32 buffer."""
+        return any(param.half and param.master_grad for param in self.trained)
+
+    @cached_property
+    def has_main_grad(self) -> bool:
+        return any(has_main_grad(param.handle) for param in self.trained)
 
     @cached_property
     def reduces_in_place(self) -> bool:
@@ -92,6 +101,8 @@ class StateConfig:
                 # PIR fills the first in place, and cannot keep such a result.
                 values = paddle.assign(np.array(betas, np.float32), self._named("float32"))
                 state[name] = paddle.assign(values, self._named("float32"))
+        if self.master_grad:
+            state["fp16_fused_grad"] = self.filled(state["fp16_fused_grad"].shape, "float32")
         state["grad_norm"] = self.filled([1], "float32")
         state["skipped_steps"] = self.filled([2], "int64")
         if settings.gradient_accumulation_steps > 1:

@@ -1,4 +1,4 @@
-"""Keeps fleet's wrapper and `paddle.DataParallel` from doing what our optimizer does itself."""
+"""Fits Paddle's dygraph wrappers to our optimizer: fleet's, `DataParallel` and `GradScaler`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from paddle.distributed.fleet.base import topology
 
 from paddle_ext._paddle import patches
 
-from ..arguments.groups import Groups, is_expert
+from ..arguments.groups import Groups, has_main_grad, is_expert, with_master_grad
 from ..distributed import grid
 
 # These reduce gradients in buffers of fleet's own, and look for them in its sharding optimizer.
@@ -43,10 +43,7 @@ def patch_fleet(ours: type) -> None:
     from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 
     def initialise(stock: Any, wrapper: Any, optimizer: Any, hcg: Any, strategy: Any) -> None:
-        inner = optimizer
-        while hasattr(inner, "_inner_opt"):
-            inner = inner._inner_opt
-        if not isinstance(inner, ours):
+        if not isinstance(inner := _innermost(optimizer), ours):
             stock(wrapper, optimizer, hcg, strategy)
             return
         _require_wrappable(inner, strategy)
@@ -56,6 +53,26 @@ def patch_fleet(ours: type) -> None:
     patches.wrap(HybridParallelOptimizer, "__init__", initialise)
 
 
+@functools.cache
+def patch_scaler(ours: Any) -> None:
+    """A plain scaler would leave `main_grad` scaled. fleet's replace this method with their own."""
+
+    def unscale(stock: Any, scaler: Any, optimizer: Any) -> None:
+        stock(scaler, optimizer)
+        if scaler._enable and isinstance(inner := _innermost(optimizer), ours):
+            params = filter(has_main_grad, inner._current_groups().parameters)
+            if grads := [param.main_grad for param in params if param.main_grad is not None]:
+                found = paddle.zeros([1], "bool")
+                paddle._legacy_C_ops.check_finite_and_unscale(grads, scaler._scale, grads, found)
+                scaler._found_inf = paddle.logical_or(scaler._found_inf, found)
+
+    patches.wrap(paddle.amp.AmpScaler, "_unscale", unscale)
+
+
+def _innermost(optimizer: Any) -> Any:
+    return _innermost(optimizer._inner_opt) if hasattr(optimizer, "_inner_opt") else optimizer
+
+
 def _require_wrappable(optimizer: Any, strategy: Any) -> None:
     for section, option in _OVERLAPS:
         if getattr(strategy.hybrid_configs[section], option, False):
@@ -63,8 +80,6 @@ def _require_wrappable(optimizer: Any, strategy: Any) -> None:
                 f"turn off {option} in fleet's {section}: this optimizer reduces the "
                 "gradients itself"
             )
-    if any(hasattr(param, "main_grad") for param in optimizer._parameter_list):
-        raise ValueError("the parameters keep their gradients in main_grad, which is not supported")
     built_for, now = optimizer._grid, grid.find(None)
     if built_for != now and (now.cuts_model or built_for.replicas != now.replicas):
         raise ValueError(
@@ -76,8 +91,8 @@ def _require_wrappable(optimizer: Any, strategy: Any) -> None:
 def take_over_data_parallel(groups: Callable[[], Groups], ranks: Sequence[int]) -> None:
     """An optimizer averages over these ranks of the job the `groups` that its method returns.
 
-    Gloo's float16 sums are infinite, so a model with such gradients runs as under `no_sync`. Each
-    forward pass asks again, as a parameter may be added, unfrozen or cast before the step.
+    So a model whose gradients DataParallel would spoil can run as under `no_sync`. Each forward
+    pass asks again, as a parameter may be added, unfrozen or cast before the step.
     """
     if not _optimizers:  # only before the first
         patches.wrap(paddle.DataParallel, "__call__", _call)
@@ -85,8 +100,11 @@ def take_over_data_parallel(groups: Callable[[], Groups], ranks: Sequence[int]) 
     _optimizers.append((weakref.WeakMethod(groups), list(ranks)))
 
 
-def _overflows(param: Any) -> bool:
-    return bool(param.dtype == paddle.float16 and param.place.is_cpu_place())
+def _spoiled(params: Sequence[Any]) -> set[int]:
+    """By id. It sums in the parameter's dtype, and Gloo's float16 sums are infinite."""
+    halves = [param for param in params if param.dtype != paddle.float32]
+    overflowing = {id(p) for p in halves if p.dtype == paddle.float16 and p.place.is_cpu_place()}
+    return overflowing | with_master_grad(halves) | set(map(id, filter(has_main_grad, params)))
 
 
 def _call(stock: Any, model: Any, /, *inputs: Any, **options: Any) -> Any:
@@ -96,16 +114,16 @@ def _call(stock: Any, model: Any, /, *inputs: Any, **options: Any) -> Any:
 
 def _is_left_to_us(model: Any) -> bool:
     held = [(get().parameters or (), ranks) for method, ranks in _optimizers if (get := method())]
-    if not any(any(map(_overflows, params)) for params, _ in held):
+    if not (spoiled := _spoiled([param for params, _ in held for param in params])):
         return False
     synced = [p for p in model.parameters() if p.trainable and not is_expert(p)]
     ours = {id(param): ranks for params, ranks in held for param in params}
-    if model.group is None or not any(id(param) in ours and _overflows(param) for param in synced):
+    if model.group is None or not any(id(param) in spoiled for param in synced):
         return False
     for param in synced:
         if ours.get(id(param)) != model.group.ranks:
             raise ValueError(
-                "DataParallel cannot average float16 gradients on the CPU, and no "
+                "DataParallel cannot average master gradients, or float16 ones on the CPU, and no "
                 f"optimizer of ours averages '{param.name}' over the same ranks in its place. "
                 "Give the optimizer all of the model's parameters"
             )

@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import paddle
+from paddle.amp.auto_cast import amp_global_state
 from paddle.base import core
 
 from paddle_ext import _devices, _groups, _host
 
-from ..arguments.groups import Groups, ParamInfo, needs_clip
+from ..arguments.groups import Groups, ParamInfo, has_main_grad, needs_clip, with_master_grad
 from ..arguments.settings import Settings
 from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
@@ -89,8 +90,6 @@ class DygraphMode:
         params = None
         try:
             follow()
-            # Mixed precision may come after the optimizer, and marks all of a model's parameters.
-            self._is_stale |= hasattr(self._sample, "main_grad")
             if self._is_stale or self._params_changed():
                 params = self._checked_params()
             if grads is not None and (foreign := grads.keys() - set(self._tensors)):
@@ -149,6 +148,8 @@ class DygraphMode:
         everyone.together(lambda: self._take_up(params))
 
     def clear_grad(self, set_to_zero: bool) -> None:
+        if has_main_grad(self._sample):
+            _clear_main_grads(self._tensors, set_to_zero)
         others = self._frozen if set_to_zero else self._tensors
         if set_to_zero and self._is_stale:
             trained = self._trained_ids()
@@ -169,9 +170,12 @@ class DygraphMode:
         return {id(param.handle) for flat in self._states for param in flat.config.trained}
 
     def _read_params(self, trained_before: set[int]) -> list[ParamInfo]:
+        wide = with_master_grad(self._tensors)
         params = [
-            self._groups.info(param, trained=id(param) in trained_before or not param.stop_gradient)
-            for param in self._tensors
+            self._groups.info(
+                p, trained=id(p) in trained_before or not p.stop_gradient, master_grad=id(p) in wide
+            )
+            for p in self._tensors
         ]
         _refuse_frozen_aliases(params)
         return params
@@ -203,7 +207,8 @@ class DygraphMode:
     def _params_changed(self) -> bool:
         """In what Paddle's optimizers ask again at every step."""
         return not (
-            all(param.stop_gradient for param in self._frozen)
+            self._precision_marks() == self._seen_marks
+            and all(param.stop_gradient for param in self._frozen)
             and all(needs_clip(p.handle) == p.clipped for p in self._clippable)
             and all(p.group.decays(p.handle) == p.decayed for p in self._excludable)
         )
@@ -213,7 +218,11 @@ class DygraphMode:
         self._clippable = [p for p in params if p.trained and self._settings.clip]
         self._frozen = [p.handle for p in params if not p.trained and 0 not in p.shape]
         self._sample = next(p.handle for p in params if p.trained)
-        self._is_stale = False
+        self._seen_marks, self._is_stale = self._precision_marks(), False
+
+    def _precision_marks(self) -> tuple[bool, int]:
+        """Mixed precision may come after the optimizer, and marks all of a model's parameters."""
+        return has_main_grad(self._sample), len(amp_global_state().model_parameters)
 
     def _require_placed(self, params: Sequence[ParamInfo]) -> None:
         """Who holds what is decided once, as a later change may reach only one stage."""
@@ -277,6 +286,12 @@ class DygraphMode:
         senders = len(self._grid.replicas) / config.ranks.size
         scale = self.handles["global_scale"]
         return scale if senders == 1 or self._settings.is_grad_scaled_by_nranks else scale * senders
+
+
+def _clear_main_grads(params: Sequence[Any], set_to_zero: bool) -> None:
+    for param in params:
+        if (total := getattr(param, "main_grad", None)) is not None:
+            param.main_grad = total.zero_() if set_to_zero else None
 
 
 def _refuse_frozen_aliases(params: Sequence[ParamInfo]) -> None:

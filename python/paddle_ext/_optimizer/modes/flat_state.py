@@ -13,7 +13,7 @@ from paddle.base import core, framework
 
 from paddle_ext import _devices, _host, _native
 
-from ..arguments.groups import ParamInfo
+from ..arguments.groups import ParamInfo, has_main_grad
 from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
 from ..rule import POWERS, Rule
@@ -27,25 +27,33 @@ class FlatState:
         with beside(config.params[0].handle):
             created = config.create(self._params, [None] * len(self._params))
         self.handles, self._grad_views = created.state, created.grads or []
+        if config.master_grad:  # whose buffer is another, which the op moves the gradients to
+            pairs = zip(config.trained, self._grad_views, strict=True)
+            self._grad_views = [None if param.half else view for param, view in pairs]
 
     def fits(self, config: StateConfig) -> bool:
         """Whether it differs only in settings, rates or decays, which leave the layout alone."""
 
-        def layout(of: StateConfig) -> list[tuple[int, str]]:
-            return [(id(param.handle), param.dtype) for param in of.trained]
+        def layout(of: StateConfig) -> list[Any]:
+            return [of.master_grad, *((id(param.handle), param.dtype) for param in of.trained)]
 
         return layout(config) == layout(self.config)
 
     def update(self, grads: Mapping[Any, Any] | None, **inputs: Any) -> Any:
         """`grads` replaces the parameters' own gradients, and `inputs` go to the op."""
-        params = self._params
-        return self.config.update(
+        params, config, are_own = self._params, self.config, grads is None
+        if config.has_main_grad:
+            own = {p: p.main_grad if has_main_grad(p) else p._grad_ivar() for p in params}
+            grads = own if grads is None else grads
+            are_own = all(grads.get(p) is None or grads[p] is own[p] for p in params)
+        return config.update(
             params,
             _native.GradientsOf(params) if grads is None else [grads.get(p) for p in params],
-            lr_ratios=self.config.rates(),
+            lr_ratios=config.rates(),
             **(self.handles | inputs),
-            # Where the reduction overwrites views, every `p.grad` must get the mean alike.
-            adopt_grad=grads is None and self.config.reduces_in_place,
+            # Where the reduction overwrites views, every `p.grad` must get the mean alike. A view
+            # also spares a float32 gradient its second copy.
+            adopt_grad=are_own and (config.reduces_in_place or config.master_grad),
         )
 
     def zero_grads(self) -> None:
@@ -58,7 +66,7 @@ class FlatState:
         for param, view, grad in zip(params, self._grad_views, grads, strict=True):
             if grad is None:
                 continue
-            if not (grad.is_dense() and grad.data_ptr() == view.data_ptr()):
+            if view is not None and not (grad.is_dense() and grad.data_ptr() == view.data_ptr()):
                 if param.dtype != view.dtype:
                     param.clear_gradient(False)
                     continue

@@ -48,7 +48,10 @@ class GraphMode:
             may_get_one = ranks.size > 1 and param.name not in holders
             return not param.stop_gradient and (param.name in grads or may_get_one)
 
-        infos = tuple(groups.info(param, trained=is_trained(param)) for param in params)
+        wide = {name for name, grad in grads.items() if _host.dtype_name(grad.dtype) == "float32"}
+        infos = tuple(
+            groups.info(p, trained=is_trained(p), master_grad=p.name in wide) for p in params
+        )
         for info in infos if part is None and ranks.size > 1 else ():
             if info.expert or info.distributed:
                 raise ValueError(
