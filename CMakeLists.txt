@@ -50,6 +50,7 @@ else()
     runtime/device/host_allocator.cc
     runtime/pir/in_order.cc
     runtime/pir/op.cc
+    runtime/pir/symbolic_shapes.cc
     runtime/abi/redirect.cc)
   target_sources(_native PRIVATE runtime/python/pir.cc)
 endif()
@@ -95,6 +96,6 @@ target_compile_options(ext_ops PRIVATE ${PADDLE_EXT_LOOP_FLAGS})
 option(PADDLE_EXT_UNITY "Compile several files at once" ON)
 set_target_properties(paddle_ext_runtime _native ext_ops PROPERTIES
   UNITY_BUILD ${PADDLE_EXT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(runtime/distributed/gloo_network.cc runtime/pir/op.cc runtime/device/tensors.cc PROPERTIES
-  SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(runtime/device/tensors.cc runtime/distributed/gloo_network.cc
+  runtime/pir/op.cc runtime/pir/symbolic_shapes.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_source_files_properties(${op_sources} PROPERTIES UNITY_GROUP written)

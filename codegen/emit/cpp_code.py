@@ -11,6 +11,12 @@ from ..check.traits import OUR_TRAITS, PURE, SIDE_EFFECT
 from ..spec.attribute_types import AttributeType, Scalar, Value
 from .paddle_functions import INFER_META
 
+# Paddle's InferMeta functions that only copy shapes. Any other may overrule the spec's own rules.
+COPYING_FUNCTIONS = frozenset(
+    [f"{name}InferMeta" for name in ("Unchanged", "UnchangedMulti", "Cast", "CreateLike")]
+    + [f"General{n}GradInferMeta" for n in ("Unary", "Binary", "Ternary", "Quaternary", "Quinary")]
+)
+
 
 def flags(slot: Slot) -> str:
     chosen = {

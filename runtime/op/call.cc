@@ -192,7 +192,9 @@ void Call::InferMetaOf(const Slots<phi::DenseTensor*>& metas, bool is_runtime) {
     if (def.Is(kInPlace) || tensors.empty() || tensors[0]->dtype() != phi::DataType::UNDEFINED) {
       continue;
     }
-    if (!def.Is(kOptional)) Fail("InferMeta gave the output ", def.name, " no dtype");
+    if (!def.Is(kOptional) && !meta::FollowingSymbols::Now()) {
+      Fail("InferMeta gave the output ", def.name, " no dtype");
+    }
     tensors.clear();
   }
 }

@@ -1,6 +1,15 @@
 #include "runtime/op/meta.h"
 
 namespace paddle_ext::meta {
+namespace {
+
+thread_local bool following_symbols = false;
+
+}  // namespace
+
+FollowingSymbols::FollowingSymbols() { following_symbols = true; }
+FollowingSymbols::~FollowingSymbols() { following_symbols = false; }
+bool FollowingSymbols::Now() { return following_symbols; }
 
 int64_t Numel(const phi::MetaTensor& x) {
   const phi::DDim dims = Shape(x);

@@ -40,6 +40,18 @@ void SetLike(phi::MetaTensor* out, const phi::MetaTensor& x);
 void SetLike(const std::vector<phi::MetaTensor*>& out, const TensorList& x);
 void SetLike(const std::vector<phi::MetaTensor*>& out, const paddle::optional<TensorList>& x);
 
+// While one lives, this thread's unknown dimensions are the numbers of symbols. Generated code then
+// calls no function that might pass one on for a size that is not the same.
+class FollowingSymbols {
+ public:
+  FollowingSymbols();
+  ~FollowingSymbols();
+  FollowingSymbols(const FollowingSymbols&) = delete;
+  FollowingSymbols& operator=(const FollowingSymbols&) = delete;
+
+  static bool Now();
+};
+
 // Values as Python would print them.
 std::string Show(const phi::DDim& dims);
 std::string Show(phi::DataType dtype);

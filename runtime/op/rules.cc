@@ -6,8 +6,6 @@
 namespace paddle_ext::rules {
 namespace {
 
-Size FromDim(int64_t dim) { return dim < 0 ? Size() : Size(dim); }
-
 Size Checked(Size a, const char* sign, Size b, __int128 exact) {
   if (!a || !b) return {};
   if (exact != static_cast<int64_t>(exact)) Fail(*a, sign, *b, " is too large for a size");
@@ -28,7 +26,7 @@ class ShapeBuilder {
   void Add(Size size) {
     if (size && *size < 0) Fail(source_, " has a negative dimension, ", *size);
     if (rank_ == phi::DDim::kMaxRank) Fail(source_, " has more than ", rank_, " dimensions");
-    dims_[rank_++] = size.Or(-1);
+    dims_[rank_++] = *size;
   }
   Shape Build() const { return {source_, phi::DDim(dims_.data(), rank_)}; }
 
@@ -46,10 +44,10 @@ int64_t Trailing(const Shape& shape, int axis) {
 
 Size BroadcastAxis(std::initializer_list<Shape> shapes, int axis) {
   const Shape* decisive = nullptr;
-  bool unknown = false;
+  int64_t otherwise = 1;  // or the one unknown size, or -1 for several
   for (const Shape& shape : shapes) {
     const int64_t dim = Trailing(shape, axis);
-    unknown |= dim < 0;
+    if (dim < 0) otherwise = otherwise == 1 || otherwise == dim ? dim : -1;
     if (dim < 0 || dim == 1) continue;
     if (decisive != nullptr && Trailing(*decisive, axis) != dim) {
       Fail("cannot broadcast ", decisive->source, " = ", Show(*decisive), " with ", shape.source,
@@ -58,7 +56,7 @@ Size BroadcastAxis(std::initializer_list<Shape> shapes, int axis) {
     decisive = &shape;
   }
   if (decisive != nullptr) return Trailing(*decisive, axis);  // an unknown size is that, or 1
-  return unknown ? Size() : Size(1);
+  return Size::OfDim(otherwise);
 }
 
 }  // namespace
@@ -97,7 +95,7 @@ Size Shape::operator[](Size index) const {
   if (*index < -dims->size() || *index >= dims->size()) {
     Fail(source, "[", *index, "] does not exist, as ", source, " = ", Show(*this));
   }
-  return FromDim((*dims)[Position(source, *index, dims->size())]);
+  return Size::OfDim((*dims)[Position(source, *index, dims->size())]);
 }
 
 Shape Shape::Slice(const char* slice, Size begin, Size end) const {
@@ -108,7 +106,7 @@ Shape Shape::Slice(const char* slice, Size begin, Size end) const {
   };
   ShapeBuilder shape(slice);
   for (int i = clamp(begin.Or(0)); i < clamp(end.Or(rank)); ++i) {
-    shape.Add(FromDim((*dims)[i]));
+    shape.Add(Size::OfDim((*dims)[i]));
   }
   return shape.Build();
 }
@@ -133,7 +131,7 @@ Shape Join(const char* source, std::initializer_list<Part> parts) {
     }
     const std::optional<phi::DDim> dims = part.shape->dims;
     if (!dims) return {source, std::nullopt};
-    for (int i = 0; i < dims->size(); ++i) shape.Add(FromDim((*dims)[i]));
+    for (int i = 0; i < dims->size(); ++i) shape.Add(Size::OfDim((*dims)[i]));
   }
   return shape.Build();
 }
@@ -151,7 +149,7 @@ Size Ndim(const Shape& shape) { return shape.dims ? Size(shape.dims->size()) : S
 Size Numel(const Shape& shape) {
   if (!shape.dims) return {};
   Size numel = 1;
-  for (int i = 0; i < shape.dims->size(); ++i) numel = numel * FromDim((*shape.dims)[i]);
+  for (int i = 0; i < shape.dims->size(); ++i) numel = numel * Size::OfDim((*shape.dims)[i]);
   return numel;
 }
 

@@ -21,12 +21,19 @@ class Size {
   // NOLINTNEXTLINE(misc-explicit-constructor): rules mix sizes with plain integers
   Size(int64_t value) : value_(value), known_(true) {}
 
+  // An unknown one keeps its negative number, which may stand for a symbol.
+  static Size OfDim(int64_t dim) {
+    Size size(dim);
+    size.known_ = dim >= 0;
+    return size;
+  }
+
   explicit operator bool() const { return known_; }
   int64_t operator*() const { return value_; }
   int64_t Or(int64_t other) const { return known_ ? value_ : other; }
 
  private:
-  int64_t value_ = 0;
+  int64_t value_ = -1;
   bool known_ = false;
 };
 

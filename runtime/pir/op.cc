@@ -17,6 +17,7 @@ namespace paddle_ext {
 namespace {
 
 namespace pd = paddle::dialect;
+using pir_op::TensorTypes;
 
 // The executor runs independent ops in any order, which differs between ranks, but keeps program
 // order among ops with an attribute of this name. Its value names no ring, so none is set up.
@@ -35,19 +36,6 @@ bool HasGradient(const OpDef& op, size_t input) {
 
 bool IsPresent(pir::Value value) { return value && value.type(); }
 
-// The types of the tensors in an operand or a result.
-std::vector<pir::Type> TensorTypes(const SlotDef& slot, pir::Value value) {
-  if (!IsPresent(value)) {
-    if (!slot.Is(kOptional)) Fail(slot.name, " is missing");
-    return {};
-  }
-  if (slot.Is(kList) != value.type().isa<pir::VectorType>()) {
-    Fail<TypeError>(slot.name, slot.Is(kList) ? " must be" : " cannot be", " a list of tensors");
-  }
-  if (slot.Is(kList)) return value.type().dyn_cast<pir::VectorType>().data();
-  return {value.type()};
-}
-
 phi::DenseTensorMeta MetaOf(const SlotDef& slot, size_t index, pir::Type type) {
   if (!type || !type.isa<pir::DenseTensorType>()) {
     Fail<TypeError>(slot.Label(index), " has type ", type,
@@ -62,9 +50,8 @@ void VerifySlot(const SlotDef& slot, pir::Value value) {
   for (size_t i = 0; i < types.size(); ++i) MetaOf(slot, i, types[i]);
 }
 
-std::vector<pir::Type> ResultTypes(const OpDef& op, const Slots<pir::Type>& inputs,
-                                   const std::vector<phi::Attribute>& attributes,
-                                   const std::vector<bool>& wanted = {}) {
+Call CallOn(const OpDef& op, const Slots<pir::Type>& inputs,
+            const std::vector<phi::Attribute>& attributes) {
   Call call(op);
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
     auto& tensors = call.inputs.emplace_back();
@@ -73,6 +60,11 @@ std::vector<pir::Type> ResultTypes(const OpDef& op, const Slots<pir::Type>& inpu
     }
   }
   call.attributes = attributes;
+  return call;
+}
+
+std::vector<pir::Type> ResultTypes(Call call, const std::vector<bool>& wanted = {}) {
+  const OpDef& op = call.op;
   call.AddOutputs(wanted);
   call.InferMeta();
 
@@ -119,7 +111,7 @@ Slots<pir::Value> BuildPirOp(const OpDef& op, const Slots<pir::Value>& inputs,
     for (const pir::Value& value : inputs[slot]) input_types[slot].push_back(value.type());
   }
   pir::OperationArgument argument(FindPirOp(op));
-  argument.output_types = ResultTypes(op, input_types, attributes, wanted);
+  argument.output_types = ResultTypes(CallOn(op, input_types, attributes), wanted);
 
   pir::Builder& builder = *pd::ApiBuilder::Instance().GetBuilder();
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
@@ -162,6 +154,18 @@ Slots<pir::Value> BuildPirOp(const OpDef& op, const Slots<pir::Value>& inputs,
 }
 
 namespace pir_op {
+
+std::vector<pir::Type> TensorTypes(const SlotDef& slot, pir::Value value) {
+  if (!IsPresent(value)) {
+    if (!slot.Is(kOptional)) Fail(slot.name, " is missing");
+    return {};
+  }
+  if (slot.Is(kList) != value.type().isa<pir::VectorType>()) {
+    Fail<TypeError>(slot.name, slot.Is(kList) ? " must be" : " cannot be", " a list of tensors");
+  }
+  if (slot.Is(kList)) return value.type().dyn_cast<pir::VectorType>().data();
+  return {value.type()};
+}
 
 OpInfoTuple Describe(const OpDef& op) {
   // Arguments go by their old-IR slot names, which is all that translate_to_pir needs.
@@ -226,13 +230,18 @@ phi::Attribute ReadAttribute(const AttrDef& def, const pir::AttributeMap& attrib
   });
 }
 
-std::vector<pir::Type> InferTypes(const OpDef& op, const std::vector<pir::Value>& operands,
-                                  const pir::AttributeMap& attributes) {
+Call CallOf(const OpDef& op, const std::vector<pir::Value>& operands,
+            const pir::AttributeMap& attributes) {
   Slots<pir::Type> inputs;
   for (const SlotDef& slot : op.inputs) {
     inputs.push_back(TensorTypes(slot, operands.at(inputs.size())));
   }
-  return ResultTypes(op, inputs, ReadAttributes(op, attributes));
+  return CallOn(op, inputs, ReadAttributes(op, attributes));
+}
+
+std::vector<pir::Type> InferTypes(const OpDef& op, const std::vector<pir::Value>& operands,
+                                  const pir::AttributeMap& attributes) {
+  return ResultTypes(CallOf(op, operands, attributes));
 }
 
 Slots<pir::Value> BuildBackward(const OpDef& op, const pir::Operation& forward,

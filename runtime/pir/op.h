@@ -10,6 +10,7 @@
 #include "paddle/fluid/pir/dialect/operator/trait/inplace.h"
 #include "paddle/pir/include/core/dialect.h"
 #include "paddle/pir/include/core/op_trait.h"
+#include "paddle/pir/include/dialect/shape/interface/infer_symbolic_shape/infer_symbolic_shape.h"
 #include "runtime/op/call.h"
 #include "runtime/op/guard.h"
 
@@ -24,8 +25,15 @@ OpInfoTuple Describe(const OpDef& op);
 void Verify(const OpDef& op, const pir::Operation& operation);
 void KeepInOrder(const OpDef& op, pir::Operation* operation);
 phi::Attribute ReadAttribute(const AttrDef& def, const pir::AttributeMap& attributes);
+// The types of the tensors in an operand or a result.
+std::vector<pir::Type> TensorTypes(const SlotDef& slot, pir::Value value);
+// With tensors that have no data, and no outputs yet.
+Call CallOf(const OpDef& op, const std::vector<pir::Value>& operands,
+            const pir::AttributeMap& attributes);
 std::vector<pir::Type> InferTypes(const OpDef& op, const std::vector<pir::Value>& operands,
                                   const pir::AttributeMap& attributes);
+void InferSymbols(const OpDef& op, const pir::Operation& operation,
+                  pir::InferSymbolicShapeContext* context);
 Slots<pir::Value> BuildBackward(const OpDef& op, const pir::Operation& forward,
                                 const Slots<pir::Value>& inputs, const Slots<pir::Value>& outputs,
                                 const Slots<pir::Value>& output_grads,
@@ -35,7 +43,8 @@ Slots<pir::Value> BuildBackward(const OpDef& op, const pir::Operation& forward,
 
 template <typename Derived, const OpDef& kDef, typename... Traits>
 class PirOp : public pir::Op<Derived, paddle::dialect::OpYamlInfoInterface,
-                             paddle::dialect::InferMetaInterface, Traits...> {
+                             paddle::dialect::InferMetaInterface, pir::InferSymbolicShapeInterface,
+                             Traits...> {
  public:
   using PirOp::Op::Op;
 
@@ -54,6 +63,11 @@ class PirOp : public pir::Op<Derived, paddle::dialect::OpYamlInfoInterface,
   static std::vector<pir::Type> InferMeta(const std::vector<pir::Value>& operands,
                                           pir::AttributeMap* attributes) {
     return Guarded(kDef, [&] { return pir_op::InferTypes(kDef, operands, *attributes); });
+  }
+
+  bool InferSymbolicShape(pir::InferSymbolicShapeContext* context) {
+    Guarded(kDef, [&] { pir_op::InferSymbols(kDef, *this->operation(), context); });
+    return true;
   }
 
   static Slots<pir::Value> Vjp(pir::Operation* forward, const Slots<pir::Value>& inputs,
