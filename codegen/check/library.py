@@ -9,6 +9,7 @@ from pathlib import Path
 from ..spec import model
 from ..spec.errors import Problem
 from ..spec.reader import Reading, duplicate_op, read
+from .amp import casts_of
 from .backward import check_links, wire, without_composite_derivatives
 from .clashes import check_clashes
 from .invoke import bind
@@ -52,7 +53,7 @@ def resolve_library(reading: Reading) -> Library:
     for op in ops.values():
         if not op.spec.forward:
             with problems.collecting():
-                forward_ops.append(bind(op, ops))
+                forward_ops.append(_complete(op, ops))
     backwards: dict[str, Backward] = {}
     backward_ops: list[Op] = []
     for op in forward_ops:
@@ -60,7 +61,8 @@ def resolve_library(reading: Reading) -> Library:
         with problems.collecting():
             while name := chain[-1].spec.backward:
                 backward = wire(chain[-1], ops[name.value])
-                backwards[chain[-1].name] = backward = replace(backward, op=bind(backward.op, ops))
+                backward = replace(backward, op=_complete(backward.op, ops))
+                backwards[chain[-1].name] = backward
                 chain.append(backward.op)
         backward_ops += reversed(chain[1:])
     problems.raise_if_any()
@@ -72,3 +74,9 @@ def resolve_library(reading: Reading) -> Library:
     backwards |= {form.name: backwards[name] for name, form in forms.items() if name in backwards}
     warnings = tuple(sorted(set(problems.warnings)))
     return Library((*backward_ops, *forward_ops), backwards, (*forms.values(),), warnings)
+
+
+def _complete(op: Op, ops: dict[str, Op]) -> Op:
+    """An op has its dtypes and views only once it is bound to the op that it invokes."""
+    op = bind(op, ops)
+    return replace(op, amp=casts_of(op))

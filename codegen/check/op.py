@@ -84,6 +84,7 @@ def in_place_form(op: Op) -> Op | None:
         name=name,
         outputs=tuple(map(overwriting, op.outputs)),
         out_of_place=op,
+        amp=None,
     )
 
 

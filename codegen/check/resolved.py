@@ -85,6 +85,7 @@ class Op:
     tag: str | None = None
     infer_meta_arguments: tuple[Passed, ...] = ()
     sharding: str | None = None
+    amp: tuple[str, tuple[int, ...]] | None = None  # as amp.py gives it
     # An op with `invoke` has no kernel, and gets the rest of these from the op that it invokes.
     kernel: str = ""
     kernel_arguments: tuple[Passed, ...] = ()

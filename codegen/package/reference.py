@@ -29,6 +29,7 @@ def _section(op: Op, library: Library, prefix: str) -> Iterator[str]:
         "Dtypes": f"{', '.join(op.dtypes)}, by {_code(c.name for c in op.dtype_sources)}",
         "Gradient": _gradient(op, library, prefix),
         "Tag": _code([op.tag] if op.tag else []),
+        "Under `auto_cast`": _code([op.spec.amp.value] if op.spec.amp else []),
         "Traits": _code(op.traits),
         "Checks": _code(map(str, op.spec.infer_meta.checks)),
     }

@@ -191,6 +191,7 @@ class Op(Located):
     view: tuple[Pair, ...] = ()  # input -> output
     invoke: Text | None = None
     sharding: Text | None = None
+    amp: Text | None = None
     traits: tuple[Text, ...] = ()
     tags: tuple[Text, ...] = ()
     legacy_names: tuple[Pair, ...] = ()

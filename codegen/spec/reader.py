@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 _KEYS = {
     "": "op backward_op forward args output infer_meta kernel backward optional inplace "
     "intermediate no_need_buffer data_transform traits legacy_names python doc arg_docs "
-    "view invoke sharding tags",
+    "view invoke sharding tags amp",
     "infer_meta": "func param checks outputs",
     "kernel": "func param data_type backend dtypes devices host",
     "data_transform": "skip_transform",
@@ -203,6 +203,7 @@ def _read_op(node: Node, mended: Problems) -> Op:
         view=entry.get("view", grammar.pairs) or (),
         invoke=entry.get("invoke", grammar.call),
         sharding=entry.get("sharding", Node.text),
+        amp=entry.get("amp", Node.text),
         traits=entry.words("traits"),
         tags=entry.words("tags"),
         legacy_names=entry.get("legacy_names", lambda n: _legacy_names(n, signature, mended)) or (),

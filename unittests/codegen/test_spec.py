@@ -42,6 +42,13 @@ def check(report):
     [
         ("  kernel :", "  kernal :", 10, "unknown key 'kernal'; did you mean 'kernel'?"),
         ("  kernel :", "  traits : paddle_ext::OptimizerTrait\n  kernel :", 10, "only in place"),
+        ("  kernel :", "  amp : halv\n  kernel :", 10, "did you mean 'half'?"),
+        ("  kernel :", "  amp : half\n  kernel :", 10, "no kernel for float16 or bfloat16"),
+        ("  kernel :", "  amp : float32(by)\n  kernel :", 10, "input that can be cast 'by'"),
+        ("  kernel :", "  amp : float32()\n  kernel :", 10, "cannot read 'float32()'"),
+        ("  kernel :", "  amp : none(x)\n  kernel :", 10, "`none` takes no inputs"),
+        ("  kernel :", "  amp : promote\n  view : (x -> out)\n  kernel :", 10, "cast copy"),
+        ("  args : (Tensor out_grad)", "  amp : keep\n  args : (Tensor out_grad)", 16, "backward"),
         ("  kernel :", "  tags : puer\n  kernel :", 10, "did you mean 'pure'?"),
         ("  kernel :", "  tags : pure, random\n  kernel :", 10, "cannot be pure"),
         ("float by =", "flaot by =", 3, "unknown type 'flaot'; did you mean 'float'?"),

@@ -201,4 +201,15 @@ void TwiceGradKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTe
 }
 PADDLE_EXT_INSTANTIATE(TwiceGradKernel);
 
+template <typename T, typename Context>
+void ProductKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTensor& y,
+                   const paddle::optional<DenseTensor>& z, DenseTensor* out) {
+  T* result = dev_ctx.template Alloc<T>(out);
+  for (int64_t i = 0; i < x.numel(); ++i) {
+    const float product = static_cast<float>(x.data<T>()[i]) * static_cast<float>(y.data<T>()[i]);
+    result[i] = static_cast<T>(product * (z ? z->data<float>()[i] : 1));
+  }
+}
+PADDLE_EXT_INSTANTIATE(ProductKernel);
+
 }  // namespace probe_ops

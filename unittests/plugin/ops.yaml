@@ -204,3 +204,48 @@
   kernel :
     func : twice_grad
     dtypes : float64
+
+# x * y * z in the dtype of x, which y must have too, under each way of casting.
+- op : half_product
+  args : (Tensor x, Tensor y, Tensor z)
+  output : Tensor(out)
+  infer_meta :
+    checks :
+      - dtype(y) == dtype(x)
+      - dtype(z) == float32
+    outputs :
+      out : like(x)
+  kernel :
+    func : product
+    dtypes : float32, float16, bfloat16
+  optional : z
+  backward : half_product_grad
+  amp : half(x, y)
+
+- backward_op : half_product_grad
+  forward : half_product (Tensor x, Tensor y, Tensor z) -> Tensor(out)
+  args : (Tensor y, Tensor z, Tensor out_grad)
+  output : Tensor(x_grad)
+  invoke : half_product(out_grad, y, z)
+  optional : z
+
+- op : full_product
+  args : (Tensor x, Tensor y, Tensor z)
+  output : Tensor(out)
+  invoke : half_product(x, y, z)
+  optional : z
+  amp : float32
+
+- op : promoted_product
+  args : (Tensor x, Tensor y, Tensor z)
+  output : Tensor(out)
+  invoke : half_product(x, y, z)
+  optional : z
+  amp : promote
+
+- op : uncast_product
+  args : (Tensor x, Tensor y, Tensor z)
+  output : Tensor(out)
+  invoke : half_product(x, y, z)
+  optional : z
+  amp : none

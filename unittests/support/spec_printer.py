@@ -54,6 +54,7 @@ def _entry(op: Op) -> dict[str, Any]:
         "view": _pairs(op.view),
         "invoke": _text(op.invoke),
         "sharding": _text(op.sharding),
+        "amp": _text(op.amp),
         "backward": _text(op.backward),
         "traits": _words(op.traits),
         "tags": _words(op.tags),

@@ -10,7 +10,7 @@ from paddle.framework import in_dynamic_mode, in_pir_mode
 
 from paddle_ext import _native
 
-from . import in_place, old_ir, static
+from . import amp, in_place, old_ir, static
 from .schema import Schema
 
 # Every loaded op, by its name in PIR.
@@ -29,11 +29,11 @@ class Op:
         if in_dynamic_mode():
             if self._check_eager is not None:
                 self._check_eager(inputs)
-            return self._run_eager(inputs, attributes)
+            return self._run_eager(amp.cast(self.schema, inputs), attributes)
         schema = self.schema
         inputs = static.checked_inputs(schema, inputs)
         if in_pir_mode():
-            outputs = schema.native.build_pir(inputs, attributes)
+            outputs = schema.native.build_pir(amp.cast(schema, inputs), attributes)
             outputs = in_place.with_inputs_as_results(schema, inputs, outputs)
         else:
             outputs = old_ir.append_op(schema, inputs, attributes)

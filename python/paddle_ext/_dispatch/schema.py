@@ -67,6 +67,7 @@ class Schema:
     backward: Backward | None = None
     out_of_place: str | None = None  # the function whose in-place form this is
     sharding: str | None = None
+    amp: tuple[str, tuple[int, ...]] | None = None  # how auto_cast casts, and which inputs
     optimizer: bool = False  # it runs outside what is differentiated, and checks its own lists
     tag: str | None = None  # "pure", "random", or None if nothing is promised
 

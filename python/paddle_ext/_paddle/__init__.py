@@ -25,6 +25,11 @@ default_place: Any = getattr(
     framework, "_current_expected_place_", framework._current_expected_place
 )
 
+# auto_cast's level and dtype for the current thread. Paddle 2 keeps them in dygraph's tracer.
+amp_state: Any = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)
+# Its white list and its black list.
+amp_lists: Any = getattr(core, "_get_amp_op_list", lambda: amp_state()._get_amp_op_list())
+
 
 def identity(tensor: Any) -> object:
     """Equal for two handles to the same tensor of a graph."""
