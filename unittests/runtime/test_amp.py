@@ -251,3 +251,24 @@ def test_a_model_whose_norm_is_fused_gives_eager_modes_results(norm):
         assert found.dtype == expected.dtype
         np.testing.assert_allclose(values(found), values(expected), atol=2e-2)
     assert [len(report.fuse_norms.fused) for report in model.forward.reports] == [1]
+
+
+def test_a_traced_call_leaves_its_arguments_and_their_gradients_uncast():
+    """The first call copies them, and a weight that only one result uses goes through a view."""
+    model = paddle_ext.to_static(Calling(lambda *xs: [paddle_ext.rms_norm(x) for x in xs]))
+    given = [tensor(array, "bfloat16") for array in (X, Y, Z)]
+    with auto_cast(dtype="bfloat16"):
+        results = model(*given)
+    results[0].astype("float32").sum().backward()
+    assert {dtype_name(t.dtype) for t in (*given, *results, given[0].grad)} == {"bfloat16"}
+    assert [report.not_traced for report in model.forward.reports] == [None]
+
+
+@pytest.mark.parametrize("way", ["ours", "syntax"])
+def test_a_trace_writes_to_a_strided_argument_through_an_uncast_copy(way):
+    model = WAYS[way](Calling(lambda x, y, _: paddle_ext._ext_ops.overwrite_(x, y) is None))
+    x, y = (paddle.to_tensor(array).astype("bfloat16") for array in (X.repeat(2, 0), Y))
+    strided = x[::2]
+    with auto_cast(dtype="bfloat16"):
+        model(strided, y, y)
+    np.testing.assert_array_equal(values(x)[::2], values(y))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -25,10 +27,24 @@ default_place: Any = getattr(
     framework, "_current_expected_place_", framework._current_expected_place
 )
 
-# auto_cast's level and dtype for the current thread. Paddle 2 keeps them in dygraph's tracer.
+# auto_cast's level and dtype for the current thread. Paddle 2 has them only in dygraph.
 amp_state: Any = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)
 # Its white list and its black list.
 amp_lists: Any = getattr(core, "_get_amp_op_list", lambda: amp_state()._get_amp_op_list())
+
+
+@contextmanager
+def without_casts() -> Iterator[None]:
+    """For our own use of Paddle's ops, since `auto_cast` also casts for a clone or a view.
+
+    `auto_cast(enable=False)` would leave its dtype behind for `GradScaler` to find.
+    """
+    state = amp_state()
+    level, state._amp_level = state._amp_level, core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        state._amp_level = level
 
 
 def identity(tensor: Any) -> object:

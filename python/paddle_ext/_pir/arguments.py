@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from paddle_ext import _host
+from paddle_ext import _host, _paddle
 
 from . import facts
 from .graph import key, walk
@@ -41,7 +41,8 @@ def watch(layer: Any) -> None:
                 )
         for index in written:
             if given[index]._is_initialized() and not given[index].is_contiguous():
-                tensors[index] = given[index].clone().contiguous()
+                with _paddle.without_casts():
+                    tensors[index] = given[index].clone().contiguous()
         parameters, self._params = self._params, tensors[len(inputs) :]
         try:
             results = entry(self, tensors[: len(inputs)])

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
 import paddle
-from paddle.base import core, framework
+from paddle.base import framework
+
+from paddle_ext import _paddle
 
 from .graph import Operation, Value, inputs, key, with_nested
 
@@ -23,14 +25,12 @@ def inserting_after(op: Operation) -> AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _inserting(op: Operation, move: Callable[[Operation], None]) -> Iterator[None]:
-    amp = core._get_amp_attrs()
     with contextlib.ExitStack() as stack:
         stack.enter_context(framework._dygraph_guard(None))
         if not paddle.framework.in_pir_mode():
             stack.enter_context(paddle.pir_utils.IrGuard())
         stack.enter_context(paddle.pir.core.program_guard(op.get_parent_block().program))
-        stack.callback(setattr, amp, "_amp_level", amp._amp_level)
-        amp._amp_level = core.AmpLevel.O0
+        stack.enter_context(_paddle.without_casts())
         move(op)
         yield
 

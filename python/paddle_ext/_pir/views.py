@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 import paddle
 
+from paddle_ext import _paddle
+
 from . import facts, lists
 from .graph import Operation, Value, integers, kind
 
@@ -95,7 +97,8 @@ def note_contiguous(value: Value, may_be_written: bool) -> None:
         return
     block = paddle.pir.get_current_insertion_point().block()
     if may_be_written and block == value.block and block.back().id() != source.id():
-        value.value_assign(paddle.assign(value))
+        with _paddle.without_casts():
+            value.value_assign(paddle.assign(value))
         source = value.get_defining_op()
     source.set_bool_attr(CONTIGUOUS, True)
 

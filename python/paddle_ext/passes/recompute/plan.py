@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import paddle
 
-from paddle_ext import _ext_ops, _pir
+from paddle_ext import _ext_ops, _paddle, _pir
 from paddle_ext._pir import facts
 from paddle_ext._pir.dataflow import Node, Tensor
 
@@ -268,7 +268,7 @@ def _checked_divisor(device: str, dtype: str, rate: float, mode: str) -> float |
     if device == "cpu" and dtype not in ("float32", "float64"):
         return None
     numbers = np.random.default_rng(0).standard_normal(1 << 16)
-    with paddle.base.dygraph.guard(), paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+    with paddle.base.dygraph.guard(), paddle.no_grad(), _paddle.without_casts():
         x = paddle.to_tensor(numbers).astype(dtype)
         # A fixed seed leaves the user's generator alone.
         drawn = paddle._C_ops.dropout(x, None, rate, False, mode, 1, True)

@@ -16,6 +16,7 @@ import paddle
 import xxhash
 from paddle.base import core
 
+from paddle_ext import _paddle
 from paddle_ext._paddle import patches
 
 _current = threading.local()
@@ -94,7 +95,7 @@ def _require_unchanged(tensors: Sequence[tuple[Any, int]]) -> None:
 
 def _digests(tensors: Sequence[Any]) -> list[Any]:
     """Paddle's version counters miss `set_value` and optimizers, so this reads the elements."""
-    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+    with paddle.no_grad(), _paddle.without_casts():
         # One transfer for all that are on a device.
         sums = [x.astype("float32").sum() for x in tensors if not x.place.is_cpu_place()]
         found = iter(paddle.stack(sums).numpy().view("int32").tolist() if sums else ())

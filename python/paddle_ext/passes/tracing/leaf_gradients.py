@@ -18,7 +18,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _ext_ops, _native, _pir
+from paddle_ext import _ext_ops, _native, _paddle, _pir
 from paddle_ext._pir.lists import PACK, items
 
 from .backward import is_in_paddle_grad
@@ -59,6 +59,7 @@ class LeafGradients:
                 with _pir.inserting_before(op):
                     op.operand(0).set_source(paddle._C_ops.assign(gradient))
 
+    @_paddle.without_casts()
     def admit(self, given: list[Any]) -> Pass:
         """Before a run, which must take `given` as this leaves it."""
         for index, behind in enumerate(self._reached):

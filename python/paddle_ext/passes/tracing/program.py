@@ -16,7 +16,7 @@ from paddle.jit.dy2static import origin_info, pir_partial_program
 from paddle.jit.dy2static import program_translator as stock
 from paddle.jit.dy2static.function_spec import FunctionSpec
 
-from paddle_ext import _pir
+from paddle_ext import _paddle, _pir
 from paddle_ext._paddle import patches
 from paddle_ext._pir.isolate import copy_detached
 
@@ -56,6 +56,7 @@ class Program:
         self._runner._train_program_id, self._runner._infer_program_id = next(_ids), next(_ids)
         self._runner._set_grad_type = self._note_gradient_types
 
+    @_paddle.without_casts()
     def finish(self, options: Options, trains: bool, reports: Reports) -> None:
         """Runs the passes, and adds the backward pass if it trains."""
         names = [value.name for value in (*self.inputs, *self.captured_values)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _pir
+from paddle_ext import _paddle, _pir
 from paddle_ext._pir import facts
 from paddle_ext._pir.writes import Writes
 
@@ -32,11 +32,13 @@ def is_possible(program: _pir.Program) -> bool:
     )
 
 
+@_paddle.without_casts()
 def prepare(tensors: Iterable[Any]) -> Callable[[], list[Any]]:
     """Returns what puts back the random generator and these tensors, and gives what they held."""
     generator = paddle.get_rng_state()
     copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
 
+    @_paddle.without_casts()
     def restore() -> list[Any]:
         paddle.set_rng_state(generator)
         held = [
