@@ -37,10 +37,12 @@ test-full: build $(VENV)/.has-test $(VENV)/.has-test-full $(VENV)/.has-finetune
 test-install: build $(VENV)/.has-test
 	"$(BIN)/python" -m pytest -m "installs and not slow" $(ARGS)
 
-# Runs some tests again, with the ops that a CUDA wheel of Paddle would choose. Needs no GPU.
+SAME_IN_BOTH_WHEELS := test_rules test_fuse_norms_held test_sharding_rule test_partitioned_norms test_cuda_wheel_ops
+# Runs the other tests of the passes and the partitioner again, with the ops that a CUDA wheel would choose.
 test-cuda-wheel: export PYTHONDONTWRITEBYTECODE =
 test-cuda-wheel: build $(VENV)/.has-test
-	PADDLE_EXT_AS_CUDA_WHEEL=1 "$(BIN)/python" -m pytest $(IN_PARALLEL) -m "cuda_wheel and not slow" $(ARGS)
+	PADDLE_EXT_AS_CUDA_WHEEL=1 "$(BIN)/python" -m pytest $(IN_PARALLEL) unittests/passes unittests/sharding \
+	  -k "$(SAME_IN_BOTH_WHEELS:%=not % and) not 4_ranks" $(ARGS)
 
 # Needs nvcc, but no GPU.
 test-cuda: $(VENV)/.has-test $(VENV)/.has-test-cuda

@@ -100,6 +100,17 @@ def plugin():
 
 
 @pytest.fixture(scope="session")
+def gpu_ops(plugin):
+    """Lets a test build, but not run, the ops of Paddle's that only a GPU has."""
+    import paddle
+    from support.cuda_wheel import declare_gpu_ops
+
+    if not paddle.__version__.startswith("3.3."):
+        pytest.skip("the ops are those of Paddle 3.3")
+    declare_gpu_ops(Path(plugin.__file__).with_name("libprobe_ops.so"))
+
+
+@pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
     """Ours, as an isolated build makes it."""
     from support.installing import build_wheel

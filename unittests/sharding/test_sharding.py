@@ -272,9 +272,10 @@ def test_gpt_has_megatrons_all_reduces_and_leaves_gradients_to_the_optimizer(pro
     _, loss = gpt_loss(layers)
     text = str(program)
     plan = partition(program, DP_MP, [loss], optimizer=paddle_ext.DistributedFusedLamb())
+    product = "linear_v2" if "linear_v2" in text else "matmul"
     assert Counter((c.kind, *c.axes, c.cause.split()[0]) for c in plan.collectives) == {
-        ("all_reduce", "mp", "matmul"): 2 * layers,
-        ("all_reduce", "mp", "matmul_grad"): 2 * layers,
+        ("all_reduce", "mp", product): 2 * layers,
+        ("all_reduce", "mp", f"{product}_grad"): 2 * layers,
         ("all_reduce", "dp", "mean"): 1,
         ("all_reduce", "dp", "DistributedFusedLamb"): 1,
         ("all_gather", "dp", "DistributedFusedLamb"): 1,

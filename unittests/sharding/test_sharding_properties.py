@@ -73,6 +73,14 @@ class Builder:
         batch = [size if self.flip() else 1 for size in x.shape[:-2]] if self.flip() else []
         return paddle.matmul(x, self.new(batch + matrix), flip_x, flip_y)
 
+    def op_linear(self, x):
+        size = self.size()
+        return F.linear(x, self.new([x.shape[-1], size]), self.new([size]))
+
+    def op_variance(self, x):
+        axis = self.axis(x)
+        return x.var(axis, keepdim=self.flip()) if x.shape[axis] > 1 else x
+
     def op_gram(self, x):
         return paddle.matmul(x, x, transpose_y=x.ndim > 1)
 

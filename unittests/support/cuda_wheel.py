@@ -1,10 +1,10 @@
 """Makes Paddle's Python choose the ops that it chooses in a CUDA wheel. They still run on the CPU.
 
-`make test-cuda-wheel` sets PADDLE_EXT_AS_CUDA_WHEEL=1 for the tests marked `cuda_wheel`, and ranks
-inherit it. A single test can use `imitated()` instead.
+PADDLE_EXT_AS_CUDA_WHEEL=1 does so for all tests, also on ranks, and `imitated()` within one.
 """
 
 import contextlib
+import ctypes
 import importlib
 from unittest import mock
 
@@ -16,6 +16,9 @@ BRANCHING = (
     "paddle.compat.nn.functional",  # linear
     "paddle.tensor.stat",  # var and std
 )
+GPU_OPS = """flash_attn flash_attn_v3 flashmask_attention memory_efficient_attention rms_norm
+    fused_rms_norm_ext fused_rotary_position_embedding fused_softmax_mask_upper_triangle
+    flash_attn_qkvpacked min_with_index max_with_index"""
 
 
 class _Paddle:
@@ -36,3 +39,15 @@ def imitated(with_cuda=True):
                 module = importlib.import_module(name)
                 stack.enter_context(mock.patch.object(module, "paddle", told))
         yield
+
+
+def declare_gpu_ops(library):
+    for name in GPU_OPS.split():
+        for op in (name, f"{name}_grad"):
+            ctypes.CDLL(str(library)).DeclareGpuKernel(op.encode())
+
+
+def attention(backend, *tensors, **options):
+    """As Paddle builds it on a GPU. It picks "flash_attn" for half types, else "mem_efficient"."""
+    with mock.patch("paddle.nn.functional.sdpa.select_sdp_for_sdpa", return_value=backend):
+        return paddle.nn.functional.scaled_dot_product_attention(*tensors, **options)

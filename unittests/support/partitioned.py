@@ -77,10 +77,11 @@ def assert_same_as_unsharded(program, mesh, fetches, feed, tolerance=1e-9):
     return plan
 
 
-def simulate(plan, feed):
+def simulate(plan, feed, stand_ins=None):
     """The whole fetches. `feed` has the parameters too. Replicas must agree bit for bit.
 
     The ranks' own programs are copied into one, with Paddle's ops in place of the collectives.
+    `stand_ins` has a function for each kind of op that the CPU cannot run.
     """
     mesh, stages = plan._mesh, plan._stages
     groups, places = [], [mesh.place(rank) for rank in mesh.ranks]
@@ -109,6 +110,13 @@ def simulate(plan, feed):
                 name = f"{source.name}@{index}"
                 fed[name] = np.array(whole[box])
                 values[_pir.key(source)] = paddle.static.data(name, source.shape, source.dtype)
+            elif stand_in := (stand_ins or {}).get(_pir.kind(op)):
+                operands = zip(op.get_input_names(), op.operands_source(), strict=True)
+                found = stand_in({n: values.get(_pir.key(v)) for n, v in operands}, op.attrs())
+                for name, result in zip(op.get_output_names(), op.results(), strict=True):
+                    if result.initialized() and name in found:
+                        assert found[name].shape == result.shape, name
+                        values[_pir.key(result)] = found[name]
             else:
                 _pir.clone([op], values)
 

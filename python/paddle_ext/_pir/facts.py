@@ -26,9 +26,9 @@ _PURE = kinds(
     less_equal greater_than greater_equal logical_and logical_or logical_not bitwise_and
     bitwise_or bitwise_not isnan isinf isfinite as_complex as_real complex real imag relu relu6
     leaky_relu elu selu celu gelu silu swish swiglu mish sigmoid logsigmoid tanh softplus
-    hardswish hardsigmoid hardtanh sum mean max min amax amin variance var p_norm logsumexp matmul
-    bmm addmm baddbmm einsum linear_v2 fused_gemm_epilogue softmax log_softmax fused_softmax_mask
-    fused_softmax_mask_upper_triangle layer_norm fused_rms_norm_ext
+    hardswish hardsigmoid hardtanh sum mean max min amax amin nansum variance var std p_norm
+    logsumexp matmul bmm addmm baddbmm einsum linear_v2 fused_gemm_epilogue softmax log_softmax
+    fused_softmax_mask fused_softmax_mask_upper_triangle layer_norm rms_norm fused_rms_norm_ext
     fused_rotary_position_embedding"""
 )
 _RANDOM = kinds(

@@ -5,13 +5,13 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.nn import functional
+from support import cuda_wheel
 from support.partitioned import gpt_loss, mesh_of, new_program
 from support.transformers import HEADS, WIDTH, Block, Stack, Training, batch, one_thread, slow
 
 import paddle_ext
 from paddle_ext import collectives, sharding
 from paddle_ext.passes import recompute_layers
-from paddle_ext.passes.recompute import detect
 from paddle_ext.sharding.emit.program import RankProgram
 
 FORMS = [
@@ -94,19 +94,19 @@ def test_gradients_keep_their_bits(form, norm):
     )
 
 
-def test_fused_attention_marks_a_layer_and_is_kept(monkeypatch):
-    """A CPU Paddle cannot even build its fused attention ops, so another op stands in."""
-    monkeypatch.setattr(detect, "_FUSED_ATTENTION", {"atan2"})
-
+@pytest.mark.parametrize("backend", ["flash_attn", "mem_efficient"])
+def test_fused_attention_marks_a_layer_and_is_kept(gpu_ops, backend):
     class Fused(Block):
         def attend(self, x):
-            q, k, v = paddle.split(self.qkv(x), 3, -1)
-            return self.project(paddle.atan2(q, k) * v)
+            q, k, v = paddle.split(self.qkv(x).reshape([0, 0, 2, -1]), 3, -1)
+            return self.project(cuda_wheel.attention(backend, q, k, v).flatten(2))
 
-    training = Training.of(lambda x: Fused()(Fused()(x)).mean(), (2, 4, WIDTH))
+    kind, length = {"mem_efficient": "memory_efficient_attention"}.get(backend, backend), 4096
+    training = Training.of(lambda x: Fused()(Fused()(x)).mean(), (2, length, WIDTH))
     report = recompute_layers(training.main)
-    assert [layer.kept for layer in report.layers] == [("atan2",)] * 2
-    assert (training.count("atan2"), training.count("gelu")) == (2, 4)
+    assert [layer.kept for layer in report.layers] == [(kind,)] * 2
+    assert (training.count(kind), training.count("gelu")) == (2, 4)
+    assert report.peak_bytes < report.peak_bytes_before < length * length * 4  # one head's scores
 
 
 def test_dropout_draws_afresh_and_follows_the_seed():

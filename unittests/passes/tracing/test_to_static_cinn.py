@@ -15,7 +15,6 @@ from paddle_ext import _pir
 from paddle_ext.passes.tracing.cinn import DECOMPOSABLE
 
 pytestmark = [
-    pytest.mark.cuda_wheel,
     pytest.mark.filterwarnings(
         "ignore:Tensor do not have", "ignore:When training", "error:paddle_ext.to_static runs"
     ),

@@ -19,7 +19,7 @@ from .training_graph import TrainingGraph
 
 PRODUCTS = kinds("matmul bmm einsum addmm baddbmm linear linear_v2 fused_gemm_epilogue conv2d")
 _SOFTMAXES = kinds("softmax softmax_ exp fused_softmax_mask fused_softmax_mask_upper_triangle")
-_FUSED_ATTENTION = kinds(
+FUSED_ATTENTION = kinds(
     """flash_attn flash_attn_qkvpacked flash_attn_unpadded flash_attn_varlen_qkvpacked flash_attn_v3
     flash_attn_v3_varlen flashmask_attention flashmask_attention_v2 fused_dot_product_attention
     memory_efficient_attention variable_length_memory_efficient_attention sparse_attention"""
@@ -123,7 +123,7 @@ def _attentions(graph: TrainingGraph, varying: set[Tensor]) -> dict[Node, Attent
 
     found = {}
     for node in graph.forward:
-        if node.kind in _FUSED_ATTENTION:
+        if node.kind in FUSED_ATTENTION:
             found[node] = Attention(node, node)
         elif (
             node.kind in _SOFTMAXES

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from paddle_ext._pir.dataflow import Tensor
 from paddle_ext._pir.facts import kinds
 
-from .detect import PRODUCTS
+from .detect import FUSED_ATTENTION, PRODUCTS
 from .plan import Plan, Step
 from .training_graph import TrainingGraph
 
@@ -81,6 +81,9 @@ def _events(graph: TrainingGraph, plans: Sequence[Plan]) -> Iterator[_Event]:
         pairs = swaps.get(node.position, {})
         reads = [pairs.get(tensor, tensor) for tensor in node.reads] if pairs else node.reads
         new = [tensor for tensor in node.results if not tensor.given and not tensor.alias_of]
+        if node.kind in FUSED_ATTENTION and node.attrs.get("return_softmax") is False:
+            # It declares the scores as a result, but never stores them.
+            new = [tensor for tensor in new if tensor not in node.slots["softmax"].tensors]
         yield _Event(node.position, node.kind, reads, new)
 
 

@@ -13,6 +13,7 @@ from paddle_ext import _pir
 from paddle_ext._pir import facts
 from paddle_ext._pir.dataflow import Node, Tensor
 
+from .detect import FUSED_ATTENTION, PRODUCTS
 from .training_graph import TrainingGraph
 
 Shape = Sequence[int]
@@ -119,7 +120,8 @@ class _Sizes:
     def _by_analogy(self, node: Node, result: Tensor) -> list[Shape]:
         """Elementwise ops broadcast. Most others hand an operand's dynamic sizes on, in order."""
         inputs = node.operands
-        guesses = [_broadcast([t.shape for t in inputs if t.itemsize])]
+        contracts = node.kind in PRODUCTS or node.kind in FUSED_ATTENTION
+        guesses = [] if contracts else [_broadcast([t.shape for t in inputs if t.itemsize])]
         for tensor in (tensor for tensor in inputs if tensor.itemsize):
             declared = tensor.type.shape
             sizes = [size for size, known in zip(tensor.shape, declared, strict=True) if known < 0]

@@ -10,6 +10,7 @@ import paddle
 
 from paddle_ext import _pir
 from paddle_ext._paddle import patches
+from paddle_ext._pir.dataflow import Node, Tensor
 
 from .boundaries import take_marked, watching
 from .report import RecomputeReport
@@ -82,13 +83,19 @@ def _keep_copies(graph: TrainingGraph, backward: Sequence[_pir.Operation]) -> tu
         for operand in (each for op in backward if op.id() not in old for each in op.operands()):
             if (tensor := reachable.get(key := _pir.key(value := operand.source()))) is None:
                 continue
-            if tensor.given and any(each.position >= len(graph.forward) for each in tensor.readers):
+            late = (each for each in tensor.readers if each.position >= len(graph.forward))
+            if tensor.given and not all(_is_bias_of(each, tensor) for each in late):
                 shared.add(value.name)
                 continue
             if key not in copies:
                 copies[key] = paddle._C_ops.assign(value)
             operand.set_source(copies[key])
     return len(copies), shared
+
+
+def _is_bias_of(node: Node, tensor: Tensor) -> bool:
+    """This op takes the bias for its shape alone, though Paddle does not declare that."""
+    return node.kind == "linear_v2_grad" and tensor in node.slots["bias"].tensors
 
 
 def _name(

@@ -15,7 +15,7 @@ from paddle_ext._pir.dataflow import Node, Slot
 from paddle_ext._pir.partitioned import MARK
 
 from ..mesh import Mesh, axes_of
-from ..rules import reshapes, takes_our_seed
+from ..rules import reshapes, seed_operand
 from ..stages.lower import Move
 from ..stages.read import MarkedGraph
 from ..steps import Compute, Piece, Step, Steps
@@ -92,8 +92,11 @@ class RankProgram:
             return operands
         if node.kind == "add_n":  # which may have been split in two
             return [paddle.add_n(operands)]
-        if takes_our_seed(node):
-            return self._clone(step, operands, {"seed_tensor": self._next_seed(step)})
+        if name := seed_operand(node):
+            seed = self._next_seed(step)
+            if node.kind != "dropout":  # attention reads a seed and an offset, on the host
+                seed = paddle.concat([seed, paddle.zeros_like(seed)]).astype("int64").cpu()
+            return self._clone(step, operands, {name: seed})
         if step.axes and (special := _SPECIAL.get(node.kind)):
             return special(self, step, operands)
         results = self._clone(step, operands)
@@ -177,6 +180,12 @@ class RankProgram:
             return self._clone(step, operands, {"out_grad": scaled(operands[1], share)})
         return [scaled(self._clone(step, operands)[0], share)]
 
+    def _linear(self, step: Compute, operands: list[Value]) -> list[Value]:
+        """Of the ranks whose products are summed, only the first adds the bias."""
+        if self._mesh.index(self._place, step.axes.get("k", ())) == 0:
+            return self._clone(step, operands)
+        return self._clone(step, operands, {"bias": paddle.zeros_like(operands[2])})
+
     def _embedding(self, step: Compute, operands: list[Value]) -> list[Value]:
         """With the rows sharded, each rank looks up the ids that it has, and zeros for the rest."""
         ids, weight = operands[:2]
@@ -211,6 +220,7 @@ _SPECIAL: dict[str, Callable[[RankProgram, Compute, list[Value]], list[Value]]] 
     **dict.fromkeys(("reshape", "reshape_"), RankProgram._reshape),
     **dict.fromkeys(("expand", "expand_grad"), RankProgram._expand),
     **dict.fromkeys(("mean", "mean_grad"), RankProgram._mean),
+    **dict.fromkeys(("linear_v2", "fused_gemm_epilogue"), RankProgram._linear),
     **dict.fromkeys(("embedding", "embedding_grad"), RankProgram._embedding),
     **dict.fromkeys(("shape", "shape64"), RankProgram._whole_shape),
 }

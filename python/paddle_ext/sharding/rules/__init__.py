@@ -24,7 +24,7 @@ _parse = functools.cache(sharding_rule.parse)
 
 def rule_of(node: Node) -> FittedRule:
     """An op that has none, or does not fit its own, is replicated with a note that says why."""
-    if facts.is_random(node.op) and not takes_our_seed(node):
+    if facts.is_random(node.op) and not seed_operand(node):
         if any(tensor.dtype.startswith("complex") for tensor in node.results):
             raise NotImplementedError(f"cannot share the complex draw of {node.kind} among ranks")
         return factors.replicated(node, "it is random, so all ranks take one draw", drawn=True)
@@ -42,6 +42,12 @@ def rule_of(node: Node) -> FittedRule:
     return factors.replicated(node, "" if trivial else "it has no sharding rule")
 
 
-def takes_our_seed(node: Node) -> bool:
-    """Whether this is a dropout whose replicas we can make agree, by giving them one seed."""
-    return node.draws_mask and not (node.attrs["fix_seed"] or node.slots["seed_tensor"].tensors)
+def seed_operand(node: Node) -> str | None:
+    """For an op with dropout, where it takes the seed by which we make its replicas agree."""
+    if node.draws_mask:
+        name, is_users = "seed_tensor", node.attrs["fix_seed"]
+    elif node.kind in ("flash_attn", "flashmask_attention") and facts.is_random(node.op):
+        name, is_users = "fixed_seed_offset", node.attrs["rng_name"]
+    else:
+        return None
+    return None if is_users or node.slots[name].tensors else name

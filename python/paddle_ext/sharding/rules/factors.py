@@ -26,6 +26,8 @@ class FittedRule:
     divisors: Mapping[str, int] = field(default_factory=dict)  # where pieces must be equal
     drawn: bool = False  # the op is random, so all ranks take the first one's results
     note: str = ""  # why the op runs replicated
+    unsummed: Collection[tuple[Tensor, str]] = ()  # results that one reduced factor leaves alone
+    cut_like: Node | None = None  # an earlier op, whose factors have the same names and axes
 
     def fits(self, factor: str, pieces: int) -> bool:
         return pieces <= self.smallest.get(factor, pieces) and not (

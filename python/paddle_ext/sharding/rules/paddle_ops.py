@@ -6,10 +6,12 @@ the factors of `x`, and is summed over those that it lacks. An operand left out 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping
 
 from paddle_ext import _pir
 from paddle_ext._pir.dataflow import Node
+from paddle_ext._pir.facts import kinds
 
 from ..mesh import Shape
 from . import reshapes
@@ -27,16 +29,19 @@ _ELEMENTWISE = """abs acos acosh add add_n asin asinh assign atan atanh bitwise_
     share_data sigmoid sign silu sin sinh softplus softshrink softsign sqrt square subtract swish
     tan tanh tanh_shrink trunc where"""
 _UPDATED = ("param", "grad", "master_param", "moment1", "moment2", "moment2_max", "velocity")
+_ATTENTION_EXTRAS = kinds(
+    "cu_seqlens_q cu_seqlens_k causal_diagonal seqlen_k q_v_ q_descale_ k_descale_ v_descale_"
+)
 _COMBINERS = {
-    **dict.fromkeys(("sum", "mean"), "sum"),
+    **dict.fromkeys(("sum", "nansum", "mean"), "sum"),
     **dict.fromkeys(("max", "amax", "any"), "max"),
     **dict.fromkeys(("min", "amin", "all"), "min"),
 }
 
 
-def _rule(kinds: str) -> Callable[[_Rule], _Rule]:
+def _rule(names: str) -> Callable[[_Rule], _Rule]:
     def register(rule: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(kinds.split(), rule))
+        RULES.update(dict.fromkeys(names.split(), rule))
         return rule
 
     return register
@@ -100,7 +105,7 @@ def _without(dims: Dims, dropped: Collection[int]) -> Dims:
 
 
 def _alike(node: Node, dims: Dims) -> FittedRule:
-    names = ("x", "y", "out", "arr", "indices", "input", "label", "softmax", "loss")
+    names = kinds("x y out X Out mask arr indices input label softmax loss")
     return _named(node, dict.fromkeys(names, dims))
 
 
@@ -137,7 +142,66 @@ def _matmul(node: Node) -> FittedRule:
     return _named(node, dims, ["k"])
 
 
-@_rule("sum mean max min any all amax amin prod logsumexp argmax argmin")
+@_rule("linear_v2 fused_gemm_epilogue")
+def _linear(node: Node) -> FittedRule:
+    attrs = node.attrs
+    activation = attrs.get("activation", attrs.get("activation_grad", "none"))
+    if attrs.get("trans_x") or activation != "none":
+        raise UnfitError("it transposes its input, or has an activation")
+    rows = _letters(len(_shape(node, "out")) - 1)
+    weight = ("j", "k") if attrs.get("transpose_weight") or attrs.get("trans_y") else ("k", "j")
+    x, out = (*rows, "k"), (*rows, "j")
+    dims = {"input": x, "x": x, "weight": weight, "y": weight, "bias": ("j",), "out": out}
+    bias_grad = node.slots["bias_grad"].tensors if node.is_gradient else ()
+    rule = _named(node, dims, ["k"], broadcast=True)
+    return dataclasses.replace(rule, unsummed=[(tensor, "k") for tensor in bias_grad])
+
+
+@_rule("flash_attn flash_attn_v3 flashmask_attention memory_efficient_attention")
+def _attention(node: Node) -> FittedRule:
+    for name in node.slots:
+        if name in _ATTENTION_EXTRAS and node.slots[name].tensors:
+            raise UnfitError(f"its rule does not cover {name}")
+    heads, divisors = _heads(_shape(node, "q", "query"), _shape(node, "k", "key"))
+    tokens, scores = ("b", None, heads, None), ("b", heads, None, None)
+    dims: dict[str, Dims] = {
+        **dict.fromkeys(("q", "k", "v", "out", "query", "key", "value", "output"), tokens),
+        **dict.fromkeys(("attn_mask", "bias", "startend_row_indices", "softmax"), scores),
+        "softmax_lse": scores[:3],
+    }
+    # Each rank keeps its own of these for the gradient, which must so work on the same pieces.
+    saved = ("seed_offset", "seed_and_offset", "logsumexp")
+    rule = _named(node, dims, divisors=divisors, unaffected=saved)
+    if not node.is_gradient:
+        return rule
+    (sums,) = (node.slots.get("softmax_lse") or node.slots["logsumexp"]).tensors
+    if sums.producer is None or sums.producer.kind != node.forward_kind:
+        raise UnfitError("its forward op is not in the program")
+    return dataclasses.replace(rule, cut_like=sums.producer)
+
+
+def _heads(queries: Shape, keys: Shape) -> tuple[str | None, dict[str, int]]:
+    """Their factor and its divisor: queries that share a head of keys must stay on its rank."""
+    if queries[2] == keys[2] or keys[2] == 1:
+        return "h", {}
+    return ("h", {"h": keys[2]}) if min(queries[2], keys[2]) > 0 else (None, {})
+
+
+@_rule("fused_rotary_position_embedding")
+def _rotary(node: Node) -> FittedRule:
+    if node.attrs["time_major"]:
+        raise UnfitError("its first dimension is not the batch")
+    queries = _shape(node, "out_q")
+    keys = next((t.shape for t in node.results if t.shape != queries), queries)
+    heads, divisors = _heads(queries, keys) if keys[2] != 1 else (None, {})
+    dims: dict[str, Dims] = {"position_ids": ("b", None)}
+    dims |= {side + name: ("b", None, heads, None) for name in "qkv" for side in ("", "out_")}
+    if any(len(table.shape) == 4 for table in node.slots["sin"].tensors):
+        dims |= dict.fromkeys(("sin", "cos"), ("b", None, None, None))
+    return _named(node, dims, divisors=divisors)
+
+
+@_rule("sum nansum mean max min any all amax amin prod logsumexp var std argmax argmin")
 def _reduction(node: Node) -> FittedRule:
     kind, ndim = node.forward_kind, len(_shape(node, "x"))
     everything = node.attrs.get("reduce_all") or node.attrs.get("flatten")
@@ -167,9 +231,9 @@ def _along_an_axis(node: Node) -> FittedRule:
     return _alike(node, _letters(ndim, whole=_axes(node, ndim)))
 
 
-@_rule("tril triu")
-def _triangle(node: Node) -> FittedRule:
-    return _alike(node, (*_letters(len(_shape(node, "x")) - 2), None, None))
+@_rule("tril triu fused_softmax_mask fused_softmax_mask_upper_triangle")
+def _on_matrices(node: Node) -> FittedRule:
+    return _alike(node, (*_letters(len(_shape(node, "x", "X")) - 2), None, None))
 
 
 @_rule("swiglu")
@@ -179,18 +243,22 @@ def _swiglu(node: Node) -> FittedRule:
     return _alike(node, _letters(ndim, whole=halved))
 
 
-@_rule("layer_norm")
-def _layer_norm(node: Node) -> FittedRule:
+@_rule("layer_norm rms_norm fused_rms_norm_ext")
+def _norm(node: Node) -> FittedRule:
     shape = _shape(node, "x")
-    (begin,) = _axes(node, len(shape), "begin_norm_axis")
+    weight: Dims = (None,) * len(node.attrs.get("normalized_shape") or [0])
+    begin = len(shape) - len(weight)
+    if "begin_norm_axis" in node.attrs:  # then the weight is flat
+        (begin,) = _axes(node, len(shape), "begin_norm_axis")
     rows, divisors = _letters(begin), {}
     statistics = rows
-    if len(_shape(node, "mean")) != begin:  # Paddle 3.0 flattens them
+    if len(_shape(node, "mean", "invvar")) != begin:  # some flatten them, as Paddle 3.0 does
         rows, statistics = _letters(begin, whole=range(1, begin)), ("d0",)
         divisors = {"d0": max(shape[0], 0)}
     x = (*rows, *[None] * (len(shape) - begin))
-    dims = {"x": x, "out": x, "mean": statistics, "variance": statistics}
-    return _named(node, {**dims, "scale": (None,), "bias": (None,)}, divisors=divisors)
+    dims = {"x": x, "out": x, "y": x, "scale": weight, "bias": weight}
+    dims |= dict.fromkeys(("mean", "variance", "invvar"), statistics)
+    return _named(node, dims, divisors=divisors)
 
 
 @_rule("embedding")

@@ -44,7 +44,8 @@ class _Builder:
         self._outputs = {*graph.fetches, *graph.gradients.values()}
         self._made: dict[Tensor, dict[Sharding, Piece]] = defaultdict(dict)
         self._stored: dict[Tensor, Piece] = {}  # what is in a persistent tensor's own memory
-        self._choices: dict[object, _Choice] = {}
+        self._chosen: dict[Node, _Choice] = {}
+        self._choices: dict[object, _Choice] = {}  # by the conflict that they resolve
         self.steps: list[Step] = []
 
     def add(self, node: Node, rule: FittedRule) -> None:
@@ -53,13 +54,14 @@ class _Builder:
             piece = self._stored[tensor] = self._keep(Piece(tensor, self._shardings[tensor]))
             self.steps.append(Compute(node, [], [piece], rule, {}))
             return
-        choice = self._choose(node, rule)
+        choice = self._chosen[rule.cut_like] if rule.cut_like else self._choose(node, rule)
+        self._chosen[node] = choice
         operands = [
             self.piece(tensor, _sharding(dims, choice), node)
             for tensor, dims in zip(node.operands, rule.operands, strict=True)
         ]
         results = [
-            Piece(tensor, _sharding(dims, choice), self._partial(rule, dims, choice))
+            Piece(tensor, _sharding(dims, choice), self._partial(rule, tensor, dims, choice))
             for tensor, dims in zip(node.results, rule.results, strict=True)
         ]
         self.steps.append(Compute(node, operands, results, rule, choice))
@@ -100,10 +102,11 @@ class _Builder:
         self._made[piece.tensor][piece.sharding] = piece
         return piece
 
-    def _partial(self, rule: FittedRule, dims: Dims, choice: _Choice) -> Axes:
+    def _partial(self, rule: FittedRule, result: Tensor, dims: Dims, choice: _Choice) -> Axes:
         if rule.drawn:
             return self._mesh.ordered(self._mesh.sizes)
-        lacking = [choice[f] for f in rule.reduced if f in choice and f not in dims]
+        summed = (f for f in rule.reduced if f not in dims and (result, f) not in rule.unsummed)
+        lacking = [choice[factor] for factor in summed if factor in choice]
         return self._mesh.ordered(axes_of(lacking)) if lacking else ()
 
     def _choose(self, node: Node, rule: FittedRule) -> _Choice:
@@ -147,7 +150,7 @@ class _Builder:
             costs.append(min(self._cost(tensor, source, wanted) for source in self._made[tensor]))
         for tensor, dims in zip(node.results, rule.results, strict=True):
             if self._is_read(tensor):
-                source, partial = _sharding(dims, choice), self._partial(rule, dims, choice)
+                source, partial = _sharding(dims, choice), self._partial(rule, tensor, dims, choice)
                 costs.append(self._cost(tensor, source, self._shardings[tensor], partial))
         pieces = self._mesh.count(axes_of(choice.values()))
         return sum(cost[0] for cost in costs), sum(cost[1] for cost in costs), -pieces
