@@ -46,8 +46,8 @@ class Part:
 
     def attributes(self, names: Sequence[str]) -> dict[str, Any]:
         """Who holds what, as the update op of the parameters with these names takes it."""
-        if self.group_id is None:
-            return {}
+        if self.group_id is None:  # it still needs the op that can cut a step in two
+            return {"part_group_id": -1}
         regions = [self.regions[name] for name in names]
         held = {region.index: index for index, region in enumerate(regions)}
         return {
