@@ -22,6 +22,7 @@ from paddle_ext import passes, sharding
 
 CONTEXT = 32
 BATCH = 16  # sequences on each rank along dp
+RATE = 0.005  # at its peak
 
 
 def help_topics() -> str:
@@ -65,10 +66,11 @@ def plan_training(model: GPT, mesh: dist.ProcessMesh, schedule: Any) -> sharding
     )
     mark_for_tensor_parallelism(model)
     loss = paddle.nn.functional.cross_entropy(model(tokens), following)
-    optimizer = paddle_ext.DistributedFusedLamb(
+    matrices = {param.name for param in model.parameters() if len(param.shape) > 1}
+    optimizer = paddle_ext.DistributedFusedAdamW(
         schedule,
         grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0),
-        exclude_from_weight_decay_fn=lambda param: len(param.shape) == 1,
+        apply_decay_param_fun=lambda name: name in matrices,
     )
 
     norms = passes.fuse_norms(static.default_main_program())
@@ -87,7 +89,8 @@ def train(args: argparse.Namespace) -> None:
     paddle.enable_static()
     alphabet, data = np.unique(list(args.corpus), return_inverse=True)
     model, mesh = GPT(len(alphabet), CONTEXT, width=96, heads=4, layers=2), make_mesh()
-    schedule = paddle.optimizer.lr.CosineAnnealingDecay(0.015, T_max=args.steps)
+    decay = paddle.optimizer.lr.CosineAnnealingDecay(RATE, T_max=args.steps)
+    schedule = paddle.optimizer.lr.LinearWarmup(decay, args.steps // 10 + 1, 0.0, RATE)
     plan = plan_training(model, mesh, schedule)
 
     plan.initialize(executor := static.Executor())

@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--output", type=Path, default=Path("trained"), help="for the checkpoints")
     add("--steps", type=int, default=100, help="in all, with those of earlier runs")
     add("--context", type=int, default=128, help="tokens in a sequence")
-    add("--rate", type=float, default=1e-3, help="the learning rate")
+    add("--rate", type=float, default=5e-5, help="the learning rate")
     add("--save-every", type=int, default=20, help="steps between checkpoints")
     add("--ranks", type=int, default=2, help="unless paddle.distributed.launch starts them")
     args = parser.parse_args()
@@ -83,11 +83,12 @@ def train(args: argparse.Namespace) -> None:
     )
 
     rate = paddle.optimizer.lr.LinearWarmup(args.rate, 5, 0.0, args.rate)
-    optimizer = paddle_ext.DistributedFusedLamb(
+    matrices = {param.name for param in model.parameters() if param.ndim > 1}
+    optimizer = paddle_ext.DistributedFusedAdamW(
         rate,
         parameters=model.parameters(),
         grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0),
-        exclude_from_weight_decay_fn=lambda param: param.ndim == 1,
+        apply_decay_param_fun=lambda name: name in matrices,
     )
     trainer = Trainer(
         model=model,
