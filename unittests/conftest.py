@@ -80,6 +80,14 @@ def native_mode(request):
     return request.param
 
 
+@pytest.fixture(params=["lamb", pytest.param("adamw", marks=pytest.mark.slow)])
+def rule(request):
+    """Each of our optimizers. support/modes.py has marks that make AdamW's case an everyday one."""
+    from support.modes import RULES
+
+    return RULES[request.param]
+
+
 @pytest.fixture(scope="session")
 def plugin():
     """The test ops, built and loaded the way any other package's would be."""

@@ -123,6 +123,11 @@ def test_a_group_and_the_ratio_can_change_between_steps():
     assert_close(run.train([2]).weights(), expected.weights)
 
 
+def test_amsgrad_cannot_change():
+    with pytest.raises(AttributeError):
+        adamw("dygraph").optimizer._amsgrad = True
+
+
 def test_amsgrad_resumes_bit_for_bit(mode, tmp_path):
     def start():
         return adamw(mode, mixed("float16"), amsgrad=True, beta2=0.5)

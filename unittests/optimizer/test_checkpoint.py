@@ -13,6 +13,7 @@ import pytest
 import safetensors
 from support import ROOT, reference
 from support.modes import (
+    LAMB,
     Run,
     Session,
     Training,
@@ -20,8 +21,9 @@ from support.modes import (
     assert_same,
     batch,
     mixed,
-    ours,
     randoms,
+    with_adamw,
+    with_amsgrad,
 )
 
 FORMAT_1 = ROOT / "unittests" / "data" / "checkpoint_format_1"
@@ -41,24 +43,27 @@ def shard_file(folder):
         {"gradient_accumulation_steps": 2, "use_master_acc_grad": False},
     ],
 )
-def test_five_steps_save_load_five_steps_equal_ten(mode, half, accumulation, tmp_path):
+def test_five_steps_save_load_five_steps_equal_ten(rule, mode, half, accumulation, tmp_path):
     dtypes = mixed(half)
-    first = Run(mode, randoms(0, dtypes), dtypes, clip=1.0, **accumulation).train(range(5))
+    first = rule.run(mode, randoms(0, dtypes), dtypes, clip=1.0, **accumulation).train(range(5))
     first.call("save", tmp_path)
-    second = Run(mode, randoms(9, dtypes), dtypes, clip=1.0, alignment=8, **accumulation)
+    second = rule.run(mode, randoms(9, dtypes), dtypes, clip=1.0, alignment=8, **accumulation)
     second.call("load", str(tmp_path))
     assert second.call("grad_norm") == first.call("grad_norm")
     assert_same(second.train(range(5, 10)).state(), first.train(range(5, 10)).state())
 
 
 @pytest.mark.parametrize("saver", ["dygraph", "pir", "old_ir"])
-def test_loads_in_another_mode_with_its_scheduler(saver, native_mode, tmp_path):
+@with_amsgrad
+def test_loads_in_another_mode_with_its_scheduler(rule, saver, native_mode, tmp_path):
     def start(mode):
         schedule = paddle.optimizer.lr.LinearWarmup(
             paddle.optimizer.lr.StepDecay(0.05, 1, 0.7), 2, 0.0, 0.05
         )
         # A static optimizer finds the parameters by itself.
-        return Training(mode, lambda params: ours(schedule)(params if mode == "dygraph" else None))
+        return Training(
+            mode, lambda params: rule.ours(schedule)(params if mode == "dygraph" else None)
+        )
 
     def train(run, seeds):
         for seed in seeds:
@@ -98,11 +103,12 @@ def step(model, optimizer, seed):
     optimizer.clear_grad()
 
 
-def test_with_a_model_names_match_and_everything_is_included(tmp_path):
+@with_adamw
+def test_with_a_model_names_match_and_everything_is_included(rule, tmp_path):
     first, second = Net(), Net(reverse=True)
     heads = [paddle.create_parameter([2], "float32") for _ in range(2)]
-    saver = ours()([*(p for p in first.parameters() if p.trainable), heads[0]])
-    loader = ours()(
+    saver = rule.ours()([*(p for p in first.parameters() if p.trainable), heads[0]])
+    loader = rule.ours()(
         [{"params": second.parameters()[:3]}, {"params": [*second.parameters()[3:], heads[1]]}]
     )
     step(first, saver, 0)
@@ -115,33 +121,33 @@ def test_with_a_model_names_match_and_everything_is_included(tmp_path):
     assert_same([heads[1].numpy()], [heads[0].numpy()])
 
 
-def test_state_dict_hook_that_copies_is_bypassed(tmp_path):
+def test_state_dict_hook_that_copies_is_bypassed(rule, tmp_path):
     first, second = Net(), Net()
     for model in (first, second):
         model.register_state_dict_hook(lambda state: {name: t.clone() for name, t in state.items()})
-    ours()(first.second.parameters()).save(tmp_path, first)
-    ours()(second.second.parameters()).load(tmp_path, second)
+    rule.ours()(first.second.parameters()).save(tmp_path, first)
+    rule.ours()(second.second.parameters()).load(tmp_path, second)
     assert_same([second.frozen.weight.numpy()], [first.frozen.weight.numpy()])
 
 
-def test_moments_of_a_parameter_that_is_now_frozen_warn(tmp_path):
-    Run("dygraph", randoms(0)).train([1]).optimizer.save(tmp_path)
+def test_moments_of_a_parameter_that_is_now_frozen_warn(rule, tmp_path):
+    rule.run("dygraph", randoms(0)).train([1]).optimizer.save(tmp_path)
     with pytest.warns(
         UserWarning, match="moments for 1 tensors that this optimizer does not train"
     ):
-        Run("dygraph", randoms(0), attrs={3: {"trainable": False}}).optimizer.load(tmp_path)
+        rule.run("dygraph", randoms(0), attrs={3: {"trainable": False}}).optimizer.load(tmp_path)
 
 
-def test_with_a_model_in_a_static_graph(tmp_path):
+def test_with_a_model_in_a_static_graph(rule, tmp_path):
     eager = Net()
     del eager.seen
-    optimizer = ours()(eager.parameters())
+    optimizer = rule.ours()(eager.parameters())
     step(eager, optimizer, 0)
     optimizer.save(tmp_path, eager)
     session = Session("pir")
     with session.build():
         model = Net(reverse=True)
-        loader = ours()(None)
+        loader = rule.ours()(None)
         loader.minimize(model(session.input("x", batch(0))))
     session.start()
     with session.running():
@@ -154,14 +160,15 @@ def test_with_a_model_in_a_static_graph(tmp_path):
         )
 
 
-def test_parameter_that_was_frozen_starts_with_a_fresh_state(tmp_path):
+@with_amsgrad
+def test_parameter_that_was_frozen_starts_with_a_fresh_state(rule, tmp_path):
     dtypes = mixed("float16")
-    Run("dygraph", randoms(0, dtypes), dtypes, attrs={3: {"trainable": False}}).train(
+    rule.run("dygraph", randoms(0, dtypes), dtypes, attrs={3: {"trainable": False}}).train(
         [1]
     ).optimizer.save(tmp_path)
     run, expected = (
-        Run("dygraph", randoms(9, dtypes), dtypes).train([8]),
-        reference.Lamb(randoms(0, dtypes)),
+        rule.run("dygraph", randoms(9, dtypes), dtypes).train([8]),
+        rule.exact(randoms(0, dtypes)),
     )
     run.optimizer.load(tmp_path)
     expected.step([None if i == 3 else grad for i, grad in enumerate(randoms(1, dtypes))])
@@ -169,9 +176,9 @@ def test_parameter_that_was_frozen_starts_with_a_fresh_state(tmp_path):
     assert_close(run.train([2]).masters(), expected.weights)
 
 
-def test_half_done_accumulation_follows_a_changed_loss_scale(tmp_path):
+def test_half_done_accumulation_follows_a_changed_loss_scale(rule, tmp_path):
     first, second = (
-        Run("dygraph", randoms(0), gradient_accumulation_steps=2, scale=s) for s in (8, 2)
+        rule.run("dygraph", randoms(0), gradient_accumulation_steps=2, scale=s) for s in (8, 2)
     )
     first.step([8 * grad for grad in randoms(1)])
     first.optimizer.save(tmp_path)
@@ -179,13 +186,14 @@ def test_half_done_accumulation_follows_a_changed_loss_scale(tmp_path):
     second.step([2 * grad for grad in randoms(2)])
     assert_same(
         second.state(),
-        Run("dygraph", randoms(0), gradient_accumulation_steps=2).train((1, 2)).state(),
+        rule.run("dygraph", randoms(0), gradient_accumulation_steps=2).train((1, 2)).state(),
     )
 
 
-def test_files_are_plain_safetensors_and_json(tmp_path):
+@with_adamw
+def test_files_are_plain_safetensors_and_json(rule, tmp_path):
     dtypes = mixed("bfloat16")
-    run = Run("dygraph", randoms(0, dtypes), dtypes).train([1])
+    run = rule.run("dygraph", randoms(0, dtypes), dtypes).train([1])
     for _ in range(2):
         run.optimizer.save(tmp_path)
     files = sorted(path.name for path in tmp_path.rglob("*") if path.is_file())
@@ -221,7 +229,7 @@ def flip(path, position):
 
 
 def swap_in_another_checkpoints_file(folder):
-    Run("dygraph", randoms(5)).optimizer.save(folder.with_name("other"))
+    LAMB.run("dygraph", randoms(5)).optimizer.save(folder.with_name("other"))
     shutil.copy(shard_file(folder.with_name("other")), shard_file(folder))
 
 
@@ -252,10 +260,10 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize(("damage", "message"), DAMAGE.values(), ids=DAMAGE)
-def test_damaged_checkpoint_is_refused_by_name(damage, message, tmp_path):
-    Run("dygraph", randoms(0)).train([1]).optimizer.save(tmp_path / "saved")
+def test_damaged_checkpoint_is_refused_by_name(rule, damage, message, tmp_path):
+    rule.run("dygraph", randoms(0)).train([1]).optimizer.save(tmp_path / "saved")
     damage(tmp_path / "saved")
-    run = Run("dygraph", randoms(9)).train([2])
+    run = rule.run("dygraph", randoms(9)).train([2])
     before = run.state()
     kind = FileNotFoundError if message.endswith("is missing") else ValueError
     with pytest.raises(kind, match=message):
@@ -281,22 +289,24 @@ def test_damaged_checkpoint_is_refused_by_name(damage, message, tmp_path):
         ),
     ],
 )
-def test_checkpoint_that_does_not_fit_is_refused(weights, options, message, tmp_path):
-    Run("dygraph", randoms(0), gradient_accumulation_steps=2).train([1]).optimizer.save(tmp_path)
-    run = Run("dygraph", weights, **{"gradient_accumulation_steps": 2, **options})
+def test_checkpoint_that_does_not_fit_is_refused(rule, weights, options, message, tmp_path):
+    rule.run("dygraph", randoms(0), gradient_accumulation_steps=2).train([1]).optimizer.save(
+        tmp_path
+    )
+    run = rule.run("dygraph", weights, **{"gradient_accumulation_steps": 2, **options})
     before = run.state()
     with pytest.raises(ValueError, match=message):
         run.optimizer.load(tmp_path)
     assert_same(run.state(), before)
 
 
-def test_model_that_does_not_fit_is_refused_and_what_is_left_out_warns(tmp_path):
+def test_model_that_does_not_fit_is_refused_and_what_is_left_out_warns(rule, tmp_path):
     model, other = Net(), Net()
     other.extra = paddle.nn.Linear(1, 1)
-    optimizer = ours()(model.parameters())
+    optimizer = rule.ours()(model.parameters())
     optimizer.save(tmp_path, model)
     with pytest.raises(ValueError, match=r"it lacks 'extra\.bias' \(and 1 more\)"):
-        ours()(other.parameters()).load(tmp_path, other)
+        rule.ours()(other.parameters()).load(tmp_path, other)
     with pytest.warns(UserWarning, match="'seen'.*pass model="):
         optimizer.load(tmp_path)
     optimizer.set_lr_scheduler(paddle.optimizer.lr.StepDecay(0.1, 1))
@@ -307,15 +317,15 @@ def test_model_that_does_not_fit_is_refused_and_what_is_left_out_warns(tmp_path)
         optimizer.load(tmp_path, model)
 
 
-def test_somebody_elses_manifest_is_not_overwritten(tmp_path):
+def test_somebody_elses_manifest_is_not_overwritten(rule, tmp_path):
     (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
     with pytest.raises(FileExistsError, match="is not ours"):
-        Run("dygraph", randoms(0)).optimizer.save(tmp_path)
+        rule.run("dygraph", randoms(0)).optimizer.save(tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ['{"name": "a web app"}']
 
 
-def test_full_disk_keeps_the_previous_checkpoint(tmp_path):
-    run = Run("dygraph", randoms(0)).train([1])
+def test_full_disk_keeps_the_previous_checkpoint(rule, tmp_path):
+    run = rule.run("dygraph", randoms(0)).train([1])
     run.optimizer.save(tmp_path)
     saved, files = run.state(), set(tmp_path.rglob("*"))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -333,9 +343,9 @@ def test_full_disk_keeps_the_previous_checkpoint(tmp_path):
 
 KILLED_SAVES = """
 import os, shutil, signal, sys
-from support.modes import Run, randoms
+from support.modes import RULES, randoms
 CHANGE_NOTHING = {"fspath", "fstat", "getcwd", "getpid", "lstat", "scandir", "stat"}
-root, run = sys.argv[1], Run("dygraph", randoms(0)).train([1])
+root, run = sys.argv[1], RULES[sys.argv[2]].run("dygraph", randoms(0)).train([1])
 run.optimizer.save(f"{root}/old")
 run.train([2])
 for point in range(1000):
@@ -358,17 +368,18 @@ for point in range(1000):
 """
 
 
-def test_kill_before_or_after_any_system_call_of_a_save(tmp_path):
+def test_kill_before_or_after_any_system_call_of_a_save(rule, tmp_path):
     subprocess.run(
-        [sys.executable, "-c", KILLED_SAVES, tmp_path],
+        [sys.executable, "-c", KILLED_SAVES, tmp_path, rule.name.lower()],
         cwd=ROOT / "unittests",
         check=True,
         timeout=200,
     )
     states = {
-        steps: Run("dygraph", randoms(0)).train(range(1, steps + 1)).state() for steps in (1, 2)
+        steps: rule.run("dygraph", randoms(0)).train(range(1, steps + 1)).state()
+        for steps in (1, 2)
     }
-    run, loaded = Run("dygraph", randoms(9)), []
+    run, loaded = rule.run("dygraph", randoms(9)), []
     for folder in sorted(tmp_path.glob("killed-*")):
         run.optimizer.load(folder)
         loaded.append(run.state()[-1])

@@ -1,4 +1,4 @@
-"""DistributedFusedLamb on one rank, against float64 NumPy and stock Lamb."""
+"""Each optimizer on one rank, against float64 NumPy and Paddle's own of that kind."""
 
 import inspect
 import warnings
@@ -17,9 +17,9 @@ from support.modes import (
     mixed,
     mlp,
     needs_paddle3,
-    ours,
     randoms,
-    stock,
+    with_adamw,
+    with_amsgrad,
 )
 
 import paddle_ext
@@ -31,7 +31,7 @@ def is_vector(param):
     return len(param.shape) == 1
 
 
-def test_signature_is_the_stock_one_plus_group():
+def test_lambs_signature_is_the_stock_one_plus_group():
     def defaults(cls):
         return {name: p.default for name, p in inspect.signature(cls.__init__).parameters.items()}
 
@@ -44,41 +44,45 @@ def test_signature_is_the_stock_one_plus_group():
 
 @pytest.mark.parametrize("clip", [None, 0.5, 1e4])
 @pytest.mark.parametrize("clip_after", [True, False])
-def test_matches_float64(mode, clip, clip_after):
-    options = {"beta1": 0.8, "beta2": 0.95, "epsilon": 1e-3, "lamb_weight_decay": 0.1}
-    options |= {"exclude_from_weight_decay_fn": is_vector, "clip_after_allreduce": clip_after}
-    run = Run(mode, WEIGHTS, clip=clip, alignment=32, **options)
+def test_matches_float64(rule, mode, clip, clip_after):
+    options = {"beta1": 0.8, "beta2": 0.95, "epsilon": 1e-3, "decay": 0.1}
+    options |= {"undecayed": is_vector, "clip_after_allreduce": clip_after}
+    run = rule.run(mode, WEIGHTS, clip=clip, alignment=32, **options)
     decays = [0 if len(shape) == 1 else 0.1 for shape in SHAPES]
-    expected = reference.Lamb(WEIGHTS, decays=decays, clip=clip, betas=(0.8, 0.95), epsilon=1e-3)
+    expected = rule.exact(WEIGHTS, decays=decays, clip=clip, betas=(0.8, 0.95), epsilon=1e-3)
     for seed in range(1, 7):
         expected.step(randoms(seed))
     assert_close(run.train(range(1, 7)).weights(), expected.weights)
     assert run.call("grad_norm") == pytest.approx(reference.global_norm(randoms(6)), rel=1e-6)
 
 
-def test_zero_weights_and_zero_updates_use_a_ratio_of_one(mode):
+def test_in_lamb_zero_weights_and_zero_updates_use_a_ratio_of_one(mode):
     weights, grads = [np.zeros(4), np.ones(4)], [np.full(4, 2.0), np.zeros(4)]
     run = Run(mode, weights, lamb_weight_decay=None)
     run.step(grads)
     assert_close(run.weights(), [np.full(4, -0.01), np.ones(4)])
 
 
-def test_trains_like_stock_lamb(mode):
+@with_adamw
+def test_trains_like_paddle(rule, mode):
     def options():
         return {
             "grad_clip": paddle.nn.ClipGradByGlobalNorm(0.3),
-            "exclude_from_weight_decay_fn": is_vector,
+            "undecayed": is_vector,
         }
 
-    run, expected = Training(mode, ours(**options())), Training("dygraph", stock(**options()))
+    run, expected = (
+        Training(mode, rule.ours(**options())),
+        Training("dygraph", rule.stock(**options())),
+    )
     assert_close(run.train(range(8)), expected.train(range(8)), rtol=1e-5)
     assert_close(run.weights(), expected.weights())
 
 
-def test_scheduler(native_mode):
+def test_scheduler(rule, native_mode):
     runs = [
         Training(mode, make(paddle.optimizer.lr.StepDecay(0.05, step_size=1, gamma=0.5)))
-        for mode, make in ((native_mode, ours), ("dygraph", stock))
+        for mode, make in ((native_mode, rule.ours), ("dygraph", rule.stock))
     ]
     for run in runs:
         for seed in range(4):
@@ -87,16 +91,16 @@ def test_scheduler(native_mode):
     assert_close(runs[0].weights(), runs[1].weights())
 
 
-def test_clip_norm_can_change_between_steps():
-    run, expected = Run("dygraph", WEIGHTS, clip=1e3), reference.Lamb(WEIGHTS)
+def test_clip_norm_can_change_between_steps(rule):
+    run, expected = rule.run("dygraph", WEIGHTS, clip=1e3), rule.exact(WEIGHTS)
     for seed, limit in ((1, 1e3), (2, 0.1)):
         run.optimizer._grad_clip.clip_norm = expected.clip = limit
         expected.step(randoms(seed))
         assert_close(run.train([seed]).weights(), expected.weights)
 
 
-def test_set_lr():
-    run, expected = Run("dygraph", WEIGHTS).train([1]), reference.Lamb(WEIGHTS)
+def test_set_lr(rule):
+    run, expected = rule.run("dygraph", WEIGHTS).train([1]), rule.exact(WEIGHTS)
     expected.step(randoms(1))
     run.optimizer.set_lr(0.5)
     expected.lr = 0.5
@@ -105,19 +109,19 @@ def test_set_lr():
 
 
 @pytest.mark.parametrize("full_graph", [True, False])
-def test_model_under_to_static(full_graph):
+def test_model_under_to_static(rule, full_graph):
     run = Training(
-        "dygraph", ours(), lambda model: paddle.jit.to_static(model, full_graph=full_graph)
+        "dygraph", rule.ours(), lambda model: paddle.jit.to_static(model, full_graph=full_graph)
     )
-    expected = Training("dygraph", stock())
+    expected = Training("dygraph", rule.stock())
     assert_close(run.train(range(4)), expected.train(range(4)), rtol=1e-5)
     assert_close(run.weights(), expected.weights())
 
 
 @needs_paddle3("Paddle 2 cannot trace backward()")
-def test_whole_step_under_to_static():
+def test_whole_step_under_to_static(rule):
     model = mlp()
-    optimizer = ours()(model.parameters())
+    optimizer = rule.ours()(model.parameters())
 
     @paddle.jit.to_static(full_graph=False)
     def step(x):
@@ -128,12 +132,12 @@ def test_whole_step_under_to_static():
         return loss
 
     losses = [step(paddle.to_tensor(batch(seed))).item() for seed in range(4)]
-    assert_close(losses, Training("dygraph", stock()).train(range(4)), rtol=1e-5)
+    assert_close(losses, Training("dygraph", rule.stock()).train(range(4)), rtol=1e-5)
 
 
-def test_minimize_in_dygraph():
-    model, expected = mlp(), Training("dygraph", stock())
-    optimizer = ours()(model.parameters())
+def test_minimize_in_dygraph(rule):
+    model, expected = mlp(), Training("dygraph", rule.stock())
+    optimizer = rule.ours()(model.parameters())
     for seed in range(3):
         loss = model(paddle.to_tensor(batch(seed))).square().mean()
         loss.backward()
@@ -144,50 +148,52 @@ def test_minimize_in_dygraph():
 
 
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
-def test_non_finite_step_changes_nothing_and_is_counted(mode, bad):
-    run, grads = Run(mode, WEIGHTS).train([1]), randoms(2)
+@with_adamw
+def test_non_finite_step_changes_nothing_and_is_counted(rule, mode, bad):
+    run, grads = rule.run(mode, WEIGHTS).train([1]), randoms(2)
     before = run.state()
     grads[3][-1, -1] = bad
     run.step(grads)
     assert_same(run.state(), before)
     assert run.call("skipped_steps") == 1
     assert not np.isfinite(run.call("grad_norm"))
-    assert_same(run.train([3]).state(), Run(mode, WEIGHTS).train([1, 3]).state())
+    assert_same(run.train([3]).state(), rule.run(mode, WEIGHTS).train([1, 3]).state())
     assert run.call("skipped_steps") == 1
 
 
-def test_long_run_of_skipped_steps_warns(mode):
-    run = Run(mode, [np.ones(2)])
+@with_adamw
+def test_long_run_of_skipped_steps_warns(rule, mode):
+    run = rule.run(mode, [np.ones(2)])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for value in [*[np.inf] * 19, 1, *[np.inf] * 65]:
             run.step([np.full(2, value)])
     messages = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
     assert [message.split(" steps")[0] for message in messages] == [
-        "LAMB has skipped 20",
-        "LAMB has skipped 40",
+        f"{rule.name} has skipped 20",
+        f"{rule.name} has skipped 40",
     ]
 
 
-def test_groups_and_param_attrs_under_one_clip(mode):
+def test_groups_and_param_attrs_under_one_clip(rule, mode):
     def groups(params):
         return [
             {"params": params[:2], "learning_rate": 0.5, "weight_decay": 0.3},
-            {"params": params[2], "lamb_weight_decay": 0.0},
+            {"params": params[2], rule.decay: 0.0},
             {"params": params[3:], "exclude_from_weight_decay_fn": is_vector},
         ]
 
-    run = Run(mode, WEIGHTS, groups=groups, attrs={4: {"learning_rate": 3.0}}, clip=1.0)
+    run = rule.run(mode, WEIGHTS, groups=groups, attrs={4: {"learning_rate": 3.0}}, clip=1.0)
     decays, rates = [0.3, 0.3, 0, 0.01, 0.01, 0], [0.5, 0.5, 1, 1, 3, 1]
-    expected = reference.Lamb(WEIGHTS, decays=decays, rates=rates, clip=1)
+    expected = rule.exact(WEIGHTS, decays=decays, rates=rates, clip=1)
     for seed in (1, 2, 3):
         expected.step(randoms(seed))
     assert_close(run.train((1, 2, 3)).weights(), expected.weights)
 
 
-def test_frozen_and_unused_parameters_are_left_alone(mode):
-    run = Run(mode, WEIGHTS, attrs={0: {"trainable": False}}, gradless=(0, 3))
-    expected = reference.Lamb(WEIGHTS)
+def test_frozen_and_unused_parameters_are_left_alone(rule, mode):
+    run = rule.run(mode, WEIGHTS, attrs={0: {"trainable": False}}, gradless=(0, 3))
+    expected = rule.exact(WEIGHTS)
     for seed in (1, 2):
         grads = [None if i in (0, 3) else grad for i, grad in enumerate(randoms(seed))]
         run.step(grads)
@@ -196,11 +202,9 @@ def test_frozen_and_unused_parameters_are_left_alone(mode):
     assert_same([run.weights()[i] for i in (0, 3)], [WEIGHTS[0], WEIGHTS[3]])
 
 
-def test_parameter_without_a_gradient_keeps_its_own_step_count():
-    runs = [
-        Run("dygraph", WEIGHTS),
-        Run("dygraph", WEIGHTS, cls=paddle.optimizer.Lamb, always_adapt=True),
-    ]
+@with_adamw
+def test_parameter_without_a_gradient_keeps_its_own_step_count(rule):
+    runs = [rule.run("dygraph", WEIGHTS), rule.stock_run(WEIGHTS)]
     for seed in range(1, 7):
         for run in runs:
             run.step(
@@ -209,7 +213,8 @@ def test_parameter_without_a_gradient_keeps_its_own_step_count():
     assert_close(runs[0].weights(), runs[1].weights())
 
 
-def test_freezing_and_unfreezing_midway_follows_stock_lamb():
+@with_amsgrad
+def test_freezing_and_unfreezing_midway_follows_paddle(rule):
     def frozen_at_first(make):
         def build(params):
             params[0].stop_gradient = True
@@ -217,7 +222,7 @@ def test_freezing_and_unfreezing_midway_follows_stock_lamb():
 
         return Training("dygraph", build)
 
-    runs = [frozen_at_first(ours()), frozen_at_first(stock())]
+    runs = [frozen_at_first(rule.ours()), frozen_at_first(rule.stock())]
     for run in runs:
         params = run.model.parameters()
         run.train((0, 1))
@@ -230,10 +235,10 @@ def test_freezing_and_unfreezing_midway_follows_stock_lamb():
 
 @pytest.mark.parametrize("half", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("master_sums", [True, False])
-def test_accumulation_sums(mode, half, master_sums):
+def test_accumulation_sums(rule, mode, half, master_sums):
     dtypes = mixed(half)
     weights = randoms(0, dtypes)
-    run = Run(
+    run = rule.run(
         mode,
         weights,
         dtypes,
@@ -241,7 +246,7 @@ def test_accumulation_sums(mode, half, master_sums):
         use_master_acc_grad=master_sums,
         clip=5.0,
     )
-    expected = reference.Lamb(weights, clip=5)
+    expected = rule.exact(weights, clip=5)
     for cycle in ((1, 2, 3), (4, 5, 6)):
         before = run.state()
         assert_same(run.train(cycle[:2]).state(), before)
@@ -253,8 +258,9 @@ def test_accumulation_sums(mode, half, master_sums):
         assert_close(run.train(cycle[2:]).masters(), expected.weights)
 
 
-def test_accumulation_remembers_missing_and_non_finite_gradients():
-    run, expected = Run("dygraph", WEIGHTS, gradient_accumulation_steps=2), reference.Lamb(WEIGHTS)
+@with_adamw
+def test_accumulation_remembers_missing_and_non_finite_gradients(rule):
+    run, expected = rule.run("dygraph", WEIGHTS, gradient_accumulation_steps=2), rule.exact(WEIGHTS)
     a, b = randoms(1), randoms(2)
     run.step([*a[:5], np.full(200, np.inf)])
     run.step(b)
@@ -265,7 +271,7 @@ def test_accumulation_remembers_missing_and_non_finite_gradients():
     assert_close(run.weights(), expected.weights)
 
 
-def test_model_fit_save_and_load(tmp_path):
+def test_model_fit_save_and_load(rule, tmp_path):
     def fit(make):
         model = paddle.Model(mlp())
         model.prepare(make(model.parameters()), paddle.nn.MSELoss())
@@ -276,28 +282,29 @@ def test_model_fit_save_and_load(tmp_path):
         "Rows", (paddle.io.Dataset,), {"__getitem__": lambda _, i: data[i], "__len__": lambda _: 12}
     )()
     options = {"batch_size": 4, "shuffle": False, "verbose": 0}
-    expected = fit(stock())
+    expected = fit(rule.stock())
     expected.fit(dataset, epochs=2, **options)
     with paddle.utils.unique_name.guard():
-        first = fit(ours())
+        first = fit(rule.ours())
     first.fit(dataset, **options)
     first.save(str(tmp_path / "model"))
     with paddle.utils.unique_name.guard():
-        second = fit(ours())
+        second = fit(rule.ours())
     second.load(str(tmp_path / "model"))
     second.fit(dataset, **options)
     assert_close(*([param.numpy() for param in model.parameters()] for model in (second, expected)))
 
 
 @needs_paddle3("Paddle 2 cannot reset its memory statistics")
-def test_state_is_eight_bytes_a_parameter_and_a_step_allocates_nothing_like_it():
+@with_adamw
+def test_state_is_eight_bytes_a_parameter_and_a_step_allocates_nothing_like_it(rule):
     def stat(kind):
         return getattr(paddle.base.core, f"host_memory_stat_{kind}_value")("Allocated", 0)
 
     layer = paddle.nn.Linear(1024, 1024, bias_attr=False)
     layer(paddle.ones([1, 1024])).sum().backward()
     before = stat("current")
-    optimizer = ours(grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0))(layer.parameters())
+    optimizer = rule.ours(grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0))(layer.parameters())
     optimizer.clear_grad()  # moves the gradient into the flat buffer
     assert stat("current") - before == pytest.approx(8 * 2**20, abs=2**17)
     paddle.base.core.host_memory_stat_reset_peak_value("Allocated", 0)

@@ -9,10 +9,8 @@ import pytest
 from paddle.amp.auto_cast import amp_global_state
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from support import ROOT
-from support.modes import Run, Session, assert_same, batch, mlp, needs_paddle3, ours, randoms
+from support.modes import Run, Session, assert_same, batch, mlp, needs_paddle3, randoms, with_adamw
 from support.scaler import enabled_scaler
-
-from paddle_ext import DistributedFusedLamb
 
 
 @pytest.fixture(params=["save", "state_dict"])
@@ -31,23 +29,26 @@ def carry(request, tmp_path):
     return by_files if request.param == "save" else by_dict
 
 
-def test_the_rate_from_set_lr(native_mode, carry):
-    first, second = Run("dygraph", randoms(0), lr=0.5), Run(native_mode, randoms(9), lr=0.5)
+def test_the_rate_from_set_lr(rule, native_mode, carry):
+    first, second = (
+        rule.run("dygraph", randoms(0), lr=0.5),
+        rule.run(native_mode, randoms(9), lr=0.5),
+    )
     first.optimizer.set_lr(0.125)
     carry(first.train([1]), second)
     assert second.optimizer.get_lr() == 0.125
     assert_same(second.train([2]).state(), first.train([2]).state())
 
 
-def test_a_new_first_rate_stays(carry):
-    first, other = (Run("dygraph", randoms(0), lr=rate) for rate in (0.5, 0.25))
+def test_a_new_first_rate_stays(rule, carry):
+    first, other = (rule.run("dygraph", randoms(0), lr=rate) for rate in (0.5, 0.25))
     carry(first, other)
     assert other.optimizer.get_lr() == 0.25
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.5])
-def test_set_lr_wins_over_a_state_dict_but_not_over_a_load(rate, tmp_path):
-    saver, optimizer = (Run("dygraph", randoms(0), lr=0.5).optimizer for _ in range(2))
+def test_set_lr_wins_over_a_state_dict_but_not_over_a_load(rule, rate, tmp_path):
+    saver, optimizer = (rule.run("dygraph", randoms(0), lr=0.5).optimizer for _ in range(2))
     early = saver.state_dict()
     saver.set_lr(0.25)
     saver.save(tmp_path)
@@ -60,7 +61,7 @@ def test_set_lr_wins_over_a_state_dict_but_not_over_a_load(rate, tmp_path):
     assert optimizer.get_lr() == 0.5
 
 
-def grouped(sizes=(2, 2), **options):
+def grouped(rule, sizes=(2, 2), **options):
     """A model, and an optimizer with groups of that many parameters."""
     with paddle.utils.unique_name.guard():
         paddle.seed(0)
@@ -69,7 +70,7 @@ def grouped(sizes=(2, 2), **options):
     groups = [{"params": list(itertools.islice(params, size))} for size in sizes]
     groups[0]["learning_rate"] = 1.0
     clip = paddle.nn.ClipGradByGlobalNorm(1.0)
-    return model, DistributedFusedLamb(0.1, parameters=groups, grad_clip=clip, **options)
+    return model, rule.build(0.1, parameters=groups, grad_clip=clip, **options)
 
 
 def trained(model, optimizer):
@@ -85,7 +86,7 @@ CHANGES = {
     "new group rate": lambda o: o._param_groups[1].update(learning_rate=0.1),
     "group decay": lambda o: o._param_groups[1].update(weight_decay=0.5),
     "parameter rate": lambda o: o._parameter_list[2].optimize_attr.update(learning_rate=3.0),
-    "decay": lambda o: setattr(o, "_lamb_weight_decay", 0.5),
+    "decay": lambda o: setattr(o, f"_{o._settings.rule.decay}", 0.5),
     "beta1": lambda o: setattr(o, "_beta1", 0.5),
     "beta2": lambda o: setattr(o, "_beta2", 0.5),
     "epsilon": lambda o: setattr(o, "_epsilon", 0.5),
@@ -96,8 +97,9 @@ CHANGES = {
 
 @pytest.mark.parametrize("by_dict", [False, True])
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_later_changes_to_settings_and_groups(change, by_dict, tmp_path):
-    (model, saver), (resumed, loader) = grouped(), grouped()
+@with_adamw
+def test_later_changes_to_settings_and_groups(rule, change, by_dict, tmp_path):
+    (model, saver), (resumed, loader) = grouped(rule), grouped(rule)
     change(saver)
     trained(model, saver)
     if by_dict:
@@ -110,8 +112,8 @@ def test_later_changes_to_settings_and_groups(change, by_dict, tmp_path):
     assert_same(trained(resumed, loader), trained(model, saver))
 
 
-def test_a_new_first_setting_stays_and_a_rollback_undoes_a_change(tmp_path):
-    (_, saver), (_, loader) = grouped(), grouped(beta1=0.5)
+def test_a_new_first_setting_stays_and_a_rollback_undoes_a_change(rule, tmp_path):
+    (_, saver), (_, loader) = grouped(rule), grouped(rule, beta1=0.5)
     saver.save(tmp_path)
     loader._param_groups[1]["weight_decay"] = 0.5
     loader.set_state_dict(saver.state_dict())
@@ -121,37 +123,37 @@ def test_a_new_first_setting_stays_and_a_rollback_undoes_a_change(tmp_path):
     assert loader._beta1 == 0.5
 
 
-def test_a_groups_change_follows_its_parameters_into_other_groups(tmp_path):
-    (model, saver), (resumed, loader) = grouped(), grouped((1, 2, 1))
+def test_a_groups_change_follows_its_parameters_into_other_groups(rule, tmp_path):
+    (model, saver), (resumed, loader) = grouped(rule), grouped(rule, (1, 2, 1))
     saver._param_groups[0]["weight_decay"], saver._param_groups[1]["weight_decay"] = 0.25, 0.5
     saver.save(tmp_path, model)
     loader.load(tmp_path, resumed)
     assert [group.get("weight_decay") for group in loader._param_groups] == [0.25, None, 0.5]
 
 
-def test_a_graph_must_be_built_with_a_setting_that_the_saved_run_changed(tmp_path):
-    first = Run("dygraph", randoms(0))
+def test_a_graph_must_be_built_with_a_setting_that_the_saved_run_changed(rule, tmp_path):
+    first = rule.run("dygraph", randoms(0))
     first.optimizer._beta1 = 0.5
     first.train([1]).call("save", tmp_path)
     with pytest.raises(ValueError, match=r"changed its beta1 to 0\.5"):
-        Run("old_ir", randoms(9)).call("load", tmp_path)
-    second = Run("old_ir", randoms(9), beta1=0.5)
+        rule.run("old_ir", randoms(9)).call("load", tmp_path)
+    second = rule.run("old_ir", randoms(9), beta1=0.5)
     second.call("load", tmp_path)
     assert_same(second.train([2]).state(), first.train([2]).state())
 
 
 @pytest.mark.parametrize("as_tensor", [False, True])
-def test_the_loss_scale(as_tensor, carry):
+def test_the_loss_scale(rule, as_tensor, carry):
     scales = (paddle.full([1], 1024.0), paddle.ones([1])) if as_tensor else (1024.0, None)
-    first, second = (Run("dygraph", randoms(0), scale=scale) for scale in scales)
+    first, second = (rule.run("dygraph", randoms(0), scale=scale) for scale in scales)
     carry(first.train([1]), second)
     assert_same(second.train([2]).state(), first.train([2]).state())
 
 
-def test_a_scale_that_a_variable_held_is_not_given_to_a_run_without_one(carry):
-    second = Run("dygraph", randoms(9))
-    carry(Run("dygraph", randoms(0), scale=paddle.full([1], 1024.0)), second)
-    assert_same(second.train([1]).state(), Run("dygraph", randoms(0)).train([1]).state())
+def test_a_scale_that_a_variable_held_is_not_given_to_a_run_without_one(rule, carry):
+    second = rule.run("dygraph", randoms(9))
+    carry(rule.run("dygraph", randoms(0), scale=paddle.full([1], 1024.0)), second)
+    assert_same(second.train([1]).state(), rule.run("dygraph", randoms(0)).train([1]).state())
 
 
 @pytest.fixture
@@ -161,12 +163,12 @@ def _in_float16(monkeypatch):
 
 
 @pytest.mark.usefixtures("_in_float16")
-def test_a_grad_scaler(tmp_path):
+def test_a_grad_scaler(rule, tmp_path):
     def start():
         model = mlp()
         scaler = enabled_scaler(1024)
         scaler.set_incr_every_n_steps(3)
-        return model, ours()(model.parameters()), scaler
+        return model, rule.ours()(model.parameters()), scaler
 
     def train(model, optimizer, scaler, factors):
         scaler._scale = scaler._scale.reshape([])  # see enabled_scaler
@@ -187,12 +189,12 @@ def test_a_grad_scaler(tmp_path):
 
 @pytest.mark.usefixtures("_in_float16")
 @pytest.mark.parametrize("mode", ["old_ir", "pir"])
-def test_the_dynamic_scale_of_a_graph(mode, tmp_path):
+def test_the_dynamic_scale_of_a_graph(rule, mode, tmp_path):
     def start():
         session = Session(mode)
         with session.build():
             loss = mlp()(session.input("x", batch(0))).square().mean()
-            session.optimizer = ours()(None)
+            session.optimizer = rule.ours()(None)
             if mode == "pir":
                 scaler = enabled_scaler(1024)
                 scaler.set_incr_every_n_steps(3)
@@ -240,8 +242,8 @@ def draw():
     ]
 
 
-def test_the_generators(tmp_path):
-    optimizer = Run("dygraph", randoms(0)).optimizer
+def test_the_generators(rule, tmp_path):
+    optimizer = rule.run("dygraph", randoms(0)).optimizer
     draw()
     optimizer.save(tmp_path)
     unbroken = draw()
@@ -250,8 +252,8 @@ def test_the_generators(tmp_path):
 
 
 @needs_paddle3("fleet's tracker needs a GPU before")
-def test_the_generators_of_tensor_parallel_layers(tmp_path):
-    optimizer, tracker = Run("dygraph", randoms(0)).optimizer, get_rng_state_tracker()
+def test_the_generators_of_tensor_parallel_layers(rule, tmp_path):
+    optimizer, tracker = rule.run("dygraph", randoms(0)).optimizer, get_rng_state_tracker()
     tracker.add("local", 7)
 
     def draw_both():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from paddle.optimizer import lr
-from support.modes import Run, assert_same
+from support.modes import assert_same
 
 SCHEDULERS = {
     "restarts": lambda: lr.CosineAnnealingWarmRestarts(0.1, 3, 2),
@@ -21,28 +21,28 @@ def rates(scheduler, count):
         yield scheduler()
 
 
-def run_with(scheduler):
-    return Run("dygraph", [np.ones(2)], lr=scheduler)
+def run_with(rule, scheduler):
+    return rule.run("dygraph", [np.ones(2)], lr=scheduler)
 
 
 @pytest.mark.parametrize("make", SCHEDULERS.values(), ids=SCHEDULERS)
-def test_resumes_at_the_same_rates(make, tmp_path):
+def test_resumes_at_the_same_rates(rule, make, tmp_path):
     first, loaded, assigned = make(), make(), make()
     list(rates(first, 5))
-    saver = run_with(first).optimizer
+    saver = run_with(rule, first).optimizer
     saver.save(tmp_path)
-    run_with(loaded).optimizer.load(tmp_path)
-    run_with(assigned).optimizer.set_state_dict(saver.state_dict())
+    run_with(rule, loaded).optimizer.load(tmp_path)
+    run_with(rule, assigned).optimizer.set_state_dict(saver.state_dict())
     assert list(rates(loaded, 6)) == list(rates(assigned, 6)) == list(rates(first, 6))
 
 
-def test_scheduler_that_does_not_fit_is_left_whole(tmp_path):
+def test_scheduler_that_does_not_fit_is_left_whole(rule, tmp_path):
     plain = lr.LinearWarmup(0.1, 2, 0.0, 0.1)
     list(rates(plain, 5))
-    saver = run_with(plain).train([1]).optimizer
+    saver = run_with(rule, plain).train([1]).optimizer
     saver.save(tmp_path)
     nested = SCHEDULERS["warm restarts"]()
-    run = run_with(nested)
+    run = run_with(rule, nested)
     before = run.state()
     with pytest.raises(ValueError, match="does not fit a LinearWarmup of CosineAnnealing"):
         run.optimizer.set_state_dict(saver.state_dict())

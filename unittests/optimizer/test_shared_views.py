@@ -7,7 +7,7 @@ from pathlib import Path
 import paddle
 import pytest
 from support import ROOT
-from support.modes import Training, ours
+from support.modes import LAMB, Training
 
 from paddle_ext_codegen.builder import find_paddle
 from paddle_ext_codegen.builder.environment import find_compiler
@@ -44,7 +44,7 @@ def test_a_view_knows_the_block_that_its_buffer_lies_in(tmp_path: Path) -> None:
     base_of.argtypes, base_of.restype = [ctypes.py_object], ctypes.c_void_p
     assert base_of(paddle.ones([3])) is not None
 
-    run = Training("dygraph", ours())
+    run = Training("dygraph", LAMB.ours())
     run.train([0])
     base = base_of(run.optimizer._mode.handles["fp32_fused_param"])
     parameters = run.model.parameters()

@@ -1,11 +1,7 @@
 import numpy as np
 import paddle
 import pytest
-from support.modes import Run, assert_close, assert_same, mixed, randoms
-
-
-def stock_run(weights, dtypes=None, lr=0.01):
-    return Run("dygraph", weights, dtypes, lr=lr, cls=paddle.optimizer.Lamb, always_adapt=True)
+from support.modes import assert_close, assert_same, mixed, randoms, with_adamw, with_amsgrad
 
 
 def through_a_file(state, tmp_path):
@@ -16,10 +12,10 @@ def through_a_file(state, tmp_path):
 @pytest.mark.parametrize("half", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("weights_first", [True, False])
-def test_resumes_exactly(native_mode, half, accumulate, weights_first, tmp_path):
+def test_resumes_exactly(rule, native_mode, half, accumulate, weights_first, tmp_path):
     dtypes = mixed(half)
     first, second = (
-        Run(
+        rule.run(
             native_mode,
             randoms(seed, dtypes),
             dtypes,
@@ -41,7 +37,8 @@ def test_resumes_exactly(native_mode, half, accumulate, weights_first, tmp_path)
     assert_same(second.train((4, 5, 6)).state(), first.state())
 
 
-def test_switching_from_stock_lamb_and_back(native_mode, tmp_path):
+@with_amsgrad
+def test_switching_from_paddles_optimizer_and_back(rule, native_mode, tmp_path):
     def schedule():
         return paddle.optimizer.lr.StepDecay(0.05, step_size=1, gamma=0.8)
 
@@ -50,41 +47,35 @@ def test_switching_from_stock_lamb_and_back(native_mode, tmp_path):
             run.train([seed]).optimizer._learning_rate.step()
         return run
 
-    first = train(stock_run(randoms(0), lr=schedule()), (1, 2, 3))
-    second = Run(native_mode, first.weights(), lr=schedule())
+    first = train(rule.stock_run(randoms(0), lr=schedule()), (1, 2, 3))
+    second = rule.run(native_mode, first.weights(), lr=schedule())
     second.call("set_state_dict", through_a_file(first.optimizer.state_dict(), tmp_path))
     assert second.state()[-1] == 3
     state = through_a_file(train(second, (4, 5)).call("state_dict"), tmp_path)
-    third = stock_run(second.weights(), lr=schedule())
-    with third.build():  # Lamb names its moments when it first steps
+    third = rule.stock_run(second.weights(), lr=schedule())
+    with third.build():  # Paddle names its moments when it first steps
         third.optimizer.set_state_dict(state)
         train(third, (6, 7))
     assert_close(third.weights(), train(first, (4, 5, 6, 7)).weights())
 
 
-def test_state_of_a_new_stock_lamb_is_a_fresh_state():
-    run = Run("dygraph", randoms(0)).train([1])
-    run.optimizer.set_state_dict(stock_run(randoms(0)).optimizer.state_dict())
-    assert_same(run.state(), Run("dygraph", run.weights()).state())
+def test_state_of_a_new_optimizer_of_paddles_is_a_fresh_state(rule):
+    run = rule.run("dygraph", randoms(0)).train([1])
+    run.optimizer.set_state_dict(rule.stock_run(randoms(0)).optimizer.state_dict())
+    assert_same(run.state(), rule.run("dygraph", run.weights()).state())
 
 
-def test_stock_lamb_with_masters_and_a_name():
-    """The CPU cannot run Lamb on half parameters, so this only lets it create its state."""
-    source = Run(
-        "dygraph",
-        [np.ones(3)],
-        ["float16"],
-        cls=paddle.optimizer.Lamb,
-        multi_precision=True,
-        name="opt",
-    )
-    lamb = source.optimizer
-    lamb.helper = paddle.base.layer_helper.LayerHelper("lamb")
-    lamb._create_accumulators(paddle.base.default_main_program().global_block(), source.params)
-    state = lamb.state_dict()
+@with_adamw
+def test_paddles_optimizer_with_masters_and_a_name(rule):
+    """The CPU cannot run it on half parameters, so this only lets it create its state."""
+    source = rule.stock_run([np.ones(3)], ["float16"], multi_precision=True, name="opt")
+    stock = source.optimizer
+    stock.helper = paddle.base.layer_helper.LayerHelper(rule.name.lower())
+    stock._create_accumulators(paddle.base.default_main_program().global_block(), source.params)
+    state = stock.state_dict()
     next(iter(state["master_weights"].values())).fill_(1.0001)
     next(value for key, value in state.items() if "moment2" in key).fill_(7)
-    run = Run("dygraph", [np.ones(3)], ["float16"])
+    run = rule.run("dygraph", [np.ones(3)], ["float16"])
     run.optimizer.set_state_dict(state)
     assert_close(run.masters(), [np.full(3, 1.0001)])
     assert [7] * 3 in [np.asarray(value).tolist() for value in run.state()]
@@ -104,12 +95,12 @@ def test_stock_lamb_with_masters_and_a_name():
             "or is a second moment1 of one",
         ),
         (lambda state, key: state.update({key: np.zeros(7, "f")}), r"has shape \[200\], not \[7\]"),
-        (lambda state, key: state["distributed_fused_lamb"].update(format=2), "upgrade paddle_ext"),
+        (lambda state, key: next(iter(state.values())).update(format=2), "upgrade paddle_ext"),
     ],
 )
-def test_unusable_state_is_refused_and_changes_nothing(damage, message):
-    state = Run("dygraph", randoms(0)).train([1]).optimizer.state_dict()
-    run = Run("dygraph", randoms(0)).train([2])
+def test_unusable_state_is_refused_and_changes_nothing(rule, damage, message):
+    state = rule.run("dygraph", randoms(0)).train([1]).optimizer.state_dict()
+    run = rule.run("dygraph", randoms(0)).train([2])
     damage(state, f"{run.params[-1].name}_moment1_0")
     before = run.state()
     with pytest.raises(ValueError, match=message):

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 import pytest
 from support import reference
-from support.modes import Run, Training, assert_close, mixed, needs_paddle3, ours, randoms
+from support.modes import LAMB, Run, Training, assert_close, mixed, needs_paddle3, randoms
 
 import paddle_ext  # noqa: F401
 
@@ -28,7 +28,7 @@ def test_trains(mode, accumulate):
         }
 
     run = Training(mode, lambda _: STOCK(0.01, 0.2, **options()))
-    expected = Training("dygraph", ours(lamb_weight_decay=0.2, **options()))
+    expected = Training("dygraph", LAMB.ours(lamb_weight_decay=0.2, **options()))
     assert_close(run.train(range(6)), expected.train(range(6)), rtol=1e-5)
     assert_close(run.weights(), expected.weights())
 

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from support import reference
-from support.modes import Run, Session, Training, assert_close, mixed, needs_paddle3, randoms, stock
+from support.modes import LAMB, Run, Session, Training, assert_close, mixed, needs_paddle3, randoms
 from support.stock_ops import UnpatchedLamb, op_types, reloaded
 
 pytestmark = needs_paddle3("Paddle 2 has the stock op, and it runs only on a GPU")
@@ -28,7 +28,7 @@ def test_a_model_trains_as_with_paddles_lamb(mode):
         }
 
     run = Training(mode, lambda _: UnpatchedLamb(0.01, **options()))
-    expected = Training("dygraph", stock(**options()))
+    expected = Training("dygraph", LAMB.stock(**options()))
     assert_close(run.train(range(6)), expected.train(range(6)), rtol=1e-5)
     assert_close(run.weights(), expected.weights(), atol=2e-6)
 

@@ -5,9 +5,7 @@ import copy
 import numpy as np
 import paddle
 import pytest
-from support import reference
 from support.modes import (
-    Run,
     Session,
     Training,
     assert_close,
@@ -16,9 +14,9 @@ from support.modes import (
     mixed,
     mlp,
     needs_paddle3,
-    ours,
     randoms,
-    stock,
+    with_adamw,
+    with_amsgrad,
 )
 
 from paddle_ext import _host
@@ -37,15 +35,15 @@ def buffer_of(run, name):
         return range(end - _host.view(handles["moment1"]).nbytes, end)
 
 
-def test_parameters_lie_in_the_flat_buffer_from_the_start(mode):
-    run = Training(mode, ours())
+def test_parameters_lie_in_the_flat_buffer_from_the_start(rule, mode):
+    run = Training(mode, rule.ours())
     assert all(
         run.dense(p)._ptr() in buffer_of(run, "fp32_fused_param") for p in run.model.parameters()
     )
 
 
-def test_backward_writes_into_the_flat_buffer():
-    run = Training("dygraph", ours())
+def test_backward_writes_into_the_flat_buffer(rule):
+    run = Training("dygraph", rule.ours())
     run.train([0])
     run.model(paddle.to_tensor(batch(1))).sum().backward()
     assert all(
@@ -55,8 +53,8 @@ def test_backward_writes_into_the_flat_buffer():
 
 @pytest.mark.parametrize("mode", ["pir", "old_ir"])
 @needs_paddle3("Paddle 2 cannot list a scope")
-def test_static_gradients_lie_in_the_flat_buffer_after_the_first_step(mode):
-    run = Training(mode, ours())
+def test_static_gradients_lie_in_the_flat_buffer_after_the_first_step(rule, mode):
+    run = Training(mode, rule.ours())
     run.train([0, 1])
     names = [name for name in run.scope.local_var_names() if "inner_var" in name or "@GRAD" in name]
     grads = [run.scope.find_var(name).get_tensor() for name in names]
@@ -66,9 +64,9 @@ def test_static_gradients_lie_in_the_flat_buffer_after_the_first_step(mode):
     assert {tuple(g.shape()) for g in inside} == {tuple(p.shape) for p in run.model.parameters()}
 
 
-def test_gradients_are_readable_until_cleared():
+def test_gradients_are_readable_until_cleared(rule):
     model = mlp()
-    optimizer = ours(grad_clip=paddle.nn.ClipGradByGlobalNorm(1e-3))(model.parameters())
+    optimizer = rule.ours(grad_clip=paddle.nn.ClipGradByGlobalNorm(1e-3))(model.parameters())
     for seed in range(2):
         model(paddle.to_tensor(batch(seed))).sum().backward()
         before = [param.grad.numpy() for param in model.parameters()]
@@ -134,9 +132,10 @@ DISTURBANCES = {
 
 
 @pytest.mark.parametrize("disturb", DISTURBANCES.values(), ids=DISTURBANCES)
-def test_awkward_model_follows_stock_lamb(disturb):
+@with_adamw
+def test_awkward_model_follows_paddle(rule, disturb):
     results = []
-    for make in (ours(), stock()):
+    for make in (rule.ours(), rule.stock()):
         model = Awkward()
         optimizer = make(model.parameters())
         for seed in range(4):
@@ -147,9 +146,9 @@ def test_awkward_model_follows_stock_lamb(disturb):
     assert_close(*results, atol=2e-6)
 
 
-def test_strided_gradient_is_read_in_order():
+def test_strided_gradient_is_read_in_order(rule):
     weights, (grad,) = randoms(0, shapes=[(3, 5)]), randoms(1, shapes=[(3, 5)])
-    run, expected = Run("dygraph", weights), reference.Lamb(weights)
+    run, expected = rule.run("dygraph", weights), rule.exact(weights)
     run.params[0]._copy_gradient_from(paddle.to_tensor(grad.T.astype("f").copy()).T)
     assert not run.params[0].grad.is_contiguous()
     run.optimizer.step()
@@ -157,14 +156,15 @@ def test_strided_gradient_is_read_in_order():
     assert_close(run.weights(), expected.weights)
 
 
-def test_view_ops_on_a_parameter_see_its_own_elements():
-    run = Run("dygraph", randoms(0))
+def test_view_ops_on_a_parameter_see_its_own_elements(rule):
+    run = rule.run("dygraph", randoms(0))
     last = run.params[-1]
     assert_same([last.as_strided([3], [2]).numpy()], [last.numpy()[:6:2]])
 
 
-def test_deep_copy_trains_on_its_own():
-    run, expected = Training("dygraph", ours()), Training("dygraph", stock())
+@with_adamw
+def test_deep_copy_trains_on_its_own(rule):
+    run, expected = Training("dygraph", rule.ours()), Training("dygraph", rule.stock())
     run.train([0])
     frozen = run.weights()
     original = run.model
@@ -177,11 +177,11 @@ def test_deep_copy_trains_on_its_own():
 
 
 @pytest.mark.parametrize("half", ["float32", "float16", "bfloat16"])
-def test_weights_set_after_the_optimizer_was_built_take_effect(mode, half):
+def test_weights_set_after_the_optimizer_was_built_take_effect(rule, mode, half):
     dtypes = mixed(half)
     run, expected = (
-        Run(mode, randoms(0, dtypes), dtypes).train([1]),
-        reference.Lamb(randoms(0, dtypes)),
+        rule.run(mode, randoms(0, dtypes), dtypes).train([1]),
+        rule.exact(randoms(0, dtypes)),
     )
     expected.step(randoms(1, dtypes))
     for i, value in enumerate(randoms(9, dtypes, scale=3)):
@@ -193,8 +193,9 @@ def test_weights_set_after_the_optimizer_was_built_take_effect(mode, half):
 
 
 @pytest.mark.parametrize("mode", ["pir", "old_ir"])
-def test_static_save_and_load_resume_exactly(mode, tmp_path):
-    first, second = Training(mode, ours()), Training(mode, ours())
+@with_amsgrad
+def test_static_save_and_load_resume_exactly(rule, mode, tmp_path):
+    first, second = Training(mode, rule.ours()), Training(mode, rule.ours())
     first.train(range(3))
     with first.running():
         paddle.static.save(first.main, str(tmp_path / "m"))
@@ -205,8 +206,8 @@ def test_static_save_and_load_resume_exactly(mode, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["pir", "old_ir", "translated"])
-def test_startup_can_run_again_and_fetch_lists_can_change(mode):
-    run = Training(mode, ours())
+def test_startup_can_run_again_and_fetch_lists_can_change(rule, mode):
+    run = Training(mode, rule.ours())
     first = run.train(range(3))
     with run.running():
         run.executor.run(run.startup)
@@ -215,8 +216,8 @@ def test_startup_can_run_again_and_fetch_lists_can_change(mode):
 
 
 @pytest.mark.parametrize("mode", ["pir", "old_ir"])
-def test_second_model_with_the_same_names_in_one_scope(mode):
-    first, second = Training(mode, ours()), Training(mode, ours())
+def test_second_model_with_the_same_names_in_one_scope(rule, mode):
+    first, second = Training(mode, rule.ours()), Training(mode, rule.ours())
     losses = first.train(range(3))
     second.scope = first.scope
     with second.running():
@@ -224,22 +225,22 @@ def test_second_model_with_the_same_names_in_one_scope(mode):
     assert second.train(range(3)) == losses
 
 
-def test_old_ir_test_clone_does_not_train():
-    run = Training("old_ir", ours())
+def test_old_ir_test_clone_does_not_train(rule):
+    run = Training("old_ir", rule.ours())
     before = run.weights()
     with run.running():
         run.executor.run(run.main.clone(for_test=True), {"x": batch(0)}, [run.loss])
     assert_same(run.weights(), before)
 
 
-def test_two_parameters_with_one_gradient_value():
+def test_two_parameters_with_one_gradient_value(rule):
     session, weights = Session("pir"), randoms(0, shapes=[(4,), (4,)])
     with session.build():
         params = [session.parameter(weight) for weight in weights]
         grad = session.input("g", np.ones(4, "f")) * 2
-        ours()(params).apply_gradients([(param, grad) for param in params])
+        rule.ours()(params).apply_gradients([(param, grad) for param in params])
     session.start()
-    expected = reference.Lamb(weights)
+    expected = rule.exact(weights)
     for param, weight in zip(params, weights, strict=True):
         session.write(param, weight)
     for (value,) in (randoms(seed, shapes=[(4,)]) for seed in (1, 2, 3)):
@@ -249,26 +250,28 @@ def test_two_parameters_with_one_gradient_value():
 
 
 @pytest.mark.parametrize("mode", ["pir", "old_ir"])
-def test_static_load_into_another_layout(mode, tmp_path):
+@with_amsgrad
+def test_static_load_into_another_layout(rule, mode, tmp_path):
     def no_decay(param):
         return param.name == "linear_0.w_0"
 
     first, expected = (
-        Training(mode, ours(lamb_weight_decay=0)),
-        Training("dygraph", stock(lamb_weight_decay=0)),
+        Training(mode, rule.ours(decay=0)),
+        Training("dygraph", rule.stock(decay=0)),
     )
     with first.running():
         paddle.static.save(first.main, str(tmp_path / "before the first step"))
     first.train(range(3))
     with first.running():
         paddle.static.save(first.main, str(tmp_path / "m"))
-    second = Training(mode, ours(lamb_weight_decay=0.5, exclude_from_weight_decay_fn=no_decay))
+    second = Training(mode, rule.ours(decay=0.5, undecayed=no_decay))
     with second.running():
         paddle.static.load(second.main, str(tmp_path / "m"), second.executor)
     assert_same(second.weights(), first.weights())
     expected.train(range(3))
-    expected.optimizer._lamb_weight_decay = 0.5
-    expected.optimizer._exclude_from_weight_decay_fn = no_decay
+    setattr(expected.optimizer, f"_{rule.decay}", 0.5)
+    exclusion = rule.excluding(no_decay, expected.model.parameters())
+    setattr(expected.optimizer, f"_{rule.exclusion}", exclusion)
     for run in (second, expected):
         run.train(range(3, 5))
     assert_close(second.weights(), expected.weights())
@@ -276,11 +279,11 @@ def test_static_load_into_another_layout(mode, tmp_path):
 
 @pytest.mark.parametrize("mode", ["pir", "old_ir"])
 @pytest.mark.parametrize("half", ["float32", "bfloat16"])
-def test_set_program_state_keeps_edited_weights_and_saved_masters(mode, half, tmp_path):
+def test_set_program_state_keeps_edited_weights_and_saved_masters(rule, mode, half, tmp_path):
     dtypes = mixed(half)
     first, second = (
-        Run(mode, randoms(0, dtypes), dtypes).train([1]),
-        Run(mode, randoms(9, dtypes), dtypes),
+        rule.run(mode, randoms(0, dtypes), dtypes).train([1]),
+        rule.run(mode, randoms(9, dtypes), dtypes),
     )
     with first.running():
         paddle.static.save(first.main, str(tmp_path / "m"))
@@ -292,9 +295,9 @@ def test_set_program_state_keeps_edited_weights_and_saved_masters(mode, half, tm
     assert_same(second.train([2]).state(), first.train([2]).state())
 
 
-def test_gradients_given_to_apply_gradients_stay_the_callers():
+def test_gradients_given_to_apply_gradients_stay_the_callers(rule):
     weights, grads = randoms(0, shapes=[(3, 5)]), randoms(1, shapes=[(5, 3)] * 2)
-    run, expected = Run("dygraph", weights), reference.Lamb(weights)
+    run, expected = rule.run("dygraph", weights), rule.exact(weights)
     strided = [paddle.to_tensor(grad.astype("f")).T for grad in grads]
     for step in range(4):
         run.optimizer.apply_gradients([(run.params[0], strided[step % 2])])
@@ -302,21 +305,21 @@ def test_gradients_given_to_apply_gradients_stay_the_callers():
     assert_close(run.weights(), expected.weights)
 
 
-def test_frozen_alias_of_a_trained_parameter_is_refused():
+def test_frozen_alias_of_a_trained_parameter_is_refused(rule):
     layers = paddle.nn.LayerList([paddle.nn.Linear(2, 2), paddle.nn.Linear(2, 2)])
     layers[0].weight._share_buffer_to(layers[1].weight)
     layers[1].weight.stop_gradient = True
     with pytest.raises(ValueError, match="shares its memory with"):
-        ours()(layers.parameters())
+        rule.ours()(layers.parameters())
 
 
-def test_old_ir_lstm_loads_into_a_program_without_the_optimizer(tmp_path):
+def test_old_ir_lstm_loads_into_a_program_without_the_optimizer(rule, tmp_path):
     sessions, x = [Session("old_ir"), Session("old_ir")], batch(0).reshape(2, 4, 6)
     for session in sessions:
         with session.build():
             session.loss = paddle.nn.LSTM(6, 3)(session.input("x", x))[0].square().mean()
             if session is sessions[0]:
-                ours(0.1)(None).minimize(session.loss)
+                rule.ours(0.1)(None).minimize(session.loss)
         session.start()
     trained, fresh = sessions
     first, *_ = (trained.fetch([trained.loss], {"x": x})[0] for _ in range(5))

@@ -4,11 +4,11 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from support.modes import Session, batch, mlp, ours
+from support.modes import Session, batch, mlp
 
 
 class Fitting(Session):
-    def __init__(self, mode, dtype="float32", **options):
+    def __init__(self, rule, mode, dtype="float32", **options):
         super().__init__(mode)
         with self.build(), self.running():
             network = mlp()
@@ -20,7 +20,7 @@ class Fitting(Session):
             self.model = paddle.Model(
                 network, [spec([None, 6], name="x")], [spec([None, 3], name="y")]
             )
-            optimizer = ours(paddle.optimizer.lr.StepDecay(0.05, 1, 0.8), **options)
+            optimizer = rule.ours(paddle.optimizer.lr.StepDecay(0.05, 1, 0.8), **options)
             self.model.prepare(optimizer(network.parameters()), _mean_square)
 
     def fit(self, **options):

@@ -11,7 +11,6 @@ import pytest
 from paddle.amp.auto_cast import amp_global_state
 from paddle.distributed.fleet.utils import mix_precision_utils as fleet_amp
 
-import paddle_ext
 from support import reference
 from support.modes import assert_close, mixed, randoms
 
@@ -68,10 +67,12 @@ class Model(paddle.nn.Layer):
 class Job:
     """Follows a float64 model, in which nothing rounds the sums of the gradients."""
 
-    def __init__(self, means, half="bfloat16", wrap=lambda model: model, ranks=(0, 1), **options):
+    def __init__(
+        self, rule, means, half="bfloat16", wrap=lambda model: model, ranks=(0, 1), **options
+    ):
         self.half, self.dtypes, (self.rank, self.size) = half, mixed(half), ranks
         self.model = Model(self.dtypes)
-        self.optimizer = options.pop("cls", paddle_ext.DistributedFusedLamb)(
+        self.optimizer = rule.build(
             RATE,
             epsilon=EPSILON,
             parameters=self.model.parameters(),
@@ -85,7 +86,7 @@ class Job:
         else:
             decorate(self.model, half)
         weights = randoms(0, self.dtypes, SHAPES)
-        self.expected = reference.Lamb(weights, RATE, clip=CLIP, epsilon=EPSILON)
+        self.expected = rule.exact(weights, RATE, clip=CLIP, epsilon=EPSILON)
         self._terms = []
 
     def grads(self, seed, rank):

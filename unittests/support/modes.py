@@ -1,5 +1,10 @@
 """Runs the same test in dygraph, PIR, the old IR, and the old IR translated to PIR."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 import paddle
 import pytest
@@ -154,7 +159,8 @@ class Run(Session):
         state = self.call("state_dict")
         arrays = [*state.pop("master_weights", {}).values()]
         arrays += [value for value in state.values() if not isinstance(value, dict)]
-        return [*self.weights(), *map(np.asarray, arrays), state["distributed_fused_lamb"]["step"]]
+        (own,) = (value for key, value in state.items() if key.startswith("distributed_fused_"))
+        return [*self.weights(), *map(np.asarray, arrays), own["step"]]
 
     def call(self, name, *args, **kwargs):
         """A method or a property of the optimizer."""
@@ -212,9 +218,104 @@ class Training(Session):
         return [self.read(param) for param in self.model.parameters()]
 
 
-def ours(lr=0.01, **options):
-    return lambda params: paddle_ext.DistributedFusedLamb(lr, parameters=params, **options)
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """One of our optimizers, with what it is compared to. The `rule` fixture gives each in turn.
+
+    Besides the class's own arguments, the methods take `decay` and `undecayed`, which is true for
+    a parameter that is left out of the decay.
+    """
+
+    name: str
+    cls: type
+    exact: Callable  # its float64 model
+    stock_cls: Callable
+    decay: str  # the name of that argument
+    exclusion: str  # likewise
+    options: dict = field(default_factory=dict)
+
+    @property
+    def key(self):
+        """Of its own entry in a state dict, and the name of its op."""
+        return f"distributed_fused_{self.name.lower()}"
+
+    @property
+    def moments(self):
+        return 2 + self.options.get("amsgrad", False)
+
+    def excluding(self, undecayed, parameters):
+        """The value for `exclusion`."""
+        if self.exclusion != "apply_decay_param_fun":
+            return undecayed
+        groups = (entry["params"] if isinstance(entry, dict) else [entry] for entry in parameters)
+        names = {param.name for group in groups for param in group if undecayed(param)}
+        return lambda name: name not in names
+
+    def build(self, *args, **options):
+        return self.cls(*args, **self._spelled(**options))
+
+    def build_stock(self, *args, **options):
+        if PADDLE2 and self.options:
+            pytest.skip("Paddle 2's AdamW has no amsgrad")
+        return self.stock_cls(*args, **self._spelled(**options))
+
+    def run(self, *args, **options):
+        return Run(*args, cls=self.build, **options)
+
+    def stock_run(self, *args, **options):
+        return Run("dygraph", *args, cls=self.build_stock, **options)
+
+    def ours(self, lr=0.01, **options):
+        return lambda params: self.build(lr, parameters=params, **options)
+
+    def stock(self, lr=0.01, **options):
+        return lambda params: self.build_stock(lr, parameters=params, **options)
+
+    def _spelled(self, **options):
+        if "decay" in options:
+            options[self.decay] = options.pop("decay")
+        if undecayed := options.pop("undecayed", None):
+            options[self.exclusion] = self.excluding(undecayed, options["parameters"])
+        return self.options | options
 
 
-def stock(lr=0.01, **options):
-    return lambda params: paddle.optimizer.Lamb(lr, parameters=params, always_adapt=True, **options)
+LAMB = Rule(
+    "LAMB",
+    paddle_ext.DistributedFusedLamb,
+    reference.Lamb,
+    partial(paddle.optimizer.Lamb, always_adapt=True),
+    "lamb_weight_decay",
+    "exclude_from_weight_decay_fn",
+)
+ADAMW = Rule(
+    "AdamW",
+    paddle_ext.DistributedFusedAdamW,
+    reference.AdamW,
+    paddle.optimizer.AdamW,
+    "weight_decay",
+    "apply_decay_param_fun",
+)
+AMSGRAD = replace(ADAMW, exact=partial(reference.AdamW, amsgrad=True), options={"amsgrad": True})
+RULES = {"lamb": LAMB, "adamw": ADAMW, "amsgrad": AMSGRAD}
+
+# Without a mark, only a test's LAMB case is in `make test`. Tests of the state take the second.
+with_adamw = pytest.mark.parametrize("rule", ["lamb", "adamw"], indirect=True)
+with_amsgrad = pytest.mark.parametrize(
+    "rule", ["lamb", pytest.param("adamw", marks=pytest.mark.slow), "amsgrad"], indirect=True
+)
+
+
+class Clip(NamedTuple):
+    make: Callable
+    limits: dict  # as `Rule.exact` takes them
+
+
+def clips(norm, tensor_norm, low, high):
+    """Parametrizes `clip` with each of Paddle's kinds."""
+    nn = paddle.nn
+    kinds = {
+        "global": Clip(partial(nn.ClipGradByGlobalNorm, norm), {"clip": norm}),
+        "norm": Clip(partial(nn.ClipGradByNorm, tensor_norm), {"tensor_clip": tensor_norm}),
+        "value": Clip(partial(nn.ClipGradByValue, high, low), {"bounds": (low, high)}),
+    }
+    return pytest.mark.parametrize("clip", kinds.values(), ids=kinds)

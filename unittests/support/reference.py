@@ -60,6 +60,11 @@ def clipped(grads, limit):
     return [None if g is None else g * factor for g in grads]
 
 
+def _power(beta, steps):
+    """As the state keeps it, in float32 like Paddle's. 1 minus it has few digits left."""
+    return float(np.cumprod(np.full(steps, beta, np.float32))[-1])
+
+
 class AdamW:
     """In float64. `rates`, `decays` and `own` have an entry for each parameter.
 
@@ -119,8 +124,8 @@ class AdamW:
             self.m[i] = b1 * self.m[i] + (1 - b1) * g
             self.v[i] = b2 * self.v[i] + (1 - b2) * g * g
             self.v_max[i] = np.maximum(self.v_max[i], self.v[i])
-            m = self.m[i] / (1 - b1 ** self.steps[i])
-            v = (self.v_max if self.amsgrad else self.v)[i] / (1 - b2 ** self.steps[i])
+            m = self.m[i] / (1 - _power(b1, self.steps[i]))
+            v = (self.v_max if self.amsgrad else self.v)[i] / (1 - _power(b2, self.steps[i]))
             u = m / (np.sqrt(v) + epsilon) + self.decays[i] * self.weights[i]
             self.weights[i] = self.weights[i] - self.lr * self.rates[i] * self.trust(i, u) * u
 

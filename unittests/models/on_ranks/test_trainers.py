@@ -7,11 +7,14 @@ import paddle
 import pytest
 from paddle.distributed import fleet
 from support.jobs import Job
-from support.modes import assert_close, assert_same
+from support.modes import (
+    assert_close,
+    assert_same,
+    with_adamw,
+    with_amsgrad,
+)
 from support.ranks import RANK, SIZE, meet
 from support.trainer_libraries import import_library
-
-import paddle_ext
 
 
 def on_ranks(sizes=(1, 2), libraries=("paddlenlp", "paddleformers")):
@@ -49,7 +52,7 @@ def format_options(name):
     return {**formats, "save_to_hf": False, "convert_from_hf": False}
 
 
-def build(folder, checkpoint_format, *, seed=0, cls=paddle_ext.DistributedFusedLamb, **options):
+def build(rule, folder, checkpoint_format, *, seed=0, cls=None, **options):
     arguments = trainers.TrainingArguments(
         output_dir=str(folder),
         max_steps=5,
@@ -84,7 +87,7 @@ def build(folder, checkpoint_format, *, seed=0, cls=paddle_ext.DistributedFusedL
         data_collator=lambda rows: {
             key: paddle.to_tensor(np.stack(rows)) for key in ("input_ids", "labels")
         },
-        optimizers=(cls(rate, parameters=model.parameters()), rate),
+        optimizers=((cls or rule.build)(rate, parameters=model.parameters()), rate),
     )
 
 
@@ -108,13 +111,14 @@ def train(trainer, resume_from=None, *, attach=True, steps=(3, 4, 5)):
 
 
 @in_each_format()
-def test_resumes_as_the_unbroken_run(checkpoint_format, folder):
-    unbroken = train(build(folder / "first", checkpoint_format))
-    resumed = build(folder / "second", checkpoint_format, seed=9)
+@with_amsgrad
+def test_resumes_as_the_unbroken_run(rule, checkpoint_format, folder):
+    unbroken = train(build(rule, folder / "first", checkpoint_format))
+    resumed = build(rule, folder / "second", checkpoint_format, seed=9)
     assert_same(train(resumed, folder / "first/checkpoint-2"), unbroken)
 
 
-def test_amp_master_grad_trains_and_resumes(folder):
+def test_amp_master_grad_trains_and_resumes(rule, folder):
     """On the CPU, Paddle casts nothing itself, but it does keep the gradients in main_grad."""
 
     steps = 1 if IS_FORMERS else 2  # which accumulates only on a GPU
@@ -124,7 +128,7 @@ def test_amp_master_grad_trains_and_resumes(folder):
 
     def start(name, seed=0, *, half, **options):
         trainer = build(
-            folder / name, "plain", seed=seed, gradient_accumulation_steps=steps, **options
+            rule, folder / name, "plain", seed=seed, gradient_accumulation_steps=steps, **options
         )
         if half:
             layer = last_linear(trainer).to(dtype="bfloat16")
@@ -144,15 +148,15 @@ def test_amp_master_grad_trains_and_resumes(folder):
 
 
 @in_each_format()
-def test_without_attach_it_resumes_or_fails_at_the_first_save(checkpoint_format, folder):
+def test_without_attach_it_resumes_or_fails_at_the_first_save(rule, checkpoint_format, folder):
     is_flex = checkpoint_format == "flex_checkpoint"
     options = {"replicate_saved_into_local": True} if is_flex else {}
-    first = build(folder / "first", checkpoint_format, **options)
+    first = build(rule, folder / "first", checkpoint_format, **options)
     if is_flex and SIZE == 1:
         fleet.init(is_collective=True)
     if is_flex or (checkpoint_format, SIZE) == ("plain", 1):
         unbroken = train(first, attach=False)
-        resumed = build(folder / "second", checkpoint_format, seed=9)
+        resumed = build(rule, folder / "second", checkpoint_format, seed=9)
         assert_same(train(resumed, folder / "first/checkpoint-2", attach=False), unbroken)
         return
     first.args.max_steps = 2  # so the ranks that are not asked have nothing left to wait for
@@ -167,9 +171,9 @@ def test_without_attach_it_resumes_or_fails_at_the_first_save(checkpoint_format,
 # On one rank, PaddleFormers' sampler seeds Paddle anew in each epoch.
 @on_ranks(libraries=["paddlenlp"])
 @pytest.mark.parametrize("steps_in_epoch", [2, 3])
-def test_resumes_at_the_end_of_an_epoch_and_within_a_later_one(steps_in_epoch, folder):
+def test_resumes_at_the_end_of_an_epoch_and_within_a_later_one(rule, steps_in_epoch, folder):
     def start(name, seed):
-        trainer = build(folder / name, "plain", seed=seed)
+        trainer = build(rule, folder / name, "plain", seed=seed)
         trainer.train_dataset = ROWS[: 2 * SIZE * steps_in_epoch]
         return trainer
 
@@ -177,8 +181,10 @@ def test_resumes_at_the_end_of_an_epoch_and_within_a_later_one(steps_in_epoch, f
     assert_same(train(start("second", 9), folder / "first/checkpoint-4", steps=[5]), unbroken)
 
 
-def test_the_only_checkpoint_is_not_rotated_away_before_the_next_is_whole(folder, monkeypatch):
-    trainer = build(folder, "plain", save_total_limit=1)
+def test_the_only_checkpoint_is_not_rotated_away_before_the_next_is_whole(
+    rule, folder, monkeypatch
+):
+    trainer = build(rule, folder, "plain", save_total_limit=1)
     save = trainer.optimizer.save
 
     def save_once(*arguments):
@@ -191,24 +197,22 @@ def test_the_only_checkpoint_is_not_rotated_away_before_the_next_is_whole(folder
         train(trainer)
     meet()
     with pytest.raises(FileNotFoundError, match="a save that was cut short"):
-        train(build(folder / "second", "plain", seed=9), folder / "checkpoint-4")
-    resumed = train(build(folder / "second", "plain", seed=9), folder / "checkpoint-2")
-    assert_same(resumed, train(build(folder / "unbroken", "plain")))
+        train(build(rule, folder / "second", "plain", seed=9), folder / "checkpoint-4")
+    resumed = train(build(rule, folder / "second", "plain", seed=9), folder / "checkpoint-2")
+    assert_same(resumed, train(build(rule, folder / "unbroken", "plain")))
 
 
-def test_a_run_of_stock_lamb_is_taken_over(folder):
-    def lamb(rate, parameters):
-        return paddle.optimizer.Lamb(rate, parameters=parameters, always_adapt=True)
-
-    train(build(folder / "first", "plain", seed=5))  # an earlier run, whose files stay there
-    stock = train(build(folder / "first", "plain", cls=lamb), attach=False)
-    ours = train(build(folder / "second", "plain", seed=9), folder / "first/checkpoint-2")
+@with_adamw
+def test_a_run_of_paddles_optimizer_is_taken_over(rule, folder):
+    train(build(rule, folder / "first", "plain", seed=5))  # an earlier run, whose files stay there
+    stock = train(build(rule, folder / "first", "plain", cls=rule.build_stock), attach=False)
+    ours = train(build(rule, folder / "second", "plain", seed=9), folder / "first/checkpoint-2")
     np.testing.assert_allclose(ours[0], stock[0], rtol=1e-4)
 
 
 @in_each_format(sizes=[2])  # one rank has all experts
-def test_a_trainer_that_would_lose_experts_is_refused(checkpoint_format, folder):
-    trainer = build(folder, checkpoint_format)
+def test_a_trainer_that_would_lose_experts_is_refused(rule, checkpoint_format, folder):
+    trainer = build(rule, folder, checkpoint_format)
     trainer.model.parameters()[-1].no_sync = RANK == 1
     with pytest.raises(ValueError, match="experts"):
         trainer.optimizer.attach(trainer)
@@ -216,16 +220,16 @@ def test_a_trainer_that_would_lose_experts_is_refused(checkpoint_format, folder)
 
 @on_ranks(sizes=[2])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_experts_resume(frozen, folder):
+def test_experts_resume(rule, frozen, folder):
     def start(name, seed):
         def with_an_expert(rate, parameters):
             expert = parameters[-1]
             expert.set_value(expert * (1 + RANK))
             expert.no_sync, expert.stop_gradient = True, frozen
             trained = [param for param in parameters if not param.stop_gradient]
-            return paddle_ext.DistributedFusedLamb(rate, parameters=trained)
+            return rule.build(rate, parameters=trained)
 
-        trainer = build(folder / name, "plain", seed=seed, cls=with_an_expert)
+        trainer = build(rule, folder / name, "plain", seed=seed, cls=with_an_expert)
         trainer.args.use_expert_parallel = True
         return trainer
 

@@ -4,13 +4,13 @@ import os
 import signal
 
 import pytest
-from support.modes import Run, mixed, randoms
+from support.modes import RULES, mixed, randoms
 from support.ranks import RANK
 
 
 def test_survivor_raises(folder, monkeypatch):
-    dtypes = mixed("bfloat16")
-    run = Run("dygraph", randoms(0, dtypes), dtypes).train([1])
+    rule, dtypes = RULES[os.environ["RULE"]], mixed("bfloat16")
+    run = rule.run("dygraph", randoms(0, dtypes), dtypes).train([1])
     run.optimizer.save(folder.parent / "checkpoint")
     run.train([2])
     if RANK == 1:
@@ -18,6 +18,6 @@ def test_survivor_raises(folder, monkeypatch):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher's, once it notices
     with pytest.raises(RuntimeError, match="rank 1 has died"):
         run.optimizer.save(folder.parent / "checkpoint")
-    with pytest.raises(RuntimeError, match="distributed_fused_lamb"):
+    with pytest.raises(RuntimeError, match=rule.key):
         run.train([3])
     (folder.parent / "survivor raised").touch()

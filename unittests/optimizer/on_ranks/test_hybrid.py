@@ -1,5 +1,6 @@
-"""fleet's hybrid parallelism, against stock Lamb on the whole model and the whole batch."""
+"""fleet's hybrid parallelism, against Paddle's optimizer on the whole model and the whole batch."""
 
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -11,7 +12,17 @@ from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.base import topology
 from support import fleet as divided
 from support import reference
-from support.modes import Session, assert_close, assert_same, needs_paddle3, randoms
+from support.modes import (
+    LAMB,
+    Session,
+    assert_close,
+    assert_same,
+    clips,
+    needs_paddle3,
+    randoms,
+    with_adamw,
+    with_amsgrad,
+)
 from support.ranks import RANK, SIZE, fresh_group
 
 import paddle_ext
@@ -42,13 +53,17 @@ LAYOUTS = {
     ],
 }
 # A large epsilon makes the gradient's scale matter, and the clip always acts.
-OPTIONS = {"learning_rate": 0.05, "lamb_weight_decay": 0.1, "epsilon": 0.01}
+OPTIONS = {"learning_rate": 0.05, "decay": 0.1, "epsilon": 0.01}
 CLIP = 0.5
+global_clip = partial(nn.ClipGradByGlobalNorm, CLIP)
 
 
-def lamb(params, **options):
-    clip = nn.ClipGradByGlobalNorm(CLIP)
-    return paddle_ext.DistributedFusedLamb(parameters=params, grad_clip=clip, **OPTIONS, **options)
+def build(rule, params, clip=global_clip, **options):
+    return rule.build(parameters=params, grad_clip=clip(), **OPTIONS, **options)
+
+
+def build_stock(rule, params, clip=global_clip):
+    return rule.build_stock(parameters=params, grad_clip=clip(), **OPTIONS)
 
 
 def batch(step):
@@ -56,7 +71,7 @@ def batch(step):
 
 
 class Job:
-    def __init__(self, groups, axis, **options):
+    def __init__(self, rule, groups, axis, clip=global_clip, **options):
         self.groups, experts = groups, 2 if axis else 0
         group = axis and getattr(groups, f"get_{axis}_parallel_group")()
         layers = divided.layers(groups.get_model_parallel_world_size() > 1, experts, group)
@@ -64,13 +79,10 @@ class Job:
         self.whole = divided.Whole(experts)
         for param, values in self.pairs():
             param.set_value(np.ascontiguousarray(values))
-        self.optimizer = fleet.distributed_optimizer(lamb(self.layer.parameters(), **options))
-        self.stock = paddle.optimizer.Lamb(
-            parameters=self.whole.parameters(),
-            grad_clip=nn.ClipGradByGlobalNorm(CLIP),
-            always_adapt=True,
-            **OPTIONS,
+        self.optimizer = fleet.distributed_optimizer(
+            build(rule, self.layer.parameters(), clip, **options)
         )
+        self.stock = build_stock(rule, self.whole.parameters(), clip)
         shards = groups.get_sharding_parallel_group().ranks
         self.replicas = groups.get_data_parallel_world_size() * len(shards)
         self.replica = groups.get_data_parallel_rank() * len(shards) + shards.index(RANK)
@@ -89,7 +101,8 @@ class Job:
             self.optimizer.step()
             self.optimizer.clear_grad()
             self.whole(paddle.to_tensor(batch(step))).square().mean().backward()
-        grads = [param.grad for param in self.whole.parameters()]
+        is_global = isinstance(self.stock._grad_clip, nn.ClipGradByGlobalNorm)
+        grads = [p.grad for p in self.whole.parameters() if p.need_clip or not is_global]
         norm = reference.global_norm([grad.numpy() for grad in grads if grad is not None])
         assert norm > CLIP
         assert self.optimizer.grad_norm == pytest.approx(norm, rel=1e-4)
@@ -110,11 +123,16 @@ def on_its_ranks(layout, size):
     params=[on_its_ranks(layout, size) for size in LAYOUTS for layout in LAYOUTS[size]],
     ids="-".join,
 )
-def job(request):
+def layout(request):
     degrees = dict(request.param)
     axis = degrees.pop("experts", None)
     with divided.initialised(**degrees) as groups:
-        yield lambda **options: Job(groups, axis, **options)
+        yield groups, axis
+
+
+@pytest.fixture
+def job(layout, rule):
+    return partial(Job, rule, *layout)
 
 
 class TestLayout:
@@ -123,6 +141,15 @@ class TestLayout:
         assert_same(run.weights(), [values for _, values in run.pairs()])
         for step in range(3):
             run.train(step)
+
+    @with_adamw
+    @clips(norm=CLIP / 2, tensor_norm=0.2, low=-0.02, high=0.05)
+    def test_each_clip_acts_on_whole_tensors(self, job, clip):
+        run = job(clip=clip.make, gradient_accumulation_steps=2)
+        run.train(0, 1)
+        for name, param in (*run.layer.named_parameters(), *run.whole.named_parameters()):
+            param.need_clip = not name.endswith(("up.weight", "down.bias", "0.bias"))
+        run.train(2, 3)
 
     def test_accumulates(self, job):
         run = job(gradient_accumulation_steps=2)
@@ -158,7 +185,7 @@ class TestLayout:
             (lambda inner: inner.set_lr(0.5), "learning rate"),
             (lambda inner: inner._set_scale(8), "loss scale"),
             (lambda inner: setattr(inner, "_beta1", 0.1), "betas"),
-            (lambda inner: setattr(inner, "_lamb_weight_decay", 5), "decay"),
+            (lambda inner: setattr(inner, f"_{inner._settings.rule.decay}", 5), "decay"),
         ],
     )
     def test_a_setting_of_one_rank_raises_on_all(self, job, change, message):
@@ -205,20 +232,21 @@ class TestLayout:
             one.optimizer.step()
         assert_same(resumed.weights(), run.weights())
 
-    def test_one_device_resumes_its_checkpoint(self, job, folder):
+    @with_amsgrad
+    def test_one_device_resumes_its_checkpoint(self, rule, job, folder):
         run = job()
         run.train(0)
         run.optimizer.save(folder, run.layer)
         run.train(1)
         whole = divided.Whole(len(run.whole.body[-1].experts))
         with mock.patch.object(topology, "_HYBRID_PARALLEL_GROUP", None):
-            optimizer = lamb(whole.parameters(), group=fresh_group([RANK]))
+            optimizer = build(rule, whole.parameters(), group=fresh_group([RANK]))
         optimizer.load(folder, whole, recut=True)
         whole(paddle.to_tensor(batch(1))).square().mean().backward()
         optimizer.step()
         assert_close(*([p.numpy() for p in m.parameters()] for m in (whole, run.whole)), atol=2e-5)
 
-    def test_unfreezing(self, job):
+    def test_unfreezing(self, rule, job):
         run = job()
         run.train(0)
         late = [
@@ -226,7 +254,7 @@ class TestLayout:
         ]
         for param in late:
             param.stop_gradient = True
-        run.optimizer = fleet.distributed_optimizer(lamb(run.layer.parameters()))
+        run.optimizer = fleet.distributed_optimizer(build(rule, run.layer.parameters()))
         run.stock._accumulators.clear()
         run.stock._already_create_accumulator.clear()
         for param in run.whole.parameters():
@@ -263,13 +291,13 @@ class TestTensorParallel:
             ({}, [], "has no axis 0 to cut"),
         ],
     )
-    def test_refusals_leave_the_weights(self, two_pieces, options, shape, message):
+    def test_refusals_leave_the_weights(self, rule, two_pieces, options, shape, message):
         param = self.piece(shape)
         with pytest.raises(ValueError, match=message):
-            lamb([param], **options)
+            build(rule, [param], **options)
         assert (param.numpy() == 1 + RANK).all()
 
-    def test_uneven_pieces_and_whole_experts_with_the_replicas_as_group(self, two_pieces):
+    def test_uneven_pieces_and_whole_experts_with_the_replicas_as_group(self, rule, two_pieces):
         index = two_pieces.get_model_parallel_rank()
         weights, grads = (randoms(seed, shapes=[(3, 5), (4,), (4,)]) for seed in (0, 1))
 
@@ -280,23 +308,25 @@ class TestTensorParallel:
         for param, weight, grad in zip(params, own(weights), own(grads), strict=True):
             param.set_value(weight)
             param.grad = paddle.to_tensor(grad)
-        lamb(params, group=two_pieces.get_data_parallel_group()).step()
-        expected = reference.Lamb(weights, 0.05, [0.1] * 3, clip=CLIP, epsilon=0.01)
+        build(rule, params, group=two_pieces.get_data_parallel_group()).step()
+        expected = rule.exact(weights, 0.05, [0.1] * 3, clip=CLIP, epsilon=0.01)
         expected.step(grads)
         assert_close([param.numpy() for param in params], own(expected.weights))
 
-    def test_copies_may_drift_apart_once_they_train(self, two_pieces):
+    def test_copies_may_drift_apart_once_they_train(self, rule, two_pieces):
         copy = self.piece([4], is_distributed=False)
         copy.set_value(np.ones(4, "f"))
-        optimizer = lamb([copy])
+        optimizer = build(rule, [copy])
         for decay in (0.1, 0.2, 0.3):
-            optimizer._lamb_weight_decay = decay
+            setattr(optimizer, f"_{rule.decay}", decay)
             copy.grad = paddle.arange(4.0) / 100 + 1e-4 * two_pieces.get_model_parallel_rank()
             optimizer.step()
         assert optimizer.skipped_steps == 0
 
-    def test_a_save_raises_on_all_if_one_rank_cannot_follow_a_change(self, two_pieces, folder):
-        optimizer = lamb([self.piece([2])])
+    def test_a_save_raises_on_all_if_one_rank_cannot_follow_a_change(
+        self, rule, two_pieces, folder
+    ):
+        optimizer = build(rule, [self.piece([2])])
         if RANK == 0:
             optimizer._add_param_group({"params": self.piece([2])})
         with pytest.raises(ValueError, match="cannot start training now"):
@@ -316,7 +346,7 @@ class TestTensorParallel:
         for param, weight, grad in zip(params, own(weights), own(grads), strict=True):
             param.set_value(weight)
             param.grad = paddle.to_tensor(grad)
-        optimizer = lamb(params)
+        optimizer = build(LAMB, params)
         with mock.patch.object(
             _ext_ops, "distributed_fused_lamb_extended", side_effect=released
         ) as op:
@@ -335,25 +365,25 @@ class TestTensorParallel:
             ("sharding_configs", "comm_overlap"),
         ],
     )
-    def test_the_wrapper_refuses_overlaps(self, two_pieces, section, option):
+    def test_the_wrapper_refuses_overlaps(self, rule, two_pieces, section, option):
         configs = fleet.fleet._user_defined_strategy.hybrid_configs[section]
         setattr(configs, option, True)
         try:
             with pytest.raises(ValueError, match=f"turn off {option} in fleet's {section}"):
-                fleet.distributed_optimizer(lamb([self.piece([2])]))
+                fleet.distributed_optimizer(build(rule, [self.piece([2])]))
         finally:
             setattr(configs, option, False)
 
     @pytest.mark.parametrize("degree", ["_sep_degree", "_cp_degree"])
-    def test_sequence_and_context_parallelism_are_refused(self, two_pieces, degree):
+    def test_sequence_and_context_parallelism_are_refused(self, rule, two_pieces, degree):
         with (
             mock.patch.object(two_pieces, degree, 2, create=True),
             pytest.raises(ValueError, match="sep_degree and cp_degree must be 1"),
         ):
-            lamb([self.piece([2])])
+            build(rule, [self.piece([2])])
 
-    def test_the_wrapper_refuses_an_optimizer_of_other_ranks(self, two_pieces):
-        optimizer = lamb(nn.Linear(2, 2).parameters(), group=fresh_group())
+    def test_the_wrapper_refuses_an_optimizer_of_other_ranks(self, rule, two_pieces):
+        optimizer = build(rule, nn.Linear(2, 2).parameters(), group=fresh_group())
         with pytest.raises(ValueError, match="not built for fleet's groups"):
             fleet.distributed_optimizer(optimizer)
 
@@ -362,23 +392,20 @@ class TestTensorParallel:
         stock = paddle.optimizer.SGD(parameters=nn.Linear(2, 2).parameters(), grad_clip=clip)
         assert type(fleet.distributed_optimizer(stock)._grad_clip) is not type(clip)
 
-    def test_a_static_graph_is_refused(self, two_pieces):
+    def test_a_static_graph_is_refused(self, rule, two_pieces):
         with Session("pir").build(), pytest.raises(ValueError, match="work only in dygraph"):
-            paddle_ext.DistributedFusedLamb()
+            rule.build()
 
 
 @pytest.mark.parametrize("axis", ["dp", "sharding", "mp"])
-def test_a_model_that_fleet_wraps_after_the_optimizer_is_built(axis):
+def test_a_model_that_fleet_wraps_after_the_optimizer_is_built(rule, axis):
     whole = divided.Whole(experts=0).body[0]
-    clip = nn.ClipGradByGlobalNorm(CLIP)
-    stock = paddle.optimizer.Lamb(
-        parameters=whole.parameters(), grad_clip=clip, always_adapt=True, **OPTIONS
-    )
+    stock = build_stock(rule, whole.parameters())
     with divided.initialised(**{"dp": SIZE // 2, axis: SIZE if axis == "dp" else 2}) as groups:
         block = divided.Block(cut=axis == "mp")
         for param, values in divided.pieces_of(whole, block, groups):
             param.set_value(np.ascontiguousarray(values))
-        optimizer = fleet.distributed_optimizer(lamb(block.parameters()))
+        optimizer = fleet.distributed_optimizer(build(rule, block.parameters()))
         model, pieces = fleet.distributed_model(block), groups.get_model_parallel_world_size()
         for step in range(2):
             rows = np.split(batch(step), SIZE // pieces)[RANK // pieces]
@@ -390,24 +417,24 @@ def test_a_model_that_fleet_wraps_after_the_optimizer_is_built(axis):
             assert_close([param.numpy()], [values], atol=2e-5)
 
 
-def test_pieces_without_fleet_are_refused():
+def test_pieces_without_fleet_are_refused(rule):
     with pytest.raises(ValueError, match=r"marked is_distributed.*fleet\.init"):
-        lamb([TestTensorParallel.piece([2])])
+        build(rule, [TestTensorParallel.piece([2])])
 
 
-def test_a_stage_must_be_a_pipeline_layer():
+def test_a_stage_must_be_a_pipeline_layer(rule):
     with divided.initialised(pp=SIZE), pytest.raises(ValueError, match="belong to a PipelineLayer"):
-        lamb(nn.Linear(2, 2).parameters())
+        build(rule, nn.Linear(2, 2).parameters())
 
 
-def test_experts_that_differ_within_a_sharding_group_are_not_overwritten():
+def test_experts_that_differ_within_a_sharding_group_are_not_overwritten(rule):
     expert = TestTensorParallel.piece([2], no_sync=True, is_distributed=False)
     with divided.initialised(sharding=SIZE), pytest.raises(ValueError, match="use ep_degree"):
-        lamb([expert])
+        build(rule, [expert])
     assert (expert.numpy() == 1 + RANK).all()
 
 
-def test_half_experts_without_fleet_and_on_only_some_ranks():
+def test_half_experts_without_fleet_and_on_only_some_ranks(rule):
     dtypes, shapes = ["float32", *["bfloat16"] * (SIZE - 1)], [(50,)] * SIZE
     weights, grads = randoms(0, dtypes, shapes), randoms(1, dtypes, shapes)
     held = sorted({0, RANK})
@@ -415,10 +442,10 @@ def test_half_experts_without_fleet_and_on_only_some_ranks():
         params = [session.parameter(weights[i], dtypes[i]) for i in held]
     for param in params[1:]:
         param.no_sync = True
-    optimizer = lamb(params)
+    optimizer = build(rule, params)
     own = [paddle.to_tensor(grads[i].astype("f")).astype(dtypes[i]) for i in held]
     optimizer.apply_gradients(list(zip(params, own, strict=True)))
-    expected = reference.Lamb(weights, 0.05, [0.1] * SIZE, clip=CLIP, epsilon=0.01)
+    expected = rule.exact(weights, 0.05, [0.1] * SIZE, clip=CLIP, epsilon=0.01)
     expected.step([grads[0], *(grad / SIZE for grad in grads[1:])])
     for param, i in zip(params, held, strict=True):
         rounded = reference.rounded(expected.weights[i], dtypes[i])

@@ -7,7 +7,6 @@ import pytest
 from support.hosts import LINK, JobOnLinkedHosts
 from support.ranks import meet
 
-import paddle_ext
 from paddle_ext import collectives
 
 pytestmark = [pytest.mark.ranks(JobOnLinkedHosts(4, "linked")), pytest.mark.slow]
@@ -47,18 +46,18 @@ def parameter(dtype):
         ("float32", {"nproc_per_node": 2, "use_hierarchical_allreduce": True}, 2 * 4),
     ],
 )
-def test_a_step(dtype, options, bytes_of_an_element):
+def test_a_step(rule, dtype, options, bytes_of_an_element):
     weight = parameter(dtype)
-    optimizer = paddle_ext.DistributedFusedLamb(parameters=[weight], **options)
+    optimizer = rule.build(parameters=[weight], **options)
     weight.grad = paddle.ones_like(weight)
     optimizer.step()
     sent = sent_by_a_host(optimizer.step)
     assert sent == pytest.approx(bytes_of_an_element * ONE_CROSSING, rel=0.02)
 
 
-def test_the_first_weights_cross_once():
+def test_the_first_weights_cross_once(rule):
     weights = [parameter("float32")]
-    sent = sent_by_a_host(lambda: paddle_ext.DistributedFusedLamb(parameters=weights), repeats=1)
+    sent = sent_by_a_host(lambda: rule.build(parameters=weights), repeats=1)
     assert sent == pytest.approx(4 * ONE_CROSSING, rel=0.02)
 
 
