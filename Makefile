@@ -67,8 +67,8 @@ docs: $(VENV)/.has-docs
 bench: build $(VENV)/.has-finetune
 	rm -rf build/bench
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/training_step.py
-	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/lamb_step.py
-	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/lamb_step.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/optimizer_step.py
+	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/optimizer_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/norms.py
 	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/norms.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/checkpoint.py

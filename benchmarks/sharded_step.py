@@ -1,4 +1,4 @@
-"""One LAMB step on two ranks, communication included, beside stock Paddle."""
+"""One optimizer step on two ranks, communication included, beside stock Paddle."""
 
 from __future__ import annotations
 
@@ -6,18 +6,21 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from common import bert_base, parameters, print_table
-from lamb_step import OURS, Step, ours
+from common import bert_base, print_table
+from optimizer_step import STOCK_LAMB, Step, build
 from ranks import join, median_seconds, repeated
 
+from paddle_ext import DistributedFusedAdamW, DistributedFusedLamb
 
-def stock(clip: Any = None) -> Step:
+OURS = "our AdamW"
+
+
+def stock(cls: Any) -> Step:
     """Sums and does not divide, which is the least that a stock script could do."""
-    params = parameters(bert_base())
-    optimizer = paddle.optimizer.Lamb(1e-3, parameters=params, grad_clip=clip, always_adapt=True)
+    optimizer = build(cls, bert_base())
 
     def step() -> None:
-        for param in params:
+        for param in optimizer._parameter_list:
             dist.all_reduce(param.grad)
         optimizer.step()
 
@@ -27,10 +30,11 @@ def stock(clip: Any = None) -> Step:
 def main() -> None:
     join(2)
     contenders = {
-        OURS: ours(bert_base()).step,
-        "paddle_ext, bfloat16": ours(bert_base(), "bfloat16").step,
-        "paddle.distributed.all_reduce, then paddle.optimizer.Lamb": stock(),
-        "the same, clip on": stock(paddle.nn.ClipGradByGlobalNorm(1.0)),
+        OURS: build(DistributedFusedAdamW, bert_base()).step,
+        "our AdamW, bfloat16": build(DistributedFusedAdamW, bert_base(), "bfloat16").step,
+        "our LAMB": build(DistributedFusedLamb, bert_base()).step,
+        "Paddle's all_reduce and AdamW": stock(paddle.optimizer.AdamW),
+        "Paddle's all_reduce and Lamb": stock(STOCK_LAMB),
     }
     times = median_seconds({name: repeated(step) for name, step in contenders.items()}, rounds=7)
     rows = ([name, f"{1e3 * s:.1f}", f"{s / times[OURS]:.2f}x"] for name, s in times.items())

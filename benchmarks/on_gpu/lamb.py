@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from support.gpu.optimizer import Optimizer
 
 from .timing import PLACE, Timing, beside, seconds
 
-STEP_BYTES = 44  # for each parameter
+STEP_BYTES = {"AdamW": 32, "LAMB": 44}  # for each parameter
 NORM = [768, 768]
 ATTENTION = [768 * 2304, 2304, 768 * 768, 768]
 MLP = [768 * 3072, 3072, 3072 * 768, 768]
@@ -20,11 +21,13 @@ GPT2 = [50257 * 768, 1024 * 768, *(NORM + ATTENTION + NORM + MLP) * 12, *NORM]
 SIZES = [9000, 7] if emulator else GPT2
 
 
-def time_ours(dtype: str) -> float:
+def time_ours(rule: str, dtype: str) -> float:
     block = reference.stored(np.random.default_rng(0).standard_normal(100_003), dtype)
     values = np.resize(block, max(SIZES) + 1)
     with Device() as device:
-        lamb = Optimizer(device, [values[:size] for size in SIZES], unit=64, max_grad_norm=1)
+        lamb = Optimizer(
+            device, [values[:size] for size in SIZES], unit=64, max_grad_norm=1, rule=rule
+        )
         grads = [lamb.view("grads", i).write(values[-size:]) for i, size in enumerate(SIZES)]
         lamb.native.set_grads([grad.address for grad in grads])
         result = seconds(lamb.launch, device.synchronize)
@@ -76,8 +79,8 @@ def torch_steps(torch: Any) -> dict[str, Callable[[], object]]:
 
 
 def timings(torch: Any) -> Iterator[Timing]:
-    for dtype in ("float32", "bfloat16"):
+    for rule, dtype in itertools.product(STEP_BYTES, ("float32", "bfloat16")):
         # PyTorch's optimizers keep no float32 masters of half weights.
         peers = torch_steps(torch) if torch and dtype == "float32" else {}
-        moved = STEP_BYTES * sum(SIZES)
-        yield beside(f"LAMB, {dtype}", time_ours(dtype), moved, torch, **peers)
+        moved = STEP_BYTES[rule] * sum(SIZES)
+        yield beside(f"{rule}, {dtype}", time_ours(rule, dtype), moved, torch, **peers)

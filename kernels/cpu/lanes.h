@@ -263,6 +263,9 @@ template <typename Real = float, typename Body>
 class SquareSum {
  public:
   void Add(const Cursor& cursor, Vec value) { lanes_[cursor.slot] += value * value; }
+  void Add(const SquareSum& other) {
+    for (int i = 0; i < kRegisters; ++i) lanes_[i] += other.lanes_[i];
+  }
 
   double Total() const {
     double total = 0;

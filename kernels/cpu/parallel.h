@@ -40,4 +40,13 @@ void ParallelFor(int threads, int64_t count, const Body& body,
       [](const void* work, int64_t run) { (*static_cast<decltype(&take)>(work))(run); }, &take);
 }
 
+// The same runs, each from its end: after a first pass, that is what the cache still holds.
+template <typename Body>
+void ParallelForBack(int threads, int64_t count, const Body& body) {
+  const int64_t runs = std::min<int64_t>(threads, count);
+  ParallelFor(threads, runs, [&](int64_t run) {
+    for (int64_t i = count * (run + 1) / runs; i-- > count * run / runs;) body(i);
+  });
+}
+
 }  // namespace paddle_ext::cpu

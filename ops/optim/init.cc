@@ -12,10 +12,17 @@ using paddle_ext::Device;
 using phi::DenseTensor;
 
 // Always fresh memory. When a startup program runs again, parameters may still view the old.
-void AllocateZeros(Device* device, DenseTensor* tensor) {
-  tensor->clear();
-  void* data = device->context().Alloc(tensor, tensor->dtype());
-  device->Zero({data, tensor->numel(), paddle_ext::ElementOf(tensor->dtype())});
+// Buffers with another `lane` start elsewhere in a page. A CPU that compares only those bits makes
+// each load wait for the store to the previous buffer, which costs a step 15%.
+void AllocateZeros(Device* device, int64_t lane, DenseTensor* tensor) {
+  constexpr int64_t kLaneBytes = 1024;
+  if (tensor == nullptr) return;
+  const auto skipped = lane * kLaneBytes / static_cast<int64_t>(phi::SizeOf(tensor->dtype()));
+  DenseTensor block;
+  block.Resize({skipped + tensor->numel()});
+  device->context().Alloc(&block, tensor->dtype());
+  device->Zero(paddle_ext::SpanOf(&block));
+  paddle_ext::PointInto(block, skipped, tensor->dims(), tensor);
 }
 
 void Fill(Device* device, float value, DenseTensor* tensor) {
@@ -50,10 +57,13 @@ void DistributedFusedLambInitKernel(
       PlanFlatLayout({param.begin(), param.end()}, apply_weight_decay, alignment, rank, nranks);
 
   const auto device = paddle_ext::DeviceOf(dev_ctx);
-  for (DenseTensor* buffer : {fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad,
-                              moment1, moment2, step}) {
-    if (buffer != nullptr) AllocateZeros(device.get(), buffer);
+  for (DenseTensor* buffer : {fp32_fused_param, fp16_fused_param, step}) {
+    AllocateZeros(device.get(), 0, buffer);
   }
+  AllocateZeros(device.get(), 1, moment1);
+  AllocateZeros(device.get(), 2, moment2);
+  for (DenseTensor* grads : {fp32_fused_grad, fp16_fused_grad})
+    AllocateZeros(device.get(), 3, grads);
   Fill(device.get(), beta1, beta1_pow);
   Fill(device.get(), beta2, beta2_pow);
   if (!global_scale->initialized()) Fill(device.get(), 1.0F, global_scale);

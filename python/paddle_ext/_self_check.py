@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import paddle
 from numpy.typing import NDArray
 
 from paddle_ext import _ext_ops
+from paddle_ext._optimizer.adamw import DistributedFusedAdamW
 from paddle_ext._optimizer.lamb import DistributedFusedLamb
 
 Array = NDArray[np.float64]
@@ -54,16 +56,15 @@ def _norms() -> Iterator[Comparison]:
         yield f"{name}, gradient of scale", scale_grad, (_values(out_grad) * unit).sum(0), dtype
 
 
-def _lamb() -> Iterator[Comparison]:
-    rate, decay, clip, epsilon = 0.1, 0.01, 1.0, 1e-6
+def _step(cls: Callable[..., Any], name: str) -> Iterator[Comparison]:
+    rate, decay, clip, epsilon = 0.1, 0.01, 1.0, 1e-6  # the decay is the default of both
     weights = [paddle.create_parameter([size], "float32") for size in (7, 20_001)]
     grads = [
         _random(seed, "float32", *weight.shape).detach() for seed, weight in enumerate(weights)
     ]
     before = [_values(weight) for weight in weights]
-    optimizer = DistributedFusedLamb(
+    optimizer = cls(
         rate,
-        lamb_weight_decay=decay,
         epsilon=epsilon,
         parameters=weights,
         grad_clip=paddle.nn.ClipGradByGlobalNorm(clip),
@@ -74,8 +75,8 @@ def _lamb() -> Iterator[Comparison]:
     for weight, w, grad in zip(weights, before, grads, strict=True):
         g = _values(grad) * factor
         u = g / (abs(g) + epsilon) + decay * w  # in a first step, the moments are g and g * g
-        exact = w - rate * np.linalg.norm(w) / np.linalg.norm(u) * u
-        yield f"LAMB step of {w.size} weights", weight, exact, "float32"
+        trust = np.linalg.norm(w) / np.linalg.norm(u) if cls is DistributedFusedLamb else 1
+        yield f"{name} step of {w.size} weights", weight, w - rate * trust * u, "float32"
 
 
 def _masks() -> Iterator[Comparison]:
@@ -88,7 +89,8 @@ def _masks() -> Iterator[Comparison]:
 
 FAMILIES: dict[str, Callable[[], Iterator[Comparison]]] = {
     "the norms": _norms,
-    "LAMB": _lamb,
+    "AdamW": partial(_step, DistributedFusedAdamW, "AdamW"),
+    "LAMB": partial(_step, DistributedFusedLamb, "LAMB"),
     "the masks": _masks,
 }
 

@@ -13,6 +13,9 @@ struct [[gnu::visibility("hidden")]] GradientsOf {
   py::object tensors;
 };
 
+// The indices of the tensors that have a gradient, and not in the memory of their item of `homes`.
+std::vector<size_t> GradientsAway(const py::list& tensors, const py::list& homes);
+
 // Runs the op on dygraph tensors, and records it for autograd if need be. Returns the outputs that
 // are not intermediate.
 py::list RunEager(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes);

@@ -77,6 +77,9 @@ void BindDevices(py::module_* module) {
   module->def("upload", [](Gpu gpu, uintptr_t to, uintptr_t host, int64_t bytes) {
     OnDevice(gpu, [&](Device& device) { device.Upload(Pointer(to), Pointer(host), bytes); });
   });
+  module->def("zero", [](Gpu gpu, uintptr_t to, int64_t bytes) {
+    OnDevice(gpu, [&](Device& device) { device.Zero({Pointer(to), bytes, Element::kByte}); });
+  });
 
   comm::Settings& settings = CollectiveSettings();
   settings.warn = Warn;

@@ -165,6 +165,19 @@ class EagerCall {
 
 }  // namespace
 
+std::vector<size_t> GradientsAway(const py::list& tensors, const py::list& homes) {
+  std::vector<size_t> away;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const paddle::Tensor* grad = egr::EagerUtils::mutable_grad(TensorOf(tensors[i]));
+    if (grad == nullptr || !grad->initialized()) continue;
+    const py::handle home = homes[i];
+    if (home.is_none() || !grad->is_dense_tensor() || grad->data() != TensorOf(home).data()) {
+      away.push_back(i);
+    }
+  }
+  return away;
+}
+
 py::list RunEager(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes) {
   py::list outputs = EagerCall(op, inputs, ReadAttributes(op, attributes)).Run(true);
   for (auto slot = static_cast<Py_ssize_t>(op.outputs.size()); slot-- > 0;) {

@@ -97,6 +97,7 @@ PYBIND11_MODULE(_native, module) {
       .def("build_pir", Guard(BuildPir))
       .def("infer_old_ir", Guard(InferOldIr));
   py::class_<GradientsOf>(module, "GradientsOf", py::module_local()).def(py::init<py::object>());
+  module.def("gradients_away", GradientsAway);
   BindDevices(&module);
   module.def("load_library", LoadOps);
   module.def("fill_tensor_slots", FillTensorSlots);

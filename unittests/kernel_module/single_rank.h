@@ -10,7 +10,7 @@ class SingleRank {
  public:
   SingleRank(const std::vector<int64_t>& sizes, paddle_ext::Span weights, float* masters,
              float max_grad_norm, float epsilon)
-      : sizes_(sizes), moment1_(weights.size), moment2_(weights.size) {
+      : sizes_(sizes), epsilon_(epsilon), moment1_(weights.size), moment2_(weights.size) {
     half_ = weights.element != paddle_ext::Element::kFloat32;
     if (half_)
       paddle_ext::cpu::Convert({masters, weights.size, paddle_ext::Element::kFloat32}, weights);
@@ -22,7 +22,6 @@ class SingleRank {
                               moment1_.data(),
                               moment2_.data()};
     problem_.options.max_grad_norm = max_grad_norm;
-    problem_.options.epsilon = epsilon;
     problem_.beta1_pow = &beta1_pow_;
     problem_.beta2_pow = &beta2_pow_;
     problem_.step = &step_;
@@ -41,6 +40,7 @@ class SingleRank {
       const auto index = static_cast<int64_t>(problem_.params.size());
       problem_.params.push_back(
           {index, half_, {begin, begin + size}, grads.Part(begin, size).data, 1, 0.01F});
+      problem_.params.back().epsilon = epsilon_;
       begin += size;
     }
     paddle_ext::optim::Step(problem_, paddle_ext::cpu::MakeBackend(problem_, machine).get(), {});
@@ -51,6 +51,7 @@ class SingleRank {
 
  private:
   std::vector<int64_t> sizes_;
+  float epsilon_;
   std::vector<float> moment1_;
   std::vector<float> moment2_;
   paddle_ext::optim::Problem problem_;

@@ -21,7 +21,6 @@ struct StateBlock {
   float* moment2;
   float* moment2_max;
   float* direction;  // keeps the update between the two passes; if null, it is computed again
-  bool stream;       // whether to write `direction` past the caches
 };
 
 struct OptimLoops {

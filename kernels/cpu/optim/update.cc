@@ -14,32 +14,33 @@ using optim::Param;
 using optim::SquaredNorms;
 
 // The update of a tensor up to kMostKept elements is kept for its second pass; a larger one's is
-// computed again, which bounds the memory. Up to kMostCached it stays in a core's own cache. Beyond
-// that it only pushes the weights out, so it is streamed.
-constexpr int64_t kMostCached = int64_t{1} << 18;
+// computed again, which bounds the memory.
 constexpr int64_t kMostKept = int64_t{3} << 20;
 
 // Exclusive use of the process's one buffer of kept updates, which outlives a step so that its
 // pages are faulted in once.
 class KeptUpdates {
  public:
+  // It starts elsewhere in a page than any buffer of the state does; see the init op.
   // NOLINTNEXTLINE(readability-convert-member-functions-to-static): only the lock's holder may
-  float* Reserve(int64_t size) {
+  float* Reserve(const float* weights, int64_t size) {
     if (size > kMostKept) return nullptr;
-    if (size > kLine * static_cast<int64_t>(lines_.size())) {
-      lines_ = std::vector<Line>((size + kLine - 1) / kLine);
-    }
-    return lines_.front().values.data();
+    static auto* const kept = [] {
+      auto* memory = new Memory;  // untouched, so that a small model pays for little of it
+      PreferHugePages(memory, sizeof(Memory));
+      return memory;
+    }();
+    const uintptr_t in_page = (reinterpret_cast<uintptr_t>(weights) + kPage / 8) % kPage;
+    return kept->values.data() + in_page / sizeof(float);
   }
 
  private:
-  static constexpr int64_t kLine = 16;
-  struct alignas(64) Line {
-    std::array<float, kLine> values;
+  static constexpr int64_t kPage = 4096;
+  struct alignas(2 << 20) Memory {
+    std::array<float, kMostKept + kPage> values;
   };
 
   static inline std::mutex mutex_;
-  static inline std::vector<Line> lines_;
   std::scoped_lock<std::mutex> lock_{mutex_};
 };
 
@@ -78,7 +79,7 @@ Span ShardUpdate::Begin(const std::vector<Updated>& all) {
       split_.emplace_back(&updated, slot);
       split_norms_[slot] = UpdateMoments(updated, nullptr);
     } else if (size > kBlock) {
-      float* direction = kept.Reserve(size);
+      float* direction = kept.Reserve(Block(param, 0, nullptr).master, size);
       UpdateWeights(updated, direction, UpdateMoments(updated, direction));
     } else if (size > 0) {
       small.push_back(&updated);
@@ -107,8 +108,7 @@ StateBlock ShardUpdate::Block(const Param& param, int64_t index, float* directio
           group.moment1 + in_shard,
           group.moment2 + in_shard,
           group.moment2_max != nullptr ? group.moment2_max + in_shard : nullptr,
-          direction != nullptr ? direction + index * kBlock : nullptr,
-          direction != nullptr && range.size() > kMostCached};
+          direction != nullptr ? direction + index * kBlock : nullptr};
 }
 
 void ShardUpdate::UpdateAtOnce(const std::vector<Updated>& all) const {
@@ -145,9 +145,10 @@ void ShardUpdate::UpdateWeights(const Updated& updated, float* direction,
                                 SquaredNorms norms) const {
   const Param& param = *updated.param;
   const float step_size = StepSizeOf(problem_, param, norms);
-  ParallelFor(threads_, BlockCount(InShard(problem_, param).size()), [&](int64_t i) {
+  const auto update = [&](int64_t i) {
     loops_.update_weights(Block(param, i, direction), updated.coefficients, step_size);
-  });
+  };
+  ParallelForBack(threads_, BlockCount(InShard(problem_, param).size()), update);
 }
 
 // Both passes over a parameter of one block, on the calling thread.

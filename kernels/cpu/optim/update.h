@@ -15,7 +15,7 @@ namespace paddle_ext::cpu {
 // The part of the step's gradient that this rank's shard covers.
 Span GradInShard(const optim::State& state, const optim::Param& param);
 
-// The loops prefetch along their arrays, but gradients outside the flat buffer lie far apart.
+// The hardware prefetches along an array, but gradients outside the flat buffer lie far apart.
 void PrefetchStart(Span span);
 
 // A parameter that a step updates, with its coefficients.

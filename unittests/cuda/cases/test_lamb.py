@@ -267,10 +267,12 @@ def test_capture_in_a_graph_is_refused(device):
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("tensors", [2, pytest.param(1500, marks=pytest.mark.large)])
-@pytest.mark.parametrize(("steps", "launches"), [(1, 5), (2, 6)])
-def test_a_step_is_a_few_launches_and_never_waits(device, tensors, steps, launches):
+@pytest.mark.parametrize(
+    ("rule", "steps", "launches"), [("LAMB", 1, 5), ("LAMB", 2, 6), ("AdamW", 1, 3)]
+)
+def test_a_step_is_a_few_launches_and_never_waits(device, tensors, rule, steps, launches):
     dtypes = ["float32", "float16"] * (tensors // 2)
-    run = Run(device, [2] * tensors, dtypes, accumulation_steps=steps, max_grad_norm=1)
+    run = Run(device, [2] * tensors, dtypes, accumulation_steps=steps, max_grad_norm=1, rule=rule)
     run.lamb.native.set_grads([run.lamb.view("grads", i).address for i in range(tensors)])
     for _ in range(steps):
         with Counting() as used:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core, framework
+from paddle.base import framework
 
 from paddle_ext import _devices, _host, _native
 
@@ -61,21 +61,21 @@ class FlatState:
 
         A parameter that never had a gradient still has none, so that the step leaves it alone.
         """
-        params = self._params
-        grads = core.eager.get_all_grads(params)
-        for param, view, grad in zip(params, self._grad_views, grads, strict=True):
-            if grad is None:
+        for index in _native.gradients_away(self._params, self._grad_views):
+            param, view = self._params[index], self._grad_views[index]
+            if view is None:
+                param._zero_grads()
                 continue
-            if view is not None and not (grad.is_dense() and grad.data_ptr() == view.data_ptr()):
-                if param.dtype != view.dtype:
-                    param.clear_gradient(False)
-                    continue
+            param.clear_gradient(False)
+            if param.dtype == view.dtype:
                 # A tensor of its own, because clear_gradient takes the memory from the one it gets.
                 fresh = paddle.empty([0], view.dtype)
                 fresh.get_tensor()._share_data_with(view.get_tensor())
-                param.clear_gradient(False)
                 param._copy_gradient_from(fresh)
-            param._zero_grads()
+        for name in ("fp32_fused_grad", *(() if self.config.master_grad else ("fp16_fused_grad",))):
+            if (flat := self.handles.get(name)) is not None:
+                size = flat.size * flat.element_size()
+                _native.zero(_devices.gpu_of(flat.place), flat.data_ptr(), size)
 
     def start_from_betas_of(self, params: Sequence[ParamInfo]) -> None:
         """As in Paddle, a parameter's powers start from the betas of its first update."""
