@@ -3,6 +3,7 @@
 import importlib.metadata
 import shutil
 import subprocess
+import sysconfig
 import zipfile
 
 import pytest
@@ -131,9 +132,14 @@ def test_tensors_that_differ_from_their_headers_are_an_import_error(tmp_path):
     header.parent.mkdir(parents=True)
     header.write_text('#include_next "paddle/phi/core/dense_tensor.inl"\nchar extra_[16];\n')
     folders = [tmp_path, find_paddle().root / "include", ROOT, ROOT / "runtime" / "compat"]
+    folders += [folders[1] / "third_party", sysconfig.get_path("include")]
     build = [find_compiler(), "-std=c++17", "-w", "-fPIC", "-shared", "-o", tmp_path / "check.so"]
-    build += [*(f"-I{folder}" for folder in folders), ROOT / "runtime" / "abi" / "check.cc"]
-    subprocess.run([*build, *find_paddle().root.glob("libs/libphi*.so")], check=True)
+    build += [*(f"-I{folder}" for folder in folders), ROOT / "runtime" / "python" / "layouts.cc"]
+    libraries = [
+        find_paddle().root / "base/libpaddle.so",
+        *find_paddle().root.glob("libs/libphi*.so"),
+    ]
+    subprocess.run([*build, *libraries], check=True)
     script = (
         "import ctypes, paddle; ctypes.CDLL('./check.so', ctypes.RTLD_GLOBAL); import paddle_ext"
     )
