@@ -38,7 +38,7 @@ struct Row {
       const std::array<Place, 1> places{place};
       MapPacks<kCount>(places, function, Hold<kCount>(places, operands)...);
     });
-    team.Any(false);  // the next pass may overwrite an input, and deal out the columns otherwise
+    __syncthreads();  // the next pass may overwrite an input, and deal out the columns otherwise
   }
 
   template <typename Real, typename Combine, typename Term, typename... Types>
@@ -56,7 +56,7 @@ struct Row {
       add(place.left, Held<const Types*, kCount>::Start(inputs, place)...);
     });
     const Real total = team.Reduce(std::array<Real, 1>{own}, combine)[0];
-    team.Any(false);  // so that the next one may begin
+    __syncthreads();  // as in Map, and so that the next reduction may begin
     return total;
   }
 

@@ -24,7 +24,7 @@ struct Team {
   __device__ int count_in_block() const { return static_cast<int>(blockDim.x) >> log_size; }
 
   // Adds each of `values` over the team, always in the same order. All members get the same totals.
-  // A call of Any must come between two of these.
+  // A call of Any, or a barrier, must come between two of these.
   template <typename Real, size_t kCount>
   __device__ std::array<Real, kCount> Sum(std::array<Real, kCount> values) const {
     return Reduce(values, [](Real a, Real b) { return a + b; });
