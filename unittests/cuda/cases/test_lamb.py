@@ -108,7 +108,7 @@ def test_a_shard_that_begins_beyond_2_to_the_32_elements(device):
         {"max_grad_norm": 1e6},
         {"max_grad_norm": 0.5, "clip_after_reduce": False},
         {"max_grad_norm": 0.5, "grad_scaled_by_nranks": True},
-        {"max_grad_norm": 0.5, "unclipped": [1]},
+        {"max_grad_norm": 0.5, "unclipped": [1, 3]},
         {"max_tensor_norm": 4, "unclipped": [2]},
         {"low": 0.125, "high": 0.5, "unclipped": [0]},
         {"rule": "AdamW", "own": [(0.5, 0.75, 0.1), (0.9, 0.99, 0), (0, 0.5, 1), (0.8, 0, 0.01)]},
