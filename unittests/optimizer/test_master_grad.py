@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 from support.master_grad import CLIP, EPSILON, RATE, Job, by_both_means, own_amp_state  # noqa: F401
 from support.modes import (
     Session,
@@ -69,6 +70,21 @@ def test_the_optimizer_reads_and_clears_main_grad_without_fleets_wrapper(rule):
         job.step(seed, seed + 1, set_to_zero=seed == 1).check()
     with pytest.raises(ValueError, match="main_grad; call step"):
         job.optimizer.minimize(None)
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_main_grad_in_only_the_later_of_two_models(steps_before):
+    first, later = (paddle.nn.Linear(2, 2) for _ in range(2))
+    parameters = first.parameters() + later.parameters()
+    optimizer = paddle_ext.DistributedFusedAdamW(0.1, parameters=parameters, weight_decay=0.0)
+    for step in range(3):
+        if step == steps_before:
+            optimizer.clear_grad(set_to_zero=False)
+            MixPrecisionLayer(later, "bfloat16")
+        (first.bias + later.bias).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    assert_close([later.bias.numpy()], [first.bias.numpy()])
 
 
 @by_both_means

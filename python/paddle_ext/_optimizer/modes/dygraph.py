@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import paddle
@@ -14,7 +16,7 @@ from paddle.base import core
 
 from paddle_ext import _devices, _groups, _host
 
-from ..arguments.groups import Groups, ParamInfo, has_main_grad, needs_clip, with_master_grad
+from ..arguments.groups import Groups, ParamInfo, needs_clip, with_master_grad
 from ..arguments.settings import Settings
 from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
@@ -148,7 +150,7 @@ class DygraphMode:
         everyone.together(lambda: self._take_up(params))
 
     def clear_grad(self, set_to_zero: bool) -> None:
-        if has_main_grad(self._sample):
+        if self._is_stale or self._has_main_grad():
             _clear_main_grads(self._tensors, set_to_zero)
         others = self._frozen if set_to_zero else self._tensors
         if set_to_zero and self._is_stale:
@@ -217,12 +219,16 @@ class DygraphMode:
         self._excludable = [p for p in params if p.trained and p.group.exclusions]
         self._clippable = [p for p in params if p.trained and self._settings.clip]
         self._frozen = [p.handle for p in params if not p.trained and 0 not in p.shape]
-        self._sample = next(p.handle for p in params if p.trained)
+        self._attributes = [getattr(p.handle, "__dict__", ()) for p in params]
         self._seen_marks, self._is_stale = self._precision_marks(), False
 
     def _precision_marks(self) -> tuple[bool, int]:
-        """Mixed precision may come after the optimizer, and marks all of a model's parameters."""
-        return has_main_grad(self._sample), len(amp_global_state().model_parameters)
+        """Mixed precision may come after the optimizer, and to only some of its parameters."""
+        return self._has_main_grad(), len(amp_global_state().model_parameters)
+
+    def _has_main_grad(self) -> bool:
+        """Asking each tensor with `hasattr` would cost a step over small ones a tenth more."""
+        return any(map(operator.contains, self._attributes, repeat("main_grad")))
 
     def _require_placed(self, params: Sequence[ParamInfo]) -> None:
         """Who holds what is decided once, as a later change may reach only one stage."""
