@@ -92,6 +92,27 @@ def test_open_sizes_decompose_as_well(function):
     assert_as_eager_at_edges(function, paddle_ext.to_static(function, specs, recompute=False))
 
 
+def reduces_from_the_last_axis(a):
+    return [a[0].sum([-1, -2]), a[1].unsqueeze(1).mean([2, 0]), a[2].sum([0, -1])]
+
+
+def takes_an_element(a):
+    return [a[0][1, 2] * 2]
+
+
+def squeezes_an_open_size(a):
+    return [a[0][:1].squeeze() * 2]
+
+
+@pytest.mark.parametrize(
+    ("function", "rows"),
+    [(reduces_from_the_last_axis, None), (takes_an_element, 4), (squeezes_an_open_size, None)],
+)
+def test_a_gradient_whose_formula_would_fail_keeps_its_kernel(function, rows):
+    specs = [[InputSpec([rows, 4]) for _ in range(15)]]
+    assert_as_eager_at_edges(function, paddle_ext.to_static(function, specs, recompute=False))
+
+
 def test_other_ops_keep_their_kernels():
     converted = paddle_ext.to_static(different_if_decomposed, recompute=False)
     assert_as_eager_at_edges(different_if_decomposed, converted)

@@ -33,7 +33,7 @@ def preparing(runner: Any, graph: _pir.Program, our_hook: Any) -> Iterator[None]
     ops = list(_pir.walk(graph.global_block()))
     # Without Paddle's recompute, which would read inputs and weights that may have changed by then.
     runner._hookers = [our_hook, *(x for x in runner._hookers if isinstance(x, PirPrimHooker))]
-    if any(_pir.kind(op) == "assert" for op in ops):
+    if any(_pir.kind(op) == "assert" or _has_open_rank(op) for op in ops):
         runner._backend = getattr(type(runner._backend), "PHI", None)  # None in Paddle 3.0
         del runner._hookers[1:]
     whole = {op.name() for op in ops if _pir.kind(op) not in DECOMPOSABLE}
@@ -49,7 +49,7 @@ def keeping_gradient_ops() -> AbstractContextManager[None]:
     stock = core.call_vjp
 
     def call_vjp(op: _pir.Operation, *others: Any) -> Any:
-        if _pir.kind(op) in DECOMPOSABLE or not core._is_bwd_prim_enabled():
+        if not core._is_bwd_prim_enabled() or _has_sound_formula(op):
             return stock(op, *others)
         core._set_prim_backward_enabled(False)
         try:
@@ -58,3 +58,25 @@ def keeping_gradient_ops() -> AbstractContextManager[None]:
             core._set_prim_backward_enabled(True)
 
     return patches.replacing((core, "call_vjp", call_vjp))
+
+
+def _has_open_rank(op: _pir.Operation) -> bool:
+    """It may drop a size that its declared result has, and formulas rely on that rank."""
+    if _pir.kind(op) != "squeeze":
+        return False
+    x, axes = op.operands_source()
+    return min(x.shape, default=0) < 0 and not _pir.integers(axes)
+
+
+def _has_sound_formula(op: _pir.Operation) -> bool:
+    """For its gradient."""
+    kind = _pir.kind(op)
+    if kind == "slice":  # that of a single element pads a tensor of the wrong rank
+        return bool(op.result(0).ndim)
+    if kind in ("sum", "mean"):  # with open sizes, it crashes unless the axes ascend
+        x, given = op.operands_source()
+        if (axes := _pir.integers(given)) is None:
+            return False
+        axes = [axis % max(x.ndim, 1) for axis in axes]
+        return axes == sorted(axes)
+    return kind in DECOMPOSABLE
