@@ -58,6 +58,9 @@ def different_if_decomposed(a):
         F.leaky_relu(a[3]),
         F.binary_cross_entropy_with_logits(a[4], paddle.ones([4, 4])),
         F.group_norm(a[5].reshape([2, 4, 2]), 2),
+        # These gradients overflow on the way. In float16, they do so at everyday values.
+        (a[6] * 1e-25) / ((a[7].square() + 1) * 1e-25),
+        ((a[8].square() + 1) * 1e-30).rsqrt() * 1e-15,
     ]
 
 

@@ -19,11 +19,12 @@ from paddle_ext._paddle import patches
 from paddle_ext._pir import facts
 
 # Tested to decompose into what their kernels compute, also at zeros, ties and extremes. Many others
-# do not: the gradient of `x ** 0` becomes NaN at 0, and `batch_norm`'s weights get none.
+# do not: the gradient of `x ** 0` becomes NaN at 0, and `batch_norm`'s weights get none. Those of
+# `divide` and `rsqrt` take a power first, which overflows float16 at everyday values.
 DECOMPOSABLE = facts.kinds(
-    """add subtract multiply divide scale cast assign reshape flatten squeeze unsqueeze transpose
-    expand tile concat stack slice where sum mean square sqrt rsqrt exp log sin cos tanh sigmoid
-    relu gelu softmax"""
+    """add subtract multiply scale cast assign reshape flatten squeeze unsqueeze transpose expand
+    tile concat stack slice where sum mean square sqrt exp log sin cos tanh sigmoid relu gelu
+    softmax"""
 )
 
 
