@@ -434,3 +434,12 @@ def test_a_model_that_logs_as_paddlenlps_do_is_traced():
     pair = twins(logs, logger=Logger())
     pair.step(tensor(2, 4))
     assert not pair.reports[0].not_traced
+
+
+def test_a_kernel_that_fails_only_in_the_trace_is_reported_with_its_message():
+    def reads_past_the_end_in_a_graph(self, x, index):
+        return paddle.gather(x, index if paddle.in_dynamic_mode() else index + 7)
+
+    pair = Twins(lambda: Applies(reads_past_the_end_in_a_graph), recompute=False)
+    pair.call(tensor(2, 4), paddle.to_tensor([1]))
+    assert "OutOfRange" in pair.reports[-1].not_traced

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -163,6 +164,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, UntraceableError):
         return str(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if lines and lines[0] in ("In user code:", "In transformed code:"):  # and then a whole stack
+        lines = [line for line in lines if re.match(r"\w+Error: ", line)][-1:] or lines
     text = ": ".join([type(error).__name__, *lines[:1]])
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if origin := origin_info.global_origin_info_map.get((frame.filename, frame.lineno)):
