@@ -47,7 +47,8 @@ void CheckGrads(const meta::TensorList& params, const meta::TensorList& grads,
     const bool unallocated =
         grad.dtype() == DataType::UNDEFINED || (meta::Ndim(grad) == 1 && grad.numel() == 0);
     if (unallocated) continue;
-    if (grad.dtype() != param.dtype() && !(may_be_float32 && grad.dtype() == DataType::FLOAT32)) {
+    const bool is_master = may_be_float32 && grad.dtype() == DataType::FLOAT32;
+    if (grad.dtype() != param.dtype() && !is_master) {
       Fail<TypeError>("grad[", i, "] has dtype ", meta::Show(grad.dtype()), ", but param[", i,
                       "] has ", meta::Show(param.dtype()));
     }
@@ -155,7 +156,8 @@ void StepInferMeta(const meta::TensorList& param, const meta::TensorList& grad,
   if (max_tensor_grad_norm > 0 && max_global_grad_norm > 0) {
     Fail("give max_tensor_grad_norm or max_global_grad_norm, but not both");
   }
-  if (!grad_bounds.empty() && !(grad_bounds.size() == 2 && grad_bounds[0] <= grad_bounds[1])) {
+  const bool is_range = grad_bounds.size() == 2 && grad_bounds[0] <= grad_bounds[1];
+  if (!grad_bounds.empty() && !is_range) {
     Fail("grad_bounds must be the least value and then the greatest");
   }
 }

@@ -17,7 +17,7 @@ using phi::DenseTensor;
 void AllocateZeros(Device* device, int64_t lane, DenseTensor* tensor) {
   constexpr int64_t kLaneBytes = 1024;
   if (tensor == nullptr) return;
-  const auto skipped = lane * kLaneBytes / static_cast<int64_t>(phi::SizeOf(tensor->dtype()));
+  const int64_t skipped = lane * kLaneBytes / SizeOf(paddle_ext::ElementOf(tensor->dtype()));
   DenseTensor block;
   block.Resize({skipped + tensor->numel()});
   device->context().Alloc(&block, tensor->dtype());

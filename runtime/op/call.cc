@@ -167,7 +167,10 @@ void Call::FillView(size_t slot, const phi::DeviceContext& device) {
 
 // NOLINTNEXTLINE(misc-no-recursion): once, for an in-place form
 void Call::InferMetaOf(const Slots<phi::DenseTensor*>& metas, bool is_runtime) {
-  if (op.out_of_place != nullptr) return InferInPlaceForm(metas, is_runtime);
+  if (op.out_of_place != nullptr) {
+    InferInPlaceForm(metas, is_runtime);
+    return;
+  }
   phi::InferMetaContext context(phi::MetaConfig(is_runtime, false));
   for (const auto& tensors : metas) {
     context.EmplaceBackInputs(

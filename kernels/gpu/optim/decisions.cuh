@@ -11,7 +11,7 @@
 #include "kernels/optim/decisions.h"
 
 namespace paddle_ext::gpu {
-namespace {
+namespace {  // NOLINT(misc-anonymous-namespace-in-header): only backend.cu includes this
 
 using optim::SquaredNorms;
 

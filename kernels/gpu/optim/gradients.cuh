@@ -8,7 +8,7 @@
 #include "kernels/gpu/team.cuh"
 
 namespace paddle_ext::gpu {
-namespace {
+namespace {  // NOLINT(misc-anonymous-namespace-in-header): only backend.cu includes this
 
 template <typename To, typename From>
 __device__ void AddTile(To* to, const From* from, int size) {

@@ -8,7 +8,7 @@
 #include "kernels/optim/decisions.h"
 
 namespace paddle_ext::gpu {
-namespace {
+namespace {  // NOLINT(misc-anonymous-namespace-in-header): only backend.cu includes this
 
 using optim::SquaredNorms;
 
@@ -66,8 +66,8 @@ template <typename Rule, typename Grad, typename Weight>
 __device__ SquaredNorms UpdateTileMoments(const StepPlan& plan, const TileState& state,
                                           const Grad* grad, Weight* weight) {
   const optim::Moments& moments = state.step.moments;
-  float weight_squares = 0;
-  float direction_squares = 0;
+  float weight_squares = 0;     // NOLINT(misc-const-correctness): unless the rule needs norms
+  float direction_squares = 0;  // NOLINT(misc-const-correctness)
   const auto update = [&](auto cursor) {
     const auto grads = cursor.Load(grad);
     auto m = cursor.Load(state.moment1);

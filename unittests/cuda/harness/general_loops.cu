@@ -4,6 +4,7 @@
 #include "unittests/kernel_module/formulas.h"
 
 namespace paddle_ext {
+namespace {
 
 // The two passes have packs of different sizes.
 struct CopyThenNegate {
@@ -17,6 +18,8 @@ struct CopyThenNegate {
     row.Map([](float& out, float x) { out = -x; }, x + row.begin, input);
   }
 };
+
+}  // namespace
 
 void CopyThenNegateOnGpu(gpu::Stream stream, Span x, void* copy) {
   ForEachRow(stream, 1, x.size,
