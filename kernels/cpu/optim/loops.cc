@@ -13,13 +13,13 @@ constexpr auto kSqrt = [](Vec x) { return Sqrt(x); };
 
 // For a loop over few arrays, which reads faster from two places in each.
 template <typename Body>
-[[gnu::always_inline]] inline void ForEachVecInHalves(int64_t size, const Body& body) {
+[[gnu::always_inline]] inline void ForEachVecInHalves(int64_t size, const Body body) {
   const int64_t half = size / (2 * int64_t{kLanes}) * kLanes;
-  ForEachVec(half, [&](Cursor c) {
+  ForEachVec(half, [=](Cursor c) {
     body(c, 0);
     body(Cursor{c.at + half, c.count, c.slot}, 1);
   });
-  ForEachVec(size - 2 * half, [&](Cursor c) { body(Cursor{c.at + 2 * half, c.count, c.slot}, 0); });
+  ForEachVec(size - 2 * half, [=](Cursor c) { body(Cursor{c.at + 2 * half, c.count, c.slot}, 0); });
 }
 
 [[gnu::flatten]] double SumSquares(Span span) {
@@ -103,18 +103,19 @@ template <typename Rule, typename Grad, typename Weight>
 template <typename Rule, typename Weight>
 [[gnu::flatten, gnu::noinline]] void UpdateWeights(Weight* weight, StateBlock block, Coefficients k,
                                                    float step_size) {
-  ForEachVecInHalves(block.grad.size, [&](Cursor c, int /*half*/) {
-    Vec w = c.Load(block.master);
-    if (block.direction != nullptr) {
-      w -= step_size * c.Load(block.direction);
-    } else {
-      w -= step_size *
-           Rule::Direction(k.moments, c.Load(block.moment1), c.Load(block.moment2), w, kSqrt);
-    }
-    c.Store(block.master, w);
-    if constexpr (kIsHalf<Weight>) {
-      c.Store(weight, w);
-    }
+  // Captured by value, or each store makes the compiler read the pointers again.
+  const auto move = [=, master = block.master](Cursor c, Vec direction) {
+    const Vec w = c.Load(master) - step_size * direction;
+    c.Store(master, w);
+    if constexpr (kIsHalf<Weight>) c.Store(weight, w);
+  };
+  if (const float* kept = block.direction) {
+    ForEachVecInHalves(block.grad.size, [=](Cursor c, int /*half*/) { move(c, c.Load(kept)); });
+    return;
+  }
+  ForEachVec(block.grad.size, [=](Cursor c) {
+    move(c, Rule::Direction(k.moments, c.Load(block.moment1), c.Load(block.moment2),
+                            c.Load(block.master), kSqrt));
   });
 }
 
