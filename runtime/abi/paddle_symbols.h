@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,15 @@ phi::DenseTensor Trans2Contiguous(const phi::DenseTensor& tensor);
 namespace framework {
 void RegisterOperatorWithMetaInfo(const std::vector<OpMetaInfo>& infos, void* library);
 }
+
+namespace imperative {
+enum class AmpLevel { kOff };  // NOLINT(performance-enum-size): as in Paddle, which has more
+class AmpAttrs {
+ public:
+  AmpLevel GetAmpLevel() const;
+};
+const std::shared_ptr<AmpAttrs>& GetCurrentAmpAttrs();
+}  // namespace imperative
 
 namespace memory {
 void HostMemoryStatUpdate(const std::string& statistic, int device, int64_t increment);

@@ -73,6 +73,16 @@ void WarnInPython(const std::string& message) {
   if (Py_AddPendingCall(warn, text) != 0) delete text;  // the queue is full of warnings already
 }
 
+// Whether auto_cast may be on. To ask Paddle from Python adds a third to a small op's call.
+bool MayCast() {
+#ifdef PADDLE_EXT_PADDLE2
+  return true;
+#else
+  namespace imperative = paddle::imperative;
+  return imperative::GetCurrentAmpAttrs()->GetAmpLevel() != imperative::AmpLevel::kOff;
+#endif
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -97,6 +107,7 @@ PYBIND11_MODULE(_native, module) {
       .def("build_pir", Guard(BuildPir))
       .def("infer_old_ir", Guard(InferOldIr));
   py::class_<GradientsOf>(module, "GradientsOf", py::module_local()).def(py::init<py::object>());
+  module.def("may_cast", MayCast);
   module.def("gradients_away", GradientsAway);
   BindDevices(&module);
   module.def("load_library", LoadOps);

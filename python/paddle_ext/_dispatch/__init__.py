@@ -29,7 +29,9 @@ class Op:
         if in_dynamic_mode():
             if self._check_eager is not None:
                 self._check_eager(inputs)
-            return self._run_eager(amp.cast(self.schema, inputs), attributes)
+            if _native.may_cast():
+                inputs = amp.cast(self.schema, inputs)
+            return self._run_eager(inputs, attributes)
         schema = self.schema
         inputs = static.checked_inputs(schema, inputs)
         if in_pir_mode():

@@ -27,7 +27,6 @@ _NAMES = {
 def cast(schema: Schema, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     if schema.amp is None or (state := _paddle.amp_state()) is None:
         return inputs
-    # Outside auto_cast the dtype is float32, and it takes less time to read than the level.
     if state._amp_dtype == "float32" or state._amp_level == core.AmpLevel.O0:
         return inputs
     mode, indices = schema.amp
