@@ -6,12 +6,13 @@ still disagree about a factor, which the next stage resolves.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 from paddle_ext._pir.dataflow import Node, Tensor
 
-from ..mesh import Axes, Mesh, Sharding, axes_of, whole, with_axes
+from ..mesh import NOMINAL_SIZE, Axes, Mesh, Sharding, axes_of, whole, with_axes
 from ..rules import Rules
 from ..rules.factors import FittedRule
 from .read import MarkedGraph
@@ -54,7 +55,7 @@ def _spread(
     for factor, holders in places.items():
         if sharded := [(t, found[t][dim]) for t, dim in holders if found[t][dim]]:
             # An axis that two factors want goes to an activation's, or else the larger tensor's.
-            rank = max((not t.persistent, _size(t, mesh)) for t, _ in sharded)
+            rank = max((not t.persistent, _size(t)) for t, _ in sharded)
             claims.append((rank, factor, _agreed(axes for _, axes in sharded)))
 
     taken: set[str] = set()
@@ -68,8 +69,8 @@ def _spread(
                 yield tensor
 
 
-def _size(tensor: Tensor, mesh: Mesh) -> int:
-    return mesh.largest_piece(tensor.shape, whole(len(tensor.shape)))
+def _size(tensor: Tensor) -> int:
+    return math.prod([NOMINAL_SIZE if size < 0 else size for size in tensor.shape])
 
 
 def _agreed(choices: Iterable[Axes]) -> Axes:
