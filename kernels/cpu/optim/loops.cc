@@ -39,15 +39,23 @@ template <typename Body>
   });
 }
 
+inline bool MayRoundOtherwise(Vec x, Vec rounded, Float16 type) {
+  return Any(Round(x, type) != rounded);
+}
+
+// Less than half a step apart takes fewer instructions to tell than the rounding does.
+inline bool MayRoundOtherwise(Vec x, Vec rounded, BFloat16 /*type*/) {
+  return Any(BitCast<Words>(x) - BitCast<Words>(rounded) + 0x7FFF > 0xFFFE);
+}
+
 // A weight that is not its master's rounding was set since the last step, and wins.
 template <typename Weight>
 [[gnu::always_inline]] inline Vec LoadMaster(Cursor c, const Weight* weight, float* master) {
   Vec w = c.Load(master);  // NOLINT(misc-const-correctness): a half may replace it
   if constexpr (kIsHalf<Weight>) {
     const Vec rounded = c.Load(weight);
-    const auto changed = Round(w, Weight{}) != rounded;
-    if (__builtin_expect(Any(changed), 0)) {
-      w = changed ? rounded : w;
+    if (__builtin_expect(MayRoundOtherwise(w, rounded, Weight{}), 0)) {
+      w = Round(w, Weight{}) != rounded ? rounded : w;
       c.Store(master, w);
     }
   }
