@@ -84,12 +84,20 @@ template <typename Rule, typename Grad, typename Weight>
 [[gnu::flatten, gnu::noinline]] void UpdateAtOnce(const Grad* grad, Weight* weight,
                                                   StateBlock block, Coefficients k,
                                                   float step_size) {
-  ForEachVec(block.grad.size, [&](Cursor c) {
-    Vec w = LoadMaster(c, weight, block.master);
-    w -= step_size * Advance<Rule>(c, grad, block, k.moments, w);
-    c.Store(block.master, w);
-    if constexpr (kIsHalf<Weight>) c.Store(weight, w);
-  });
+  // Halves are rounded in a loop of their own. After the root and the quotient, that would make a
+  // chain too long for the CPU to overlap with the next.
+  const int64_t run = kIsHalf<Weight> ? 256 : block.grad.size;
+  for (int64_t begin = 0; begin < block.grad.size; begin += run) {
+    const int64_t size = block.grad.size - begin < run ? block.grad.size - begin : run;
+    ForEachVec(size, [=](Cursor c) {
+      c.at += begin;
+      const Vec w = LoadMaster(c, weight, block.master);
+      c.Store(block.master, w - step_size * Advance<Rule>(c, grad, block, k.moments, w));
+    });
+    if constexpr (kIsHalf<Weight>) {
+      ForEachVec(size, [=](Cursor c) { c.Store(weight + begin, c.Load(block.master + begin)); });
+    }
+  }
 }
 
 template <typename Rule, typename Grad, typename Weight>
