@@ -302,6 +302,7 @@ OWN_OPS = {
 }
 
 
+@pytest.mark.skipif(not hasattr(paddle._C_ops, "std"), reason="this Paddle has no such op")
 @cases(OWN_OPS)
 def test_on_a_cuda_wheel(case):
     build, reason = case
