@@ -3,6 +3,7 @@ include(sources.cmake)
 add_library(paddle_ext_kernels STATIC ${PADDLE_EXT_CPU_SOURCES})
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH root)
 target_include_directories(paddle_ext_kernels PUBLIC ${root})
+target_link_libraries(paddle_ext_kernels PUBLIC ${CMAKE_DL_LIBS})
 include(base/loops.cmake)
 target_compile_options(paddle_ext_kernels PRIVATE -fopenmp
   PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${PADDLE_EXT_LOOP_FLAGS}>")
