@@ -16,28 +16,12 @@ else()
   target_link_options(paddle_ext_kernels PUBLIC -fopenmp)
 endif()
 
-set(levels baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND levels avx2 avx512)
-endif()
-set(avx2_flags -mavx2 -mf16c)
-set(avx512_flags -mavx512f)
-
 # -O3 would copy its loops for every option, and gain nothing.
 set_source_files_properties(cpu/norm/loops.cc PROPERTIES COMPILE_OPTIONS -O2)
 
-set(targets paddle_ext_kernels)
-foreach(level IN LISTS levels)
-  set(loops paddle_ext_loops_${level})
-  add_library(${loops} OBJECT ${PADDLE_EXT_LEVEL_SOURCES})
-  target_include_directories(${loops} PRIVATE ${root})
-  target_compile_definitions(${loops} PRIVATE PADDLE_EXT_VECTOR_LEVEL=${level})
-  target_compile_options(${loops} PRIVATE ${${level}_flags})
-  target_sources(paddle_ext_kernels PRIVATE $<TARGET_OBJECTS:${loops}>)
-  list(APPEND targets ${loops})
-endforeach()
+paddle_ext_add_for_each_level(paddle_ext_kernels ${PADDLE_EXT_LEVEL_SOURCES})
 
-foreach(target IN LISTS targets)
+foreach(target IN ITEMS paddle_ext_kernels ${level_targets})
   # No fused multiply-add: results must not depend on the vector level.
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
   target_compile_features(${target} PUBLIC cxx_std_17)
