@@ -113,7 +113,8 @@ def test_to_static_runs_both_passes_on_a_model_with_marks(tmp_path):
     paddle_ext.to_static(model)
     np.testing.assert_allclose(loss_and_gradients(), expected, atol=1e-5)
     reports = model.forward.reports[-1]
-    assert str(reports).startswith("fuse_norms: 3 fused, 0 skipped")
+    assert str(reports.fuse_norms).startswith("fuse_norms: 3 fused, 0 skipped")
+    assert str(reports).startswith(str(reports.fuse))
     assert reports.recompute.layers[0].recomputed
     paddle.jit.save(model, str(tmp_path / "model"))
     assert paddle.jit.load(str(tmp_path / "model"))(tokens).item() == pytest.approx(expected[0])

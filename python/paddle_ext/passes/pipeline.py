@@ -32,8 +32,8 @@ class Pass(NamedTuple):
     run: Callable[[Target, Any], object]  # takes the option's value, and returns the report
 
 
-def _fuse(target: Target, _: bool) -> fusions.FusionReport:
-    report = fusions.fuse(target.program, fusions.RULES, target.results)
+def _fuse(target: Target, choice: fusions.Choice) -> fusions.FusionReport:
+    report = fusions.apply(target.program, choice.rules(), target.results)
     target.results = [_pir.current(target.program, result) for result in target.results]
     return report
 
@@ -46,7 +46,7 @@ def _recompute(target: Target, settings: recomputing.Settings) -> recomputing.Re
 
 
 PASSES = (
-    Pass("fuse_norms", "forward", _fuse),
+    Pass("fuse", "forward", _fuse),
     Pass("recompute", "backward", _recompute),
 )
 

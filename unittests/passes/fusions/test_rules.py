@@ -120,7 +120,7 @@ RULES = [
 
 
 def fused(build, dtype="float32", rules=RULES):
-    return compare(build, dtype, run_pass=lambda program: fusions.fuse(program, rules))
+    return compare(build, dtype, run_pass=lambda program: fusions.apply(program, rules))
 
 
 def cases(table):

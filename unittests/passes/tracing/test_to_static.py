@@ -113,6 +113,14 @@ def test_save(fuse, tmp_path):
     np.testing.assert_allclose(loaded(batch(5)), Net()(batch(5)), atol=1e-5)
 
 
+def test_fuse_false_fuses_nothing():
+    model = paddle_ext.to_static(Net(), fuse=False, recompute=False)
+    np.testing.assert_allclose(model(batch(2)), Net()(batch(2)), atol=1e-6)
+    (reports,) = model.forward.reports
+    assert (reports.fuse, reports.fuse_norms) == (None, None)
+    assert "rsqrt" in kinds(model.forward.main_program)
+
+
 def test_stock_to_static_is_untouched():
     paddle_ext.to_static(Net(), recompute=False)(batch(2))
     stock = paddle.jit.to_static(Net(), full_graph=True)

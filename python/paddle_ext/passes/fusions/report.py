@@ -47,9 +47,10 @@ class FusionReport:
 
     fused: list[Fused] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    name: str = "fuse"  # of the pass
 
     def __str__(self) -> str:
-        lines = [f"fuse_norms: {len(self.fused)} fused, {len(self.skipped)} skipped"]
+        lines = [f"{self.name}: {len(self.fused)} fused, {len(self.skipped)} skipped"]
         lines += [f"  fused {entry}" for entry in self.fused]
         lines += [f"  skipped {entry}" for entry in self.skipped]
         return "\n".join(lines)

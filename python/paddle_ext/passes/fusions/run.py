@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import paddle
 
@@ -16,7 +17,31 @@ from . import layer_norm, rms_norm
 from .report import FusionReport, describe
 
 # Where two match the same ops, the earlier one has them: a layer norm holds an RMS norm.
-RULES = (layer_norm.RULE, rms_norm.RULE)
+NORMS = (layer_norm.RULE, rms_norm.RULE)
+RULES = (*NORMS,)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which fusions to apply."""
+
+    norms: bool = True
+    others: bool = True
+
+    def __bool__(self) -> bool:
+        return bool(self.norms or self.others)
+
+    def rules(self) -> list[Rule]:
+        return [rule for rule in RULES if (self.norms if rule in NORMS else self.others)]
+
+
+def fuse(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> FusionReport:
+    """Applies every fusion to the program, in place.
+
+    Call it before the backward pass is added. A fusion's result stays usable, but the values inside
+    it are gone: name in `keep` any that you will need, and those ops are left alone.
+    """
+    return _before_backward("fuse", program, Choice().rules(), keep)
 
 
 def fuse_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> FusionReport:
@@ -25,23 +50,10 @@ def fuse_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> Fusion
     Call it before the backward pass is added. A norm's result stays usable, but the values inside
     it are gone: name in `keep` any that you will need, and that norm is left alone.
     """
-    _pir.require_program(program, "fuse_norms")
-    _pir.settle(program)
-    keep = _checked(program, keep) + fetched_by_plan(program)
-    found = find(program, RULES, keep)
-    if any(isinstance(each.refusal, AfterBackward) for each in found):
-        raise ValueError(
-            "fuse_norms must run before the backward pass is added, since that reads the values "
-            "inside each norm. Call it before minimize, append_backward, gradients or partition"
-        )
-    if any(each.candidate for each in found):
-        _pir.warn_if_partitioned(program, "fuse_norms", "Call it before partition")
-    report = describe(found)
-    rewrite(program, found, keep)
-    return report
+    return only_norms(_before_backward("fuse_norms", program, NORMS, keep))
 
 
-def fuse(
+def apply(
     program: _pir.Program, rules: Sequence[Rule], keep: Sequence[_pir.Value] = ()
 ) -> FusionReport:
     """Skips what a gradient op reads, as a traced function may call `paddle.grad` itself."""
@@ -50,12 +62,37 @@ def fuse(
     return report
 
 
-def _checked(program: _pir.Program, keep: Iterable[_pir.Value]) -> list[_pir.Value]:
+def only_norms(report: FusionReport) -> FusionReport:
+    kinds = [rule.name for rule in NORMS]
+    fused = [each for each in report.fused if each.kind in kinds]
+    return FusionReport(fused, [x for x in report.skipped if x.kind in kinds], "fuse_norms")
+
+
+def _before_backward(
+    name: str, program: _pir.Program, rules: Sequence[Rule], keep: Iterable[_pir.Value]
+) -> FusionReport:
+    _pir.require_program(program, name)
+    _pir.settle(program)
+    keep = _checked(name, program, keep) + fetched_by_plan(program)
+    found = find(program, rules, keep)
+    if late := [each.rule.name for each in found if isinstance(each.refusal, AfterBackward)]:
+        raise ValueError(
+            f"{name} must run before the backward pass is added, since that reads the values "
+            f"inside {late[0]}. Call it before minimize, append_backward, gradients or partition"
+        )
+    if any(each.candidate for each in found):
+        _pir.warn_if_partitioned(program, name, "Call it before partition")
+    report = describe(found)
+    rewrite(program, found, keep)
+    return report
+
+
+def _checked(name: str, program: _pir.Program, keep: Iterable[_pir.Value]) -> list[_pir.Value]:
     values = [keep] if isinstance(keep, paddle.pir.Value) else list(keep)
     for value in values:
         if not isinstance(value, paddle.pir.Value):
-            raise TypeError(f"fuse_norms: keep takes Values, got a {type(value).__name__}")
+            raise TypeError(f"{name}: keep takes Values, got a {type(value).__name__}")
     values = [_pir.own_value(program, value) for value in values if value.initialized()]
     if any(value.block.program is not program for value in values):
-        raise ValueError("fuse_norms: keep has a value of another program")
+        raise ValueError(f"{name}: keep has a value of another program")
     return values

@@ -33,7 +33,8 @@ class ExportCache(stock.ProgramCache):  # type: ignore[misc]
         if reasons := list(translations.before.restore_generators()):
             raise NotImplementedError(f"{reasons[0]}, and a graph would keep one draw")
         strict.require_fresh_views(traced.main_program, runner._outputs.var_list)
-        program.run_forward_passes(traced, runner, cache_key.kwargs[OPTIONS], reports := Reports())
+        options = cache_key.kwargs[OPTIONS].for_export()
+        program.run_forward_passes(traced, runner, options, reports := Reports())
         self._reports.append(reports)
         with _pir.inserting_after(traced.main_program.global_block().back()):
             program.replace_results(traced, runner, _unshared)

@@ -21,7 +21,7 @@ from paddle_ext import _paddle, _pir
 from paddle_ext._paddle import patches
 from paddle_ext._pir.isolate import copy_detached
 
-from .. import _host_memory, pipeline
+from .. import _host_memory, fusions, pipeline
 from . import backward, cinn, strict, unused
 from .leaf_gradients import LeafGradients
 from .report import Options, Reports, UntraceableError
@@ -148,6 +148,8 @@ def run_forward_passes(traced: Any, runner: Any, options: Options, reports: Repo
     """On the trace itself, from which Paddle derives what it trains, infers and saves."""
     program = traced.main_program
     pipeline.run("forward", pipeline.Target(program, runner._outputs.var_list), options, reports)
+    if reports.fuse and options.fuse.norms:
+        reports.fuse_norms = fusions.only_norms(reports.fuse)
     replace_results(traced, runner, lambda each: _pir.current(program, each))
     copy_detached(program)
 

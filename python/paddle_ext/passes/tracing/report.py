@@ -18,7 +18,7 @@ class UntraceableError(Exception):
 
 @dataclass(frozen=True)
 class Options:
-    fuse_norms: bool
+    fuse: fusions.Choice
     recompute: recomputing.Settings | None
     stock: dict[str, Any]  # what Paddle's own `to_static` made of its arguments
 
@@ -26,6 +26,10 @@ class Options:
         """For a trace of other sizes, or of less of the model, than the user has described."""
         recompute = self.recompute and replace(self.recompute, budget=None, feed_shapes=feed_shapes)
         return replace(self, recompute=recompute)
+
+    def for_export(self) -> Options:
+        """A saved program has no fusion but the norms, so that it needs no other op to load."""
+        return replace(self, fuse=replace(self.fuse, others=False))
 
 
 @dataclass
@@ -36,10 +40,11 @@ class Reports:
     recompute: recomputing.RecomputeReport | None = None
     part: str = ""  # the sublayer's name, if the model runs in parts
     not_traced: str | None = None  # why there is no program
+    fuse: fusions.FusionReport | None = None  # every fusion, the norms included
 
     def __str__(self) -> str:
         if self.not_traced:
             return f"{self.part or 'The whole'} was not traced: {self.not_traced}"
-        done = [report for report in (self.fuse_norms, self.recompute) if report is not None]
+        done = [report for report in (self.fuse, self.recompute) if report is not None]
         heading = f"{self.part}:\n" if self.part else ""
         return heading + ("\n".join(map(str, done)) or "No pass has run.")

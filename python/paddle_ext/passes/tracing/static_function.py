@@ -12,6 +12,7 @@ from paddle.static import InputSpec
 
 from paddle_ext import _pir
 
+from .. import fusions
 from ..recompute import traced as recomputing
 from . import dispatch, trees
 from .call import Call, is_tensor
@@ -28,6 +29,7 @@ def to_static(
     build_strategy: Any = None,
     backend: Any = _STOCK_BACKEND,
     *,
+    fuse: bool = True,
     fuse_norms: bool = True,
     recompute: bool | str | Mapping[str, Any] = True,
     full_graph: bool = True,
@@ -38,8 +40,9 @@ def to_static(
     Each call computes what it does in eager mode. What cannot be traced whole runs in eager mode,
     with its sublayers traced.
 
-    `fuse_norms` applies to every traced program, and `recompute` to those that train. The result's
-    `reports` (`forward.reports` for a Layer) has an entry for each trace, the latest last.
+    `fuse` applies to every traced program, and `recompute` to those that train. `fuse_norms=False`
+    leaves only the norms unfused. An export has no other fusion than those. The result's `reports`
+    (`forward.reports` for a Layer) has an entry for each trace, the latest last.
 
     `recompute` may also be a policy, or a dict of `passes.recompute_layers`'s arguments, in which
     `boundaries` lists sublayers.
@@ -47,12 +50,13 @@ def to_static(
     _pir.require_paddle_3("paddle_ext.to_static")
     if unknown := sorted(options.keys() - {"property"}):
         raise TypeError(f"paddle_ext.to_static has no argument '{unknown[0]}'")
-    if not full_graph and (fuse_norms or recompute):
+    if not full_graph and ((fuse and fuse_norms) or recompute):
         raise ValueError(
             "the passes need full_graph=True: with False, Paddle cuts the function into pieces "
             "that it compiles out of their reach. With True, a model that cannot be traced whole "
             "still runs, and its sublayers are traced"
         )
+    choice = fusions.Choice(norms=fuse and fuse_norms, others=fuse)
     settings = recomputing.settings_of(recompute)
 
     def decorate(target: Any) -> Any:
@@ -66,7 +70,7 @@ def to_static(
         if full_graph:
             converted = result.forward if isinstance(result, paddle.nn.Layer) else result
             converted.__class__ = _StaticFunction
-            converted._kwargs[OPTIONS] = Options(fuse_norms, settings, dict(converted._kwargs))
+            converted._kwargs[OPTIONS] = Options(choice, settings, dict(converted._kwargs))
             converted._start()
         return result
 
