@@ -85,6 +85,7 @@ set(op_sources
   ops/optim/state.cc
   ops/optim/step.cc
   ops/optim/topology.cc
+  ops/product.cc
   ops/recompute.cc
   ops/writes.cc)
 paddle_ext_add_ops(ext SPECS ops.yaml SOURCES ${op_sources})

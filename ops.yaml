@@ -365,6 +365,57 @@
   traits : paddle::dialect::ForwardOnlyTrait
   tags : pure
 
+- op : product
+  doc : |
+    Compute `matmul(x, y) + bias` on the CPU, with the fastest library in Paddle's wheel.
+
+    `paddle_ext.to_static` runs a model's products with it. It has no second derivative.
+  args : (Tensor x, Tensor y, Tensor bias, bool transpose_x = false, bool transpose_y = false)
+  arg_docs :
+    x : One matrix or a stack of them. Its leading axes broadcast with those of `y`.
+    bias : One number for each column of the result.
+  output : Tensor(out)
+  infer_meta :
+    checks :
+      - ndim(x) >= 2
+      - ndim(y) >= 2
+      - dtype(y) == dtype(x)
+      - dtype(bias) == dtype(x)
+      - (shape(x)[-2] if transpose_x else shape(x)[-1])
+        == (shape(y)[-1] if transpose_y else shape(y)[-2])
+      - shape(bias) == [shape(y)[-2] if transpose_y else shape(y)[-1]]
+    outputs :
+      out : dtype(x)[broadcast(shape(x)[:-2], shape(y)[:-2]),
+        shape(x)[-1] if transpose_x else shape(x)[-2],
+        shape(y)[-2] if transpose_y else shape(y)[-1]]
+  kernel :
+    func : product
+    data_type : x
+  optional : bias
+  backward : product_grad
+  tags : pure
+
+- backward_op : product_grad
+  forward : product (Tensor x, Tensor y, Tensor bias, bool transpose_x, bool transpose_y)
+    -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor bias, Tensor out_grad, bool transpose_x, bool transpose_y)
+  output : Tensor(x_grad), Tensor(y_grad), Tensor(bias_grad)
+  infer_meta :
+    checks :
+      - shape(out_grad) == [broadcast(shape(x)[:-2], shape(y)[:-2]),
+        shape(x)[-1] if transpose_x else shape(x)[-2],
+        shape(y)[-2] if transpose_y else shape(y)[-1]]
+      - dtype(out_grad) == dtype(x)
+    outputs :
+      x_grad : like(x)
+      y_grad : like(y)
+      bias_grad : like(bias)
+  kernel :
+    func : product_grad
+    data_type : x
+  optional : bias, x_grad, y_grad, bias_grad
+  no_need_buffer : bias
+
 - op : layer_norm
   doc : |
     Compute `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the trailing axes of `x`.

@@ -51,9 +51,6 @@ def command(ranks: int, logs: Path, script: Sequence[str], *, on_gpus: bool = Fa
 
 def worker_environment() -> dict[str, str]:
     defaults = {"GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore::UserWarning"}
-    if {"AuthenticAMD", "avx2", "fma"} <= set(Path("/proc/cpuinfo").read_text().split()):
-        # Otherwise Paddle's MKL multiplies matrices there with SSE2, at a third of the speed.
-        defaults["MKL_DEBUG_CPU_TYPE"] = "5"
     return {**defaults, **os.environ, **ENVIRONMENT}
 
 

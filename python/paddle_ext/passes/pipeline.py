@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from paddle_ext import _pir
 
-from . import fusions
+from . import fusions, products
 from .recompute import traced as recomputing
 
 # Paddle adds the backward pass between the two. An export or an evaluation has only the first.
@@ -35,6 +35,9 @@ class Pass(NamedTuple):
 def _fuse(target: Target, choice: fusions.Choice) -> fusions.FusionReport:
     report = fusions.apply(target.program, choice.rules(), target.results)
     target.results = [_pir.current(target.program, result) for result in target.results]
+    if choice.others:  # last, so that the patterns need to know only Paddle's products
+        products.replace_products(target.program, target.results)
+        target.results = [_pir.current(target.program, result) for result in target.results]
     return report
 
 

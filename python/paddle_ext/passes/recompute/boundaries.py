@@ -90,6 +90,11 @@ def watching(settings: Any, model: object) -> Iterator[Callable[[_pir.Program], 
         yield mark
 
 
+def inherit_mark(new: _pir.Operation, old: _pir.Operation) -> None:
+    if old.has_attr(_MARK):
+        new.set_int_attr(_MARK, old.int_attr(_MARK))
+
+
 def take_marked(graph: TrainingGraph) -> list[range]:
     """An op that a pass has added since has no mark, and goes with the op after it."""
     spans: dict[int, range] = {}

@@ -17,7 +17,9 @@ from paddle_ext._pir.facts import FEEDS, kinds
 
 from .training_graph import TrainingGraph
 
-PRODUCTS = kinds("matmul bmm einsum addmm baddbmm linear linear_v2 fused_gemm_epilogue conv2d")
+PRODUCTS = kinds(
+    "matmul bmm einsum addmm baddbmm linear linear_v2 fused_gemm_epilogue conv2d ext_product"
+)
 _SOFTMAXES = kinds("softmax softmax_ exp fused_softmax_mask fused_softmax_mask_upper_triangle")
 FUSED_ATTENTION = kinds(
     """flash_attn flash_attn_qkvpacked flash_attn_unpadded flash_attn_varlen_qkvpacked flash_attn_v3

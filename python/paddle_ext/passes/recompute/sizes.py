@@ -147,14 +147,14 @@ class _Sizes:
         return _resized(node.operands[0], axis, lambda size: size // len(node.results))
 
     def _matmul_shape(self, node: Node, result: Tensor) -> Shape | None:
-        (x, y), attributes = (tensor.shape for tensor in node.operands), node.attrs
+        (x, y), attributes = (tensor.shape for tensor in node.operands[:2]), node.attrs
         if min(len(x), len(y)) < 2:
             return None
         rows = x[-1] if attributes.get("transpose_x") else x[-2]
         columns = y[-2] if attributes.get("transpose_y") else y[-1]
         return [*_broadcast([x[:-2], y[:-2]]), rows, columns]
 
-    _bmm_shape = _matmul_shape
+    _bmm_shape = _product_shape = _matmul_shape
 
     def _einsum_shape(self, node: Node, result: Tensor) -> Shape | None:
         if result is not node.results[0]:  # the others are caches for its gradient

@@ -1,0 +1,84 @@
+"""Hands a trace's matrix products, each with its bias, to our `product` op.
+
+Paddle's own run at a third of the speed on an AMD processor, and it is slow to sum a bias's
+gradient on any.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import paddle
+
+from paddle_ext import _ext_ops, _pir
+
+from .recompute.boundaries import inherit_mark
+
+_KINDS = ("matmul", "bmm", "linear_v2")
+
+
+def replace_products(program: _pir.Program, keep: Sequence[_pir.Value]) -> None:
+    if paddle.get_device() != "cpu" or _uses_onednn():
+        return
+    kept = set(map(_pir.key, keep))
+    for op, following in itertools.pairwise([*_pir.walk(program.global_block()), None]):
+        if op is None or not _is_plain_product(op):
+            continue
+        (x, y, *own), attributes, last = op.operands_source(), op.attrs(), op
+        bias = own[0] if own else None
+        if not own and _pir.key(op.result(0)) not in kept:
+            bias = _bias_added(op, following)
+            last = op if bias is None else following
+        transpose_y = attributes.get("transpose_y") or attributes.get("transpose_weight", False)
+        with _pir.inserting_before(last):
+            new = _ext_ops.product(x, y, bias, attributes.get("transpose_x", False), transpose_y)
+        new.get_defining_op().callstack = op.callstack
+        inherit_mark(new.get_defining_op(), last)
+        old, ids = last.result(0), (op.id(), last.id())
+        new.stop_gradient = old.stop_gradient
+        _pir.replace(old, new)
+        _pir.erase_unused([old], lambda each: each.id() in ids)  # noqa: B023
+
+
+def _uses_onednn() -> bool:
+    """Then Paddle's products are fast already, and its tensors have layouts of their own."""
+    flags = paddle.base.core.globals()
+    return any(name in flags and flags[name] for name in ("FLAGS_use_mkldnn", "FLAGS_use_onednn"))
+
+
+def _is_plain_product(op: _pir.Operation) -> bool:
+    if _pir.kind(op) not in _KINDS:
+        return False
+    x, y, *bias = op.operands_source()
+    out = op.result(0)
+    return (
+        all(_is_like(each, out) for each in (x, y, *bias, out))
+        and out.dtype in (paddle.float32, paddle.float64)
+        and min(x.ndim, y.ndim) >= 2
+        and all(_is_row_of(each, out) for each in bias)
+        and not out.persistable
+    )
+
+
+def _bias_added(product: _pir.Operation, following: _pir.Operation | None) -> _pir.Value | None:
+    """Only by the very next op, so that nothing can write to the operands in between."""
+    if following is None or _pir.kind(following) != "add":
+        return None
+    out, (first, second) = product.result(0), following.operands_source()
+    if not (out.has_one_use() and (out.is_same(first) or out.is_same(second))):
+        return None
+    bias = second if out.is_same(first) else first
+    total, is_trained = following.result(0), not all(x.stop_gradient for x in _pir.inputs(product))
+    stops_gradient = is_trained and out.stop_gradient and not total.stop_gradient
+    fits = _is_like(bias, out) and _is_row_of(bias, out)
+    return bias if fits and not stops_gradient and not total.persistable else None
+
+
+def _is_like(value: _pir.Value, out: _pir.Value) -> bool:
+    return bool(value.is_dense_tensor_type() and not value.is_dist() and value.dtype == out.dtype)
+
+
+def _is_row_of(bias: _pir.Value, out: _pir.Value) -> bool:
+    """An unknown size may turn out to be 1, and broadcast."""
+    return bool(bias.shape == out.shape[-1:] != [-1])
