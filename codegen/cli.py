@@ -49,9 +49,13 @@ def _new(args: argparse.Namespace) -> int:
 
 def _add(args: argparse.Namespace) -> int:
     from .builder.package import find_package
-    from .package.add import add
+    from .package.add import add, add_for_translation
 
-    print(*add(find_package(args.package), args.signature, not args.no_backward), sep="\n")
+    package = find_package(args.package)
+    if args.translation_only:
+        print(*add_for_translation(package, args.signature), sep="\n")
+    else:
+        print(*add(package, args.signature, not args.no_backward), sep="\n")
     return 0
 
 
@@ -108,6 +112,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add.add_argument("--package", **here)
     add.add_argument("--no-backward", action="store_true", help="the op has no gradient")
+    add.add_argument(
+        "--translation-only",
+        action="store_true",
+        help="declare an op of Paddle's old IR with no kernel, and test its translation",
+    )
 
     check = command(_check, "report the mistakes in op specs")
     check.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a YAML file of ops")

@@ -24,6 +24,7 @@ def casts_of(op: Op) -> tuple[str, tuple[int, ...]] | None:
         "a backward op takes the dtypes that its forward op had": op.spec.forward,
         "an in-place op would write to the cast copy": op.in_place,
         "a view would share the cast copy's memory": any(s.views is not None for s in op.outputs),
+        "the op has no kernel": not op.runs,
         "the op has no input to cast": not castable,
     }
     obstacle = next((reason for reason, holds in never.items() if holds), None)

@@ -35,6 +35,38 @@ def without_composite_derivatives(specs: list[model.Op], problems: Problems) -> 
     ]
 
 
+def without_gradient_senders(specs: list[model.Op], problems: Problems) -> list[model.Op]:
+    """A backward op that gives no input a gradient can only send it away, as to a server.
+
+    Autograd has no reason to call it, so it becomes an op of its own, or gives way to the one that
+    it invokes. Old programs hold it as that.
+    """
+    by_name = {spec.name: spec for spec in specs}
+    senders: dict[str, str] = {}
+    for spec in specs:
+        if spec.forward is None or spec.forward.name not in by_name:
+            continue
+        gradients = {f"{tensor.name}_grad" for tensor in spec.forward.signature.inputs}
+        worker = by_name.get(spec.invoke.value.partition("(")[0].strip()) if spec.invoke else spec
+        if worker is None or any(output.name in gradients for output in spec.signature.outputs):
+            continue
+        if {t.name for t in worker.signature.outputs} <= {pair.value for pair in worker.inplace}:
+            senders[spec.name] = worker.name
+            problems.warn(
+                spec.where,
+                f"'{spec.name}' gives no input a gradient, so autograd never calls it; "
+                f"'{worker.name}' is an op of its own, and '{spec.forward.name}' refuses an input "
+                "that needs a gradient",
+            )
+    kept = []
+    for spec in specs:
+        if spec.backward and (sender := senders.get(spec.backward.value)):
+            spec = replace(spec, backward=None, sends_gradient_by=sender)
+        if senders.get(spec.name, spec.name) == spec.name:
+            kept.append(replace(spec, forward=None) if spec.name in senders else spec)
+    return kept
+
+
 def check_links(specs: dict[str, model.Op], is_whole: bool, problems: Problems) -> None:
     """Works on the specs, so that an op's other mistakes do not hide these."""
     by_backward = {spec.backward.value: spec.name for spec in specs.values() if spec.backward}
@@ -212,7 +244,9 @@ def wire(op: Op, backward: Op) -> Backward:
             outputs=inherit(backward.outputs, targets),
             # With the forward op's type, which says how a Scalar is stored.
             attributes=tuple(
-                item if item.type == shared[item.name].type else shared[item.name]
+                item
+                if item.type == shared[item.name].type
+                else replace(shared[item.name], legacy_name=item.legacy_name)
                 for item in backward.attributes
                 if item.name in shared
             ),

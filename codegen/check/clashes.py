@@ -22,6 +22,8 @@ def check_clashes(ops: Sequence[Op], problems: Problems) -> None:
     _distinct("C++", ((op.spec.where, op.spec.name, stem(op)) for op in ops), problems)
     _distinct("Python", (name for op in ops for name in _python_globals(op)), problems)
     _check_functions(declared, problems)
+    claims = ((op.spec.where, op.spec.name, op.spec.stock_name) for op in declared)
+    _distinct("the old IR", ((w, name, stock) for w, name, stock in claims if stock), problems)
     for op in ops:
         if op.python_name in _PYTHON_GLOBALS or op.python_name.startswith("_"):
             problems.add(

@@ -33,7 +33,7 @@ def bind(op: Op, ops: Mapping[str, Op]) -> Op:
     if call.form != "call":
         raise error(where, f"cannot read {quote(text.value)}; write `op(arguments)`")
     callable_ops = [
-        name for name, o in ops.items() if o.kernel and not (o.in_place or o.spec.forward)
+        name for name, o in ops.items() if not (o.spec.invoke or o.in_place or o.spec.forward)
     ]
     if call.text not in callable_ops:
         raise error(where, unknown("out-of-place op with a kernel", call.text, callable_ops))
@@ -48,6 +48,7 @@ def bind(op: Op, ops: Mapping[str, Op]) -> Op:
     def output(own: Slot, theirs: Slot) -> Slot:
         viewed = None if theirs.views is None else passed[target.inputs[theirs.views].name]
         views = inputs.index(viewed) if isinstance(viewed, str) else None
+        own = replace(own, sized_by_data=theirs.sized_by_data)
         return replace(own, on_host=theirs.on_host, views=views, if_wanted=False)
 
     return replace(
@@ -58,7 +59,9 @@ def bind(op: Op, ops: Mapping[str, Op]) -> Op:
         dtype_choices=_choices(target.dtype_choices, passed),
         device_choices=_choices(target.device_choices, passed),
         dtypes=target.dtypes,
+        on_cpu=target.on_cpu,
         on_gpu=target.on_gpu,
+        has_shapes=target.has_shapes,
         collective=op.collective or target.collective,
         tag=target.tag if target.tag == RANDOM or target.effects else op.tag or target.tag,
         traits=tuple(dict.fromkeys((*op.traits, *target.effects))),

@@ -31,8 +31,16 @@ def dense_kernel(kernel: Kernel) -> str:
     return names[0]
 
 
+def key_function(spec: Op, kernel: Kernel) -> Text | None:
+    """`data_type`, if it names one of the C++ functions by which Paddle picks some kernels."""
+    text = kernel.data_type
+    if text is None or any(text.value == item.name for item in spec.signature.arguments):
+        return None
+    return text if re.fullmatch(rf"{NAME}KernelKey", text.value) else None
+
+
 def dtype_choices(spec: Op, kernel: Kernel) -> tuple[Choice, ...]:
-    if kernel.data_type:
+    if kernel.data_type and not key_function(spec, kernel):
         return each(lambda text: _dtype_choice(text, spec.signature), _split(kernel.data_type))
     optional = {text.value for text in spec.optional}
     inputs = [tensor.name for tensor in spec.signature.inputs]

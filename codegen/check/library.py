@@ -10,7 +10,7 @@ from ..spec import model
 from ..spec.errors import Problem
 from ..spec.reader import Reading, duplicate_op, read
 from .amp import casts_of
-from .backward import check_links, wire, without_composite_derivatives
+from .backward import check_links, wire, without_composite_derivatives, without_gradient_senders
 from .clashes import check_clashes
 from .invoke import bind
 from .names import MISROUTED, is_misrouted
@@ -38,7 +38,8 @@ def resolve_library(reading: Reading) -> Library:
     problems = reading.problems
     specs: dict[str, model.Op] = {}
     ops: dict[str, Op] = {}
-    for spec in without_composite_derivatives(reading.ops, problems):
+    entries = without_composite_derivatives(reading.ops, problems)
+    for spec in without_gradient_senders(entries, problems):
         problems.stop_if_too_many(spec.where)
         report_unsupported(spec, problems)
         if (first := specs.setdefault(spec.name, spec)) is not spec:

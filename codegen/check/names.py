@@ -15,8 +15,12 @@ from .unsupported import unsupported
 MISROUTED = "Paddle misroutes an op with 'custom_op' or 'py_op' in its name"
 
 
+def legacy_attribute(spec: model.Op, name: str) -> str:
+    return next((pair.value for pair in spec.legacy_names if pair.key == name), name)
+
+
 def legacy_name(spec: model.Op, name: str) -> str:
-    slot = next((pair.value for pair in spec.legacy_names if pair.key == name), name)
+    slot = legacy_attribute(spec, name)
     # translate_to_pir looks the slots of any op named like a gradient op up in this form.
     return slot.replace("_grad", "@GRAD") if "_grad" in spec.name else slot
 
@@ -51,7 +55,7 @@ def check_names(spec: model.Op, problems: Problems) -> None:
     outputs = [tensor.name for tensor in signature.outputs]
     arguments = [argument.name for argument in signature.arguments]
     require(spec.optional, "tensor", inputs + outputs, problems)
-    require(_keys(spec.legacy_names), "tensor", inputs + outputs, problems)
+    _check_legacy_names(spec, problems)
     require(spec.intermediate, "output", outputs, problems)
     require(spec.no_need_buffer + spec.skip_transform, "input", inputs, problems)
     require(_keys(spec.arg_docs), "argument", arguments, problems)
@@ -95,6 +99,22 @@ def check_names(spec: model.Op, problems: Problems) -> None:
         problems.add(spec.where, f"'{spec.name}' is reserved; start an op's name with a letter")
 
 
+def _check_legacy_names(spec: model.Op, problems: Problems) -> None:
+    signature = spec.signature
+    tensors = [t.name for t in signature.inputs] + [t.name for t in signature.outputs]
+    attributes = [attribute.name for attribute in signature.attributes]
+    for key in _keys(spec.legacy_names):
+        if key.value not in attributes:
+            kind = "tensor or attribute" if spec.stock_name else "tensor"
+            require([key], kind, tensors + attributes * bool(spec.stock_name), problems)
+        elif not spec.stock_name:
+            fix = f"write `{spec.name} (stock_name)` as the op's name, or remove this"
+            problems.add(key.where, f"only a stock op has other names for attributes; {fix}")
+    if spec.stock_name:
+        names = ((item.where, legacy_attribute(spec, item.name)) for item in signature.attributes)
+        require_distinct(names if spec.legacy_names else (), "legacy name", problems)
+
+
 def check_aliases(spec: model.Op, problems: Problems) -> None:
     """The outputs that share an input's memory."""
     if spec.name.endswith("_") and not spec.inplace:
@@ -130,11 +150,21 @@ def check_aliases(spec: model.Op, problems: Problems) -> None:
         elif inputs[pair.key].is_list and pair in spec.view:
             problems.add(pair.where, unsupported("a list in 'view'", "remove it"))
         elif inputs[pair.key].is_list and not (spec.name.endswith("_") or spec.forward):
-            what = "an in-place form that updates a list"
-            problems.add(pair.where, unsupported(what, "end the op's name in an underscore"))
+            _check_list_form(spec, pair, outputs[pair.value], problems)
     if spec.inplace and spec.name.endswith("_") and (spec.backward or spec.forward or spec.invoke):
         problems.add(
             spec.inplace[0].where,
             "an op that is only in place can have no gradient and no 'invoke'; "
             "remove the underscore from its name, which gives it both forms",
         )
+
+
+def _check_list_form(
+    spec: model.Op, pair: model.Pair, output: model.Output, problems: Problems
+) -> None:
+    """For an op whose in-place form updates a list."""
+    if spec.backward:
+        what = "a gradient for an in-place form that updates a list"
+        problems.add(pair.where, unsupported(what, "remove 'inplace' or 'backward'"))
+    if output.size and output.size != (size := f"{pair.key}.size()"):
+        problems.add(output.where, f"'{output.name}' may overwrite '{pair.key}'; write {{{size}}}")

@@ -12,9 +12,9 @@ from ..spec.errors import Problems, error, quote, unknown
 from ..spec.grammar import each
 from ..spec.model import has
 from . import kernel_choice, list_sizes
-from .names import check_aliases, check_names, legacy_name, require
+from .names import check_aliases, check_names, legacy_attribute, legacy_name, require
 from .resolved import Attribute, Choice, Literal, Op, Passed, Slot
-from .shape_rules import check_rules
+from .shape_rules import check_rules, sized_by_data, unshaped
 from .traits import COLLECTIVE, HINT_TRAITS, tag_of
 from .unsupported import unsupported
 
@@ -28,11 +28,14 @@ def resolve_op(spec: model.Op) -> Op:
     _check_support(spec, problems)
     check_names(spec, problems)
     check_aliases(spec, problems)
-    check_rules(spec if spec.name.endswith("_") else replace(spec, inplace=()), problems)
+    own_form = spec if spec.name.endswith("_") else replace(spec, inplace=())
+    check_rules(own_form, problems)
+    _check_sizes_by_data(spec, problems)
     attributes = []
     for attribute in spec.signature.attributes:
         with problems.collecting():
-            attributes.append(_attribute(attribute))
+            legacy = legacy_attribute(spec, attribute.name)
+            attributes.append(replace(_attribute(attribute), legacy_name=legacy))
     outputs = []
     for output in spec.signature.outputs:
         with problems.collecting():
@@ -47,6 +50,7 @@ def resolve_op(spec: model.Op) -> Op:
         # Paddle keeps ops with a ring in program order too.
         collective=has(spec.traits, COLLECTIVE) or any(a.name == "ring_id" for a in attributes),
         tag=tag_of(spec, problems),
+        has_shapes=not unshaped(own_form),
     )
     with problems.collecting():
         op = replace(op, infer_meta_arguments=_infer_meta_arguments(spec))
@@ -54,6 +58,9 @@ def resolve_op(spec: model.Op) -> Op:
         op = replace(op, sharding=_sharding(spec))
     if spec.kernel:
         op = _with_kernel(op, spec.kernel, problems)
+    elif spec.no_kernel:  # one function that raises serves every dtype
+        choices = (Choice("Constant", "float32"),)
+        op = replace(op, on_cpu=False, dtype_choices=choices, dtypes=("float32",))
     problems.raise_if_any()
     return op
 
@@ -78,6 +85,7 @@ def in_place_form(op: Op) -> Op | None:
         spec=replace(
             spec,
             name=name,
+            stock_name=None,
             python_name=model.Text(spec.where, f"{op.python_name}_"),
             doc=f"The form of `{op.python_name}` that overwrites {changed}.",
         ),
@@ -89,12 +97,13 @@ def in_place_form(op: Op) -> Op | None:
 
 
 def _check_support(spec: model.Op, problems: Problems) -> None:
-    if spec.kernel is None and spec.invoke is None:
+    if not (spec.kernel or spec.no_kernel or spec.invoke):
         problems.add(spec.where, f"'{spec.name}' has no kernel; add `kernel :` with a `func`")
-    if spec.kernel and spec.invoke:
+    if (spec.kernel or spec.no_kernel) and spec.invoke:
         problems.add(spec.invoke.where, "the op has a kernel too; keep 'invoke' or 'kernel'")
-    if not spec.signature.outputs:
-        problems.add(spec.where, unsupported("an op without an output", "add one"))
+    required = [tensor for tensor in spec.signature.inputs if not has(spec.optional, tensor.name)]
+    if not (spec.signature.outputs or required):
+        problems.add(spec.where, f"'{spec.name}' has no output and no required input; add one")
     if (function := spec.infer_meta.func) and "::" in function.value.removeprefix("phi::"):
         what = f"the namespace in '{function.value}'"
         problems.add(function.where, unsupported(what, "name a function of your own, or of `phi`"))
@@ -102,12 +111,19 @@ def _check_support(spec: model.Op, problems: Problems) -> None:
         problems.add(spec.where, "a backward op has no Python function; remove 'python'")
 
 
+def _check_sizes_by_data(spec: model.Op, problems: Problems) -> None:
+    for name, rule in sized_by_data(spec).items():
+        lead = f"the size of '{name}' depends on the data, so"
+        if any(pair.value == name for pair in (*spec.inplace, *spec.view)):
+            problems.add(rule.where, f"{lead} it cannot share an input's memory; remove that pair")
+        if spec.sharding:
+            problems.add(spec.sharding.where, f"{lead} ranks would disagree; remove 'sharding'")
+
+
 def _with_kernel(op: Op, kernel: model.Kernel, problems: Problems) -> Op:
     spec, signature = op.spec, op.spec.signature
     require(kernel.dtypes, "dtype", DTYPES, problems)
     require(kernel.devices, "device", ("cpu", "gpu"), problems)
-    if kernel.devices and not has(kernel.devices, "cpu"):
-        problems.add(kernel.devices[0].where, "every op needs a kernel for the CPU; add 'cpu'")
     tensors = [t.name for t in signature.inputs] + [t.name for t in signature.outputs]
     require(kernel.host, "tensor", tensors, problems)
     with problems.collecting():
@@ -121,7 +137,14 @@ def _with_kernel(op: Op, kernel: model.Kernel, problems: Problems) -> Op:
         with problems.collecting():
             op = replace(op, kernel_arguments=_param_list(kernel.param, signature))
     dtypes = tuple(dict.fromkeys(dtype.value for dtype in kernel.dtypes)) or _default_dtypes(op)
-    return replace(op, dtypes=dtypes, on_gpu=has(kernel.devices, "gpu"))
+    on_cpu, on_gpu = has(kernel.devices, "cpu") or not kernel.devices, has(kernel.devices, "gpu")
+    if on_gpu and not on_cpu and op.dtype_input is None and not kernel.backend:
+        problems.add(
+            kernel.devices[0].where,
+            "nothing would choose the GPU in dygraph; add a required input, "
+            "or name a Place attribute in kernel.backend",
+        )
+    return replace(op, dtypes=dtypes, on_cpu=on_cpu, on_gpu=on_gpu)
 
 
 def _default_dtypes(op: Op) -> tuple[str, ...]:
@@ -215,6 +238,7 @@ def _output(spec: model.Op, tensor: model.Output) -> Slot:
         intermediate=has(spec.intermediate, tensor.name),
         if_wanted=bool(spec.forward) and has(spec.optional, tensor.name) and not tensor.is_list,
         on_host=_on_host(spec, tensor.name, source),
+        sized_by_data=tensor.name in sized_by_data(spec),
         updates=inputs.get(updated),
         views=None if updated else inputs.get(viewed),
     )

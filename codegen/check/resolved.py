@@ -50,6 +50,7 @@ class Slot:
     intermediate: bool = False
     on_host: bool = False
     if_wanted: bool = False  # a gradient that the kernel can leave out
+    sized_by_data: bool = False  # the kernel sets one of its dimensions
     updates: int | None = None  # the input that this output changes in place
     views: int | None = None  # the input whose memory this output shares
     sized_by: int | None = None  # the input list that is as long as this output list
@@ -61,6 +62,7 @@ class Attribute:
     name: str
     type: AttributeType
     default: Value | None
+    legacy_name: str = ""  # in the stock op whose name is claimed
 
     @property
     def stored_name(self) -> str:
@@ -92,7 +94,9 @@ class Op:
     dtype_choices: tuple[Choice, ...] = ()
     device_choices: tuple[Choice, ...] = ()
     dtypes: tuple[str, ...] = ()
+    on_cpu: bool = True
     on_gpu: bool = False
+    has_shapes: bool = True  # without a kernel it needs none
     invokes: Invocation | None = None
     constants: tuple[Attribute, ...] = ()  # a backward op's attributes that its forward op lacks
     out_of_place: Op | None = None  # the op whose in-place form this is
@@ -100,6 +104,10 @@ class Op:
     @property
     def in_place(self) -> bool:
         return any(slot.updates is not None for slot in self.outputs)
+
+    @property
+    def runs(self) -> bool:
+        return self.on_cpu or self.on_gpu
 
     @property
     def results(self) -> list[Slot]:

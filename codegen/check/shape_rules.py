@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..spec.attribute_types import DTYPES
 from ..spec.errors import Problems, error, unknown
-from ..spec.model import Check, Like, Op, Shaped, Term
+from ..spec.model import Check, Like, Op, Output, Shaped, Term
 
 INTEGER, REAL, BOOL, SHAPE, DTYPE = "an integer", "a number", "a bool", "a shape", "a dtype"
 TENSOR, TENSORS, INTEGERS, LIST = "a tensor", "a list of tensors", "a list of integers", "a list"
@@ -36,7 +36,8 @@ _FUNCTIONS = {
 def check_rules(op: Op, problems: Problems) -> None:
     for check in op.infer_meta.checks:
         with problems.collecting():
-            _check_comparison(op, check)
+            for alternative in check.alternatives:
+                _check_comparison(op, alternative)
     for rule in op.infer_meta.outputs:
         with problems.collecting():
             _check_output_rule(op, rule)
@@ -45,16 +46,29 @@ def check_rules(op: Op, problems: Problems) -> None:
         return
     for text in op.infer_meta.param or ():
         problems.add(text.where, "infer_meta.param needs infer_meta.func; add one")
-    if op.invoke:
+    if op.no_kernel and not op.infer_meta.outputs:  # a program that is translated has the shapes
         return
+    for output in unshaped(op):
+        problems.add(
+            output.where,
+            f"nothing gives '{output.name}' a shape; add it to infer_meta.outputs, "
+            "or name a function in infer_meta.func",
+        )
+
+
+def unshaped(op: Op) -> list[Output]:
+    if op.infer_meta.func or op.invoke:
+        return []
     covered = {rule.output for rule in op.infer_meta.outputs} | {pair.value for pair in op.inplace}
-    for output in op.signature.outputs:
-        if output.name not in covered:
-            problems.add(
-                output.where,
-                f"nothing gives '{output.name}' a shape; add it to infer_meta.outputs, "
-                "or name a function in infer_meta.func",
-            )
+    return [output for output in op.signature.outputs if output.name not in covered]
+
+
+def sized_by_data(op: Op) -> dict[str, Shaped]:
+    """The outputs with a dimension that the kernel sets."""
+    rules = op.infer_meta.outputs
+    return {
+        rule.output: rule for rule in rules if isinstance(rule, Shaped) and rule.depends_on_data
+    }
 
 
 def _check_comparison(op: Op, check: Check) -> None:
@@ -99,7 +113,8 @@ def _check_output_rule(op: Op, rule: Like | Shaped) -> None:
     require(rule.shape, op, SHAPE)
     for dim in rule.shape.operands:
         if dim.form == "negative" and dim.operands[0].form == "number":
-            raise error(rule.where, f"'{dim}' cannot be a dimension; use a whole number")
+            fix = "use a whole number, or -1 for a size that the kernel sets"
+            raise error(rule.where, f"'{dim}' cannot be a dimension; {fix}")
     for term in (rule.dtype, rule.shape):
         _require_present(term, op)
 

@@ -33,6 +33,7 @@ def tag_of(spec: model.Op, problems: Problems) -> str | None:
         f"is tagged {RANDOM}": has(spec.tags, RANDOM),
         "has a 'seed', which makes it random": seeded,
         "communicates": has(spec.traits, COLLECTIVE) or "ring_id" in attributes,
+        "has no output": not spec.signature.outputs,
         f"has {SIDE_EFFECT}": has(spec.traits, SIDE_EFFECT),
     }
     for tag in (tag for tag in spec.tags if tag.value == PURE):

@@ -38,6 +38,9 @@ def report_unsupported(spec: Op, problems: Problems) -> None:
         message = "'inplace' is ignored in a backward op; each gradient gets memory of its own"
         problems.warn(spec.inplace[0].where, message)
     if spec.kernel:
+        if function := kernel_choice.key_function(spec, spec.kernel):
+            message = f"'{function.value}' is ignored; the first required input picks the dtype"
+            problems.warn(function.where, message)
         for name, is_dense in kernel_choice.candidates(spec.kernel):
             if not is_dense:
                 message = f"'{name}' in 'kernel.func' is ignored; a sparse input raises a TypeError"
@@ -45,4 +48,4 @@ def report_unsupported(spec: Op, problems: Problems) -> None:
 
 
 def is_only_composite(spec: Op) -> bool:
-    return has(spec.unsupported, "composite") and spec.kernel is None and spec.invoke is None
+    return has(spec.unsupported, "composite") and not (spec.kernel or spec.no_kernel or spec.invoke)

@@ -35,8 +35,8 @@ def flags(slot: Slot) -> str:
 
 def pir_traits(op: Op, has_backward: bool) -> list[str]:
     traits = [trait for trait in op.traits if trait not in OUR_TRAITS]
-    # Paddle's passes merge, fold and remove any op without it.
-    if (op.in_place or op.tag != PURE) and SIDE_EFFECT not in traits:
+    # Paddle's passes merge, fold and remove any op without it, and they fold on the CPU.
+    if (op.in_place or op.tag != PURE or not op.on_cpu) and SIDE_EFFECT not in traits:
         traits.append(SIDE_EFFECT)
     if op.in_place:
         traits.append("paddle::dialect::InplaceTrait")
@@ -97,7 +97,15 @@ def kernel_function(op: Op) -> str:
 
 def is_adapted(op: Op) -> bool:
     names = (*(slot.name for slot in op.inputs), *(item.name for item in op.attributes))
-    return op.invokes is not None or op.kernel_arguments != names
+    sizes_outputs = any(slot.sized_by_data for slot in op.outputs)
+    return op.runs and (op.invokes is not None or op.kernel_arguments != names or sizes_outputs)
+
+
+def refusal(op: Op) -> str:
+    """Why it does not run on the CPU."""
+    if op.on_gpu:
+        return "the op has a kernel only for the GPU, but was run on the CPU"
+    return "the op is declared for translation alone, and has no kernel to run"
 
 
 def kernel_call(op: Op) -> tuple[str, list[str]]:

@@ -46,7 +46,7 @@ def value(term: Term, op: Op) -> str:
             return _name(term.text, op)
         case "number", _:
             return term.text.replace("inf", "meta::kInfinity")
-        case "omitted", _:
+        case (("omitted" | "unknown"), _):
             return "rules::Size()"
         case "call", _:
             return _call(term, op)
@@ -114,6 +114,8 @@ def _size(term: Term, op: Op) -> str:
 
 def violations(check: Check, op: Op) -> list[str]:
     """For each link of the chain, the condition under which it is broken."""
+    if check.operators == ("in",):
+        return [" && ".join(violations(each, op)[0] for each in check.alternatives)]
     links = zip(check.terms, check.operators, check.terms[1:], strict=False)
     return [_violation(left, operator, right, op) for left, operator, right in links]
 

@@ -11,6 +11,7 @@ from ..check.generated_names import camel
 from ..check.library import load_library
 from ..emit import generate
 from ..spec import grammar, model
+from ..spec.attribute_types import AttributeType
 from ..spec.errors import Location, Problems
 from ..spec.yaml_nodes import Scalar
 from . import UsageError
@@ -23,13 +24,13 @@ def add(package: Package, text: str, differentiable: bool) -> list[Path]:
     name, signature = parsed.name, parsed.signature
     if not signature.inputs:
         raise UsageError(f"{name} needs a Tensor among its arguments, whose dtype picks its kernel")
-    stem = name.removesuffix("_")
-    inputs = {tensor.name for tensor in signature.inputs}
-    updated = [output.name for output in signature.outputs if output.name in inputs]
+    stem, updated = name.removesuffix("_"), _updated(signature)
     _check_name(name, updated)
     rules = _placeholder_rules(signature, updated)
     is_shaped = len(rules) + len(updated) == len(signature.outputs)
-    backward = _backward(signature) if differentiable and not updated else None
+    backward = (
+        _backward(signature) if differentiable and signature.outputs and not updated else None
+    )
     gradient_rules = {f"{tensor.name}_grad": f"like({tensor.name})" for tensor in signature.inputs}
     with writing() as writer:
         writer.render(
@@ -53,9 +54,49 @@ def add(package: Package, text: str, differentiable: bool) -> list[Path]:
             path = package.ops / f"{stem}.{suffix}"
             writer.render(path, "add/kernels", file=path.name, gpu=suffix == "cu", **context)
         writer.render(_tests(package) / f"test_{stem}.py", "add/test.py", **context)
-        stub = hints.from_specs(package.specs(), package.prefix)
-        generate.write({package.stub.name: stub}, package.folder)
+        _write_hints(package)
     return writer.written
+
+
+def add_for_translation(package: Package, text: str) -> list[Path]:
+    """Declares an op of Paddle's old IR, with no kernel. Returns the new files."""
+    parsed = _parse(text)
+    name, signature = parsed.name, parsed.signature
+    stem, updated = name.removesuffix("_"), _updated(signature)
+    _check_name(name, updated)
+    with writing() as writer:
+        path, entry = package.ops / f"{stem}.yaml", _entry(signature, {})
+        writer.render(
+            path, "add/translation.yaml", name=name, stem=stem, entry=entry, updated=updated
+        )
+        op = next(op for op in load_library(package.specs()).ops if op.spec.name == name)
+        writer.render(
+            _tests(package) / f"test_{stem}.py",
+            "add/test_translation.py",
+            package=package,
+            stem=stem,
+            op=op,
+            examples={item.name: _example(item.type) for item in op.attributes},
+        )
+        _write_hints(package)
+    return writer.written
+
+
+def _example(type_: AttributeType) -> str:
+    """A value, as a test gives it to `append_op`."""
+    if type_.form == "DataType":
+        return "paddle.base.core.VarDesc.VarType.FP32"
+    return repr([type_.zero] if type_.is_list else type_.zero)
+
+
+def _updated(signature: model.Signature) -> list[str]:
+    inputs = {tensor.name for tensor in signature.inputs}
+    return [output.name for output in signature.outputs if output.name in inputs]
+
+
+def _write_hints(package: Package) -> None:
+    stub = hints.from_specs(package.specs(), package.prefix)
+    generate.write({package.stub.name: stub}, package.folder)
 
 
 def _parse(text: str) -> model.Forward:

@@ -24,9 +24,10 @@ def _section(op: Op, library: Library, prefix: str) -> Iterator[str]:
         yield op.spec.doc
     facts = {
         "PIR": _code([f"pd_op.{prefix}_{op.spec.name}"]),
-        "Old IR": _code([f"{prefix}_{op.name}"]),
-        "Devices": "CPU, GPU" if op.on_gpu else "CPU",
-        "Dtypes": f"{', '.join(op.dtypes)}, by {_code(c.name for c in op.dtype_sources)}",
+        "Old IR": _code(filter(None, [f"{prefix}_{op.name}", op.spec.stock_name])),
+        "Devices": ", ".join(["CPU"] * op.on_cpu + ["GPU"] * op.on_gpu) or "none",
+        "Dtypes": op.runs
+        and f"{', '.join(op.dtypes)}, by {_code(c.name for c in op.dtype_sources)}",
         "Gradient": _gradient(op, library, prefix),
         "Tag": _code([op.tag] if op.tag else []),
         "Under `auto_cast`": _code([op.spec.amp.value] if op.spec.amp else []),
@@ -40,7 +41,8 @@ def _section(op: Op, library: Library, prefix: str) -> Iterator[str]:
         ["Argument", "Type", "Default", "Meaning"],
         ([f"`{name}`", *cells, docs.get(name, "")] for name, *cells in arguments),
     )
-    yield _table(["Output", "Type", "Shape and dtype"], (_output(op, slot) for slot in op.outputs))
+    if op.outputs:
+        yield _table(["Output", "Type", "Shape and dtype"], (_output(op, s) for s in op.outputs))
 
 
 def _gradient(op: Op, library: Library, prefix: str) -> str:
@@ -72,6 +74,8 @@ def _output(op: Op, slot: Slot) -> list[str]:
         shape = f"`{op.inputs[slot.updates].name}`, in place"
     elif slot.name in rules:
         shape = rules[slot.name]
+    elif not op.has_shapes:
+        shape = "As the program declares"
     elif op.invokes:
         shape = f"From `{op.invokes.op.name}`"
     else:

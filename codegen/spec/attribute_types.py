@@ -24,6 +24,8 @@ DTYPES = {
     "int16": "int16_t",
     "int32": "int32_t",
     "int64": "int64_t",
+    "float8_e4m3fn": "phi::dtype::float8_e4m3fn",
+    "float8_e5m2": "phi::dtype::float8_e5m2",
     "float16": "phi::dtype::float16",
     "bfloat16": "phi::dtype::bfloat16",
     "float32": "float",

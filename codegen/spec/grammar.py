@@ -28,6 +28,7 @@ class _Form(NamedTuple):
 
 
 _NAME = _Form(NAME, "a name", "ASCII letters, digits and underscores")
+_OP_NAMES = _NAME._replace(pattern=rf"({NAME})(?:\s*\(\s*({NAME})\s*\))?")
 _FUNCTION = _Form(rf"{NAME}(?:::{NAME})*", "a C++ name", "`MyInferMeta`")
 _FLAG = _Form("(?i:true|false)", "a flag", "`true` or `false`")
 _CALL = _Form(rf"{NAME}\s*\(.*\)", "a call", "`name(arguments)`")
@@ -126,6 +127,12 @@ function = partial(_text, _FUNCTION)
 flag = partial(_text, _FLAG)
 call = partial(_text, _CALL)
 kernels = partial(_text, _KERNELS)
+
+
+def op_names(node: Node) -> tuple[str, str | None]:
+    """`name`, or `name (stock_name)` as in Paddle's op_compat.yaml."""
+    match = _Piece.whole(node).match(_OP_NAMES)
+    return match[1], match[2]
 
 
 def words(node: Node) -> tuple[Text, ...]:

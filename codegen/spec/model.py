@@ -93,7 +93,8 @@ class Term(Located):
     """An expression of an InferMeta rule.
 
     `form` is "name" or "number" (then `text` is that), "call" (`text` is the function), "list",
-    "index", "slice", "omitted" (an end of a slice), "negative", "if" or an arithmetic sign.
+    "index", "slice", "omitted" (an end of a slice), "unknown" (a dimension that the kernel sets),
+    "negative", "if" or an arithmetic sign.
     """
 
     form: str
@@ -124,7 +125,7 @@ class Term(Located):
 
 @dataclass(frozen=True)
 class Check(Located):
-    """A chain of comparisons, with one more term than operators."""
+    """A chain of comparisons, with one more term than operators, or one `in` and its list."""
 
     terms: tuple[Term, ...]
     operators: tuple[str, ...]
@@ -133,6 +134,14 @@ class Check(Located):
         links = zip(self.operators, self.terms[1:], strict=True)
         rest = (f" {operator} {term.beside(1)}" for operator, term in links)
         return self.terms[0].beside(1) + "".join(rest)
+
+    @property
+    def alternatives(self) -> tuple[Check, ...]:
+        """Checks without `in`, of which one must hold."""
+        if self.operators != ("in",):
+            return (self,)
+        value, choices = self.terms
+        return tuple(Check(self.where, (value, choice), ("==",)) for choice in choices.operands)
 
 
 @dataclass(frozen=True)
@@ -151,6 +160,10 @@ class Shaped(Located):
     output: str
     dtype: Term
     shape: Term  # a list
+
+    @property
+    def depends_on_data(self) -> bool:
+        return any(dim.form == "unknown" for dim in self.shape.operands)
 
     def __str__(self) -> str:
         return f"{self.dtype.beside(1)}{self.shape if self.shape.operands else '[()]'}"
@@ -183,6 +196,8 @@ class Op(Located):
     backward: Text | None = None
     infer_meta: InferMeta = InferMeta()
     kernel: Kernel | None = None
+    no_kernel: bool = False  # `kernel : none`
+    stock_name: str | None = None  # in `op : name (stock_name)`
     optional: tuple[Text, ...] = ()
     intermediate: tuple[Text, ...] = ()
     no_need_buffer: tuple[Text, ...] = ()
@@ -199,5 +214,6 @@ class Op(Located):
     positional: tuple[Text, ...] | None = None
     doc: str = ""
     arg_docs: tuple[Pair, ...] = ()
+    sends_gradient_by: str | None = None  # what `backward` named, if that gives no input a gradient
     # Keys of Paddle's dialect, such as `kernel.layout`, that nothing can be generated from.
     unsupported: tuple[Text, ...] = ()

@@ -170,15 +170,16 @@ class _Section:
 def _read_op(node: Node, mended: Problems) -> Op:
     fatal = Problems()
     entry = _Section("", node, mended, fatal)
-    infer_meta, kernel, transform, python = map(
-        entry.section, ("infer_meta", "kernel", "data_transform", "python")
-    )
+    infer_meta, transform, python = map(entry.section, ("infer_meta", "data_transform", "python"))
+    no_kernel = isinstance(written := entry.node("kernel"), Scalar) and written.value == "none"
+    kernel = _Section("kernel", None if no_kernel else written, mended, fatal)
     is_backward = entry.node("backward_op") is not None
     if stray := entry.node("op" if is_backward else "forward"):
         fatal.add(
             stray.where, "the entry is of two kinds; keep 'op', or 'backward_op' and 'forward'"
         )
-    name = entry.required("backward_op" if is_backward else "op", grammar.name, "name")
+    names = entry.required("backward_op" if is_backward else "op", grammar.op_names, "name")
+    name, stock_name = names or ("", None)
     arguments = entry.required("args", lambda args: grammar.arguments(args, mended), "(Tensor x)")
     outputs = entry.required("output", lambda line: grammar.outputs(line, mended), "Tensor(out)")
     signature = Signature(*(arguments or ((), ())), outputs or ())
@@ -189,12 +190,14 @@ def _read_op(node: Node, mended: Problems) -> Op:
     doc = entry.get("doc", Node.text)
     op = Op(
         where=node.where,
-        name=name.value if name else "",
+        name=name,
+        stock_name=stock_name,
         signature=signature,
         forward=forward,
         backward=entry.get("backward", Node.text),
         infer_meta=_infer_meta(infer_meta),
         kernel=_kernel(kernel),
+        no_kernel=no_kernel,
         optional=entry.words("optional"),
         intermediate=entry.words("intermediate"),
         no_need_buffer=entry.words("no_need_buffer"),

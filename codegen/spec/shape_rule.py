@@ -29,9 +29,13 @@ def check(source: Text) -> Check:
         case ast.Compare(left, operators, others) if all(type(o) in _OPERATORS for o in operators):
             terms = tuple(_term(node, source) for node in (left, *others))
             return Check(source.where, terms, tuple(_OPERATORS[type(o)] for o in operators))
+        case ast.Compare(left, [ast.In()], [ast.List(choices) | ast.Tuple(choices)]) if choices:
+            terms = (_term(left, source), _term(ast.List(choices), source))
+            return Check(source.where, terms, ("in",))
     raise error(
         source.where,
-        f"expected a comparison, found {quote(source.value)}; write one such as `0 <= x < 0.5`",
+        f"expected a comparison, found {quote(source.value)}; "
+        "write one such as `0 <= x < 0.5` or `dtype(x) in [int32, int64]`",
     )
 
 
@@ -45,13 +49,20 @@ def output_rule(output: str, source: Text) -> Like | Shaped:
             dtype = Term(source.where, "call", "dtype", (_term(first, source),))
             return Shaped(source.where, output, dtype, _term(ast.List([call]), source))
         case ast.Subscript(element, index):
-            shape = ast.List(index.elts if isinstance(index, ast.Tuple) else [index])
-            return Shaped(source.where, output, _term(element, source), _term(shape, source))
+            items = index.elts if isinstance(index, ast.Tuple) else [index]
+            shape = Term(source.where, "list", "", tuple(_dimension(i, source) for i in items))
+            return Shaped(source.where, output, _term(element, source), shape)
     raise error(
         source.where,
         f"expected a shape, found {quote(source.value)}; write `like(x)`, `broadcast(x, y)` "
         "or a dtype with dimensions, such as `dtype(x)[shape(x)[:-1], n]`",
     )
+
+
+def _dimension(node: ast.expr, source: Text) -> Term:
+    """-1 is unknown, as in Paddle's InferMeta functions."""
+    term = _term(node, source)
+    return Term(source.where, "unknown", "-1") if str(term) == "-1" else term
 
 
 def _expression(source: Text) -> ast.expr | None:
@@ -68,11 +79,11 @@ def _expression(source: Text) -> ast.expr | None:
 
 
 def _marked(text: str) -> str:
-    """After an operand, `if` and `else` can only be Python's."""
+    """After an operand, `if`, `else` and `in` can only be Python's."""
     pieces: list[str] = []
     after_operand = False
     for piece in re.findall(r"[\w.]+|.", text):
-        is_keyword = after_operand and piece in ("if", "else")
+        is_keyword = after_operand and piece in ("if", "else", "in")
         is_name = re.match(r"[A-Za-z_]", piece) and not is_keyword
         pieces.append(_MARK + piece if is_name else piece)
         if piece != " ":

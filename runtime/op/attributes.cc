@@ -63,6 +63,10 @@ phi::DataType ToDataType(const AttrDef& def, const std::string& text) {
         Type::INT16, Type::INT8, Type::UINT8, Type::BOOL, Type::COMPLEX64, Type::COMPLEX128}) {
     if (text == phi::DataTypeToString(type)) return type;
   }
+#ifndef PADDLE_EXT_PADDLE2
+  if (text == "float8_e4m3fn") return Type::FLOAT8_E4M3FN;
+  if (text == "float8_e5m2") return Type::FLOAT8_E5M2;
+#endif
   Refuse(def, text, "a dtype that ops can take");
 }
 

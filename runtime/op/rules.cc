@@ -160,6 +160,15 @@ void Set(phi::MetaTensor* out, phi::DataType dtype, const Shape& shape) {
   out->set_dtype(dtype);
 }
 
+void SizedByKernel::Check() const {
+  if (output_ == nullptr) return;
+  const phi::DDim& dims = output_->dims();
+  if (Numel({name_, dims}) && meta::MayEqual(dims, ruled_)) return;
+  Fail<std::runtime_error>("the kernel left ", name_, " with shape ", Show(dims),
+                           ", but its rule gives ", Show(ruled_),
+                           "; call Resize with a size in place of each -1, before Alloc");
+}
+
 std::string Show(Size size) { return size ? std::to_string(*size) : "unknown"; }
 
 std::string Show(const Shape& shape) { return shape.dims ? Show(*shape.dims) : "None"; }

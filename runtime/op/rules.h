@@ -105,6 +105,21 @@ bool May(const A& a, Compare compare, const B& b) {
 
 void Set(phi::MetaTensor* out, phi::DataType dtype, const Shape& shape);
 
+// Around a kernel that sets some of an output's dimensions. Graphs rely on the others.
+class SizedByKernel {
+ public:
+  SizedByKernel(const char* name, const phi::TensorBase* output)
+      : name_(name), output_(output), ruled_(output != nullptr ? output->dims() : phi::DDim()) {}
+
+  // Throws unless the shape is complete, and one that the rule allows.
+  void Check() const;
+
+ private:
+  const char* name_;
+  const phi::TensorBase* output_;
+  phi::DDim ruled_;
+};
+
 using meta::Show;
 std::string Show(Size size);
 std::string Show(const Shape& shape);

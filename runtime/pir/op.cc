@@ -209,7 +209,7 @@ void Verify(const OpDef& op, const pir::Operation& operation) {
 }
 
 void KeepInOrder(const OpDef& op, pir::Operation* operation) {
-  if (!op.collective && !op.random) return;
+  if (!op.collective && !op.random && !op.outputs.empty()) return;
   operation->set_attribute(kOrderAttribute, Attr<int>::Make(kNoRing));
   // That does not order an enclosing `if` or `while`. Failing the mark, only Paddle's flag does.
   operation->set_attribute(kOutsideInOrderAttribute, Attr<bool>::Make(true));

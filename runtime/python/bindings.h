@@ -29,9 +29,9 @@ py::list RunOnTensors(const OpDef& op, const py::tuple& inputs,
 // Adds the op to the current PIR program. Returns one entry for each output.
 py::list BuildPir(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes);
 
-// Runs the checks of the PIR op that gives this value, which also mark it if it must keep its
-// order.
-void VerifyProducer(py::handle value);
+// Runs the checks of the PIR ops that give and read this value, which also mark those that must
+// keep their order.
+void VerifyNeighbours(py::handle object);
 
 // InferMeta for the old IR, where each tensor is a (shape, VarType number) pair.
 py::list InferOldIr(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes);

@@ -46,6 +46,9 @@ paddle::small_vector<py::handle, 4> ItemsOf(py::handle value) {
 
 bool CanHaveGradient(phi::DataType dtype) {
   using phi::DataType;
+#ifndef PADDLE_EXT_PADDLE2
+  if (dtype == DataType::FLOAT8_E4M3FN || dtype == DataType::FLOAT8_E5M2) return true;
+#endif
   return dtype == DataType::FLOAT32 || dtype == DataType::FLOAT64 || dtype == DataType::FLOAT16 ||
          dtype == DataType::BFLOAT16 || dtype == DataType::COMPLEX64 ||
          dtype == DataType::COMPLEX128;

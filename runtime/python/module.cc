@@ -114,7 +114,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("fill_tensor_slots", FillTensorSlots);
   module.def("register_old_ir_type", RegisterOldIrType);
 #ifndef PADDLE_EXT_PADDLE2
-  module.def("verify_producer", VerifyProducer);
+  module.def("verify_neighbours", VerifyNeighbours);
   module.def("use_host_arena", UseHostArena);
   module.def("honour_in_order_marks", HonourInOrderMarks);
   module.attr("IN_ORDER") = kInOrderAttribute;

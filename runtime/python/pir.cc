@@ -23,8 +23,11 @@ py::list BuildPir(const OpDef& op, const py::tuple& inputs, const py::tuple& att
   return outputs;
 }
 
-void VerifyProducer(py::handle value) {
-  paddle::pybind::CastPyArg2Value(value.ptr(), "verify_producer", 0, false).defining_op()->Verify();
+void VerifyNeighbours(py::handle object) {
+  const pir::Value value =
+      paddle::pybind::CastPyArg2Value(object.ptr(), "verify_neighbours", 0, false);
+  if (pir::Operation* producer = value.defining_op()) producer->Verify();
+  for (auto use = value.use_begin(); use != value.use_end(); ++use) use->owner()->Verify();
 }
 
 }  // namespace paddle_ext::python

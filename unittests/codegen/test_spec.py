@@ -77,7 +77,7 @@ def check(report):
         ("out : like(x)", "out : broadcast(x, ys)", 9, "'ys' is a list of tensors"),
         ("out : like(x)", "out : dtype(x)[shape(x)[:numel(x)]]", 9, "may be unknown"),
         ("out : like(x)", "out : shape(x)[2]", 9, "is a shape, not a dtype"),
-        ("out : like(x)", "out : float32[-1]", 9, "'-1' cannot be a dimension"),
+        ("out : like(x)", "out : float32[-2]", 9, "'-2' cannot be a dimension"),
         ("out : like(x)", "out : like(z)", 9, "unknown input 'z'"),
         ("    outputs :\n      out : like(x)\n", "", 4, "nothing gives 'out' a shape"),
         (

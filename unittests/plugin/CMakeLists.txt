@@ -2,4 +2,10 @@ cmake_minimum_required(VERSION 3.25)
 project(probe LANGUAGES CXX)
 
 include(../../cmake/PaddleExt.cmake)
-paddle_ext_add_ops(probe SPECS ops.yaml dialect.yaml SOURCES kernels.cc dialect.cc gpu_ops.cc)
+set(specs ops.yaml dialect.yaml)
+set(sources kernels.cc dialect.cc gpu_ops.cc)
+if(PADDLE_MAJOR GREATER 2)  # Paddle 2 has no float8
+  list(APPEND specs keys.yaml)
+  list(APPEND sources keys.cc)
+endif()
+paddle_ext_add_ops(probe SPECS ${specs} SOURCES ${sources})

@@ -29,7 +29,7 @@ def format_specs(ops: Iterable[Op]) -> str:
 def _entry(op: Op) -> dict[str, Any]:
     meta, kernel, forward = op.infer_meta, op.kernel, op.forward
     values = {
-        "backward_op" if forward else "op": op.name,
+        "backward_op" if forward else "op": op.name + f" ({op.stock_name})" * bool(op.stock_name),
         "doc": op.doc or None,
         "forward": forward and f"{forward.name} {forward.signature}",
         "args": f"({', '.join(map(str, op.signature.arguments))})",
@@ -39,6 +39,7 @@ def _entry(op: Op) -> dict[str, Any]:
         "infer_meta.param": _list(meta.param),
         "infer_meta.checks": [str(check) for check in meta.checks] or None,
         "infer_meta.outputs": {rule.output: str(rule) for rule in meta.outputs} or None,
+        "kernel": "none" if op.no_kernel else None,
         "kernel.func": kernel and kernel.func.value,
         "kernel.data_type": kernel and _text(kernel.data_type),
         "kernel.param": kernel and _list(kernel.param),

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 # Paddle comes first: our binaries link to the libraries that importing it loads.
+import paddle
 from paddle.framework import in_dynamic_mode, in_pir_mode
 
 from paddle_ext import _native
 
-from . import amp, in_place, old_ir, static
+from . import amp, in_place, old_ir, static, stock_names
 from .schema import Schema
 
 # Every loaded op, by its name in PIR.
@@ -42,6 +43,15 @@ class Op:
         return [outputs[index] for index in self._returned]
 
 
+class _OpThatSendsGradient(Op):
+    def __call__(self, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Any]:
+        pairs = zip(self.schema.inputs, inputs, strict=True)
+        tensors = [tensor for slot, value in pairs for tensor in slot.items(value)]
+        if paddle.is_grad_enabled() and not all(getattr(t, "stop_gradient", True) for t in tensors):
+            raise self.schema.unsent_gradient()
+        return super().__call__(inputs, attributes)
+
+
 class Library:
     """A compiled library of ops, as its generated Python module sees it."""
 
@@ -55,4 +65,6 @@ class Library:
         if schema.backward is not None:
             gradients.add(schema.backward.op.pir_name)
         old_ir.declare(schema)
-        return Op(schema)
+        if schema.stock:
+            stock_names.claim(schema)
+        return _OpThatSendsGradient(schema) if schema.sends_gradient_by else Op(schema)

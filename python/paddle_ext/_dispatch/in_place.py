@@ -110,7 +110,8 @@ def _is_computed(tensor: Any) -> bool:
 def _require_distinct(schema: Schema, slot: Slot, value: Any) -> None:
     first: dict[object, int] = {}
     for index, item in enumerate(slot.items(value)):
-        if (earlier := first.setdefault(_paddle.identity(item), index)) != index:
+        earlier = first.setdefault(_paddle.identity(item), index)
+        if earlier != index and not _paddle.sot_only_infers_shapes():
             raise _updated_twice(schema, slot, index, "repeats", earlier)
 
 

@@ -19,6 +19,7 @@ from paddle.base.proto import framework_pb2
 
 from paddle_ext._paddle import patches
 
+from . import stored
 from .schema import Attribute, Schema, Slot
 
 # Each attribute type's name in the old IR, and the setter that stores a value as exactly that.
@@ -38,8 +39,10 @@ _ATTRIBUTE_TYPES = {
 # random ops all claim to write this variable, which keeps them in program order.
 _ORDER = "paddle_ext.collective_order"
 _ORDER_SLOT = "Order"
+AFTER_SLOT = "After"  # by which an export keeps the predictor from folding an op
 
 schemas: dict[str, Schema] = {}
+claimed: dict[str, Schema] = {}  # by the stock types that Paddle lacks
 _forwards: dict[str, Schema] = {}  # of each backward op
 _stock_infer_shape = core.OpDesc.infer_shape
 _stock_get_grad_op_desc = core.get_grad_op_desc
@@ -102,8 +105,64 @@ def set_attribute(op: Any, attribute: Attribute, value: Any) -> None:
     getattr(op, _ATTRIBUTE_TYPES[attribute.type][1])(attribute.name, value)
 
 
+def retype(op: Any, schema: Schema) -> None:
+    """Makes our op of a stock one."""
+    assert schema.stock is not None
+    stock_type = op.type()
+    for slots, given in ((schema.inputs, op.inputs()), (schema.outputs, op.outputs())):
+        known = {_ORDER_SLOT, AFTER_SLOT, *(slot.legacy_name for slot in slots)}
+        if extra := sorted(name for name, names in given.items() if names and name not in known):
+            raise ValueError(
+                f"{stock_type} has the slot {extra[0]}, which the spec of {schema.native.name} "
+                "lacks; add it there, or correct legacy_names"
+            )
+    values = {name: op.attr(name) for name, _ in schema.stock.attributes if op.has_attr(name)}
+    for name in values:
+        op.remove_attr(name)
+    op.set_type(schema.type)
+    for attribute, (name, form) in zip(schema.attributes, schema.stock.attributes, strict=True):
+        if name in values:
+            value = _as_stored(values[name], attribute, form, f"{stock_type}: {name}")
+            set_attribute(op, attribute, value)
+
+
+def _as_stored(value: Any, attribute: Attribute, form: str, label: str) -> Any:
+    def plain(item: Any) -> Any:
+        return item.value() if isinstance(item, core.Scalar) else item
+
+    value = list(map(plain, value)) if isinstance(value, list) else plain(value)
+    if form == "DataType":
+        return stored.data_type(core.VarDesc.VarType(value) if value >= 0 else None, label)
+    if form == "Scalar" and attribute.type == "String":
+        return stored.scalar(value, label)
+    lists = {"Scalars": stored.scalars, "Bools": stored.bools, "Doubles": stored.doubles}
+    return lists[form](value, label) if form in lists else value
+
+
+def _as_ours(stock_op: Any) -> Any:
+    op = core.OpDesc()
+    op.copy_from(stock_op)
+    retype(op, claimed[stock_op.type()])
+    _set_defaults(op, claimed[stock_op.type()])
+    return op
+
+
+def _set_defaults(op: Any, schema: Schema) -> None:
+    for attribute in schema.attributes:
+        if op.has_attr(attribute.name):
+            continue
+        if attribute.default is None:
+            raise ValueError(f"{schema.native.name}: the attribute {attribute.name} is missing")
+        set_attribute(op, attribute, attribute.default)
+
+
 def _infer_shape(op: Any, block: Any) -> None:
     """Runs for every op that is appended, whether by our function, by hand or by backward."""
+    if op.type() in claimed:
+        _infer_shape(ours := _as_ours(op), block)
+        if claimed[op.type()].ordered:
+            op.set_output(_ORDER_SLOT, ours.output(_ORDER_SLOT))
+        return
     schema = schemas.get(op.type())
     if schema is None:
         _stock_infer_shape(op, block)
@@ -112,12 +171,11 @@ def _infer_shape(op: Any, block: Any) -> None:
         block.var(_ORDER.encode()).set_dtype(core.VarDesc.VarType.BOOL)
         op.set_output(_ORDER_SLOT, [_ORDER])
         _claim_order_outside(block)
-    for attribute in schema.attributes:
-        if op.has_attr(attribute.name):
-            continue
-        if attribute.default is None:
-            raise ValueError(f"{schema.native.name}: the attribute {attribute.name} is missing")
-        set_attribute(op, attribute, attribute.default)
+    _set_defaults(op, schema)
+    if not schema.has_shapes:
+        for name in [name for name, names in op.outputs().items() if not names]:
+            op.remove_output(name)
+        return
 
     def variables(slot: Slot, names: dict[str, list[str]]) -> list[Any]:
         return [block.find_var_recursive(name.encode()) for name in names.get(slot.legacy_name, ())]
@@ -174,6 +232,8 @@ def _pass_claim_to_gradient(stock: Any, op: Any, no_grad: Any, sub_blocks: Any) 
 def _get_grad_op_desc(
     op: Any, no_grad: Collection[str], sub_blocks: Any
 ) -> tuple[list[Any], dict[str, str]]:
+    if op.type() in claimed:
+        op = _as_ours(op)
     schema = schemas.get(op.type())
     if schema is None:
         return _stock_get_grad_op_desc(op, no_grad, sub_blocks)  # type: ignore[no-any-return]
@@ -183,7 +243,10 @@ def _get_grad_op_desc(
     suffix = core.grad_var_suffix()
     if backward is None:
         forward = _forwards.get(schema.type)
-        if forward and any(name + suffix not in no_grad for name in op.input_arg_names()):
+        is_wanted = any(name + suffix not in no_grad for name in op.input_arg_names())
+        if is_wanted and schema.sends_gradient_by:
+            raise schema.unsent_gradient()
+        if is_wanted and forward:
             raise ValueError(f"{forward.native.name} has no second derivative")
         return [], {}
 

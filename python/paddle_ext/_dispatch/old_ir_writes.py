@@ -64,20 +64,24 @@ def require_no_write_through_views(program: Any) -> None:
 
 def prune(stock: Any, program: Any, feeded_var_names: Any, targets: Any) -> Any:
     """An export keeps only the ops that lead to a target, and the predictor folds constant ones."""
-    if not any(op.type in old_ir.schemas for block in program.blocks for op in block.ops):
+    if not any(_schema(op) for block in program.blocks for op in block.ops):
         return stock(program, feeded_var_names, targets)
     feeds, targets = map(paddle.utils.flatten, (feeded_var_names, targets))
     pruned = stock(program, feeds, targets + _lasting_writes(program, feeds))
     block = pruned.global_block()
     for op in block.ops:
-        schemas = (old_ir.schemas.get(each.type) for each in _with_nested(op))
+        schemas = map(_schema, _with_nested(op))
         if any(schema and (schema.in_place or schema.tag != "pure") for schema in schemas):
-            op.desc.set_input("After", list(filter(block.has_var, feeds))[:1])
+            op.desc.set_input(old_ir.AFTER_SLOT, list(filter(block.has_var, feeds))[:1])
     return pruned
 
 
+def _schema(op: Any) -> Schema | None:
+    return old_ir.schemas.get(op.type) or old_ir.claimed.get(op.type)
+
+
 def _lasting_writes(program: Any, feeds: Iterable[str]) -> list[Any]:
-    """The ops that write to a feed or a persistable variable, and need no other input."""
+    """The ops that need no other input, and write to a feed, a persistable variable or nothing."""
     block, found = program.global_block(), []
     state = {*feeds, *(name for name, variable in block.vars.items() if variable.persistable)}
     available = set(state)
@@ -87,11 +91,13 @@ def _lasting_writes(program: Any, feeds: Iterable[str]) -> list[Any]:
             available.update(op.output_arg_names)
             for each in _with_nested(op):
                 writer, written = _written(each.desc)
-                if writer is None or state.isdisjoint(written):
+                if (schema := _schema(each)) and not schema.outputs:
+                    writer = schema
+                elif writer is None or state.isdisjoint(written):
                     continue
                 if each is not op:  # the predictor would drop the block once it has translated it
                     raise NotImplementedError(
-                        f"{writer.native.name} changes a parameter or an input inside a branch or "
+                        f"{writer.native.name} changes lasting state inside a branch or "
                         "a loop, which an export of the old IR can lose. Use PIR"
                     )
                 found.append(op)
@@ -129,7 +135,7 @@ def _missed_error(writer: Schema) -> NotImplementedError:
 
 def _written(op: Any) -> tuple[Schema | None, list[str]]:
     """An optimizer's writes do not count: nothing that comes before it runs again."""
-    schema = old_ir.schemas.get(op.type())
+    schema = old_ir.schemas.get(op.type()) or old_ir.claimed.get(op.type())
     if schema is None or schema.optimizer:
         return None, []
     slots = (schema.inputs[index].legacy_name for index in schema.updated)

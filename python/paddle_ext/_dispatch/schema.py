@@ -18,6 +18,7 @@ class Slot:
     on_host: bool = False
     intermediate: bool = False
     if_wanted: bool = False
+    sized_by_data: bool = False  # the kernel sets a dimension, which no graph knows
     updates: int | None = None  # the input that this output changes in place
     views: int | None = None  # the input whose memory this output is in dygraph
 
@@ -58,6 +59,14 @@ class Backward:
 
 
 @dataclass(frozen=True)
+class Stock:
+    """The op of Paddle's old IR that an op stands for."""
+
+    type: str
+    attributes: tuple[tuple[str, str], ...]  # each one's name there, and its form if not plain
+
+
+@dataclass(frozen=True)
 class Schema:
     type: str
     native: _native.Op
@@ -70,6 +79,9 @@ class Schema:
     amp: tuple[str, tuple[int, ...]] | None = None  # how auto_cast casts, and which inputs
     optimizer: bool = False  # it runs outside what is differentiated, and checks its own lists
     tag: str | None = None  # "pure", "random", or None if nothing is promised
+    has_shapes: bool = True  # an op without a kernel may leave them to the program
+    sends_gradient_by: str | None = None  # an op that autograd would have to call, and cannot
+    stock: Stock | None = None
 
     @property
     def updated(self) -> list[int]:
@@ -83,12 +95,19 @@ class Schema:
     @property
     def ordered(self) -> bool:
         """Whether it runs in program order with others like it."""
-        return self.native.collective or self.tag == "random"
+        return self.native.collective or self.tag == "random" or not self.outputs
 
     @property
     def pir_name(self) -> str:
         only_in_place = self.in_place and not self.out_of_place
         return f"pd_op.{self.type}{'_' * only_in_place}"
+
+    def unsent_gradient(self) -> NotImplementedError:
+        return NotImplementedError(
+            f"{self.native.name}: an input needs a gradient, but the backward op gives it none, so "
+            f"autograd cannot call that op; detach the input, and call {self.sends_gradient_by} "
+            "yourself"
+        )
 
     @property
     def host_inputs(self) -> set[str]:

@@ -52,6 +52,12 @@ def identity(tensor: Any) -> object:
     return hash(tensor) if isinstance(tensor, paddle.pir.Value) else tensor.name
 
 
+def sot_only_infers_shapes() -> bool:
+    """Tensors of one shape are then one value. The bytecode tracer builds its graph later."""
+    scratch = paddle.jit.sot.infer_meta.VariableCreator().main_program
+    return paddle.static.default_main_program() is scratch
+
+
 def alias(dense: Any) -> Any:
     """Another dense tensor on the same memory, which it keeps alive."""
     other = DenseTensor()

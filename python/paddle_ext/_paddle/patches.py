@@ -43,6 +43,11 @@ PATCHES = [
     ),
     Patch(
         IMPORT,
+        "pir_io.normalize_pir_program io.normalize_pir_program",
+        "It exports an output `x + 1` as `x`, if that is an input, a weight or another output.",
+    ),
+    Patch(
+        IMPORT,
         "PartialProgramLayer.__init__",
         "An argument that our op writes may be strided, or overlap another.",
     ),
@@ -72,7 +77,8 @@ PATCHES = [
         IMPORT,
         "OpProtoHolder.op_proto_map executor._add_feed_fetch_ops pir.translate_to_pir "
         "pir.translate_to_pir_with_param_map",
-        "A program may hold Paddle's own LAMB ops, and ours run in their place.",
+        "A program may hold Paddle's own LAMB ops, or a stock op that a spec claims, and ours run "
+        "in their place.",
     ),
     Patch(
         IMPORT,

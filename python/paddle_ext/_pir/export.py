@@ -9,7 +9,19 @@ from paddle.base.libpaddle import pir
 
 from . import facts, lists
 from .edit import inserting_before
-from .graph import Operation, Program, Value, inputs, key, kind, nested, outputs, walk, with_nested
+from .graph import (
+    Operation,
+    Program,
+    Value,
+    inputs,
+    key,
+    kind,
+    nested,
+    outputs,
+    scalar,
+    walk,
+    with_nested,
+)
 from .isolate import snapshot
 from .writes import Writes, lasts, targets
 
@@ -35,7 +47,9 @@ def needed_writes(program: Program, feeds: list[Value], fetches: list[Value]) ->
             made = (value for value in outputs(op) if key(value) not in writes.views)
             unavailable |= (set(map(key, made)) | memories(written)) - fed
         state = [target for each in filter(facts.is_our_write, whole) for target in targets(each)]
-        steps.append((op, whole, written, not trains and any(lasts(writes.root(t)) for t in state)))
+        acts = any(facts.schema(each) and not each.num_results() for each in whole)
+        acts = acts or any(lasts(writes.root(target)) for target in state)
+        steps.append((op, whole, written, acts and not trains))
 
     needed, needed_memory = set(map(key, fetches)), memories(fetches)
     ours = {memory for memory, ops in writes.writers.items() if any(map(facts.is_our_write, ops))}
@@ -53,10 +67,28 @@ def needed_writes(program: Program, feeds: list[Value], fetches: list[Value]) ->
     return kept
 
 
+def restore_added_constants(exported: Program, fetches: list[Value]) -> None:
+    """Paddle exports an output `x + 1` as `x` if that has a name, like an input or a buffer.
+
+    It takes any `scale` by 1 for a copy. `fetches` belong to the program that was exported.
+    """
+    for fetch in [op for op in exported.global_block().ops if kind(op) == "fetch"]:
+        column, source = fetch.attrs()["col"], fetch.operand_source(0)
+        wanted = fetches[column].get_defining_op()
+        if kind(wanted) != "scale" or not (bias := wanted.attrs()["bias"]):
+            continue
+        if not (wanted.operand_source(0).has_name and scalar(wanted.operand_source(1)) == 1):
+            continue
+        with inserting_before(fetch):
+            total = paddle._C_ops.scale(source, 1.0, bias, True)
+            paddle._pir_ops.fetch(total, f"fetch_name_{column}", column).persistable = True
+        exported.global_block().remove_op(fetch)
+
+
 def anchor_blocks(program: Program) -> None:
     """Whatever is in a block, the predictor folds its op or removes it if its edges allow that."""
     for op in reversed(list(walk(program.global_block()))):
-        if not any(map(facts.is_our_write, nested(op))):
+        if not any(map(facts.has_lasting_effect, nested(op))):
             continue
         with inserting_before(op):
             if kind(op) == "if":

@@ -126,6 +126,15 @@ def is_our_write(op: Operation) -> bool:
     return (ours := schema(op)) is not None and ours.in_place
 
 
+def has_lasting_effect(op: Operation) -> bool:
+    """Whether it is an op of ours that may matter to an export, though no result of it does."""
+    return (ours := schema(op)) is not None and (ours.in_place or not ours.outputs)
+
+
+def is_sized_by_data(op: Operation) -> bool:
+    return (ours := schema(op)) is not None and any(slot.sized_by_data for slot in ours.outputs)
+
+
 def writes(op: Operation) -> dict[int, int]:
     """Those of `in_place` whose elements it changes."""
     found = in_place(op)

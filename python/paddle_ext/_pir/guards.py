@@ -21,7 +21,7 @@ from paddle_ext._dispatch import in_place, old_ir_writes
 from paddle_ext._paddle import patches
 
 from . import arguments, export, facts, isolate, views
-from .graph import Operation, Program, Value, holds, outputs, walk
+from .graph import Operation, Program, Value, holds, inputs, outputs, walk
 from .writes import Writes
 
 _differentiated: list[Writes] = []  # while the backward pass of a program with a write is built
@@ -58,7 +58,7 @@ def _deserialize(stock: Any, path: Any, program: Program, *others: Any) -> Any:
     trainable = stock(path, program, *others)
     for op in walk(program.global_block()):
         if (schema := facts.schema(op)) and schema.ordered:
-            _native.verify_producer(outputs(op)[0])
+            _native.verify_neighbours((outputs(op) or inputs(op))[0])
     return trainable
 
 
@@ -106,8 +106,11 @@ def _add_old_ir_fetch_ops(stock: Any, *args: Any, **kwargs: Any) -> Any:
     return program
 
 
-def _normalize(stock: Any, *args: Any, **kwargs: Any) -> Program:
-    program = stock(*args, **kwargs)
+def _normalize(
+    stock: Any, program: Program, feed_vars: Any, fetch_vars: Any, **options: Any
+) -> Program:
+    program = stock(program, feed_vars, fetch_vars, **options)
+    export.restore_added_constants(program, paddle.utils.flatten(fetch_vars))
     if holds(program, facts.schema):
         isolate.isolate_writes(program)
         export.anchor_blocks(program)
@@ -121,7 +124,7 @@ def _contiguous(stock: Any, value: Value) -> Value:
 
 def _prune(stock: Any, program: Program, feed_vars: Any, target_vars: Any) -> None:
     """An export keeps only the ops that lead to a target, so the writes that matter claim one."""
-    if not holds(program, facts.is_our_write):
+    if not holds(program, facts.has_lasting_effect):
         stock(program, feed_vars, target_vars)
         return
     module, kept = paddle.static.pir_io, export.needed_writes(program, feed_vars, target_vars)

@@ -6,7 +6,6 @@ types, and the copy of it that is run or translated has our ops in their place.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from paddle.base.data_feeder import convert_dtype
 from paddle.base.framework import OpProtoHolder
 
 from paddle_ext import _ext_ops, _groups, _native, _paddle
-from paddle_ext._dispatch import old_ir
+from paddle_ext._dispatch import old_ir, stock_names
 from paddle_ext._dispatch.schema import Schema
 from paddle_ext._paddle import patches
 
@@ -44,26 +43,8 @@ def patch() -> None:
     if _paddle.PADDLE2:
         return
     _declare_update()
-    patches.wrap(executor, "_add_feed_fetch_ops", _add_feed_fetch_ops)
-    for name in ("translate_to_pir", "translate_to_pir_with_param_map"):
-        patches.wrap(paddle.pir, name, _translate)
-
-
-def _add_feed_fetch_ops(stock: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(op.type in _OURS for block in program.blocks for op in block.ops):
-        program = program.clone()
-        _replace(program.desc)
-        for block in program.blocks:  # Paddle can list ops anew, but not follow an insertion
-            block.ops.clear()
-        program._sync_with_cpp()
-    return stock(program, *args, **kwargs)
-
-
-def _translate(stock: Any, legacy_program: Any) -> Any:
-    if any(_stock_ops(legacy_program)):
-        legacy_program = core.ProgramDesc(legacy_program)
-        _replace(legacy_program)
-    return stock(legacy_program)
+    for name, schema in _OURS.items():
+        stock_names.stand_in(name, schema, _replace)
 
 
 def _declare_update() -> None:
@@ -80,24 +61,14 @@ def _declare_update() -> None:
     protos[_UPDATE] = proto
 
 
-def _stock_ops(program: Any) -> Iterator[tuple[Any, int]]:
-    """Each one's block and position, from the last, so that ops can be added after it."""
-    for block in map(program.block, range(program.num_blocks())):
-        for position in reversed(range(block.op_size())):
-            if block.op(position).type() in _OURS:
-                yield block, position
-
-
-def _replace(program: Any) -> None:
-    for block, position in _stock_ops(program):
-        op = block.op(position)
-        stock_type = op.type()
-        _retype(op, _OURS[stock_type])
-        if stock_type == _INIT:
-            _adapt_init(block, position)
-        else:
-            _adapt_update(block, op)
-    program.flush()
+def _replace(block: Any, position: int) -> None:
+    op = block.op(position)
+    stock_type = op.type()
+    _retype(op, _OURS[stock_type])
+    if stock_type == _INIT:
+        _adapt_init(block, position)
+    else:
+        _adapt_update(block, op)
 
 
 def _retype(op: Any, schema: Schema) -> None:

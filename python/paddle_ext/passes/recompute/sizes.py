@@ -68,6 +68,8 @@ class _Sizes:
         for node in nodes:
             for tensor in node.results:
                 if tensor.numel is None and not tensor.given and tensor.value is not None:
+                    if facts.is_sized_by_data(node.op):
+                        return f"the size of a result of {node.kind} depends on the data"
                     guesses = (self._by_kind(node, tensor), *self._by_analogy(node, tensor))
                     shape = next((each for each in guesses if _fits(each, tensor.shape)), None)
                     if shape is None:
