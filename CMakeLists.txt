@@ -71,10 +71,12 @@ if(PADDLE_EXT_WITH_GPU)
 endif()
 
 set(op_sources
+  infermeta/attention.cc
   infermeta/collectives.cc
   infermeta/norms.cc
   infermeta/optim.cc
   ops/accumulate_gradient.cc
+  ops/attention.cc
   ops/collectives.cc
   ops/norms.cc
   ops/optim/broadcast_parameters.cc

@@ -43,6 +43,7 @@ nav:
       - reference/trainers.md
       - reference/to-static.md
       - reference/norms.md
+      - reference/attention.md
       - reference/recompute.md
       - reference/sharding.md
       - reference/collectives.md

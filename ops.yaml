@@ -523,6 +523,89 @@
   sharding : x(*rows:begin_norm_axis, *_), out_grad(*rows, *_)
     -> x_grad(*rows, *_), scale_grad(*_); sum(rows)
 
+- op : attention
+  doc : |
+    Compute `softmax(scale * q @ k.T + mask) @ v` for each head, without holding the scores.
+
+    `paddle_ext.attention` and the fusion build this op. The arithmetic is in float32.
+  args : (Tensor q, Tensor k, Tensor v, Tensor mask, Tensor kept, float scale = 1.0f,
+    bool causal = false, float masked_score = -std::numeric_limits<float>::infinity(),
+    float keep = 1.0f, int[] head_axes = {2, 2, 2, 2})
+  arg_docs :
+    k : It may have fewer heads than `q`. Consecutive heads of `q` then share one.
+    mask : It broadcasts to [batch, heads, queries, keys], and gets no gradient. One of float32 is
+      added. Where one of bool is false, the score is replaced with `masked_score`.
+    kept : What `attention_dropout` drew.
+    causal : Whether `masked_score` is added where the key's index exceeds the query's.
+    keep : What the weights that survive the dropout are divided by.
+    head_axes : For each of `q`, `k`, `v` and the result, 2 if it is [batch, length, heads, size],
+      or 1 if it is [batch, heads, length, size].
+  output : Tensor(out)
+  infer_meta :
+    func : AttentionInferMeta
+    param : [q, k, v, mask, kept, head_axes]
+    checks :
+      - dtype(q) == dtype(k) == dtype(v)
+      - dtype(kept) == uint8
+      - shape(q)[-1] != 0
+      - 0 <= keep <= 1
+  kernel :
+    func : attention
+    data_type : q
+    dtypes : float32, float16, bfloat16
+  optional : mask, kept
+  backward : attention_grad
+  tags : pure
+  amp : half(q, k, v)
+
+- backward_op : attention_grad
+  forward : attention (Tensor q, Tensor k, Tensor v, Tensor mask, Tensor kept, float scale,
+    bool causal, float masked_score, float keep, int[] head_axes) -> Tensor(out)
+  args : (Tensor q, Tensor k, Tensor v, Tensor mask, Tensor kept, Tensor out_grad, float scale,
+    bool causal, float masked_score, float keep, int[] head_axes)
+  output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad)
+  infer_meta :
+    func : CheckAttentionGrad
+    param : [q, k, v, mask, kept, out_grad, head_axes]
+    checks :
+      - dtype(q) == dtype(k) == dtype(v) == dtype(out_grad)
+    outputs :
+      q_grad : like(q)
+      k_grad : like(k)
+      v_grad : like(v)
+  kernel :
+    func : attention_grad
+    data_type : q
+    dtypes : float32, float16, bfloat16
+  optional : mask, kept, q_grad, k_grad, v_grad
+
+- op : attention_dropout
+  doc : |
+    Draw the mask that Paddle's dropout would draw for an attention's weights, at one bit each.
+
+    The result is [batch, heads, queries, (keys + 7) // 8]. Only the shapes of `q` and `k` are read.
+  args : (Tensor q, Tensor k, Tensor seed_tensor, float rate = 0.5f,
+    int[] head_axes = {2, 2, 2, 2})
+  arg_docs :
+    seed_tensor : One int32. Unless it is absent or 0, Paddle's generator is left alone.
+    head_axes : As for `attention`.
+  output : Tensor(kept)
+  infer_meta :
+    func : AttentionDropoutInferMeta
+    param : [q, k, head_axes]
+    checks :
+      - 0 <= rate <= 1
+      - dtype(seed_tensor) == int32
+      - numel(seed_tensor) == 1
+  kernel :
+    func : attention_dropout
+    data_type : q
+    dtypes : float32, float16, bfloat16
+  optional : seed_tensor
+  no_need_buffer : q, k
+  traits : paddle::dialect::ForwardOnlyTrait
+  tags : random
+
 # The collectives, which paddle_ext.collectives documents. `group_id` is the id of a process group
 # of `nranks` ranks. They have side effects: a rank that pruned one would leave its peers waiting.
 # `mark` tells a gradient which call it belongs to, so that ranks can check that too.

@@ -10,6 +10,7 @@ from paddle_ext_codegen.builder import ensure_built as _ensure_built
 __path__.append(str(_ensure_built()))
 
 from paddle_ext import collectives
+from paddle_ext._attention import attention
 from paddle_ext._ext_ops import (
     distributed_fused_lamb,
     distributed_fused_lamb_init,
@@ -38,6 +39,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DistributedFusedAdamW",
     "DistributedFusedLamb",
+    "attention",
     "collectives",
     "distributed_fused_lamb",
     "distributed_fused_lamb_init",

@@ -8,6 +8,7 @@ import paddle
 from paddle.distributed import ProcessMesh
 
 from paddle_ext import _pir, sharding
+from paddle_ext._pir import facts
 from paddle_ext.sharding.emit import program as emit
 from support import ROOT
 
@@ -101,7 +102,7 @@ def simulate(plan, feed, stand_ins=None):
 
     def until_collectives(index):
         for op in ranks[index].program.global_block().ops:
-            if op.has_attr("ring_id"):
+            if facts.communicates(op):
                 yield op
             elif _pir.kind(op) in ("data", "builtin.parameter"):
                 source = op.result(0)

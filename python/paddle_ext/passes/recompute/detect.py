@@ -24,7 +24,8 @@ _SOFTMAXES = kinds("softmax softmax_ exp fused_softmax_mask fused_softmax_mask_u
 FUSED_ATTENTION = kinds(
     """flash_attn flash_attn_qkvpacked flash_attn_unpadded flash_attn_varlen_qkvpacked flash_attn_v3
     flash_attn_v3_varlen flashmask_attention flashmask_attention_v2 fused_dot_product_attention
-    memory_efficient_attention variable_length_memory_efficient_attention sparse_attention"""
+    memory_efficient_attention variable_length_memory_efficient_attention sparse_attention
+    ext_attention"""
 )
 _SUMS = kinds(
     """add add_ add_n lerp fused_dropout_add fused_bias_dropout_residual_layer_norm

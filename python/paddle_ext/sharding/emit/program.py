@@ -94,7 +94,7 @@ class RankProgram:
             return [paddle.add_n(operands)]
         if name := seed_operand(node):
             seed = self._next_seed(step)
-            if node.kind != "dropout":  # attention reads a seed and an offset, on the host
+            if name == "fixed_seed_offset":  # which is a seed and an offset, on the host
                 seed = paddle.concat([seed, paddle.zeros_like(seed)]).astype("int64").cpu()
             return self._clone(step, operands, {name: seed})
         if step.axes and (special := _SPECIAL.get(node.kind)):

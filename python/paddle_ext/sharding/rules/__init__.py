@@ -48,6 +48,8 @@ def seed_operand(node: Node) -> str | None:
         name, is_users = "seed_tensor", node.attrs["fix_seed"]
     elif node.kind in ("flash_attn", "flashmask_attention") and facts.is_random(node.op):
         name, is_users = "fixed_seed_offset", node.attrs["rng_name"]
+    elif node.kind == "ext_attention_dropout":
+        name, is_users = "seed_tensor", False
     else:
         return None
     return None if is_users or node.slots[name].tensors else name

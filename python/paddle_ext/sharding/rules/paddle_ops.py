@@ -180,6 +180,18 @@ def _attention(node: Node) -> FittedRule:
     return dataclasses.replace(rule, cut_like=sums.producer)
 
 
+@_rule("ext_attention ext_attention_dropout")
+def _tiled_attention(node: Node) -> FittedRule:
+    """Ours, but a spec's rule cannot say how grouped heads divide."""
+    axes = dict(zip(("q", "k", "v", "out"), node.attrs["head_axes"], strict=True))
+    queries, keys = ((0, 0, _shape(node, name)[axes[name]], 0) for name in "qk")
+    heads, divisors = _heads(queries, keys) if keys[2] > 0 else (None, {})
+    scores, tokens = ("b", heads, None, None), ("b", None, heads, None)
+    dims: dict[str, Dims] = {name: scores if axis == 1 else tokens for name, axis in axes.items()}
+    dims |= {f"{name}@GRAD": dims[name] for name in axes} | {"mask": scores, "kept": scores}
+    return _named(node, dims, divisors=divisors, broadcast=True)
+
+
 def _heads(queries: Shape, keys: Shape) -> tuple[str | None, dict[str, int]]:
     """Their factor and its divisor: queries that share a head of keys must stay on its rank."""
     if queries[2] == keys[2] or keys[2] == 1:

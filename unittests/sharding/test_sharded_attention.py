@@ -1,0 +1,52 @@
+"""The partitioner divides `paddle_ext.attention` by batch and heads."""
+
+import numpy as np
+import paddle
+import pytest
+from support.partitioned import Feeds, assert_same_as_unsharded, mesh_of, new_program, simulate
+
+import paddle_ext
+from paddle_ext import _attention
+from paddle_ext.sharding import partition
+
+MESH, BY_HEADS = mesh_of(dp=2, mp=2), ("dp", None, "mp", None)
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "mask", "key_axis", "expected"),
+    [
+        (6, [3, 1, 4, 5], 2, set()),
+        (2, [6, 1, 5], 1, set()),
+        (1, [4, 5], 2, {"all_reduce"}),  # the one head's gradients
+        (3, [5], 2, {"all_gather"}),  # or a group would be torn apart
+    ],
+)
+def test_it_is_cut_by_batch_and_heads(key_heads, mask, key_axis, expected):
+    with new_program() as (program, _):
+        feeds = Feeds()
+        shape = [3, 5, key_heads, 2] if key_axis == 2 else [3, key_heads, 5, 2]
+        inputs = [feeds.add([3, 4, 6, 2], BY_HEADS, "float32")]
+        inputs += [feeds.add(shape, None, "float32") for _ in "kv"]
+        added = feeds.add(mask, None, "float32")
+        added.stop_gradient = True
+        out = _attention.tiled(*inputs, added, 0.0, (2, key_axis, key_axis, 2), causal=True)
+        gradients = paddle.static.gradients([out], inputs, [feeds.add(out.shape, None, "float32")])
+        plan = assert_same_as_unsharded(program, MESH, [out, *gradients], feeds, 1e-5)
+    assert {each.kind for each in plan.collectives} == expected
+    assert "replicated" not in str(plan)
+
+
+def test_each_piece_draws_a_mask_that_its_replicas_and_its_gradient_share():
+    with new_program() as (program, _):
+        feeds = Feeds()
+        q, k, v = (feeds.add([2, 4, 2, 4], ("dp", None, None, None), "float32") for _ in "qkv")
+        out = paddle_ext.attention(q, k, v, dropout_p=0.5)
+        (v_grad,) = paddle.static.gradients([out], [v], [feeds.add(out.shape, None, "float32")])
+        for name in ("x0", "x1", "x2"):
+            feeds[name][1] = feeds[name][0]
+        plan = partition(program, MESH, [out, v_grad])
+        result, v_grad = simulate(plan, feeds)
+    assert not plan.collectives
+    assert not np.allclose(result[0], result[1])
+    # With one mask, the result is linear in v.
+    assert (v_grad * feeds["x2"]).sum() == pytest.approx((result * feeds["x3"]).sum(), rel=1e-4)
