@@ -14,7 +14,7 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from paddle_ext import collectives
 from support import launch
-from support.ranks import RANK
+from support.ranks import RANK, own_store
 
 WIDTH, HIDDEN = 6, 10
 WITH_EXPERTS = ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
@@ -27,10 +27,10 @@ def _new_group_with_own_store(ranks, **options):
     ranks, store, port = sorted(ranks), None, launch["free_port"]()
     if len(ranks) > 1:
         if ranks[0] == RANK:  # first, because a client that finds no server sleeps for seconds
-            store = paddle.base.core.TCPStore("127.0.0.1", port, True, 1, 60)
+            store = own_store(port, serves=True)
         port = collectives.all_gather(paddle.to_tensor([port]))[ranks[0]].item()
         if RANK in ranks[1:]:
-            store = paddle.base.core.TCPStore("127.0.0.1", port, False, 1, 60)
+            store = own_store(port, serves=False)
         _stores.append(store)
     with mock.patch("paddle.distributed.collective._default_store", store):
         return _new_group(ranks, **options)

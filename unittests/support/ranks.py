@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import socket
 from contextlib import contextmanager
 from unittest import mock
 
@@ -56,6 +57,14 @@ def assert_weights(run, weights, group=None):
     assert_ranks_agree(run.weights(), group)
 
 
+def own_store(port, serves, size=1):
+    """Paddle logs that a client has left. The first time takes a lock, which aborts at exit."""
+    store = paddle.base.core.TCPStore("127.0.0.1", port, serves, size, 60)
+    if serves:  # it is never freed, so it may still be serving when a faster rank ends
+        socket.create_connection(("127.0.0.1", port)).close()
+    return store
+
+
 @functools.cache
 def all_but_the_first():
     """A real paddle.distributed.new_group, made so that it cannot meet stale addresses.
@@ -64,9 +73,7 @@ def all_but_the_first():
     """
     ports = []
     dist.all_gather(ports, paddle.to_tensor([launch["free_port"]()]))
-    store = RANK and paddle.base.core.TCPStore(
-        "127.0.0.1", ports[1].item(), RANK == 1, SIZE - 1, 60
-    )
+    store = RANK and own_store(ports[1].item(), RANK == 1, SIZE - 1)
     with mock.patch("paddle.distributed.collective._default_store", store):
         group = dist.new_group(list(range(1, SIZE)))
     dist.barrier()
