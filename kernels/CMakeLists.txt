@@ -18,6 +18,9 @@ endif()
 
 # -O3 would copy its loops for every option, and gain nothing.
 set_source_files_properties(cpu/norm/loops.cc PROPERTIES COMPILE_OPTIONS -O2)
+# Once a file has grown by 40%, GCC stops inlining, and even a vector's load becomes a call.
+set_source_files_properties(cpu/optim/loops.cc PROPERTIES COMPILE_OPTIONS
+  "$<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=1000;--param=large-function-growth=2000>")
 
 paddle_ext_add_for_each_level(paddle_ext_kernels ${PADDLE_EXT_LEVEL_SOURCES})
 

@@ -51,6 +51,22 @@ def test_masters_match_float64_and_weights_are_their_rounding(
         assert_same(run.weights(), list(map(reference.rounded, masters, dtypes)))
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_large_tensors_that_follow_larger_and_smaller_ones(rule, threads, monkeypatch):
+    """On the CPU, one's second pass is made during the next one's first, in the same scratch."""
+    monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+    shapes = [(size,) for size in (40_001, 140_003, 7, 33_000, (3 << 20) + 5, 70_001, 65_600) * 2]
+    del shapes[-3]
+    dtypes = ["float32"] * 7 + ["bfloat16"] * 6
+    weights, grads = (randoms(seed, dtypes, shapes) for seed in (0, 1))
+    run = rule.run("dygraph", weights, dtypes, clip=1.0, lr=0.1)
+    expected = rule.exact(weights, clip=1, lr=0.1)
+    run.step(grads)
+    expected.step(grads)
+    assert_close(run.masters(), expected.weights, atol=1.5e-6)
+    assert_same(run.weights(), list(map(reference.rounded, run.masters(), dtypes)))
+
+
 @with_adamw
 def test_updates_too_small_for_a_half_add_up_in_the_master(rule):
     run = rule.run("dygraph", [np.ones(4)], ["bfloat16"], lr=1e-4, decay=0)

@@ -5,21 +5,44 @@
 namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL {
 namespace {
 
-// No loop here prefetches. Along huge pages the hardware does it better, by 8% of a step.
-
 using optim::SquaredNorms;
 
 constexpr auto kSqrt = [](Vec x) { return Sqrt(x); };
 
-// For a loop over few arrays, which reads faster from two places in each.
+// Calls body(Cursor) over [begin, begin + most), as far as that lies before `end`.
 template <typename Body>
-[[gnu::always_inline]] inline void ForEachVecInHalves(int64_t size, const Body body) {
-  const int64_t half = size / (2 * int64_t{kLanes}) * kLanes;
-  ForEachVec(half, [=](Cursor c) {
-    body(c, 0);
-    body(Cursor{c.at + half, c.count, c.slot}, 1);
+void ForEachVecOfRun(int64_t begin, int64_t most, int64_t end, const Body& body) {
+  ForEachVec(end - begin < most ? end - begin : most, [&](Cursor c) {
+    c.at += begin;
+    body(c);
   });
-  ForEachVec(size - 2 * half, [=](Cursor c) { body(Cursor{c.at + 2 * half, c.count, c.slot}, 0); });
+}
+
+// For a loop over few arrays, which reads faster from several places in each.
+template <int kParts, typename Body>
+void ForEachVecInParts(int64_t size, const Body body) {
+  const int64_t part = size / (kParts * int64_t{kLanes}) * kLanes;
+  ForEachVec(part, [=](Cursor c) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kParts; ++i) body(Cursor{c.at + i * part, c.count, c.slot}, i);
+  });
+  ForEachVecOfRun(kParts * part, size, size, [=](Cursor c) { body(c, 0); });
+}
+
+// Asks for lines that are needed once, so that they leave the last cache to those that a second
+// pass needs. Only AMD's CPUs are known to gain. For a single pass, their own prefetching is
+// better.
+template <typename... T>
+[[gnu::always_inline]] inline void PrefetchOnce(Cursor c, const T*... arrays) {
+  if (c.slot == 0) (__builtin_prefetch(arrays + c.at + 128, /*rw=*/0, /*locality=*/0), ...);
+}
+
+bool GainsFromPrefetchOnce() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
 }
 
 [[gnu::flatten]] double SumSquares(Span span) {
@@ -27,8 +50,8 @@ template <typename Body>
     const auto sum_scaled = [&](float factor) {
       SquareSum first;
       SquareSum second;
-      ForEachVecInHalves(span.size, [&](Cursor c, int half) {
-        (half == 0 ? first : second).Add(c, c.Load(values) * factor);
+      ForEachVecInParts<4>(span.size, [&](Cursor c, int part) {
+        (part % 2 == 0 ? first : second).Add(c, c.Load(values) * factor);
       });
       first.Add(second);
       return first.Total();
@@ -88,50 +111,71 @@ template <typename Rule, typename Grad, typename Weight>
   // chain too long for the CPU to overlap with the next.
   const int64_t run = kIsHalf<Weight> ? 256 : block.grad.size;
   for (int64_t begin = 0; begin < block.grad.size; begin += run) {
-    const int64_t size = block.grad.size - begin < run ? block.grad.size - begin : run;
-    ForEachVec(size, [=](Cursor c) {
-      c.at += begin;
+    ForEachVecOfRun(begin, run, block.grad.size, [=](Cursor c) {
       const Vec w = LoadMaster(c, weight, block.master);
       c.Store(block.master, w - step_size * Advance<Rule>(c, grad, block, k.moments, w));
     });
     if constexpr (kIsHalf<Weight>) {
-      ForEachVec(size, [=](Cursor c) { c.Store(weight + begin, c.Load(block.master + begin)); });
+      ForEachVecOfRun(begin, run, block.grad.size,
+                      [=](Cursor c) { c.Store(weight, c.Load(block.master)); });
     }
   }
 }
 
+template <typename Weight>
+[[gnu::always_inline]] inline void Move(Cursor c, Weight* weight, float* master, Vec step) {
+  const Vec w = c.Load(master) - step;
+  c.Store(master, w);
+  if constexpr (kIsHalf<Weight>) c.Store(weight, w);
+}
+
+[[gnu::flatten]] void MoveWeights(KeptMove move) {
+  VisitFloats(move.weight, [=](auto* weight) {
+    ForEachVecInParts<2>(move.weight.size, [=](Cursor c, int /*part*/) {
+      Move(c, weight, move.master, move.step_size * c.Load(move.direction));
+    });
+  });
+}
+
+// This pass waits for the memory, and the earlier move for the cache, so in short turns they
+// overlap.
 template <typename Rule, typename Grad, typename Weight>
 [[gnu::flatten, gnu::noinline]] SquaredNorms UpdateMoments(const Grad* grad, const Weight* weight,
-                                                           StateBlock block, Coefficients k) {
+                                                           StateBlock block, Coefficients k,
+                                                           KeptMove earlier) {
+  constexpr int64_t kTurn = 64;
+  const bool prefetches = block.direction != nullptr && GainsFromPrefetchOnce();
+  const int64_t size =
+      block.grad.size > earlier.weight.size ? block.grad.size : earlier.weight.size;
   SquareSum weight_sum;
   SquareSum direction_sum;
-  ForEachVec(block.grad.size, [&](Cursor c) {
-    const Vec w = LoadMaster(c, weight, block.master);
-    weight_sum.Add(c, kIsHalf<Weight> && !k.use_master_norm ? c.Load(weight) : w);
-    // A clip may have moved the missing lanes off zero.
-    const Vec u = c.Present(Advance<Rule>(c, grad, block, k.moments, w));
-    direction_sum.Add(c, u);
-    if (block.direction != nullptr) c.Store(block.direction, u);
-  });
+  for (int64_t begin = 0; begin < size; begin += kTurn) {
+    if (begin < earlier.weight.size) {
+      ForEachVecOfRun(begin, kTurn, earlier.weight.size, [&](Cursor c) {
+        Move(c, static_cast<Weight*>(earlier.weight.data), earlier.master,
+             earlier.step_size * c.Load(earlier.direction));
+      });
+    }
+    ForEachVecOfRun(begin, kTurn, block.grad.size, [&](Cursor c) {
+      if (prefetches) PrefetchOnce(c, grad, block.moment1, block.moment2);
+      const Vec w = LoadMaster(c, weight, block.master);
+      weight_sum.Add(c, kIsHalf<Weight> && !k.use_master_norm ? c.Load(weight) : w);
+      // A clip may have moved the missing lanes off zero.
+      const Vec u = c.Present(Advance<Rule>(c, grad, block, k.moments, w));
+      direction_sum.Add(c, u);
+      if (block.direction != nullptr) c.Store(block.direction, u);
+    });
+  }
   return {weight_sum.Total(), direction_sum.Total()};
 }
 
 template <typename Rule, typename Weight>
 [[gnu::flatten, gnu::noinline]] void UpdateWeights(Weight* weight, StateBlock block, Coefficients k,
                                                    float step_size) {
-  // Captured by value, or each store makes the compiler read the pointers again.
-  const auto move = [=, master = block.master](Cursor c, Vec direction) {
-    const Vec w = c.Load(master) - step_size * direction;
-    c.Store(master, w);
-    if constexpr (kIsHalf<Weight>) c.Store(weight, w);
-  };
-  if (const float* kept = block.direction) {
-    ForEachVecInHalves(block.grad.size, [=](Cursor c, int /*half*/) { move(c, c.Load(kept)); });
-    return;
-  }
   ForEachVec(block.grad.size, [=](Cursor c) {
-    move(c, Rule::Direction(k.moments, c.Load(block.moment1), c.Load(block.moment2),
-                            c.Load(block.master), kSqrt));
+    const Vec direction = Rule::Direction(k.moments, c.Load(block.moment1), c.Load(block.moment2),
+                                          c.Load(block.master), kSqrt);
+    Move(c, weight, block.master, step_size * direction);
   });
 }
 
@@ -147,10 +191,10 @@ void VisitBlock(const StateBlock& block, optim::Rule id, const Visitor& visit) {
   });
 }
 
-SquaredNorms BlockMoments(StateBlock block, Coefficients k) {
+SquaredNorms BlockMoments(StateBlock block, Coefficients k, KeptMove earlier) {
   SquaredNorms norms{};
   VisitBlock<true>(block, k.rule, [&](auto rule, const auto* grad, const auto* weight) {
-    norms = UpdateMoments<decltype(rule)>(grad, weight, block, k);
+    norms = UpdateMoments<decltype(rule)>(grad, weight, block, k, earlier);
   });
   return norms;
 }
@@ -169,6 +213,6 @@ void BlockAtOnce(StateBlock block, Coefficients k, float step_size) {
 
 }  // namespace
 
-const OptimLoops kOptimLoops{SumSquares, BlockMoments, BlockWeights, BlockAtOnce};
+const OptimLoops kOptimLoops{SumSquares, BlockMoments, MoveWeights, BlockWeights, BlockAtOnce};
 
 }  // namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL

@@ -23,12 +23,25 @@ struct StateBlock {
   float* direction;  // keeps the update between the two passes; if null, it is computed again
 };
 
+// The second pass over a block whose update was kept.
+struct KeptMove {
+  Span weight;
+  float* master;
+  const float* direction;
+  float step_size;
+};
+
 struct OptimLoops {
   // Infinite or NaN only if a value is.
   double (*sum_squares)(Span values);
-  optim::SquaredNorms (*update_moments)(StateBlock block, Coefficients coefficients);
+  // Makes `earlier` on the way, each element before the block's direction takes its place. Their
+  // weights have one type.
+  optim::SquaredNorms (*update_moments)(StateBlock block, Coefficients coefficients,
+                                        KeptMove earlier);
+  void (*move_weights)(KeptMove move);
+  // The second pass if the update was not kept.
   void (*update_weights)(StateBlock block, Coefficients coefficients, float step_size);
-  // In place of those two, for a rule that needs no norms.
+  // In place of both passes, for a rule that needs no norms.
   void (*update_at_once)(StateBlock block, Coefficients coefficients, float step_size);
 };
 

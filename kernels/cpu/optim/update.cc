@@ -21,23 +21,20 @@ constexpr int64_t kMostKept = int64_t{3} << 20;
 // pages are faulted in once.
 class KeptUpdates {
  public:
-  // It starts elsewhere in a page than any buffer of the state does; see the init op.
   // NOLINTNEXTLINE(readability-convert-member-functions-to-static): only the lock's holder may
-  float* Reserve(const float* weights, int64_t size) {
+  float* Reserve(int64_t size) {
     if (size > kMostKept) return nullptr;
     static auto* const kept = [] {
       auto* memory = new Memory;  // untouched, so that a small model pays for little of it
       PreferHugePages(memory, sizeof(Memory));
       return memory;
     }();
-    const uintptr_t in_page = (reinterpret_cast<uintptr_t>(weights) + kPage / 8) % kPage;
-    return kept->values.data() + in_page / sizeof(float);
+    return kept->values.data();
   }
 
  private:
-  static constexpr int64_t kPage = 4096;
   struct alignas(2 << 20) Memory {
-    std::array<float, kMostKept + kPage> values;
+    std::array<float, kMostKept> values;
   };
 
   static inline std::mutex mutex_;
@@ -46,6 +43,12 @@ class KeptUpdates {
 
 optim::Range InShard(const optim::State& state, const Param& param) {
   return Clamp(state.GroupOf(param).shard, param.elements);
+}
+
+KeptMove BlockOfMove(KeptMove move, int64_t index) {
+  if (index >= BlockCount(move.weight.size)) return {};
+  const int64_t begin = index * kBlock;
+  return {BlockOf(move.weight, index), move.master + begin, move.direction + begin, move.step_size};
 }
 
 }  // namespace
@@ -70,6 +73,7 @@ Span ShardUpdate::Begin(const std::vector<Updated>& all) {
   if (is_cut) split_norms_.resize(problem_.partition.model_size);
   std::vector<const Updated*> small;
   KeptUpdates kept;
+  KeptMove waiting{};  // for the next first pass, which it overlaps with
   for (const Updated& updated : all) {
     const Param& param = *updated.param;
     const int64_t size = InShard(problem_, param).size();
@@ -77,14 +81,20 @@ Span ShardUpdate::Begin(const std::vector<Updated>& all) {
       const size_t slot = is_cut ? param.model_index : split_norms_.size();
       if (!is_cut) split_norms_.emplace_back();
       split_.emplace_back(&updated, slot);
-      split_norms_[slot] = UpdateMoments(updated, nullptr);
+      split_norms_[slot] = UpdateMoments(updated, nullptr, std::exchange(waiting, {}));
     } else if (size > kBlock) {
-      float* direction = kept.Reserve(Block(param, 0, nullptr).master, size);
-      UpdateWeights(updated, direction, UpdateMoments(updated, direction));
+      float* direction = kept.Reserve(size);
+      const SquaredNorms norms = UpdateMoments(updated, direction, std::exchange(waiting, {}));
+      if (direction != nullptr) {
+        waiting = MoveOf(param, direction, norms);
+      } else {
+        UpdateWeights(updated, norms);
+      }
     } else if (size > 0) {
       small.push_back(&updated);
     }
   }
+  MoveWeights(waiting);
   ParallelFor(threads_, static_cast<int64_t>(small.size()), [&](size_t i) {
     if (i + 2 < small.size()) PrefetchStart(GradInShard(problem_, *small[i + 2]->param));
     UpdateSmall(*small[i]);
@@ -93,7 +103,14 @@ Span ShardUpdate::Begin(const std::vector<Updated>& all) {
 }
 
 void ShardUpdate::Finish() const {
-  for (const auto& [updated, slot] : split_) UpdateWeights(*updated, nullptr, split_norms_[slot]);
+  for (const auto& [updated, slot] : split_) UpdateWeights(*updated, split_norms_[slot]);
+}
+
+KeptMove ShardUpdate::MoveOf(const Param& param, const float* direction, SquaredNorms norms) const {
+  const optim::GroupBuffers& group = problem_.GroupOf(param);
+  const optim::Range range = InShard(problem_, param);
+  return {group.weights.Part(range.begin, range.size()), group.masters + range.begin, direction,
+          StepSizeOf(problem_, param, norms)};
 }
 
 StateBlock ShardUpdate::Block(const Param& param, int64_t index, float* direction) const {
@@ -127,11 +144,15 @@ void ShardUpdate::UpdateAtOnce(const std::vector<Updated>& all) const {
   });
 }
 
-SquaredNorms ShardUpdate::UpdateMoments(const Updated& updated, float* direction) const {
+SquaredNorms ShardUpdate::UpdateMoments(const Updated& updated, float* direction,
+                                        KeptMove earlier) const {
   const int64_t count = BlockCount(InShard(problem_, *updated.param).size());
+  const bool overlaps = earlier.weight.element == problem_.GroupOf(*updated.param).weights.element;
+  MoveWeights(earlier, overlaps ? count : 0);
   std::vector<SquaredNorms> parts(count);
   ParallelFor(threads_, count, [&](int64_t i) {
-    parts[i] = loops_.update_moments(Block(*updated.param, i, direction), updated.coefficients);
+    parts[i] = loops_.update_moments(Block(*updated.param, i, direction), updated.coefficients,
+                                     overlaps ? BlockOfMove(earlier, i) : KeptMove{});
   });
   SquaredNorms total{};
   for (const SquaredNorms& part : parts) {
@@ -141,12 +162,18 @@ SquaredNorms ShardUpdate::UpdateMoments(const Updated& updated, float* direction
   return total;
 }
 
-void ShardUpdate::UpdateWeights(const Updated& updated, float* direction,
-                                SquaredNorms norms) const {
+void ShardUpdate::MoveWeights(KeptMove move, int64_t first_block) const {
+  const int64_t count = BlockCount(move.weight.size) - first_block;
+  if (count <= 0) return;
+  ParallelForBack(threads_, count,
+                  [&](int64_t i) { loops_.move_weights(BlockOfMove(move, first_block + i)); });
+}
+
+void ShardUpdate::UpdateWeights(const Updated& updated, SquaredNorms norms) const {
   const Param& param = *updated.param;
   const float step_size = StepSizeOf(problem_, param, norms);
   const auto update = [&](int64_t i) {
-    loops_.update_weights(Block(param, i, direction), updated.coefficients, step_size);
+    loops_.update_weights(Block(param, i, nullptr), updated.coefficients, step_size);
   };
   ParallelForBack(threads_, BlockCount(InShard(problem_, param).size()), update);
 }
@@ -156,8 +183,8 @@ void ShardUpdate::UpdateSmall(const Updated& updated) const {
   const auto& [param, coefficients] = updated;
   alignas(64) std::array<float, kBlock> direction;
   const StateBlock block = Block(*param, 0, direction.data());
-  const SquaredNorms norms = loops_.update_moments(block, coefficients);
-  loops_.update_weights(block, coefficients, StepSizeOf(problem_, *param, norms));
+  const SquaredNorms norms = loops_.update_moments(block, coefficients, {});
+  loops_.move_weights(MoveOf(*param, direction.data(), norms));
 }
 
 }  // namespace paddle_ext::cpu

@@ -34,10 +34,14 @@ class ShardUpdate {
   void Finish() const;
 
  private:
+  KeptMove MoveOf(const optim::Param& param, const float* direction,
+                  optim::SquaredNorms norms) const;
   StateBlock Block(const optim::Param& param, int64_t index, float* direction) const;
   void UpdateAtOnce(const std::vector<Updated>& all) const;
-  optim::SquaredNorms UpdateMoments(const Updated& updated, float* direction) const;
-  void UpdateWeights(const Updated& updated, float* direction, optim::SquaredNorms norms) const;
+  optim::SquaredNorms UpdateMoments(const Updated& updated, float* direction,
+                                    KeptMove earlier) const;
+  void MoveWeights(KeptMove move, int64_t first_block = 0) const;
+  void UpdateWeights(const Updated& updated, optim::SquaredNorms norms) const;
   void UpdateSmall(const Updated& updated) const;
 
   const optim::Problem& problem_;

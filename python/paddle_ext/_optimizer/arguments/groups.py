@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import is_
+from itertools import repeat
+from operator import is_, is_not
 from types import SimpleNamespace
 from typing import Any
 
@@ -93,8 +94,10 @@ def is_distributed(tensor: Any) -> bool:
     return bool(getattr(tensor, "is_distributed", False))
 
 
-def needs_clip(tensor: Any) -> bool:
-    return getattr(tensor, "need_clip", True) is not False
+def need_clip(tensors: Iterable[Any]) -> list[bool]:
+    """With no loop in Python, as every step asks."""
+    marks = map(getattr, tensors, repeat("need_clip"), repeat(True))
+    return list(map(is_not, marks, repeat(False)))
 
 
 def has_main_grad(param: Any) -> bool:
@@ -200,7 +203,7 @@ class Groups:
             trained=trained,
             rate_source=group.rule.rate_source(param, _rate_source(group, param)),
             decayed=trained and group.decays(param),
-            clipped=needs_clip(param),
+            clipped=need_clip([param])[0],
             expert=is_expert(param),
             distributed=is_distributed(param),
             master_grad=master_grad,

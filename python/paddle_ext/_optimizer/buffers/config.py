@@ -154,7 +154,11 @@ class StateConfig:
 
     def rates(self) -> list[float]:
         """What multiplies the learning rate of each trained parameter now."""
-        return [param.rate_source.optimize_attr["learning_rate"] for param in self.trained]
+        return [source.optimize_attr["learning_rate"] for source in self._rate_sources]
+
+    @cached_property
+    def _rate_sources(self) -> list[Any]:
+        return [param.rate_source for param in self.trained]
 
     def unique_name(self, suffix: str = "") -> str:
         return str(

@@ -16,7 +16,7 @@ from paddle.base import core
 
 from paddle_ext import _devices, _groups, _host
 
-from ..arguments.groups import Groups, ParamInfo, needs_clip, with_master_grad
+from ..arguments.groups import Groups, ParamInfo, need_clip, with_master_grad
 from ..arguments.settings import Settings
 from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
@@ -211,13 +211,15 @@ class DygraphMode:
         return not (
             self._precision_marks() == self._seen_marks
             and all(param.stop_gradient for param in self._frozen)
-            and all(needs_clip(p.handle) == p.clipped for p in self._clippable)
+            and need_clip(self._clippable) == self._clipped
             and all(p.group.decays(p.handle) == p.decayed for p in self._excludable)
         )
 
     def _watch(self, params: Sequence[ParamInfo]) -> None:
         self._excludable = [p for p in params if p.trained and p.group.exclusions]
-        self._clippable = [p for p in params if p.trained and self._settings.clip]
+        clippable = [p for p in params if p.trained and self._settings.clip]
+        self._clippable = [p.handle for p in clippable]
+        self._clipped = [p.clipped for p in clippable]
         self._frozen = [p.handle for p in params if not p.trained and 0 not in p.shape]
         self._attributes = [getattr(p.handle, "__dict__", ()) for p in params]
         self._seen_marks, self._is_stale = self._precision_marks(), False
