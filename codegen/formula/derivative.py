@@ -75,7 +75,7 @@ def derivative(formula: Formula) -> Formula:
                 elif arg.kind is not Kind.SCALAR:
                     flows[arg].append(passed)
     outputs = {f"{name}_grad": value for name, value in results.items()}
-    return Formula(inputs, outputs, names, formula.places)
+    return Formula(inputs, outputs, names, formula.places, formula.attributes)
 
 
 def _backward(out: Node, flow: _Flow, formula: Formula) -> Iterator[tuple[Node, _Flow]]:

@@ -44,6 +44,11 @@ def gradients(formula: Formula, arguments: Mapping[str, Any]) -> dict[str, Array
     return {name: _sum_to(results[f"{name}_grad"], shape) for name, shape in shapes.items()}
 
 
+def scalar(value: Node, attributes: Mapping[str, float]) -> float:
+    """A node that depends on no tensor."""
+    return float(_run(Formula({}, {"": value}), attributes, {})[""])
+
+
 def _sum_to(gradient: Array, shape: Shape) -> Array:
     full = np.broadcast_to(gradient, np.broadcast_shapes(gradient.shape, shape))
     padded = (1,) * (full.ndim - len(shape)) + shape

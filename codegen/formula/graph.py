@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -106,12 +106,21 @@ def ordered(roots: Iterable[Node]) -> list[Node]:
     return list(done)
 
 
+def rebuilt(root: Node, change: Callable[[Node], Node]) -> Node:
+    """With `change` applied to each node, after its arguments."""
+    new: dict[Node, Node] = {}
+    for each in ordered([root]):
+        new[each] = change(node(each.op, *(new[arg] for arg in each.args), value=each.value))
+    return new[root]
+
+
 @dataclass(frozen=True, eq=False)
 class Formula:
     inputs: Mapping[str, Length]  # in the op's order. One whose last axis is 1 is stretched
     outputs: Mapping[str, Node]
     names: Mapping[Node, str] = field(default_factory=dict)  # of the steps; no two are alike
     places: Mapping[Node, Location] = field(default_factory=dict)
+    attributes: Mapping[str, str] = field(default_factory=dict)  # their types, in the op's order
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -86,7 +86,7 @@ def parse(
             where = reader.steps.get(name, reader.place(1, 0))
             raise error(where, f"no output depends on '{name}'; use it or remove it")
     lengths = input_lengths(nodes, inputs, reader.places)
-    return Formula(lengths, results, reader.names, reader.places)
+    return Formula(lengths, results, reader.names, reader.places, attributes)
 
 
 class _Reader:

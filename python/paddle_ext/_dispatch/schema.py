@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from paddle_ext import _native
+from paddle_ext_codegen.formula.graph import Formula
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,27 @@ class Schema:
     backward: Backward | None = None
     out_of_place: str | None = None  # the function whose in-place form this is
     sharding: str | None = None
+    compute: str | None = None  # the formula, on its forward op
     amp: tuple[str, tuple[int, ...]] | None = None  # how auto_cast casts, and which inputs
     optimizer: bool = False  # it runs outside what is differentiated, and checks its own lists
     tag: str | None = None  # "pure", "random", or None if nothing is promised
     has_shapes: bool = True  # an op without a kernel may leave them to the program
     sends_gradient_by: str | None = None  # an op that autograd would have to call, and cannot
     stock: Stock | None = None
+
+    @cached_property
+    def formula(self) -> Formula | None:
+        if self.compute is None:
+            return None
+        from paddle_ext_codegen.formula.parser import parse
+
+        types = {"Long": "int64_t"}
+        attributes = {  # a stored name may have gained an underscore
+            x.name if x.name in self.compute else x.name[:-1]: types.get(x.type, x.type.lower())
+            for x in self.attributes
+        }
+        inputs, outputs = ([slot.name for slot in side] for side in (self.inputs, self.outputs))
+        return parse(self.compute, inputs, attributes, outputs)
 
     @property
     def updated(self) -> list[int]:

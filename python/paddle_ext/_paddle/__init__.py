@@ -11,6 +11,8 @@ from paddle.base import core, framework
 from paddle.jit.sot.utils import paddle_api_config as sot
 
 PADDLE2 = paddle.__version__.startswith("2.")
+# Whether `maximum`, `minimum` and `max` are known to divide the gradient of a tie equally.
+SHARES_TIES = (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)
 
 TENSORS = (core.eager.Tensor, paddle.pir.Value, paddle.static.Variable)
 DenseTensor: Any = getattr(core, "DenseTensor", None) or core.LoDTensor

@@ -84,8 +84,8 @@ def current(program: Program, value: Value) -> Value:
         if (new := getattr(program, _REPLACEMENTS, {}).get(key(value))) is None:
             raise ValueError(
                 f"this result of {kind(value.get_defining_op())} is no longer in the program: "
-                "a paddle_ext pass fused or removed it. To keep a value from inside a norm, name "
-                "it in fuse_norms(program, keep=[...])"
+                "a paddle_ext pass fused or removed it. To keep a value from inside a fusion, name "
+                "it in fuse(program, keep=[...]) or fuse_norms(program, keep=[...])"
             )
         value = new
     return value

@@ -6,6 +6,7 @@ import paddle
 
 from paddle_ext._dispatch import gradients, schemas
 from paddle_ext._dispatch.schema import Schema
+from paddle_ext_codegen.formula.graph import Formula
 
 from .graph import Operation, Program, holds, kind
 
@@ -59,6 +60,13 @@ EXPORTS = frozenset({"fetch", *STORES})  # their operands outlive a run
 def schema(op: Operation) -> Schema | None:
     """None for an op of Paddle's."""
     return schemas.get(op.name())
+
+
+def formula(op: Operation) -> Formula | None:
+    """That of an op with a `compute` key, also for its backward op."""
+    name = op.name()
+    ours = schemas.get(name.removesuffix("_grad") if name in gradients else name)
+    return ours.formula if ours else None
 
 
 def is_gradient(op: Operation) -> bool:

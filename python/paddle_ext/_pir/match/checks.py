@@ -43,6 +43,8 @@ class Candidate:
         self.tensors: list[str] = []  # those of the inputs that `tensor` declares
         self.steps = list(dict.fromkeys((*self._bind(), *match.steps)))
         self.ops = {step.op.id(): step.op for step in self.steps if step.op is not None}
+        self.ops |= {op.id(): op for step in self.steps for op in step.helpers}
+        self.roles = match.roles
         # The steps that only count elements carry no gradient, and anyone may share them.
         self._counts: set[Term] = set()
         for step in self.steps:
@@ -215,7 +217,7 @@ class Candidate:
         # What is reduced here may be widened again, if the formula does that before it ends.
         whole = [x for x in sources if sources[x] or all(end.get(x, True) for end in ends)]
         models = [*whole, *(each for each in step.operands if each.head != "constant")]
-        if any(_fits(constant.shape, model.shape) for model in models):
+        if any(fits(constant.shape, model.shape) for model in models):
             return True
         for value in _pir.inputs(constant.op):  # as the numerator of `1 / x` is shaped after x
             op = _pir.producer(value)
@@ -304,7 +306,7 @@ def _needs_gradient(term: Term) -> bool:
     return term.head != "constant" and term.value is not None and not term.value.stop_gradient
 
 
-def _fits(shape: Sequence[int], model: Sequence[int]) -> bool:
+def fits(shape: Sequence[int], model: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(model), strict=False)
     return len(shape) <= len(model) and all(a == 1 or a == b != -1 for a, b in pairs)
 

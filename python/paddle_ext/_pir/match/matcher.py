@@ -66,7 +66,7 @@ class Matcher:
             matches = self._step(choice, order, steps) if order else self.match(choice, term)
             found += self._join(_fault(reason), matches) if reason and matches else matches
         if not (self._lenient and found[1:]):
-            return found
+            return _distinct(found) if found[4:] else found
         fewest = min([len(each.faults) for each in found])
         best = [each for each in found if len(each.faults) == fewest]
         return [each for i, each in enumerate(best) if all(each.bound != b.bound for b in best[:i])]
@@ -149,6 +149,12 @@ def viable(pattern: Pattern, outlook: Outlook, lenient: bool) -> list[tuple[Any,
 def _may_be(pattern: Pattern, head: str, lenient: bool) -> bool:
     choices = (choice for choice, reason in pattern.choices if lenient or not reason)
     return any(not isinstance(choice, Step) or choice.head == head for choice in choices)
+
+
+def _distinct(matches: list[Match]) -> list[Match]:
+    """Otherwise their number would multiply with each use of a shared step."""
+    keys = [(each.bound, set(each.steps), set(each.roles)) for each in matches]
+    return [each for index, each in enumerate(matches) if keys.index(keys[index]) == index]
 
 
 def _fault(reason: str) -> Sequence[Match]:

@@ -33,6 +33,7 @@ class Rule:
     check: Callable[[Candidate], Mapping[str, Any] | None] = lambda _: None
     broadcasts: bool = False  # whether arithmetic may combine `tensor`s of different shapes
     notes: Mapping[str, str] = field(default_factory=dict)  # for the report, if an input stays out
+    competes: bool = False  # it takes over the matches of earlier rules that its own holds whole
 
     def __post_init__(self) -> None:
         if not _anchors(self.pattern)[1]:
@@ -62,14 +63,22 @@ def find(program: _pir.Program, rules: Sequence[Rule], keep: Iterable[_pir.Value
             wanted[kind].add(step.result)
     anchors = [terms.of(op.result(i)) for op in ops for i in wanted.get(_pir.kind(op), ())]
     found: dict[Term, Found] = {}
-    claimed: set[Term] = set()
+    claimed: dict[Term, Found] = {}
     for rule in rules:
         for anchor in anchors:
-            if anchor in found or anchor in claimed:
+            if not rule.competes and (anchor in found or anchor in claimed):
                 continue
-            if matches := _outline(rule.pattern).matches(anchor, lenient=False):
-                found[anchor] = each = _choose(rule, anchor, matches, kept, claimed)
-                claimed.update(each.candidate.data if each.candidate else ())
+            if not (matches := _outline(rule.pattern).matches(anchor, lenient=False)):
+                continue
+            each = _choose(rule, anchor, matches, kept, claimed)
+            if each.candidate:
+                for rival in _rivals(each.candidate, claimed):
+                    for term in _steps_of(found.pop(rival.anchor)):
+                        del claimed[term]
+                found[anchor] = each
+                claimed |= dict.fromkeys(each.candidate.data, each)
+            elif anchor not in claimed:
+                found.setdefault(anchor, each)
     for anchor in anchors:
         if anchor not in found and anchor not in claimed and (near := _near_miss(rules, anchor)):
             found[anchor] = near
@@ -81,7 +90,7 @@ def find(program: _pir.Program, rules: Sequence[Rule], keep: Iterable[_pir.Value
 
 
 def _choose(
-    rule: Rule, anchor: Term, matches: list[Match], keep: set[int], claimed: set[Term]
+    rule: Rule, anchor: Term, matches: list[Match], keep: set[int], claimed: Mapping[Term, Found]
 ) -> Found:
     """The longest match that can be fused, or else the shortest with the reason why not."""
     refused: list[tuple[Match, Refusal]] = []
@@ -92,8 +101,9 @@ def _choose(
             candidate = Candidate(match, keep)
             settings = {**candidate.constants, **(rule.check(candidate) or {})}
             candidate.verify(rule.broadcasts)
-            if not claimed.isdisjoint(candidate.data):
-                raise Refusal("it shares ops with another fusion")
+            for rival in _rivals(candidate, claimed):
+                if not (rule.competes and _steps_of(rival) < set(candidate.data)):
+                    raise Refusal("it shares ops with another fusion")
         except Refusal as refusal:
             refused.append((match, refusal.with_traceback(None)))
             continue
@@ -106,6 +116,14 @@ def _choose(
         return Found(rule, anchor, match.steps[-1], None, candidate, settings, "".join(notes[-1:]))
     match, why = min(refused, key=lambda each: len(each[0].steps))
     return Found(rule, anchor, match.steps[-1], why)
+
+
+def _rivals(candidate: Candidate, claimed: Mapping[Term, Found]) -> list[Found]:
+    return list({claimed[x].anchor: claimed[x] for x in candidate.data if x in claimed}.values())
+
+
+def _steps_of(found: Found) -> set[Term]:
+    return set(found.candidate.data if found.candidate else ())
 
 
 def _ends_in_needless_copy(match: Match) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,7 @@ class Term:
     operands: list[Term]
     dtype: str
     outlook: Outlook
+    helpers: Sequence[_pir.Operation] = ()  # earlier ops that only serve this step
 
     def __init__(self, terms: Terms, head: str, operands: Any = (), details: Any = None) -> None:
         # An operator, "constant", "copy", "size", "None", or else the op's kind. An op's later
@@ -166,6 +168,8 @@ class Terms:
             term = self._affine(op)
         elif kind in COPIES or (kind in _RESHAPES and _keeps_shape(op, value)):
             term = self._copy(op, value)
+        elif kind == "where":
+            term = self._selection(op)
         elif kind == "slice":
             term = self._size(op)
         elif kind == "clip" and (self.scalar(op.operand_source(2)) or 0) > 3e38:
@@ -206,6 +210,40 @@ class Terms:
         if is_count or (is_float(before) and is_float(after)):
             return Term(self, "copy", [source])
         return None
+
+    def _selection(self, op: _pir.Operation) -> Term | None:
+        """`paddle.where` broadcasts its operands by adding zeros of all three shapes to each."""
+        helpers = []
+
+        def operands(value: _pir.Value, kind: str) -> list[_pir.Value]:
+            if (helper := _pir.producer(value)) is None or _pir.kind(helper) != kind:
+                raise LookupError
+            helpers.append(helper)
+            return _pir.inputs(helper)
+
+        try:
+            condition, x, y = op.operands_source()
+            sums = (*operands(condition, "cast"), x, y)
+            (condition, x, y), zeros = zip(*(operands(each, "add") for each in sums), strict=True)
+            given = (*operands(condition, "cast"), x, y)
+            both, third = operands(zeros[0], "add")
+            fills = (*operands(third, "cast"), *operands(both, "add"))
+            models = [operands(each, "full_like")[0] for each in fills]
+        except LookupError:
+            return None
+        is_broadcast = (
+            dtype_of(given[0]) == "bool"
+            and len(set(map(_pir.key, zeros))) == 1
+            and list(map(_pir.key, models)) == list(map(_pir.key, given))
+            and all(self.scalar(each) == 0 for each in fills)
+            and not any(self.writes.after(each.result(0), [each]) for each in helpers)
+            and all(a.stop_gradient <= b.stop_gradient for a, b in zip(sums, given, strict=True))
+        )
+        if not is_broadcast:
+            return None
+        term = Term(self, "where", given)
+        term.helpers = helpers
+        return term
 
     def _size(self, op: _pir.Operation) -> Term | None:
         """`paddle.shape(x)[axis]`."""

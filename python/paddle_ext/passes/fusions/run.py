@@ -13,7 +13,7 @@ from paddle_ext._pir.match.rewrite import rewrite
 from paddle_ext._pir.match.search import Rule, find
 from paddle_ext._pir.partitioned import fetched_by_plan
 
-from . import layer_norm, rms_norm
+from . import formula, layer_norm, rms_norm
 from .report import FusionReport, describe
 
 # Where two match the same ops, the earlier one has them: a layer norm holds an RMS norm.
@@ -32,7 +32,8 @@ class Choice:
         return bool(self.norms or self.others)
 
     def rules(self) -> list[Rule]:
-        return [rule for rule in RULES if (self.norms if rule in NORMS else self.others)]
+        rules = (*RULES, *formula.loaded_rules())
+        return [rule for rule in rules if (self.norms if rule in NORMS else self.others)]
 
 
 def fuse(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> FusionReport:

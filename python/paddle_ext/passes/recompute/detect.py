@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from paddle_ext._pir.dataflow import Node, Tensor
-from paddle_ext._pir.facts import FEEDS, kinds
+from paddle_ext._pir.facts import FEEDS, formula, kinds
+from paddle_ext_codegen.formula.graph import Kind
 
 from .training_graph import TrainingGraph
 
@@ -95,6 +96,12 @@ def _varying(graph: TrainingGraph) -> set[Tensor]:
     return found
 
 
+def _computes(node: Node, operation: str) -> bool:
+    """Whether it has a formula with that operation on whole rows, as after a fusion."""
+    steps = known.nodes if (known := formula(node.op)) else ()
+    return any(x.op == operation and all(arg.kind is Kind.ROW for arg in x.args) for x in steps)
+
+
 def _producers(node: Node) -> Iterator[Node]:
     """Of its floating-point operands and tensor arrays: a size or an index carries no signal."""
     for tensor in node.reads:
@@ -129,7 +136,7 @@ def _attentions(graph: TrainingGraph, varying: set[Tensor]) -> dict[Node, Attent
         if node.kind in FUSED_ATTENTION:
             found[node] = Attention(node, node)
         elif (
-            node.kind in _SOFTMAXES
+            (node.kind in _SOFTMAXES or _computes(node, "exp"))
             and (scores := mixing(_nearest_products(node, _producers)))
             and (mix := mixing(_nearest_products(node, _consumers)))
         ):
@@ -144,7 +151,9 @@ class _Blocks:
 
     def find(self, nodes: Sequence[Node]) -> list[_Block]:
         for node in nodes:
-            if node.kind in _SUMS and (block := self._block_ending_at(node)):
+            if (node.kind in _SUMS or _computes(node, "add")) and (
+                block := self._block_ending_at(node)
+            ):
                 self._by_join[node] = block
         return list(self._by_join.values())
 
@@ -170,7 +179,7 @@ class _Blocks:
                 continue
             if node in self._by_join:  # x + attention(x) + mlp(x)
                 found.append(self._by_join[node].x)
-            elif node.kind in _SCALINGS or node.kind in _SUMS:
+            elif node.kind in _SCALINGS or node.kind in _SUMS or _computes(node, "add"):
                 found += [t for t in node.reads if t in self._varying and t.floating]
         return found
 

@@ -1,8 +1,8 @@
 """How each op may be cut: the factors of its operands and results.
 
 The rule of one of Paddle's ops is a function in `paddle_ops.py`. That of ours or a user's is the
-`sharding` key of its entry in ops.yaml. If the op must also be changed to work on a piece, as a
-reshape must, add that to `_SPECIAL` in `emit/program.py`.
+`sharding` key of its entry in ops.yaml, or follows from its formula. If the op must also be changed
+to work on a piece, as a reshape must, add that to `_SPECIAL` in `emit/program.py`.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from paddle_ext_codegen.spec import sharding_rule
 
 from . import factors
 from .factors import FittedRule, UnfitError
+from .formula import of_formula
 from .paddle_ops import RULES
 
 Rules = dict[Node, FittedRule]
@@ -31,6 +32,8 @@ def rule_of(node: Node) -> FittedRule:
     try:
         if (schema := facts.schema(node.op)) and schema.sharding:
             return factors.fitted(node, _parse(schema.sharding))
+        if formula := facts.formula(node.op):
+            return of_formula(node, formula)
         if rule := RULES.get(node.forward_kind):
             return rule(node)
     except UnfitError as reason:

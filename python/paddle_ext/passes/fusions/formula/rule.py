@@ -1,0 +1,232 @@
+"""The rules of the loaded ops that have a formula, and what they check."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from paddle_ext import _dispatch, _paddle, _pir
+from paddle_ext._pir.match.checks import Candidate, Refusal, fits
+from paddle_ext._pir.match.search import Rule
+from paddle_ext._pir.match.terms import Term
+from paddle_ext_codegen.formula import shapes
+from paddle_ext_codegen.formula.derivative import derivative
+from paddle_ext_codegen.formula.evaluate import scalar
+from paddle_ext_codegen.formula.graph import (
+    REDUCTIONS,
+    UNARY,
+    Formula,
+    Kind,
+    Node,
+    number,
+    ordered,
+    rebuilt,
+)
+
+from .attributes import solve
+from .spellings import Spellings
+
+_MOST_FLAGS = 3
+# A pattern is matched by recursion, and a step once for each of its uses.
+_MOST_DEPTH, _MOST_USES = 40, 2000
+_COSTLY = frozenset({*UNARY, *REDUCTIONS, "power"}) - {"abs"}
+_SELECTIONS = ("where", "minimum", "less_than", "less_equal", "greater_than", "greater_equal")
+_ATTRIBUTES = "all attributes"  # no input can have this name
+
+Build = Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[_pir.Value]]
+
+
+def loaded_rules() -> list[Rule]:
+    """The longest formula comes first."""
+    found = [(name, x.formula) for name, x in _dispatch.schemas.items() if x.formula]
+    found.sort(key=lambda each: -len(each[1].nodes))
+    return [rule for name, _ in found for rule in _rules_of_op(name)]
+
+
+@functools.cache
+def _rules_of_op(name: str) -> list[Rule]:
+    schema = _dispatch.schemas[name]
+    assert schema.formula is not None
+    return list(rules(schema.type, schema.formula, _dispatch.Op(schema)))
+
+
+def rules(name: str, formula: Formula, build: Build) -> Iterator[Rule]:
+    """One for each setting of its bool attributes. `build` takes inputs and attributes."""
+    flags = [key for key, kind in formula.attributes.items() if kind == "bool"]
+    if len(formula.outputs) > 1 or len(flags) > _MOST_FLAGS or _is_too_large(formula):
+        return
+    for values in itertools.product((False, True), repeat=len(flags)):
+        setting = dict(zip(flags, values, strict=True))
+        decide = functools.partial(_decided, setting)
+        results = {key: rebuilt(value, decide) for key, value in formula.outputs.items()}
+        if _is_worth_finding(decided := replace(formula, outputs=results)):
+            fusion = _Fusion(formula, decided, setting, build)
+            pattern = fusion.spellings.pattern
+            yield Rule(name, pattern, fusion.replace, fusion.check, broadcasts=True, competes=True)
+
+
+def _is_too_large(formula: Formula) -> bool:
+    depths: dict[Node, int] = {}
+    uses: dict[Node, int] = {}
+    for each in formula.nodes:
+        depths[each] = 1 + max((depths[arg] for arg in each.args), default=0)
+        uses[each] = 1 + sum(uses[arg] for arg in each.args)
+    return max(depths.values()) > _MOST_DEPTH or max(uses.values()) > _MOST_USES
+
+
+def _decided(flags: Mapping[str, bool], value: Node) -> Node:
+    """Without the branches and the arithmetic that Python would do while it traces."""
+
+    def is_known(each: Node) -> bool:
+        return all(leaf.op not in ("input", "attribute") for leaf in ordered([each]))
+
+    if value.op == "where" and is_known(value.args[0]):
+        return value.args[1 if scalar(value.args[0], flags) else 2]
+    return number(scalar(value, flags)) if is_known(value) and not value.is_condition else value
+
+
+def _is_worth_finding(formula: Formula) -> bool:
+    """Paddle's own ops keep nothing for the gradient of a linear formula, where ours would."""
+    steps = [each for each in formula.nodes if each.args and each.kind is not Kind.SCALAR]
+    if len(steps) < 2 or len(_inputs_of(formula)) < len(formula.inputs):
+        return False
+    if any(each.is_condition and each.kind is Kind.SCALAR for each in formula.nodes):
+        return False
+    return not _inputs_of(derivative(formula)).isdisjoint(formula.inputs)
+
+
+def _inputs_of(formula: Formula) -> set[str]:
+    return {each.value for each in formula.nodes if each.op == "input"}
+
+
+class _Fusion:
+    def __init__(
+        self, whole: Formula, decided: Formula, flags: Mapping[str, bool], build: Build
+    ) -> None:
+        self._whole, self._formula, self._flags, self._build = whole, decided, flags, build
+        self.spellings = Spellings(*decided.outputs.values())
+        gradients = derivative(decided)
+        self._only_compared = [
+            name
+            for name in decided.inputs
+            if not _has_seed(gradients.outputs[f"{name}_grad"], whole)
+        ]
+
+    def replace(self, /, **found: Any) -> _pir.Value:
+        return self._build(tuple(found[name] for name in self._whole.inputs), found[_ATTRIBUTES])[0]
+
+    def check(self, found: Candidate) -> dict[str, Any]:
+        for pattern, step in found.roles:
+            if pattern in self.spellings.parts:
+                _check_part(step, *self.spellings.parts[pattern])
+        self._check_last_axes({name: found.inputs[name].shape for name in self._whole.inputs})
+        for step in found.data:
+            _check_step(step, found)
+        for name in self._only_compared:
+            if not found.inputs[name].value.stop_gradient:
+                raise Refusal(f"its {name} is only compared, but would get a gradient of zeros")
+        self._check_gain(found)
+        numbers = {self.spellings.scalars[name]: x for name, x in found.constants.items()}
+        values = {**solve(numbers, self._whole.attributes, found.output.dtype), **self._flags}
+        return {_ATTRIBUTES: tuple(values.get(name, 1) for name in self._whole.attributes)}
+
+    def _check_last_axes(self, given: Mapping[str, list[int]]) -> None:
+        """The op must accept them, whatever an unknown one turns out to be."""
+        formula, last = self._whole, {name: (shape or [1])[-1] for name, shape in given.items()}
+        for name in [name for name in last if last[name] < 0]:
+            size = formula.inputs[name].size
+            related = {other for other, length in formula.inputs.items() if length.size == size}
+            long = {other for other in related if last[other] != 1}
+            is_cut = any(its == size and pieces > 1 for its, pieces in formula.lengths.values())
+            if is_cut or any(x[0] in related and not long <= set(x) for x in formula.unstretched):
+                raise Refusal(f"the last axis of its {name} is unknown")
+            last[name] = max(2, *(last[other] for other in related))
+        try:
+            shapes.sizes(formula, {name: [length] for name, length in last.items()})
+        except ValueError as misfit:
+            raise Refusal(f"the op does not take these shapes: {misfit}") from None
+
+    def _check_gain(self, found: Candidate) -> None:
+        formula, rows = self._formula, found.output.shape[:-1]
+        given = {name: found.inputs[name].shape for name in formula.inputs}
+        long = {formula.inputs[name].size for name in given if given[name][-1:] not in ([], [1])}
+        for each in formula.nodes:
+            if each.op in _COSTLY and each.kind is not Kind.SCALAR:
+                is_long = each.kind is Kind.ROW and formula.lengths[each].size in long
+                sources = formula.sources[each]
+                if not _spans([given[name] for name in sources], [*rows, 2 if is_long else 1]):
+                    raise Refusal(
+                        f"it would be slower: the op repeats {each.op} wherever {sources[0]} is "
+                        "broadcast"
+                    )
+        large = {
+            step.op.id()
+            for step in found.data
+            if step.dtype
+            and (step.head != "copy" or _pir.kind(step.op) == "cast")
+            and any(_spans([x.shape], [*rows, 2]) for x in (step, *step.operands) if x.dtype)
+        }
+        dtypes = [found.inputs[name].dtype for name in given] + [found.output.dtype]
+        widest = "float64" if "float64" in dtypes else "float32"
+        casts = [found.inputs[x].dtype for x in given if _spans([given[x]], [*rows, 2])] + dtypes[
+            -1:
+        ]
+        added = sum(dtype != widest for dtype in casts) if len(set(dtypes)) > 1 else 0
+        if len(large) - added < 2:
+            raise Refusal("it would be no faster: the op saves no pass over the data")
+
+
+def _has_seed(gradient: Node, formula: Formula) -> bool:
+    seeds = [f"{name}_grad" for name in formula.outputs]
+    return any(each.value in seeds for each in ordered([gradient]))
+
+
+def _spans(given: Sequence[list[int]], whole: list[int]) -> bool:
+    """Whether those shapes together are broadcast along no axis of `whole`."""
+    return all(
+        size == 1 or any(len(shape) >= back and shape[-back] != 1 for shape in given)
+        for back, size in enumerate(reversed(whole), 1)
+    )
+
+
+def _check_part(step: Term, index: int, count: int) -> None:
+    shape = step.operands[0].shape
+    if (length := shape[-1]) < 0:
+        raise Refusal("it cuts a last axis that is unknown")
+    size = length // count
+    if step.head == "split":
+        sections = step.attribute("sections")
+        is_right = isinstance(sections, list) and [size if n < 0 else n for n in sections] == (
+            [size] * count
+        )
+    else:
+        axes, starts, ends = map(step.attribute, ("axes", "starts", "ends"))
+        is_right = (
+            axes in ([-1], [len(shape) - 1])
+            and isinstance(starts, list)
+            and isinstance(ends, list)
+            and range(length)[starts[0] : ends[0]] == range(index * size, (index + 1) * size)
+        )
+    if not is_right:
+        raise Refusal(f"its {step.head} does not cut the last axis as the formula does")
+
+
+def _check_step(step: Term, found: Candidate) -> None:
+    kind = _pir.kind(step.op)
+    if not found.output.value.stop_gradient:
+        if kind == "clip":
+            raise Refusal("clip passes the whole gradient at its bound, and maximum only half")
+        if kind in ("maximum", "minimum", "max") and not _paddle.SHARES_TIES:
+            raise Refusal(f"this Paddle's {kind} does not share the gradient of a tie")
+    if kind not in (*_SELECTIONS, "equal", "not_equal"):
+        return
+    inside = [*found.inputs.values(), *found.steps]
+    others = [each.shape for each in step.operands if each.head != "constant"]
+    for each in (x for x in step.operands if x.head == "constant" and x not in inside):
+        is_alike = _pir.kind(each.op) == "full_like" and each.shape in others
+        is_alike = is_alike and step.terms.of(each.op.operand_source(0)) in inside
+        if not (is_alike or any(fits(each.shape, other) for other in others)):
+            raise Refusal(f"a constant of shape {each.shape} may enlarge the result")
