@@ -11,6 +11,8 @@ add_library(paddle_ext_runtime SHARED
   runtime/op/call.cc
   runtime/distributed/caller.cc
   runtime/device/cpu_device.cc
+  runtime/op/formula_run.cc
+  runtime/op/formula_shapes.cc
   runtime/op/guard.cc
   runtime/op/registry.cc
   runtime/op/meta.cc

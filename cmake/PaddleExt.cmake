@@ -40,6 +40,7 @@ endif()
 if(PADDLE_EXT_WITH_GPU)
   target_compile_definitions(paddle INTERFACE PADDLE_EXT_WITH_GPU)
 endif()
+include(${CMAKE_CURRENT_LIST_DIR}/PaddleExtFormulas.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/PaddleExtLibraries.cmake)
 paddle_ext_find_libraries(paddle_libraries ${PADDLE_ROOT})
 # As options, so that they come first: without GCC's unique symbols, the first definition wins.
@@ -83,11 +84,18 @@ function(paddle_ext_add_ops prefix)
     list(APPEND specs ${spec})
   endforeach()
 
+  paddle_ext_find_formulas(has_formulas ${specs})
+  set(formulas "")
+  if(has_formulas)
+    list(APPEND generated ${folder}/formula_ops.cc)
+    set(formulas ${folder}/formulas.h ${folder}/formulas_cpu.cc ${folder}/formulas_gpu.cu)
+  endif()
+
   cmake_path(GET PADDLE_EXT_GENERATOR PARENT_PATH generator_parent)
   cmake_path(GET PADDLE_EXT_GENERATOR FILENAME generator_package)
   list(TRANSFORM PADDLE_EXT_GENERATOR_FILES PREPEND ${PADDLE_EXT_GENERATOR}/ OUTPUT_VARIABLE generator_files)
   add_custom_command(
-    OUTPUT ${generated}
+    OUTPUT ${generated} ${formulas}
     COMMAND ${PADDLE_EXT_PYTHON} -m ${generator_package} generate ${specs} --prefix ${prefix} -o ${folder}
     DEPENDS ${specs} ${generator_files}
     WORKING_DIRECTORY ${generator_parent}
@@ -112,6 +120,9 @@ function(paddle_ext_add_ops prefix)
   add_dependencies(${target} ${target}_sources)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${target})
   target_link_libraries(${target} PRIVATE paddle paddle_ext_runtime $<TARGET_NAME_IF_EXISTS:paddle_ext_cuda>)
+  if(has_formulas)
+    paddle_ext_add_formulas(${target} ${folder})
+  endif()
   # A few ops take less time to compile than Paddle's headers do.
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   set_source_files_properties(${generated} PROPERTIES UNITY_GROUP generated)

@@ -25,7 +25,9 @@ ROOT = Path(__file__).resolve().parents[1]
 NATIVE = ("infermeta", "kernels", "ops", "runtime")
 CPP = ("*.cc", "*.h", "*.cu", "*.cuh")
 # The direction of C++'s includes. Python's is in .importlinter.
-FAMILY = r"kernels/(?:cpu/|gpu/)?(?!base/|comm/|cpu/|gpu/)\w+"  # of ops, such as kernels/norm
+FAMILY = (
+    r"kernels/(?:cpu/|gpu/)?(?!base/|comm/|formula/|cpu/|gpu/)\w+"  # of ops, such as kernels/norm
+)
 FORBIDDEN_INCLUDES = {
     "kernels": "paddle|runtime|infermeta|ops|generated",
     "kernels/base": rf"{FAMILY}|kernels/(?:cpu/|gpu/)?comm",

@@ -12,6 +12,7 @@ from ..spec.reader import Reading, duplicate_op, read
 from .amp import casts_of
 from .backward import check_links, wire, without_composite_derivatives, without_gradient_senders
 from .clashes import check_clashes
+from .compute import with_formulas_expanded
 from .invoke import bind
 from .names import MISROUTED, is_misrouted
 from .op import in_place_form, resolve_op
@@ -38,7 +39,7 @@ def resolve_library(reading: Reading) -> Library:
     problems = reading.problems
     specs: dict[str, model.Op] = {}
     ops: dict[str, Op] = {}
-    entries = without_composite_derivatives(reading.ops, problems)
+    entries = without_composite_derivatives(with_formulas_expanded(reading), problems)
     for spec in without_gradient_senders(entries, problems):
         problems.stop_if_too_many(spec.where)
         report_unsupported(spec, problems)

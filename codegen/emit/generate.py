@@ -13,7 +13,7 @@ import jinja2
 from ..check import generated_names
 from ..check.resolved import Library
 from ..spec.attribute_types import DTYPES
-from . import cpp_code, python_code, shape_code
+from . import cpp_code, formula_code, python_code, shape_code
 
 _TEMPLATES = Path(__file__).with_name("templates")
 # CMake lists the same names as the generator's outputs.
@@ -32,6 +32,8 @@ def templates_in(folder: Path) -> jinja2.Environment:
     environment.globals.update(
         names=generated_names, cpp=cpp_code, py=python_code, rules=shape_code, element_types=DTYPES
     )
+    environment.globals.update(formulas=formula_code)
+    environment.filters.update(in_cpp=generated_names.in_cpp)
     return environment
 
 

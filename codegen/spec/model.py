@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from .errors import Location
@@ -18,6 +18,13 @@ class Text(Located):
     """A name, or any other piece of the spec that is kept as it was written."""
 
     value: str
+
+
+@dataclass(frozen=True)
+class Code(Text):
+    """Text of several lines, which knows the place of each of its offsets."""
+
+    locate: Callable[[int], Location] = field(compare=False, repr=False)
 
 
 def has(texts: Iterable[Text], name: str) -> bool:
@@ -205,6 +212,7 @@ class Op(Located):
     inplace: tuple[Pair, ...] = ()  # input -> output
     view: tuple[Pair, ...] = ()  # input -> output
     invoke: Text | None = None
+    compute: Code | None = None
     sharding: Text | None = None
     amp: Text | None = None
     traits: tuple[Text, ...] = ()

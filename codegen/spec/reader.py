@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 _KEYS = {
     "": "op backward_op forward args output infer_meta kernel backward optional inplace "
     "intermediate no_need_buffer data_transform traits legacy_names python doc arg_docs "
-    "view invoke sharding tags amp",
+    "view invoke compute sharding tags amp",
     "infer_meta": "func param checks outputs",
     "kernel": "func param data_type backend dtypes devices host",
     "data_transform": "skip_transform",
@@ -205,6 +205,7 @@ def _read_op(node: Node, mended: Problems) -> Op:
         inplace=entry.get("inplace", grammar.pairs) or (),
         view=entry.get("view", grammar.pairs) or (),
         invoke=entry.get("invoke", grammar.call),
+        compute=entry.get("compute", Node.code),
         sharding=entry.get("sharding", Node.text),
         amp=entry.get("amp", Node.text),
         traits=entry.words("traits"),

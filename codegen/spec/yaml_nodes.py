@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from .errors import Location, SpecError, error, quote
-from .model import Text
+from .model import Code, Text
 
 _WORD = re.compile(r"\S+")
 
@@ -21,6 +21,9 @@ class Node:
 
     def text(self) -> Text:
         return Text(self.where, self.scalar().value)
+
+    def code(self) -> Code:
+        return Code(self.where, self.scalar().value, self.scalar().locate)
 
     def items(self) -> list[Node]:
         raise self._expected("a list", "start each item with `- `")

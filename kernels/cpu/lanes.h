@@ -288,6 +288,14 @@ class LaneSum {
 
   void Add(const Cursor& cursor, Vector value) { lanes_[cursor.slot] += value; }
 
+  // For a loop that is not unrolled: adds to the first register, which then becomes the last.
+  void AddInTurn(Vector value) {
+    value += lanes_[0];
+#pragma GCC unroll 4
+    for (int i = 1; i < kRegisters; ++i) lanes_[i - 1] = lanes_[i];
+    lanes_[kRegisters - 1] = value;
+  }
+
   Real Total() const {
     if constexpr (kRegisters == 4) {
       return Fold((lanes_[0] + lanes_[2]) + (lanes_[1] + lanes_[3]));

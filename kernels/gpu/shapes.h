@@ -25,4 +25,8 @@ constexpr int kBackwardResident = 512;
 constexpr int kBackwardEarlyBytes = 64;
 constexpr int kBackwardLead = 1;
 
+// Formulas: the columns of a row that a thread takes, and how many tasks keep a GPU busy.
+constexpr int kFormulaColumns = 16;
+constexpr int kFormulaTasks = 2048;
+
 }  // namespace paddle_ext::gpu::shapes

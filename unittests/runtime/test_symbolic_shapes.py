@@ -104,3 +104,12 @@ def test_paddle_finds_the_interface(capfd):
         shapes = symbolic_shapes(program, mask, bits, _ext_ops.unpack_mask(bits, mask))
     assert shapes == ["a, b", "c", "a, b"]
     assert "InferSymbolicShapeInterface" not in capfd.readouterr().err
+
+
+def test_a_formula_and_its_gradient_keep_the_symbols(plugin):
+    with new_program() as program:
+        x = data("x", -1, -1)
+        out = plugin.unit_length(x, data("weight", 1))
+        (grad,) = paddle.autograd.ir_backward.grad(out, [x], [paddle.ones_like(x)])
+        shapes = symbolic_shapes(program, x, out, grad, plugin.packed_swiglu(x))
+    assert shapes == ["a, b", "a, b", "a, b", "a, c"]
