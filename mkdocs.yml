@@ -33,6 +33,7 @@ nav:
       - guides/trainers.md
       - guides/gpu.md
       - guides/testing-an-op.md
+      - guides/translating-an-op.md
   - Reference:
       - reference/api.md
       - reference/commands.md

@@ -96,6 +96,16 @@ def test_add_changes_no_file_but_the_hints(project, arguments, ops):
     compile(added[3].read_text(), "test", "exec")
 
 
+def test_add_for_translation_writes_a_spec_and_a_test(project, refused):
+    before = contents(project)
+    assert main(["add", "--translation-only", "send(Tensor[] ids, int peer) ->"]) == 0
+    spec, test = sorted(contents(project).keys() - before.keys())
+    (op,) = load_library([spec]).ops
+    assert (op.spec.stock_name, op.runs, op.inputs[0].legacy_name) == ("send", False, "Ids")
+    assert test.name == "test_send.py"
+    assert "no output and no required" in refused("add", "--translation-only", "wait(int on) ->")
+
+
 @pytest.mark.parametrize(
     ("signature", "message"),
     [

@@ -134,6 +134,11 @@ def check(report):
         ("  backward :", "  python : {name: Path}\n  backward :", 12, "needs the name 'Path'"),
         ("  backward : shift_grad\n", "\n", 15, "give it `backward : shift_grad`"),
         ("Tensor out_grad)", "Tensor[] out_grad)", 16, "make it a Tensor"),
+        ("by > 0", "by in []", 7, "expected a comparison"),
+        ("by > 0", "dtype(x) in [int32, 3]", 7, "compares a dtype with an integer"),
+        ("by > 0", "dtype(x) in [float8_e4m3]", 7, "did you mean 'float8_e4m3fn'?"),
+        ("- op : shift", "- op : shift (old shift)", 1, "expected a name"),
+        ("  backward :", "  legacy_names : {by : By}\n  backward :", 12, "only a stock op"),
     ],
 )
 def test_mistake_gets_its_file_and_line(check, old, new, line, message):
@@ -301,3 +306,37 @@ def test_command_imports_neither_paddle_nor_the_ops():
     script += "from paddle_ext_codegen.emit import generate\n"
     script += "assert not {'paddle', 'paddle_ext'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("args", "output", "keys", "message"),
+    [
+        ("Tensor x", "Tensor(out)", "inplace : (x -> out)", "cannot share an input's memory"),
+        ("Tensor x", "Tensor(out)", "sharding : x(i) -> out(i)", "ranks would disagree"),
+        ("int n", "Tensor(out)", "kernel : {func : a, devices : gpu}", "nothing would choose"),
+        ("Tensor x", "Tensor(out), Tensor(more)", "", "nothing gives 'more' a shape"),
+        ("Tensor x", "Tensor(out)", "amp : float32", "the op has no kernel"),
+        ("Tensor x", "", "tags : pure", "has no output, so it cannot be pure"),
+        ("Tensor[] x", "Tensor[](ys){2}", "inplace : (x -> ys)", "write {x.size()}"),
+    ],
+)
+def test_keys_that_do_not_go_together(check, args, output, keys, message):
+    lines = ["- op : a", f"args : ({args})", f"output : {output}", keys]
+    lines += ["infer_meta : {outputs : {out : 'int64[-1]'}}"] * ("(out)" in output)
+    lines += ["kernel : none"] * ("kernel" not in keys)
+    (problem,) = check("\n  ".join(lines))
+    assert message in problem
+
+
+def test_stock_name_is_claimed_once(check):
+    entry = "- op : {} (old)\n  args : (Tensor x)\n  output :\n  kernel : none\n"
+    (problem,) = check(entry.format("a") + entry.format("b"))
+    assert "both are 'old' in the old IR" in problem
+
+
+def test_function_that_picks_the_kernel_is_ignored_with_a_warning(tmp_path):
+    changed = SPEC.replace("func : shift\n", "func : shift\n    data_type : ShiftKernelKey\n")
+    (tmp_path / "ops.yaml").write_text(changed)
+    library = load_library([tmp_path / "ops.yaml"])
+    assert [choice.name for choice in library.ops[-1].dtype_sources] == ["x"]
+    assert "'ShiftKernelKey' is ignored" in library.warnings[0].message

@@ -21,6 +21,7 @@ from paddle_ext_codegen.spec.reader import read_specs
 
 OURS = [path.read_text("utf-8") for path in (ROOT / "ops.yaml", ROOT / "unittests/plugin/ops.yaml")]
 SEEDS = [SPEC, DIALECT, *OURS, (ROOT / "unittests/plugin/dialect.yaml").read_text("utf-8")]
+SEEDS.append((ROOT / "unittests/plugin/keys.yaml").read_text("utf-8"))
 
 names = st.sampled_from([*keyword.kwlist, "on", "no", "null", "x1", "Tensor", "int", "e5"])
 texts = st.lists(

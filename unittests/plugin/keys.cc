@@ -18,12 +18,12 @@ void PositivesKernel(const Context& dev_ctx, const DenseTensor& x, int fault, De
   const int64_t count = std::count_if(in, in + x.numel(), [](T value) { return value > 0; });
   values->Resize({count});
   places->Resize({count, fault == 2 ? 2 : 1});
-  T* value = dev_ctx.template Alloc<T>(values);
-  auto* place = dev_ctx.template Alloc<int64_t>(places);
-  for (int64_t i = 0; i < x.numel(); ++i) {
+  dev_ctx.template Alloc<T>(values);
+  dev_ctx.template Alloc<int64_t>(places);
+  for (int64_t i = 0, taken = 0; i < x.numel(); ++i) {
     if (in[i] <= 0) continue;
-    *value++ = in[i];
-    *place++ = i;
+    values->data<T>()[taken] = in[i];
+    places->data<int64_t>()[taken++] = i;
   }
 }
 PADDLE_EXT_INSTANTIATE(PositivesKernel);

@@ -171,6 +171,16 @@ def test_export_keeps_a_constant_that_is_added_to_a_named_tensor(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("plugin")
+def test_detached_input_or_buffer_is_not_overwritten(tmp_path):
+    body = [
+        "y = (x.detach() + 1) * (state.detach() + 1)",
+        "return self.weight * 3, *ops.positives(y)",
+    ]
+    assert programs.differences(body, tmp_path, ["eval", "loaded", "executor"]) == {}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("plugin")
 def test_in_place_form_of_a_list(tmp_path):
     body = [
         "a, b = x + 1, x - 1",

@@ -154,14 +154,27 @@ def test_exported_old_program_keeps_the_stock_op(tmp_path):
         predictor.run([paddle.to_tensor(X)])
 
 
-def test_paddle_keeps_a_name_that_it_has(plugin):
-    schema = plugin._only_gpu_op.schema
-    with pytest.warns(RuntimeWarning, match="probe_only_gpu does not get the name relu"):
-        stock_names.claim(replace(schema, stock=Stock("relu", ())))
-    session = Session("translated")
+def test_paddle_keeps_an_op_that_it_has_wherever_it_can_translate_it(plugin, monkeypatch):
+    for table in ("_owners", "_if_untranslatable"):
+        monkeypatch.setattr(stock_names, table, dict(getattr(stock_names, table)))
+    schema = replace(plugin._double_each_op.schema, stock=Stock("meshgrid", ()))
+    with pytest.warns(RuntimeWarning, match="this Paddle has the op meshgrid itself"):
+        stock_names.claim(schema)
+
+    session = Session("old_ir")
     with session.build():
-        out = paddle.nn.functional.relu(session.input("x", X))
-    assert_same(session.fetch([out], {"x": X}), [[1, 0, 3]])
+        xs = [session.input("x", X).square()]
+        append("meshgrid", {"X": xs}, {"Out": [variable()]})
+    program = paddle.pir.translate_to_pir(session.main.desc)
+    assert "pd_op.meshgrid" in [op.name() for op in program.global_block().ops]
+
+    # PIR has no such op that works in place.
+    op = session.main.global_block().ops[-1].desc
+    op.remove_input("X")
+    op.remove_output("Out")
+    op.set_input("Xs", [xs[0].name])
+    op.set_output("Outs", [xs[0].name])
+    translated(session.main, "double_each_")
 
 
 def test_two_ops_cannot_claim_one_name(plugin):

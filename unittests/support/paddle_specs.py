@@ -18,20 +18,23 @@ needs_paddle_specs = pytest.mark.skipif(
 )
 
 
+DYGRAPH_AND_STATIC = ("ops.yaml", "backward.yaml")
+
+
 @functools.cache
-def entries():
-    paths = [FOLDER / name for name in ("ops.yaml", "backward.yaml")]
+def entries(files=DYGRAPH_AND_STATIC):
+    paths = [FOLDER / name for name in files if (FOLDER / name).exists()]
     return {spec.name: spec for spec in read_specs(paths)}
 
 
-def with_dependencies(names):
+def with_dependencies(names, files=DYGRAPH_AND_STATIC):
     """The entries of these ops, of their derivatives, and of the ops that any of them invokes."""
     found, wanted = {}, list(names)
     while wanted:
         name = wanted.pop()
-        if name in found or name not in entries():
+        if name in found or name not in entries(files):
             continue
-        spec = found[name] = entries()[name]
+        spec = found[name] = entries(files)[name]
         wanted += [spec.backward.value] if spec.backward else []
         wanted += [spec.invoke.value.partition("(")[0].strip()] if spec.invoke else []
     return list(found.values())

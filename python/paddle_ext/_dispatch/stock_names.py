@@ -28,54 +28,45 @@ Replace = Callable[[Any, int], None]
 # The old IR's type for an attribute that we store as another.
 _STOCK_TYPES = {"DataType": "INT", "Bools": "BOOLEANS", "Doubles": "FLOAT64S", "Scalars": "SCALARS"}
 
-_to_run: dict[str, Replace] = {}
-_to_translate: dict[str, Replace] = {}
+_always: dict[str, Replace] = {}
+_if_untranslatable: dict[str, Replace] = {}  # for the types that Paddle's old IR has itself
 _owners: dict[str, str] = {}
 
 
 def claim(schema: Schema) -> None:
-    """Our op does whichever of running and translating Paddle cannot do for the stock type."""
+    """Whatever Paddle can do with the stock type, it goes on doing itself."""
     assert schema.stock is not None
-    name = schema.stock.type
-    if _owners.get(name, schema.type) != schema.type:
-        raise ImportError(f"{schema.type} claims the name {name}, but {_owners[name]} has it")
+    name, replace = schema.stock.type, functools.partial(_replace, schema)
+    if _owners.get(name) == schema.type:
+        return
     if name in _owners:
-        return
-    in_old_ir = name in core.get_all_op_names()
-    if in_old_ir and (_paddle.PADDLE2 or _is_translatable(name)):
-        warnings.warn(
-            f"{schema.type} does not get the name {name}, because this Paddle has that op itself",
-            RuntimeWarning,
-            stacklevel=4,
-        )
-        return
-    if not in_old_ir:
+        raise ImportError(f"{schema.type} claims the name {name}, but {_owners[name]} has it")
+    if name not in core.get_all_op_names():
         _declare(schema)
-    stand_in(name, schema, functools.partial(_replace, schema), to_run=not in_old_ir)
+        stand_in(name, schema, replace)
+        return
+    _reserve(name, schema)
+    _if_untranslatable[name] = replace
+    warnings.warn(
+        f"this Paddle has the op {name} itself, so {schema.type} takes its place only in a program "
+        "that Paddle could not translate otherwise",
+        RuntimeWarning,
+        stacklevel=3,
+    )
 
 
-def stand_in(name: str, schema: Schema, replace: Replace, *, to_run: bool = True) -> None:
+def stand_in(name: str, schema: Schema, replace: Replace) -> None:
+    _reserve(name, schema)
+    _always[name] = replace
+
+
+def _reserve(name: str, schema: Schema) -> None:
     if not _owners:
         patches.wrap(executor, "_add_feed_fetch_ops", _add_feed_fetch_ops)
         for function in ("translate_to_pir", "translate_to_pir_with_param_map"):
-            if hasattr(paddle.pir, function):
+            if not _paddle.PADDLE2:
                 patches.wrap(paddle.pir, function, _translate)
-    _owners[name], _to_translate[name] = schema.type, replace
-    if to_run:
-        _to_run[name] = replace
-
-
-def _is_translatable(name: str) -> bool:
-    """Paddle looks for an in-place op if a variable is both an input and an output."""
-    for variables in ([], ["x"]):
-        program = core.ProgramDesc()
-        op = program.block(0).append_op()
-        op.set_type(name)
-        op.set_input("X", variables)
-        op.set_output("Out", variables)
-        if not paddle.base.libpaddle.pir.check_unregistered_ops(program):
-            return True
-    return False
+    _owners[name] = schema.type
 
 
 def _declare(schema: Schema) -> None:
@@ -103,9 +94,9 @@ def _replace(schema: Schema, block: Any, position: int) -> None:
 
 
 def _add_feed_fetch_ops(stock: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(op.type in _to_run for block in program.blocks for op in block.ops):
+    if any(op.type in _always for block in program.blocks for op in block.ops):
         program = program.clone()
-        _replace_all(program.desc, _to_run)
+        _replace_all(program.desc, _always)
         for block in program.blocks:  # Paddle can list ops anew, but not follow an insertion
             block.ops.clear()
         program._sync_with_cpp()
@@ -113,9 +104,12 @@ def _add_feed_fetch_ops(stock: Any, program: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _translate(stock: Any, legacy_program: Any) -> Any:
-    if any(_stock_ops(legacy_program, _to_translate)):
+    if any(_stock_ops(legacy_program, _always | _if_untranslatable)):
         legacy_program = core.ProgramDesc(legacy_program)
-        _replace_all(legacy_program, _to_translate)
+        _replace_all(legacy_program, _always)
+    if any(_stock_ops(legacy_program, _if_untranslatable)):
+        lacking = paddle.base.libpaddle.pir.check_unregistered_ops(legacy_program)
+        _replace_all(legacy_program, {n: r for n, r in _if_untranslatable.items() if n in lacking})
     return stock(legacy_program)
 
 

@@ -18,7 +18,6 @@ from .graph import (
     kind,
     nested,
     outputs,
-    scalar,
     walk,
     with_nested,
 )
@@ -77,7 +76,8 @@ def restore_added_constants(exported: Program, fetches: list[Value]) -> None:
         wanted = fetches[column].get_defining_op()
         if kind(wanted) != "scale" or not (bias := wanted.attrs()["bias"]):
             continue
-        if not (wanted.operand_source(0).has_name and scalar(wanted.operand_source(1)) == 1):
+        operand = wanted.operand_source(0)
+        if not (operand.has_name and operand.name == fetch.attrs()["name"]):
             continue
         with inserting_before(fetch):
             total = paddle._C_ops.scale(source, 1.0, bias, True)

@@ -78,9 +78,11 @@ def copy_detached(program: Program) -> None:
     with inserting_before(ops[0]):
         for op in detaching:
             source = op.operand_source(0)
-            if not source.is_dense_tensor_type() or source.has_one_use() or lasts(source):
+            if not source.is_dense_tensor_type():
                 continue
-            if writes.memory(source) not in writes.writers:  # or the sharing is meant
+            is_computed_with = any(user.num_results() for user in op.result(0).all_used_ops())
+            is_at_risk = is_computed_with if lasts(source) else not source.has_one_use()
+            if is_at_risk and writes.memory(source) not in writes.writers:  # or sharing is meant
                 paddle.pir.set_insertion_point(op)
                 op.operand(0).set_source(paddle._C_ops.assign(source))
 
