@@ -14,10 +14,13 @@ add_library(paddle_ext_runtime SHARED
   runtime/op/formula_run.cc
   runtime/op/formula_shapes.cc
   runtime/op/guard.cc
+  runtime/op/kernel_checks.cc
+  runtime/op/memory_watch.cc
   runtime/op/registry.cc
   runtime/op/meta.cc
   runtime/op/old_ir_registry.cc
   runtime/device/places.cc
+  runtime/device/portable.cc
   runtime/distributed/process_group.cc
   runtime/op/rules.cc
   runtime/op/sizes.cc

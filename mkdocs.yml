@@ -32,6 +32,8 @@ nav:
       - guides/fleet.md
       - guides/trainers.md
       - guides/gpu.md
+      - guides/writing-a-kernel.md
+      - guides/custom-ops.md
       - guides/testing-an-op.md
       - guides/translating-an-op.md
   - Reference:

@@ -932,7 +932,7 @@
 
 - op : release
   doc : |
-    As `release_`, free the memory of `x` on the CPU at once. `out` has none.
+    As `release_`, free the memory of `x` on the CPU at once. `out` is empty.
 
     Recomputed programs that version 0.1.0 saved hold this op. The executor turns `release`, which
     does nothing, into `release_` if nothing reads or fetches `x` afterwards.

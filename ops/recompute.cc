@@ -57,6 +57,7 @@ void ReleaseKernel(const Context& dev_ctx, const DenseTensor& x, DenseTensor* ou
     out->ShareDataWith(x);
     return;
   }
+  out->Resize({0});  // only an empty output may stay without memory
   // A GPU's executor frees promptly, and knows which streams must finish first.
   if (dev_ctx.GetPlace() != phi::CPUPlace() || out->Holder() != x.Holder()) return;
   paddle_ext::Mutable(&x)->clear();

@@ -8,6 +8,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+_CUSTOM_OP = """
+from typing import Any
+def {}(*args: Any, **kwargs: Any) -> Any:
+    'An op that PD_BUILD_OP defines.'
+"""
+
 
 def _header(module: str) -> str:
     digest = hashlib.sha256(module.encode()).hexdigest()[:16]
@@ -41,10 +47,10 @@ def from_specs(specs: Iterable[Path], prefix: str) -> str:
     return render(generate.render(load_library(specs), prefix)["ops.py"])
 
 
-def refresh(stub: Path, built_module: Path) -> None:
+def refresh(stub: Path, built_module: Path, custom_ops: Iterable[str] = ()) -> None:
     """Hints are not worth failing an import for, as in a folder that is read-only."""
     with suppress(OSError):
-        module = built_module.read_text("utf-8")
+        module = built_module.read_text("utf-8") + "".join(map(_CUSTOM_OP.format, custom_ops))
         if not (stub.exists() and stub.read_bytes().startswith(_header(module).encode())):
             from ..emit import generate
 

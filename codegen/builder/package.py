@@ -7,12 +7,17 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from . import cache, hints, symbols
 from .cmake import run_cmake
 from .environment import BuildError, Paddle, find_paddle
 
+if TYPE_CHECKING:
+    from .kernel_source import KernelSource
+
 _CMAKE_FILE = "CMakeLists.txt"
+_CUSTOM_OPS = "custom_ops.txt"  # in a build, the names that its sources give to PD_BUILD_OP
 _ADD_OPS = re.compile(r"^\s*paddle_ext_add_ops\s*\(\s*([a-z][a-z0-9_]*)\s", re.MULTILINE)
 
 
@@ -35,7 +40,7 @@ class Package:
 
     def specs(self) -> list[Path]:
         specs = sorted(file for file in self.ops.glob("*.yaml") if not file.name.startswith("."))
-        if not specs:
+        if not specs and not any(b"PD_BUILD_" in data for data in self.sources().values()):
             raise BuildError(f"{self.ops} has no *.yaml. Start an op with `paddle-ext add`.")
         return specs
 
@@ -85,27 +90,42 @@ def ensure_package_built(package: Package) -> Path:
     paddle, files = find_paddle(), package.sources()
     target = cache.cache_root() / package_key(package, files, paddle)
     if not target.is_dir():
-        _check_specs(package)
+        kernels = _checked_kernels(package, files)
         runtime = cache.ensure_built()
-        cache.build_once(target, lambda: _build(package, files, paddle, runtime, target))
+        cache.build_once(target, lambda: _build(package, files, kernels, paddle, runtime, target))
     module = target / f"_{package.prefix}_ops.py"
-    hints.refresh(package.stub, module)
+    hints.refresh(package.stub, module, custom_ops_of(module))
     return module
 
 
-def _check_specs(package: Package) -> None:
+def custom_ops_of(built_module: Path) -> list[str]:
+    listed = built_module.with_name(_CUSTOM_OPS)
+    return listed.read_text("utf-8").split() if listed.exists() else []
+
+
+def _checked_kernels(package: Package, files: dict[Path, bytes]) -> KernelSource:
     """Before CMake starts, and with no CMake noise around the messages."""
     from ..check.library import load_library
     from ..spec.errors import SpecError
+    from .kernel_source import KernelSource
 
     try:
-        load_library(package.specs())
+        library = load_library(package.specs())
     except SpecError as failure:
         raise BuildError(f"the specs of {package.name} have mistakes:\n{failure}") from None
+    in_place = {package.folder / name: data for name, data in files.items()}
+    kernels = KernelSource(library, in_place, package.prefix)
+    kernels.check_order()
+    return kernels
 
 
 def _build(
-    package: Package, files: dict[Path, bytes], paddle: Paddle, runtime: Path, target: Path
+    package: Package,
+    files: dict[Path, bytes],
+    kernels: KernelSource,
+    paddle: Paddle,
+    runtime: Path,
+    target: Path,
 ) -> None:
     cache.announce(f"compiling {package.name} for Paddle {paddle.version}")
     identity = cache.tree_identity(paddle, runtime, package.prefix, os.environ.get("CUDACXX"))
@@ -123,10 +143,13 @@ def _build(
         try:
             warnings = run_cmake(paddle, source, work, settings, name=package.name)
         except BuildError as failure:
-            raise BuildError(in_users_paths(str(failure))) from None
+            log = in_users_paths(str(failure))
+            raise BuildError("\n".join([log, *kernels.explain(log)])) from None
         for warning in dict.fromkeys(warnings):
             cache.announce(in_users_paths(warning))
         symbols.check_infer_meta(work, package.prefix)
+        custom = symbols.custom_ops(work / "out" / f"lib{package.prefix}_ops.so")
+        (work / "out" / _CUSTOM_OPS).write_text("\n".join(custom), "utf-8")
 
     cache.publish(target, work, compile_copy)
 

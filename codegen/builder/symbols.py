@@ -1,8 +1,4 @@
-"""Finds the mistake in a library that the linker accepts.
-
-An InferMeta function with one of Paddle's names is declared weak, so that it may be left to Paddle.
-One that is defined with other parameters, or in another namespace, would then never be called.
-"""
+"""What the symbols of a package's library tell about it."""
 
 from __future__ import annotations
 
@@ -13,7 +9,18 @@ from pathlib import Path
 from .environment import BuildError
 
 
+def custom_ops(library: Path) -> list[str]:
+    """The names given to PD_BUILD_OP, which defines a variable for each."""
+    listing = subprocess.check_output(["nm", "-C", library], text=True)
+    names = sorted(re.findall(r" __op_meta_info_(\w+)__$", listing, re.MULTILINE))
+    if twice := [name for name in names if names.count(name) > 1]:  # loading it would abort
+        raise BuildError(f"two sources have PD_BUILD_OP({twice[0]}). Remove or rename one.")
+    return names
+
+
 def check_infer_meta(work: Path, prefix: str) -> None:
+    """An InferMeta function with one of Paddle's names is declared weak, so that it may be left to
+    Paddle. One with other parameters, or in another namespace, would then never be called."""
     target = f"{prefix}_ops"
     generated = sorted(work.glob(f"CMakeFiles/{target}.dir/Unity/*generated*.o"))
     declared = {s for file in generated for s in _functions(file, "w") if s.startswith(target)}

@@ -50,9 +50,7 @@ def add(package: Package, text: str, differentiable: bool) -> list[Path]:
             "op": ops[name],
             "kernels": [ops[name], *([ops[f"{name}_grad"]] if backward else [])],
         }
-        for suffix in ("cc", "cu"):
-            path = package.ops / f"{stem}.{suffix}"
-            writer.render(path, "add/kernels", file=path.name, gpu=suffix == "cu", **context)
+        writer.render(package.ops / f"{stem}.cc", "add/kernels", file=f"{stem}.cc", **context)
         writer.render(_tests(package) / f"test_{stem}.py", "add/test.py", **context)
         _write_hints(package)
     return writer.written

@@ -6,14 +6,19 @@ import importlib.util
 import sys
 from pathlib import Path
 
+from paddle_ext import _custom_ops
+from paddle_ext._dispatch import schemas
+from paddle_ext._pir import requirements
+
 
 def load_ops(package: str) -> None:
     """Register a package's ops with Paddle, and provide their functions as `<package>._ops`.
 
     The `__init__.py` that `paddle-ext new` writes calls this with its `__name__`. It compiles the
-    ops first if their sources, Paddle or paddle_ext have changed.
+    ops first if their sources, Paddle or paddle_ext have changed. Ops that a source defines with
+    `PD_BUILD_OP` are among them.
     """
-    from paddle_ext_codegen.builder.package import ensure_package_built, find_package
+    from paddle_ext_codegen.builder.package import custom_ops_of, ensure_package_built, find_package
 
     name, parent = f"{package}._ops", sys.modules.get(package)
     if parent is None or not hasattr(parent, "__path__"):
@@ -27,6 +32,8 @@ def load_ops(package: str) -> None:
                 "Start Python again."
             )
         return
+    custom, known = custom_ops_of(built), set(schemas)
+    _custom_ops.require_unused(custom, package)
     spec = importlib.util.spec_from_file_location(name, built)
     assert spec is not None and spec.loader is not None  # noqa: PT018
     module = importlib.util.module_from_spec(spec)
@@ -39,6 +46,9 @@ def load_ops(package: str) -> None:
             f"cannot load {package}: {failure}. Rename the op, or give the package another prefix "
             f"than '{found.prefix}' in its CMakeLists.txt and in its kernels' namespace."
         ) from None
+    _custom_ops.register(custom, built.with_name(f"lib{found.prefix}_ops.so"), module)
+    registered = [*(schemas.keys() - known), *(f"custom_op.{each}" for each in custom)]
+    requirements.note_provider(package, registered)
     vars(module)["__all__"] = [
         key
         for key, value in vars(module).items()

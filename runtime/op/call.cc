@@ -9,6 +9,9 @@
 #include "paddle/phi/core/tensor_utils.h"
 #include "runtime/device/places.h"
 #include "runtime/device/tensors.h"
+#include "runtime/op/guard.h"
+#include "runtime/op/kernel_checks.h"
+#include "runtime/op/memory_watch.h"
 #include "runtime/op/meta.h"
 #include "runtime/op/sizes.h"
 
@@ -56,6 +59,17 @@ List Pack(const std::vector<phi::DenseTensor*>& tensors) {
   List list(tensors.begin(), tensors.end());
   if (list.empty()) list.emplace_back(static_cast<phi::DenseTensor*>(nullptr));
   return list;
+}
+
+void RunOnItsDevice([[maybe_unused]] const OpDef& op, const KernelDef& kernel,
+                    phi::KernelContext* context) {
+#ifdef PADDLE_EXT_WITH_GPU
+  if (context->GetDeviceContext<phi::DeviceContext>().GetPlace() != phi::CPUPlace()) {
+    RunWithHostInputs(op, kernel, context);
+    return;
+  }
+#endif
+  kernel.run(context);
 }
 
 }  // namespace
@@ -241,15 +255,22 @@ bool IsDirect(const OpDef& op) {
          std::all_of(op.attributes.begin(), op.attributes.end(), is_plain);
 }
 
-void RunKernel([[maybe_unused]] const OpDef& op, const KernelDef& kernel,
-               phi::KernelContext* context) {
-#ifdef PADDLE_EXT_WITH_GPU
-  if (context->GetDeviceContext<phi::DeviceContext>().GetPlace() != phi::CPUPlace()) {
-    RunWithHostInputs(op, kernel, context);
-    return;
+void RunKernel(const OpDef& op, const KernelDef& kernel, phi::KernelContext* context) {
+  const KernelChecks checks(op, context);
+  const auto run = [&] {
+    try {
+      RunOnItsDevice(op, kernel, context);
+    } catch (const PaddleError& error) {
+      checks.Explain(error.what());
+      throw;
+    }
+    checks.RequireOutputs();
+  };
+  if (IsMemoryWatched()) {
+    RunWatched(op, kernel, context, run);
+  } else {
+    run();
   }
-#endif
-  kernel.run(context);
 }
 
 void RunInferMeta(const OpDef& called, phi::InferMetaContext* context) {

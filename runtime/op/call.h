@@ -53,7 +53,7 @@ bool IsDirect(const OpDef& op);
 // What PIR's executor calls before the kernel.
 void RunInferMeta(const OpDef& called, phi::InferMetaContext* context);
 
-// Only the kernel, on a context that is complete.
+// Only the kernel and the checks of what it did, on a context that is complete.
 void RunKernel(const OpDef& op, const KernelDef& kernel, phi::KernelContext* context);
 
 // Runs a GPU kernel with its `host` inputs on the host. PIR keeps every parameter on the device,

@@ -33,6 +33,8 @@ py::list BuildPir(const OpDef& op, const py::tuple& inputs, const py::tuple& att
 // keep their order.
 void VerifyNeighbours(py::handle object);
 
+bool IsPirOp(const std::string& name);
+
 // InferMeta for the old IR, where each tensor is a (shape, VarType number) pair.
 py::list InferOldIr(const OpDef& op, const py::tuple& inputs, const py::tuple& attributes);
 

@@ -1,5 +1,6 @@
 // paddle_ext._native. It knows no op: each arrives through load_library.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <exception>
 #include <memory>
@@ -9,6 +10,7 @@
 #include "runtime/device/places.h"
 #include "runtime/op/from_python.h"
 #include "runtime/op/guard.h"
+#include "runtime/op/memory_watch.h"
 #include "runtime/op/meta.h"
 #include "runtime/op/registry.h"
 #include "runtime/pir/in_order.h"
@@ -63,6 +65,14 @@ void FillTensorSlots(const py::dict& tensors) {
   }
 }
 
+py::list WatchMemoryFromPython(std::optional<uint8_t> fill) {
+  py::list found;
+  for (const StillFilled& each : WatchMemory(fill)) {
+    found.append(py::make_tuple(each.run, each.op, each.output, each.shape, each.elements));
+  }
+  return found;
+}
+
 // Kernels run on threads that may not wait for the GIL, so the main thread warns a moment later.
 void WarnInPython(const std::string& message) {
   const auto warn = [](void* text) {
@@ -111,9 +121,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("gradients_away", GradientsAway);
   BindDevices(&module);
   module.def("load_library", LoadOps);
+  module.def("watch_memory", WatchMemoryFromPython);
   module.def("fill_tensor_slots", FillTensorSlots);
   module.def("register_old_ir_type", RegisterOldIrType);
 #ifndef PADDLE_EXT_PADDLE2
+  module.def("is_pir_op", IsPirOp);
   module.def("verify_neighbours", VerifyNeighbours);
   module.def("use_host_arena", UseHostArena);
   module.def("honour_in_order_marks", HonourInOrderMarks);

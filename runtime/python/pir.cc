@@ -1,3 +1,4 @@
+#include "paddle/pir/include/core/ir_context.h"
 #include "paddle/pir/include/core/operation.h"
 #include "runtime/abi/paddle_symbols.h"
 #include "runtime/pir/build.h"
@@ -21,6 +22,10 @@ py::list BuildPir(const OpDef& op, const py::tuple& inputs, const py::tuple& att
     }));
   }
   return outputs;
+}
+
+bool IsPirOp(const std::string& name) {
+  return static_cast<bool>(pir::IrContext::Instance()->GetRegisteredOpInfo(name));
 }
 
 void VerifyNeighbours(py::handle object) {

@@ -88,12 +88,12 @@ def test_add_changes_no_file_but_the_hints(project, arguments, ops):
     after = contents(project)
     assert [path for path in before if before[path] != after[path]] == [package.stub]
     added = sorted(after.keys() - before.keys())
-    assert [path.suffix for path in added] == [".cc", ".cu", ".yaml", ".py"]
-    library = load_library([added[2]])
+    assert [path.suffix for path in added] == [".cc", ".yaml", ".py"]
+    library = load_library([added[1]])
     assert {op.name for op in library.ops} == ops
     (function,) = set(re.findall(r"def (\w+)", package.stub.read_text())) - {"scaled_tanh"}
-    assert f"my_ops.{function}," in added[3].read_text()
-    compile(added[3].read_text(), "test", "exec")
+    assert f"my_ops.{function}," in added[2].read_text()
+    compile(added[2].read_text(), "test", "exec")
 
 
 def test_add_for_translation_writes_a_spec_and_a_test(project, refused):
@@ -126,7 +126,7 @@ def test_bad_signature(project, refused, signature, message):
     assert message in refused("add", signature)
 
 
-@pytest.mark.parametrize("file", ["src/my_ops/ops/shift.cu", "tests/test_shift.py"])
+@pytest.mark.parametrize("file", ["src/my_ops/ops/shift.cc", "tests/test_shift.py"])
 def test_add_never_overwrites(project, refused, file):
     (project / file).write_text("mine")
     assert f"{file} exists already" in refused("add", "shift(Tensor x) -> Tensor")

@@ -8,7 +8,16 @@ from pathlib import Path
 import pytest
 from support import ROOT, launch
 from support.jobs import run_job
-from support.manual import DOCS, PAGES, TUTORIAL, blocks, examples, name_of, pages_with_examples
+from support.manual import (
+    DOCS,
+    KERNEL_GUIDES,
+    PAGES,
+    TUTORIAL,
+    blocks,
+    examples,
+    name_of,
+    pages_with_examples,
+)
 from support.manual_examples import run_page
 from support.modes import cpu_only, needs_paddle3
 
@@ -33,6 +42,7 @@ def test_no_block_escapes_the_checks(page):
     found = blocks(page)
     known = {"python", "sh", "yaml", "text"}
     known |= {"bash", "cpp"} if page == TUTORIAL else {"output"}
+    known |= {"cpp"} if page in KERNEL_GUIDES else set()
     assert [(block.line, block.language) for block in found if block.language not in known] == []
     text = page.read_text("utf-8")
     assert text.count("```") + text.count("~~~") == 2 * len(found)

@@ -184,9 +184,16 @@ template <typename T, typename Context>
 void TwiceKernel(const Context& dev_ctx, const DenseTensor& x, const std::string& fault,
                  DenseTensor* out) {
   if (fault == "resize") out->Resize({2 * x.numel()});
-  T* result = dev_ctx.template Alloc<T>(out);
+  if (fault == "unallocated") return;
+  T* result = fault == "early" ? out->data<T>() : dev_ctx.template Alloc<T>(out);
   const int64_t period = fault == "batch" ? 12 : x.numel();
-  for (int64_t i = 0; i < out->numel(); ++i) result[i] = x.data<T>()[i % period];
+  const int64_t size = out->numel() + (fault == "past" ? 1 : 0) - (fault == "gap" ? 1 : 0);
+  for (int64_t i = 0; i < size; ++i) {
+    result[i] = x.data<T>()[i % period] + (fault == "add" ? result[i] : 0);
+  }
+  if (fault == "before") result[-1] = 1;
+  if (fault == "add past") result[size] += 1;
+  if (fault == "grown") out->Resize({4096, 3});
   if (fault == "input") const_cast<T*>(x.data<T>())[0] = 0;
 }
 PADDLE_EXT_INSTANTIATE(TwiceKernel);
@@ -196,10 +203,34 @@ void TwiceGradKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTe
                      const std::string& fault, DenseTensor* x_grad) {
   T* grad = dev_ctx.template Alloc<T>(x_grad);
   const T* upper = out_grad.data<T>();
-  for (int64_t i = 0; i < x.numel(); ++i) grad[i] = upper[i] + upper[i + x.numel()];
+  const int64_t first = fault == "gradient gap" ? 1 : 0;
+  for (int64_t i = first; i < x.numel(); ++i) grad[i] = upper[i] + upper[i + x.numel()];
+  if (fault == "gradient past") grad[x.numel()] = 0;
   if (fault == "gradient") grad[x.numel() - 1] *= 1.001;
 }
 PADDLE_EXT_INSTANTIATE(TwiceGradKernel);
+
+void AboveZeroInferMeta(const phi::MetaTensor& x, phi::MetaTensor* out) {
+  paddle_ext::meta::Set(out, x.dtype(), {-1});
+}
+
+template <typename T, typename Context>
+void AboveZeroKernel(const Context& dev_ctx, const DenseTensor& x, DenseTensor* out) {
+  const auto is_kept = [](T value) { return value > 0; };
+  const T* begin = x.data<T>();
+  out->Resize({std::count_if(begin, begin + x.numel(), is_kept)});
+  std::copy_if(begin, begin + x.numel(), dev_ctx.template Alloc<T>(out), is_kept);
+}
+PADDLE_EXT_INSTANTIATE(AboveZeroKernel);
+
+template <typename T, typename Context>
+void AboveZeroGradKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTensor& out_grad,
+                         DenseTensor* x_grad) {
+  const T* next = out_grad.data<T>();
+  std::transform(x.data<T>(), x.data<T>() + x.numel(), dev_ctx.template Alloc<T>(x_grad),
+                 [&](T value) { return value > 0 ? *next++ : 0; });
+}
+PADDLE_EXT_INSTANTIATE(AboveZeroGradKernel);
 
 template <typename T, typename Context>
 void ProductKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTensor& y,

@@ -183,6 +183,25 @@
     func : exp_times_double_grad
   optional : grad_y_grad
 
+- op : above_zero
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta :
+    func : AboveZeroInferMeta
+  kernel :
+    func : above_zero
+  backward : above_zero_grad
+
+- backward_op : above_zero_grad
+  forward : above_zero (Tensor x) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad)
+  output : Tensor(x_grad)
+  infer_meta :
+    outputs :
+      x_grad : like(x)
+  kernel :
+    func : above_zero_grad
+
 # x on top of x, with the mistake that `fault` names.
 - op : twice
   args : (Tensor x, str fault)

@@ -9,6 +9,8 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 # It needs a build, so test_tutorial.py follows it as a user of our wheel.
 TUTORIAL = DOCS / "tutorials" / "writing-an-op.md"
+# These need one too, which test_kernel_guides.py makes.
+KERNEL_GUIDES = [DOCS / "guides" / "writing-a-kernel.md", DOCS / "guides" / "custom-ops.md"]
 
 FENCE = re.compile(
     r"(?:`(?P<path>[\w/.]+)`:\n\n)?^(?P<indent> *)```(?P<language>[^\n]*)\n(?P<text>.*?)^ *```$",
@@ -57,4 +59,5 @@ def pages_with_examples(*, on_ranks):
     def needs_ranks(page):
         return any("init_parallel_env()" in block.text for block, _ in examples(page))
 
-    return [p for p in PAGES if p != TUTORIAL and examples(p) and needs_ranks(p) == on_ranks]
+    built = (TUTORIAL, *KERNEL_GUIDES)
+    return [p for p in PAGES if p not in built and examples(p) and needs_ranks(p) == on_ranks]

@@ -5,6 +5,7 @@ import paddle
 import pytest
 from support import reference
 
+from paddle_ext import _ext_ops
 from paddle_ext.testing import CHECKS, check_op
 
 X, Y = np.random.default_rng(0).standard_normal((2, 4, 3))
@@ -17,7 +18,7 @@ def product(x, y=None, factor=2.0):
 
 def test_right_op_passes_every_check(plugin):
     done = check_op(plugin.scaled_product, product, X, Y, kwargs={"factor": 3.0})
-    assert set(CHECKS) - set(done) == {"second_gradients"}
+    assert set(CHECKS) - set(done) == {"second_gradients", "random"}
 
 
 def test_lists_and_named_results(plugin):
@@ -61,9 +62,9 @@ def test_fault_of_one_mode_names_only_that_mode(plugin):
     [
         (
             "shape",
-            r"values\n  in pir: InferMeta gives output the shape \[7, 3\], expected \[8, 3\]$",
+            r"values\n  in pir: InferMeta gives output the shape \[7, 3\], expected \[8, 3\].*$",
         ),
-        ("dtype", "InferMeta gives output the dtype float32, and the kernel float64"),
+        ("dtype", "InferMeta gives the output out the dtype float32, but the kernel allocates"),
         ("resize", r"in pir, .*: output has shape \[24\], expected \[8, 3\]"),
         ("unknown", r"unknown_dims\n.* x \[-1, 3\]: .*(shape \[1, 3\], expected \[8, 3\])"),
         ("refusal", r"unknown_dims\n  in pir, old_ir: given the shapes x \[-1, 3\]: .*no rows"),
@@ -149,3 +150,56 @@ def test_complex_results_have_a_tolerance_and_both_parts_count(plugin):
         check_op(plugin.imaginary, lambda a: a * 1.001j, x, skip=skip)
     with pytest.raises(AssertionError, match="differs in 12 of 12"):
         check_op(paddle.assign, lambda a: a + 1j, x, skip=skip)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (
+            "past",
+            "twice: the kernel writes out of bounds, up to 8 bytes past the end of the output",
+        ),
+        ("before", "up to 8 bytes before the start of the output out, which has 192 bytes"),
+        ("add past", "out of bounds, up to 8 bytes past the end of the output out"),
+        ("gap", r"twice leaves 1 of the 24 elements of out unwritten, first at \[7, 2\]"),
+        ("add", "twice leaves 24 of the 24 elements of out unwritten"),
+        ("gradient past", "twice_grad: the kernel writes out of bounds, .* output x_grad"),
+        ("gradient gap", "twice_grad leaves 1 of the 12 elements of x_grad unwritten"),
+    ],
+)
+def test_misuse_of_memory_is_found(plugin, fault, message):
+    with pytest.raises(AssertionError, match=f"(?s)check of memory\n  in dygraph: .*{message}"):
+        check_op(plugin.twice, lambda x, _: np.concatenate([x, x]), X, fault, skip=FAST)
+
+
+def test_values_that_equal_the_fill_are_not_taken_for_unwritten():
+    x = np.arange(256, dtype="uint8")
+    assert "memory" in check_op(_ext_ops.snapshot, lambda x: x, x, skip=[*FAST, "unknown_dims"])
+
+
+def test_size_that_depends_on_the_data(plugin):
+    assert {"gradients", "save"} <= set(check_op(plugin.above_zero, lambda x: x[x > 0], X))
+    check_op(plugin.above_zero, lambda x: x[x > 0], -np.abs(X), skip=FAST)
+
+
+def test_random_op_needs_drawn_and_paddles_generator(plugin):
+    zeros = np.zeros(3, "f")
+    with pytest.raises(AssertionError, match="give the reference a parameter named drawn"):
+        check_op(plugin.noisy, lambda x: x + 0.5, zeros, skip=FAST)
+    with pytest.raises(AssertionError, match=r"random\n.*paddle.seed does not repeat"):
+        check_op(plugin.noisy, lambda x, drawn: x + drawn, zeros, skip=FAST)
+    with pytest.raises(AssertionError, match=r"random\n.*every call gives the same results"):
+        check_op(plugin.noisy, lambda x, _, drawn: x + drawn, zeros, True, skip=FAST)
+
+
+def test_gradient_of_other_draws_is_found_and_the_generator_is_left_alone():
+    def op(x):
+        other = x * paddle.rand(x.shape, x.dtype)
+        return (x * paddle.rand(x.shape, x.dtype)).detach() + (other - other.detach())
+
+    paddle.seed(5)
+    expected = paddle.rand([3]).numpy()
+    paddle.seed(5)
+    with pytest.raises(AssertionError, match="the gradient for x differs"):
+        check_op(op, lambda x, drawn: x * drawn / X, X, skip=["pir", "old_ir", "translated", *FAST])
+    np.testing.assert_array_equal(paddle.rand([3]), expected)

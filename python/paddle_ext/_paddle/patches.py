@@ -61,6 +61,12 @@ PATCHES = [
         "libpaddle.deserialize_pir_program",
         "The collectives and random ops of a loaded program would run in any order.",
     ),
+    Patch(
+        IMPORT,
+        "libpaddle.serialize_pir_program libpaddle.deserialize_pir_program "
+        "inference.create_predictor",
+        "A saved program names the packages of its ops, and a load says which one to import.",
+    ),
     Patch(IMPORT, "Value.contiguous", "It leaves no sign in a graph that a view has ended."),
     Patch(
         IMPORT,
@@ -200,6 +206,11 @@ PATCHES = [
         "From the first trace or recomputed program on the CPU",
         "DeviceContext::SetAllocator",
         "Large CPU tensors come from a bounded arena, as glibc would keep many times their size.",
+    ),
+    Patch(
+        "From the first `check_op`",
+        "DeviceContext::SetAllocator",
+        "While it runs, what our kernels allocate gets margins, in which an overrun shows.",
     ),
     Patch(
         "From the first recomputed program on the CPU, or collective or random op in PIR",

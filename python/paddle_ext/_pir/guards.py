@@ -17,10 +17,10 @@ import paddle
 from paddle.base import core
 
 from paddle_ext import _native, _paddle
-from paddle_ext._dispatch import in_place, old_ir_writes
+from paddle_ext._dispatch import in_place, old_ir_writes, schemas
 from paddle_ext._paddle import patches
 
-from . import arguments, export, facts, isolate, views
+from . import arguments, export, facts, isolate, requirements, views
 from .graph import Operation, Program, Value, holds, inputs, outputs, walk
 from .writes import Writes
 
@@ -39,6 +39,8 @@ def install() -> None:
     patches.wrap(paddle.autograd.ir_backward, "append_backward_ops", _append_backward_ops)
     if hasattr(program_translator, "show_op_callstack"):
         patches.wrap(program_translator, "show_op_callstack", _refuse_write_to_view)
+    requirements.note_provider("paddle_ext", schemas)
+    requirements.install()
     patches.wrap(core, "deserialize_pir_program", _deserialize)
     patches.wrap(RunnableProgram, "clone", _clone_traced)
     patches.wrap(RunnableProgram, "apply_pir_program_pass", _apply_passes)

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import paddle
 
+from paddle_ext._dispatch import Op
+from paddle_ext._dispatch.schema import Schema
 from paddle_ext.testing._arrays import Array, MismatchError, widened
+
+SEED = 2024
 
 
 class Case:
@@ -31,6 +38,11 @@ class Case:
         self.inputs = [np.array(v, order="C") for _, v in leaves if isinstance(v, np.ndarray)]
         if not self.inputs:
             raise TypeError("check_op: no argument is a NumPy array, so the op has no input")
+        self.is_random = "drawn" in _parameters(reference) and "drawn" not in kwargs
+        if self.is_random:
+            paddle.seed(SEED)
+            drawn = self._call(op, [paddle.to_tensor(array) for array in self.inputs])
+            self._reference = partial(reference, drawn=_as_arrays(drawn))
         self.expected = self.reference(self.inputs)
         if not self.expected:
             raise ValueError("check_op: the reference returns nothing, so nothing can be compared")
@@ -41,7 +53,10 @@ class Case:
     def reference_in_place(self, inputs: Sequence[Array]) -> list[Array]:
         return [np.array(value) for _, value in _leaves("", self._call(self._reference, inputs))]
 
-    def op(self, tensors: Sequence[Any]) -> dict[str, Any]:
+    def op(self, tensors: Sequence[Any], seed: int | None = SEED) -> dict[str, Any]:
+        """A graph is run right after it is built, so the seed holds for that too."""
+        if self.is_random and seed is not None:
+            paddle.seed(seed)
         outputs = dict(_leaves("output", self._call(self._op, tensors)))
         if len(outputs) != len(self.expected):
             raise MismatchError(
@@ -49,6 +64,13 @@ class Case:
                 f"but the reference returns {len(self.expected)}"
             )
         return outputs
+
+    def schemas(self) -> list[Schema]:
+        """Those of the generated ops that it calls in dygraph."""
+        spying = mock.patch.object(Op, "__call__", autospec=True, side_effect=Op.__call__)
+        with spying as spy, suppress(Exception):  # the check of values reports it
+            self.op([paddle.to_tensor(array) for array in self.inputs])
+        return [call.args[0].schema for call in spy.call_args_list]
 
     def _call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         rest = iter(inputs)
@@ -72,11 +94,21 @@ class Graph(paddle.nn.Layer):  # type: ignore[misc]
         return self._run(tensors)
 
 
-def _names(op: Callable[..., Any], count: int) -> list[str]:
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        parameters = list(inspect.signature(op).parameters.values())
+        return inspect.signature(function).parameters
     except ValueError:  # a built-in function
-        parameters = []
+        return {}
+
+
+def _as_arrays(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_as_arrays(item) for item in value]
+    return None if value is None else widened(value.numpy())
+
+
+def _names(op: Callable[..., Any], count: int) -> list[str]:
+    parameters = _parameters(op).values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [*names[:count], *(f"args[{index}]" for index in range(len(names), count))]
 

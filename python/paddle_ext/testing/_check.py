@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from paddle_ext.testing._arrays import MismatchError, Tolerance
 from paddle_ext.testing._case import Case
 from paddle_ext.testing._forward import check_tags, check_unknown_dims, check_values
 from paddle_ext.testing._gradients import Gradients
+from paddle_ext.testing._memory import check_memory, watching_memory
+from paddle_ext.testing._random import check_random, keeping_generators
 from paddle_ext.testing._saving import batched_inputs, check_saved
 from paddle_ext.testing._session import NEED_PADDLE3
 
@@ -22,7 +25,16 @@ _MODES = ("pir", "old_ir", "translated", "dygraph", "to_static")
 # What Paddle says about any graph that is traced or saved here.
 _IDLE_WARNINGS = "Tensor do not have 'place'|no variable in your model"
 
-CHECKS = (*_MODES, "unknown_dims", "gradients", "second_gradients", "save", "tags")
+CHECKS = (
+    *_MODES,
+    "unknown_dims",
+    "gradients",
+    "second_gradients",
+    "save",
+    "tags",
+    "memory",
+    "random",
+)
 
 
 def check_op(
@@ -41,6 +53,8 @@ def check_op(
     Args:
         op: An op's function, or a function that calls ops.
         reference: The same in NumPy. It gets floats as float64, and returns what the op does.
+            For a random op, give it a last parameter named `drawn`. That gets what the op
+            returns for `args` under the seed that every check then uses.
         args: NumPy arrays, alone or in lists, are the op's tensors, and uint16 is bfloat16. Other
             values are passed on as they are.
         kwargs: Likewise, by name.
@@ -52,7 +66,8 @@ def check_op(
 
     Returns:
         The names of the checks that ran. Derivatives that the op lacks are not among them, nor
-        are modes that this Paddle lacks, nor "tags" unless the op is tagged pure.
+        are modes that this Paddle lacks, nor "tags" unless the op is tagged pure, nor "memory"
+        unless it has a spec, nor "random" unless the reference takes `drawn`.
 
     Raises:
         AssertionError: With the check, the modes and what differed.
@@ -66,9 +81,22 @@ def check_op(
     modes = [m for m in _MODES if m not in skip and not (PADDLE2 and m in NEED_PADDLE3)]
     if not modes:
         raise ValueError("check_op: skip leaves no mode to run the op in")
-    case, tolerance = Case(op, reference, args, kwargs or {}), Tolerance(rtol, atol)
-    batch = batched_inputs(case, batched)
-    name = getattr(op, "__name__", repr(op))
+    with ExitStack() as stack:
+        stack.enter_context(keeping_generators())
+        if "memory" not in skip:
+            stack.enter_context(watching_memory())
+        case, name = Case(op, reference, args, kwargs or {}), getattr(op, "__name__", repr(op))
+        return _check(name, case, modes, Tolerance(rtol, atol), batched_inputs(case, batched), skip)
+
+
+def _check(
+    name: str,
+    case: Case,
+    modes: list[str],
+    tolerance: Tolerance,
+    batch: set[int],
+    skip: Collection[str],
+) -> tuple[str, ...]:
     done = list(modes)
 
     def run(check: str, where: Iterable[str], body: Callable[[str], None]) -> None:
@@ -87,9 +115,17 @@ def check_op(
         run("values", modes, partial(check_values, case, tolerance=tolerance))
     except AssertionError as failure:
         wrong_values = failure
-    # An untrue tag explains wrong values, but no kernel may run with a wrong InferMeta.
-    if "tags" not in skip and "dygraph" in modes and "InferMeta" not in str(wrong_values):
-        _run(f"{name} fails the check of tags", ["dygraph"], tags)
+    # These explain wrong values, but no kernel may run with a wrong InferMeta.
+    if "dygraph" in modes and "InferMeta" not in str(wrong_values):
+        if schemas := case.schemas():
+            run("memory", ["dygraph"], lambda _: check_memory(case, "gradients" not in skip))
+        if "tags" not in skip:
+            _run(f"{name} fails the check of tags", ["dygraph"], tags)
+        if case.is_random:
+            run("random", ["dygraph"], lambda _: check_random(case))
+        elif wrong_values and any(schema.tag == "random" for schema in schemas):
+            hint = "The op is random, so give the reference a parameter named drawn."
+            raise AssertionError(f"{wrong_values}\n{hint}") from wrong_values.__cause__
     if wrong_values:
         raise wrong_values
     run("unknown_dims", programs[:2], partial(check_unknown_dims, case, tolerance=tolerance))
@@ -123,7 +159,7 @@ def _run(headline: str, modes: list[str], body: Callable[[str], None]) -> None:
             fault = str(failure) if is_ours else f"{type(failure).__name__}: {failure}"
             modes_by_fault.setdefault(fault, []).append(mode)
             cause = cause or (failure.__cause__ if is_ours else failure)
-            if fault.startswith("InferMeta"):
+            if "InferMeta gives" in fault:
                 break  # it is the same in every mode, and the kernel must not run with it
     if modes_by_fault:
         lines = (f"  in {', '.join(where)}: {fault}" for fault, where in modes_by_fault.items())

@@ -82,7 +82,8 @@ def _require_shape(label: str, tensor: Any, expected: Array) -> None:
         inferred not in (-1, real) for inferred, real in zip(shape, expected.shape, strict=True)
     ):
         raise MismatchError(
-            f"InferMeta gives {label} the shape {shape}, expected {list(expected.shape)}"
+            f"InferMeta gives {label} the shape {shape}, expected {list(expected.shape)}. "
+            "A size that depends on the data must be -1 there"
         )
 
 

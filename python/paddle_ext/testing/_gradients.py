@@ -70,10 +70,10 @@ class Gradients:
         if order == 1 or not self._inputs:
             return bool(self._inputs)
         try:
-            self._analytic("dygraph", order, self._inputs)
+            results = self._analytic("dygraph", order, self._inputs)
         except Exception as failure:  # autograd wraps it in a type of its own
             return "no second derivative" not in str(failure)
-        return True
+        return any(result is not None for result in results)  # as for an op of PD_BUILD_OP's
 
     def check(self, mode: str, order: int, tolerance: Tolerance) -> None:
         names = [self._case.labels[i] for i in self._inputs]
@@ -101,17 +101,19 @@ class Gradients:
         case, session = self._case, Session("dygraph" if mode == "to_static" else mode)
         feed: dict[str, Array] = {}
 
-        def tensor(array: Array, differentiable: bool) -> Any:
+        def tensor(array: Array, differentiable: bool, shape: Sequence[int] | None = None) -> Any:
             feed[name := f"x{len(feed)}"] = array
-            return session.input(name, array, stop_gradient=not differentiable)
+            return session.input(name, array, shape, stop_gradient=not differentiable)
 
         with session.build():
             leaves = [tensor(array, i in wanted) for i, array in enumerate(case.inputs)]
-            weights = [tensor(array, order == 2) for array in self._weights]
             if mode == "to_static":
                 outputs = paddle.jit.to_static(Graph(case), full_graph=True)(leaves)
             else:
                 outputs = list(case.op([paddle.assign(leaf) for leaf in leaves]).values())
+            # In a graph, a size that depends on the data is unknown in the gradient too.
+            pairs = zip(self._outputs, self._weights, strict=True)
+            weights = [tensor(array, order == 2, outputs[i].shape) for i, array in pairs]
             sources = [leaves[i] for i in wanted]
             # With some inputs frozen, an output that depends on no other has no history.
             live = [k for k, i in enumerate(self._outputs) if not outputs[i].stop_gradient]

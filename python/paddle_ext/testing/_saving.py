@@ -14,20 +14,22 @@ import paddle
 
 from paddle_ext._dispatch import Library
 from paddle_ext.testing._arrays import MismatchError, Tolerance, dtype_of
-from paddle_ext.testing._case import Case, Graph
+from paddle_ext.testing._case import SEED, Case, Graph
 from paddle_ext.testing._forward import require_results
 
 _TIMEOUT_S = 600
 
 _LOAD = """
 import importlib, json, sys
-folder, sys.path[:], modules, device = json.loads(sys.argv[1])
+folder, sys.path[:], modules, device, seed = json.loads(sys.argv[1])
 import numpy as np, paddle
 for module in modules:
     importlib.import_module(module)
 paddle.set_device(device)
 inputs = [paddle.to_tensor(array) for array in np.load(f"{folder}/inputs.npz").values()]
-results = paddle.jit.load(f"{folder}/op")(*inputs)
+loaded = paddle.jit.load(f"{folder}/op")
+paddle.seed(seed)
+results = loaded(*inputs)
 results = results if isinstance(results, (list, tuple)) else [results]
 np.savez(f"{folder}/results.npz", *(result.numpy() for result in results))
 """
@@ -61,15 +63,16 @@ def check_saved(case: Case, batched: set[int], tolerance: Tolerance) -> None:
             paddle.static.InputSpec(shape, dtype_of(array), f"x{index}", stop_gradient=True)
         )
         # The same rows, because others might not be valid input.
-        inputs.append(np.concatenate([array[::-1], array]) if index in batched else array)
+        grows = index in batched and not case.is_random  # whose reference knows one draw
+        inputs.append(np.concatenate([array[::-1], array]) if grows else array)
     expected = case.reference(inputs)
     with tempfile.TemporaryDirectory() as folder:
         graph = paddle.jit.to_static(Graph(case), input_spec=[specs], full_graph=True)
         paddle.jit.save(graph, str(Path(folder, "op")))
         np.savez(Path(folder, "inputs.npz"), *inputs)
-        settings = json.dumps([folder, [*map(str, sys.path)], _op_modules(), paddle.get_device()])
+        settings = [folder, [*map(str, sys.path)], _op_modules(), paddle.get_device(), SEED]
         process = subprocess.run(
-            [sys.executable, "-c", _LOAD, settings],
+            [sys.executable, "-c", _LOAD, json.dumps(settings)],
             capture_output=True,
             text=True,
             errors="replace",

@@ -19,6 +19,9 @@ from paddle_ext_codegen.cli import main
 pytestmark = pytest.mark.slow
 
 HALVES = """
+#include "generated/ops.h"
+#include "runtime/gpu/launch.cuh"
+
 template <typename T>
 __global__ void Square(T* x) { *x = static_cast<T>(2 * static_cast<float>(*x * *x)); }
 template __global__ void Square(phi::dtype::float16*);
@@ -34,8 +37,7 @@ def project(tmp_path):
         assert main(["add", f"--package={folder}", f"{name}(Tensor x) -> Tensor(out)"]) == 0
     write_tutorial_files(tmp_path)
     (folder / "tests" / "test_unwritten.py").unlink()
-    with (folder / "src/my_ops/ops/unwritten.cu").open("a") as file:
-        file.write(HALVES)
+    (folder / "src/my_ops/ops/halves.cu").write_text(HALVES)
     return folder
 
 
@@ -49,7 +51,7 @@ def test_gpu_kernels_are_the_ones_that_run():
     my_ops.scaled_tanh(my_ops.swiglu(x)).sum().backward()
     assert counters()["launches"] == before["launches"] + 4
     assert counters()["on_default_stream"] == before["on_default_stream"]
-    with pytest.raises(RuntimeError, match="UnwrittenKernel in unwritten.cu is not written yet"):
+    with pytest.raises(RuntimeError, match="UnwrittenKernel in unwritten.cc is not written yet"):
         my_ops.unwritten(x)
 """
 
@@ -77,7 +79,7 @@ def test_nvcc_compiles_them_against_paddle_3(project, tmp_path):
         "PADDLE_EXT_RUNTIME": tmp_path,
         "CMAKE_CUDA_COMPILER": require_program("nvcc"),
     }
-    for name in ("scaled_tanh", "swiglu", "unwritten"):
+    for name in ("scaled_tanh", "swiglu", "halves"):
         target = f"CMakeFiles/my_ops.dir/ops/{name}.cu.o"
         run_cmake(find_paddle(), find_package(project).folder, tmp_path / "work", settings, target)
 

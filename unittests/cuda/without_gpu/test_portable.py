@@ -1,0 +1,69 @@
+"""The kernels of docs/guides/writing-a-kernel.md, which are one source for both devices."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT
+from support.gpu_build import require_program
+from support.kernel_guides import create_package, philox
+from support.manual import KERNEL_GUIDES
+from test_behind_paddle import environment  # noqa: F401
+
+from paddle_ext_codegen.builder import build_key, find_paddle
+from paddle_ext_codegen.builder.cmake import run_cmake
+from paddle_ext_codegen.builder.package import find_package, package_key
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = """
+from support.emulated_gpu import counters
+from support.manual import KERNEL_GUIDES
+from support.manual_examples import run_page
+import numpy as np, paddle, my_ops
+
+def test_examples(tmp_path):
+    run_page(KERNEL_GUIDES[0], tmp_path)
+
+def test_each_loop_is_one_launch_and_draws_as_on_the_cpu():
+    x, before = paddle.ones([300, 4]), counters()
+    my_ops.thin(my_ops.gated(x))
+    integers = my_ops.draws(x, seed=7).integers
+    assert counters()["launches"] == before["launches"] + 3
+    assert integers.numpy().view("uint64")[299, 3] == {}
+"""
+
+
+@pytest.fixture
+def package(tmp_path):
+    return find_package(create_package(tmp_path, KERNEL_GUIDES[:1]))
+
+
+def test_on_the_emulator(package, environment, tmp_path):  # noqa: F811
+    paddle, cache = find_paddle(), Path(environment["PADDLE_EXT_CACHE"])
+    settings = {
+        "PADDLE_EXT_WITH_GPU": "ON",
+        "PADDLE_EXT_RUNTIME": cache / build_key(paddle),
+        "CMAKE_PROJECT_INCLUDE": ROOT / "unittests/cuda/behind_paddle/emulated_package.cmake",
+    }
+    run_cmake(paddle, package.folder, tmp_path / "work", settings)
+    (cache / package_key(package, package.sources(), paddle)).symlink_to(tmp_path / "work" / "out")
+    low, high, _, _ = philox((1199, 0, 0, 0), 7)
+    (tmp_path / "test_page.py").write_text(EXAMPLES.format(high << 32 | low))
+    paths = {"PYTHONPATH": f"{environment['PYTHONPATH']}:{package.folder.parent}"}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "test_page.py"]
+    subprocess.run(command, cwd=tmp_path, env=environment | paths, timeout=600, check=True)
+
+
+def test_nvcc_compiles_them(package, tmp_path):
+    settings = {
+        "PADDLE_EXT_WITH_GPU": "ON",
+        "PADDLE_EXT_GPUS": "80",
+        "PADDLE_EXT_RUNTIME": tmp_path,
+        "CMAKE_CUDA_COMPILER": require_program("nvcc"),
+        "CMAKE_CUDA_FLAGS": "--Werror=cross-execution-space-call",
+    }
+    for name in ("gated", "thin", "draws"):
+        target = f"CMakeFiles/my_ops.dir/portable/ops/{name}.cc.cu.o"
+        run_cmake(find_paddle(), package.folder, tmp_path / "work", settings, target)
