@@ -50,6 +50,7 @@ nav:
       - reference/recompute.md
       - reference/sharding.md
       - reference/collectives.md
+      - reference/formulas.md
       - reference/op-spec.md
       - reference/packages.md
       - reference/build.md

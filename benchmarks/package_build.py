@@ -16,9 +16,9 @@ from paddle_ext_codegen.builder import ensure_built, find_paddle, sources
 from paddle_ext_codegen.builder.cmake import run_cmake
 
 EDITS = {
-    "After an edit to a kernel": ("scaled_tanh.cc", "scale * std::tanh", "scale + std::tanh"),
+    "After an edit to the formula": ("scaled_tanh.yaml", "scale * tanh", "scale + tanh"),
     "After a new default in the spec": ("scaled_tanh.yaml", "1.0f", "2.0f"),
-    "After a new dtype list in the spec": ("scaled_tanh.yaml", "float32, float64", "float64"),
+    "After a new attribute type": ("scaled_tanh.yaml", "float scale = 2.0f", "double scale = 2.0"),
 }
 
 
@@ -50,6 +50,10 @@ def main() -> None:
 
         run("paddle-ext new", "new")
         run("The first build", "build")
+        with _timed("Its tests"):
+            paths = {"PYTHONPATH": str(Path(folder, "my_ops", "src"))}
+            command = [sys.executable, "-m", "pytest", "my_ops"]
+            subprocess.run(command, cwd=folder, env=os.environ | paths, capture_output=True, check=True)
         for label, (name, old, new) in EDITS.items():
             file = Path(folder, "my_ops", "src", "my_ops", "ops", name)
             file.write_text(file.read_text().replace(old, new))

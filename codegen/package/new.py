@@ -1,4 +1,4 @@
-"""`paddle-ext new`: a working package with one op."""
+"""`paddle-ext new`: a working package with one op, which is only a formula."""
 
 from __future__ import annotations
 
@@ -25,8 +25,6 @@ _FILES = {
     "init.py": "src/{name}/__init__.py",
     "CMakeLists.txt": "src/{name}/CMakeLists.txt",
     "op.yaml": "src/{name}/ops/scaled_tanh.yaml",
-    "op.cc": "src/{name}/ops/scaled_tanh.cc",
-    "op.cu": "src/{name}/ops/scaled_tanh.cu",
     "test.py": "tests/test_scaled_tanh.py",
 }
 
