@@ -1,0 +1,97 @@
+"""The test plugin's formula ops, as `to_static` and `passes.fuse` put them into a model."""
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle.static import InputSpec
+from support.norm_graphs import compare, kinds, new_program
+
+import paddle_ext
+from paddle_ext import passes
+
+pytestmark = [
+    pytest.mark.usefixtures("plugin"),
+    pytest.mark.filterwarnings("ignore:Tensor do not have 'place'"),
+]
+
+
+def swiglu(x):
+    gate, value = x.chunk(2, -1)
+    return F.silu(gate) * value
+
+
+def unit(x, weight):
+    return weight * x * paddle.rsqrt(x.square().sum(-1, keepdim=True) + 0.25)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_static_graph(dtype):
+    def build(t):
+        return unit(swiglu(t(3, 2, 12, declared=[-1, 2, 12])), t(6))
+
+    found = compare(build, dtype, run_pass=passes.fuse)
+    assert [x.kind for x in found.report.fused] == ["probe_packed_swiglu", "probe_unit_length"]
+    assert not {"silu", "multiply", "rsqrt"} & set(found.kinds)
+
+
+def test_half_input_that_is_computed_in_float32_needs_no_cast():
+    def build(t):
+        return swiglu(t(3, 8).astype("float32")).astype("bfloat16")
+
+    found = compare(build, "bfloat16", run_pass=passes.fuse).kinds
+    assert found[: found.index("probe_packed_swiglu")].count("cast") == 1  # which makes the input
+
+
+def test_fuse_norms_leaves_formulas_and_fuse_refuses_a_backward_pass():
+    with new_program() as program:
+        x = paddle.static.data("x", [3, 8])
+        x.stop_gradient = False
+        loss = swiglu(x).sum()
+        assert not passes.fuse_norms(program).fused
+        paddle.static.gradients(loss, x)
+        with pytest.raises(ValueError, match="fuse must run before the backward pass"):
+            passes.fuse(program)
+
+
+class Layer(paddle.nn.Layer):
+    """Both of its residual sums are parts of a formula."""
+
+    def __init__(self):
+        super().__init__()
+        self.keys, self.up = paddle.nn.Linear(8, 8), paddle.nn.Linear(8, 16)
+
+    def forward(self, x):
+        y = F.softmax(paddle.matmul(x, self.keys(x), transpose_y=True)) @ x
+        x = x + y * y.erf()
+        y = swiglu(self.up(x))
+        return x + y * y.erf()
+
+
+def model():
+    paddle.seed(0)
+    return paddle.nn.Sequential(Layer(), Layer())
+
+
+def test_traced_model_trains_as_in_eager_mode_and_its_layers_are_still_found():
+    eager, traced = model(), paddle_ext.to_static(model())
+    for length in (5, 3, 4):
+        x = paddle.randn([2, length, 8]) / 4
+        for each in (eager, traced):
+            each(x).square().sum().backward()
+    for ours, theirs in zip(traced.parameters(), eager.parameters(), strict=True):
+        bound = 1e-4 * theirs.grad.abs().max().item()
+        np.testing.assert_allclose(ours.grad, theirs.grad, atol=max(bound, 1e-5))
+    for reports in traced.forward.reports:
+        fused = [each.kind for each in reports.fuse.fused]
+        assert (fused.count("probe_residual"), fused.count("probe_packed_swiglu")) == (4, 2)
+        assert len(reports.recompute.layers) == 2
+
+
+def test_an_export_has_no_formula_op(tmp_path):
+    traced, x = paddle_ext.to_static(model(), recompute=False), paddle.randn([2, 5, 8]) / 4
+    expected = traced(x)
+    paddle.jit.save(traced, str(tmp_path / "net"), [InputSpec([None, 5, 8])])
+    loaded = paddle.jit.load(str(tmp_path / "net"))
+    assert not [kind for kind in kinds(loaded.program()) if kind.startswith("probe_")]
+    np.testing.assert_allclose(loaded(x), expected, atol=1e-4)
