@@ -53,7 +53,9 @@ def main() -> None:
         with _timed("Its tests"):
             paths = {"PYTHONPATH": str(Path(folder, "my_ops", "src"))}
             command = [sys.executable, "-m", "pytest", "my_ops"]
-            subprocess.run(command, cwd=folder, env=os.environ | paths, capture_output=True, check=True)
+            subprocess.run(
+                command, cwd=folder, env=os.environ | paths, capture_output=True, check=True
+            )
         for label, (name, old, new) in EDITS.items():
             file = Path(folder, "my_ops", "src", "my_ops", "ops", name)
             file.write_text(file.read_text().replace(old, new))

@@ -79,6 +79,8 @@ def attribute_value(attribute: Attribute, op: Op) -> str:
 
 def docstring(op: Op) -> str:
     sections = [op.spec.doc or f"Call the op `{op.spec.name}`."]
+    if op.spec.compute:
+        sections.append(f"Formula:\n{textwrap.indent(op.spec.compute.value.strip(), ' ' * 4)}")
     if op.spec.arg_docs:
         lines = [_item(f"{in_python(pair.key)}: {pair.value}") for pair in op.spec.arg_docs]
         sections.append("\n".join(["Args:", *lines]))

@@ -22,6 +22,8 @@ def _section(op: Op, library: Library, prefix: str) -> Iterator[str]:
     yield f"## {op.spec.name}"
     if op.spec.doc:
         yield op.spec.doc
+    if op.spec.compute:
+        yield f"```text\n{op.spec.compute.value.strip()}\n```"
     facts = {
         "PIR": _code([f"pd_op.{prefix}_{op.spec.name}"]),
         "Old IR": _code(filter(None, [f"{prefix}_{op.name}", op.spec.stock_name])),
@@ -74,6 +76,8 @@ def _output(op: Op, slot: Slot) -> list[str]:
         shape = f"`{op.inputs[slot.updates].name}`, in place"
     elif slot.name in rules:
         shape = rules[slot.name]
+    elif op.spec.compute:
+        shape = "As the formula broadcasts"
     elif not op.has_shapes:
         shape = "As the program declares"
     elif op.invokes:

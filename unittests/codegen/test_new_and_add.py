@@ -139,8 +139,16 @@ def test_folder_that_is_no_package(tmp_path, refused, command):
 
 def test_build_reports_mistakes_in_the_users_own_spec(project, refused):
     spec = project / "src" / "my_ops" / "ops" / "scaled_tanh.yaml"
-    spec.write_text(spec.read_text().replace("like(x)", "like(y)"))
-    assert f"{spec}:7: error" in refused("build", ".")
+    spec.write_text(spec.read_text().replace("tanh(x)", "tanh(y)"))
+    assert f"{spec}:6: error: unknown name 'y'" in refused("build", ".")
+
+
+def test_new_op_is_only_a_formula_which_its_docs_show(project, capsys):
+    package = find_package(project)
+    assert [path.name for path in package.ops.iterdir()] == ["scaled_tanh.yaml"]
+    assert "Formula:\n        out = scale * tanh(x)\n" in package.stub.read_text()
+    assert main(["reference"]) == 0
+    assert "```text\nout = scale * tanh(x)\n```" in capsys.readouterr().out
 
 
 def test_checkout_has_the_hints_that_a_wheel_gets():

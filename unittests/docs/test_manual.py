@@ -41,7 +41,7 @@ def test_examples(page, tmp_path):
 def test_no_block_escapes_the_checks(page):
     found = blocks(page)
     known = {"python", "sh", "yaml", "text"}
-    known |= {"bash", "cpp"} if page == TUTORIAL else {"output"}
+    known |= {"bash"} if page == TUTORIAL else {"output"}
     known |= {"cpp"} if page in KERNEL_GUIDES else set()
     assert [(block.line, block.language) for block in found if block.language not in known] == []
     text = page.read_text("utf-8")

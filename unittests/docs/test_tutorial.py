@@ -45,16 +45,16 @@ def test_tutorial_works_from_the_wheel(user):
     assert f"={user.site}/paddle_ext_codegen/sources/cmake\n" in work.read_text()
 
 
-def test_spec_has_at_most_15_lines():
+def test_spec_has_at_most_6_lines():
     (spec,) = (block.text for block in blocks(TUTORIAL) if block.language == "yaml")
-    assert len(spec.splitlines()) <= 15
+    assert len(spec.splitlines()) <= 6
 
 
 CALLS = """
 import paddle, pytest, my_ops, other_ops
 with pytest.raises(RuntimeError, match="mix: MixKernel in mix.c[cu] is not written yet"):
     other_ops.mix([paddle.ones([2])], paddle.ones([2]), 1)
-with pytest.raises(ValueError, match="swiglu: expected shape"):
+with pytest.raises(ValueError, match="swiglu: .*last axis"):
     my_ops.swiglu(paddle.ones([3]))
 assert my_ops.swiglu(paddle.ones([0, 4])).shape == [0, 2]
 assert [name for name in vars(other_ops) if name[0].isupper()] == ["MixResult"]
@@ -112,7 +112,7 @@ importlib.reload(other_ops)
 """
 
 
-def test_edit_and_reinstall_recompiles_one_kernel_and_forgets_a_deleted_file(user):
+def test_edit_and_reinstall_recompiles_what_changed_and_forgets_a_deleted_file(user):
     ops = user.home / "other_ops" / "src" / "other_ops" / "ops"
     install = "pip install --no-build-isolation --no-index ./other_ops"
     (ops / "broken.cc").write_text('#include "missing.h"\n')
@@ -123,12 +123,13 @@ def test_edit_and_reinstall_recompiles_one_kernel_and_forgets_a_deleted_file(use
     assert "Traceback" not in failure
 
     (ops / "broken.cc").unlink()
-    for kernel in ops.glob("scaled_tanh.c[cu]"):
-        edited = kernel.read_text().replace("scale * std::tanh", "scale + std::tanh")
-        kernel.write_text(f"{edited}static void Unused() {{}}\n")
+    with (ops / "mix.cc").open("a") as kernel:
+        kernel.write("static void Unused() {}\n")
+    spec = ops / "scaled_tanh.yaml"
+    spec.write_text(spec.read_text().replace("scale * tanh", "scale + tanh"))
     assert "Start Python again" in (first := user.python(RELOAD.format(install), 1))
-    assert compiled(first) == ["scaled_tanh.cc"]
-    assert re.search(r"site-packages/other_ops/ops/scaled_tanh.cc:[\d:]+ warning: .*Unused", first)
+    assert {name.split("_")[0] for name in compiled(first)} == {"mix.cc", "formulas"}
+    assert re.search(r"site-packages/other_ops/ops/mix.cc:[\d:]+ warning: .*Unused", first)
     user.python(
         "import paddle, other_ops; assert other_ops.scaled_tanh(paddle.zeros([]), 3).item() == 3"
     )

@@ -22,3 +22,8 @@
     Exp = row * at  # a comment that ends in \
     double = where(signed, Exp, abs(Exp)) + this
     EOF = mean(log(row))
+
+- op : residual
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  compute : out = x + y * erf(y)

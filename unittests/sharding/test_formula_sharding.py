@@ -6,6 +6,8 @@ from support.partitioned import Feeds, assert_same_as_unsharded, mesh_of, new_pr
 
 from paddle_ext.sharding.emit.program import RankProgram
 
+pytestmark = pytest.mark.filterwarnings("ignore:Tensor do not have 'place'")
+
 ROWS, COLUMNS, BOTH = ("a", None), (None, "b"), ("a", "b")
 
 

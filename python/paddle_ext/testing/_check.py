@@ -11,8 +11,9 @@ from typing import Any
 import paddle
 
 from paddle_ext._paddle import PADDLE2
-from paddle_ext.testing._arrays import MismatchError, Tolerance
+from paddle_ext.testing._arrays import Array, MismatchError, Tolerance
 from paddle_ext.testing._case import Case
+from paddle_ext.testing._formula import reference_of
 from paddle_ext.testing._forward import check_tags, check_unknown_dims, check_values
 from paddle_ext.testing._gradients import Gradients
 from paddle_ext.testing._memory import check_memory, watching_memory
@@ -39,7 +40,7 @@ CHECKS = (
 
 def check_op(
     op: Callable[..., Any],
-    reference: Callable[..., Any],
+    reference: Callable[..., Any] | Array | None = None,
     /,
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
@@ -54,7 +55,8 @@ def check_op(
         op: An op's function, or a function that calls ops.
         reference: The same in NumPy. It gets floats as float64, and returns what the op does.
             For a random op, give it a last parameter named `drawn`. That gets what the op
-            returns for `args` under the seed that every check then uses.
+            returns for `args` under the seed that every check then uses. Leave it out for an op
+            with a formula, which is then computed with NumPy.
         args: NumPy arrays, alone or in lists, are the op's tensors, and uint16 is bfloat16. Other
             values are passed on as they are.
         kwargs: Likewise, by name.
@@ -81,6 +83,8 @@ def check_op(
     modes = [m for m in _MODES if m not in skip and not (PADDLE2 and m in NEED_PADDLE3)]
     if not modes:
         raise ValueError("check_op: skip leaves no mode to run the op in")
+    if not callable(reference):
+        args, reference = args if reference is None else (reference, *args), reference_of(op)
     with ExitStack() as stack:
         stack.enter_context(keeping_generators())
         if "memory" not in skip:

@@ -26,6 +26,7 @@ def reference_of(op: Callable[..., Any]) -> Callable[..., Any]:
         names = (*formula.inputs, *formula.attributes)
         given = dict(zip(names, bound.arguments.values(), strict=True))
         singles = [name for name, kind in formula.attributes.items() if kind == "float"]
-        return list(evaluate(formula, given | {x: np.float32(given[x]) for x in singles}).values())
+        results = evaluate(formula, given | {name: np.float32(given[name]) for name in singles})
+        return [results[slot.name] for slot in schema.outputs if not slot.intermediate]
 
     return reference

@@ -33,8 +33,7 @@ template __global__ void Square(phi::dtype::bfloat16*);
 def project(tmp_path):
     folder = tmp_path / "my_ops"
     assert main(["new", str(folder)]) == 0
-    for name in ("swiglu", "unwritten"):
-        assert main(["add", f"--package={folder}", f"{name}(Tensor x) -> Tensor(out)"]) == 0
+    assert main(["add", f"--package={folder}", "unwritten(Tensor x) -> Tensor(out)"]) == 0
     write_tutorial_files(tmp_path)
     (folder / "tests" / "test_unwritten.py").unlink()
     (folder / "src/my_ops/ops/halves.cu").write_text(HALVES)
@@ -79,8 +78,8 @@ def test_nvcc_compiles_them_against_paddle_3(project, tmp_path):
         "PADDLE_EXT_RUNTIME": tmp_path,
         "CMAKE_CUDA_COMPILER": require_program("nvcc"),
     }
-    for name in ("scaled_tanh", "swiglu", "halves"):
-        target = f"CMakeFiles/my_ops.dir/ops/{name}.cu.o"
+    for name in ("my/generated/formulas_gpu", "ops/halves"):
+        target = f"CMakeFiles/my_ops.dir/{name}.cu.o"
         run_cmake(find_paddle(), find_package(project).folder, tmp_path / "work", settings, target)
 
 

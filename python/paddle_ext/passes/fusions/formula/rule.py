@@ -50,6 +50,8 @@ def loaded_rules() -> list[Rule]:
 def _rules_of_op(name: str) -> list[Rule]:
     schema = _dispatch.schemas[name]
     assert schema.formula is not None
+    if schema.outputs[0].intermediate:
+        return []
     return list(rules(schema.type, schema.formula, _dispatch.Op(schema)))
 
 
