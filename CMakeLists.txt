@@ -38,6 +38,7 @@ add_library(_native MODULE
   runtime/python/devices.cc
   runtime/python/eager.cc
   runtime/python/grad_node.cc
+  runtime/python/gradients.cc
   runtime/python/interrupt.cc
   runtime/python/module.cc
   runtime/python/old_ir.cc

@@ -64,7 +64,7 @@ docs: $(VENV)/.has-docs
 	"$(BIN)/zensical" build --clean --strict
 
 # PyTorch and Open MPI join in if they are installed.
-bench: build $(VENV)/.has-finetune
+bench: build $(VENV)/.has-test $(VENV)/.has-finetune
 	rm -rf build/bench
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/training_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/optimizer_step.py
@@ -78,6 +78,7 @@ bench: build $(VENV)/.has-finetune
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/scaling.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/all_reduce.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/sharded_step.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/slow_link.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/passes.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/recompute.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/depth.py

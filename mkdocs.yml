@@ -41,6 +41,7 @@ nav:
       - reference/commands.md
       - reference/ops.md
       - reference/optimizer.md
+      - reference/gradient-reduction.md
       - reference/checkpoints.md
       - reference/fleet.md
       - reference/trainers.md

@@ -6,7 +6,7 @@
 
     Every parameter and gradient becomes a view of a flat buffer, with its value kept. Nothing is
     communicated. The result holds the state that `distributed_fused_lamb` takes, by the same names.
-  args : (Tensor[] param, Tensor[] grad, float beta1 = 0.9f, float beta2 = 0.999f,
+  args : &init_args (Tensor[] param, Tensor[] grad, float beta1 = 0.9f, float beta2 = 0.999f,
     int[] apply_weight_decay = {}, int alignment = 128, int rank = 0, int nranks = 1,
     bool use_global_beta_pow = true)
   arg_docs :
@@ -23,7 +23,8 @@
     nranks : How many ranks share the state.
     use_global_beta_pow : Whether all parameters share one pair of beta powers. Otherwise each has
       its own, which stands still on steps where it has no gradient.
-  output : Tensor(fp32_fused_param), Tensor(fp32_fused_grad), Tensor(fp16_fused_param),
+  output : &init_outputs
+    Tensor(fp32_fused_param), Tensor(fp32_fused_grad), Tensor(fp16_fused_param),
     Tensor(fp16_fused_grad), Tensor(moment1), Tensor(moment2), Tensor(beta1_pow), Tensor(beta2_pow),
     Tensor(fused_param_offsets), Tensor(fp32_shard_fused_param_offsets),
     Tensor(fp16_shard_fused_param_offsets), Tensor(param_info), Tensor(param_order),
@@ -31,18 +32,18 @@
     Tensor[](grad_out){grad.size()}, Tensor(global_scale), Tensor(step)
   infer_meta :
     func : LambInitInferMeta
-    param : [param, grad, apply_weight_decay, alignment, rank, nranks, use_global_beta_pow]
-    checks :
+    param : [param, grad, apply_weight_decay, alignment, rank, nranks, use_global_beta_pow, 'false']
+    checks : &init_checks
       - 0 <= beta1 < 1
       - 0 <= beta2 < 1
       - 0 <= rank < nranks
       - len(grad) == len(param)
-    outputs :
+    outputs : &init_results
       param_info : int32[8]
       param_order : int32[len(param)]
       global_scale : float32[1]
       step : int64[1]
-  kernel :
+  kernel : &init_kernel
     func : distributed_fused_lamb_init
     data_type : param
     dtypes : float32, float16, bfloat16
@@ -57,6 +58,27 @@
   python :
     name : distributed_fused_lamb_init
   legacy_names : camel_case
+
+- op : sharded_gradients_init_
+  doc : |
+    Create the state of `distributed_fused_lamb_init`, with buffers for only a shard of the gradients.
+
+    It takes that op's arguments, with None for `grad`. A step on this state has `phase="sharded"`.
+  args : *init_args
+  output : *init_outputs
+  infer_meta :
+    func : LambInitInferMeta
+    param : [param, grad, apply_weight_decay, alignment, rank, nranks, use_global_beta_pow, 'true']
+    checks : *init_checks
+    outputs : *init_results
+  kernel : *init_kernel
+  data_transform :
+    skip_transform : param, grad
+  optional : grad, fp32_fused_param, fp32_fused_grad, fp16_fused_param, fp16_fused_grad
+  inplace : (param -> param_out), (grad -> grad_out)
+  traits : pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::OptimizerTrait
+  python :
+    name : sharded_gradients_init
 
 - op : distributed_fused_lamb_
   doc : |
@@ -231,7 +253,10 @@
       norm leaves them out.
     phase : Cuts a step in two, so that it can span several states. "measure" reduces the gradients
       and writes their norm to `grad_norm`. "update" finishes the step with the norm that it finds
-      there, and must not follow a call that reported `stop_update`.
+      there, and must not follow a call that reported `stop_update`. Three more values leave the
+      reduction to the caller. "collect" stops just before it, and "reduced" goes on just after it.
+      "sharded" takes a whole step from gradient buffers that hold this rank's shard of the mean,
+      and asks of `grad` only which items are given.
   output : &step_outputs
     Tensor(fp32_fused_param_out), Tensor(fp16_fused_param_out), Tensor(moment1_out),
     Tensor(moment2_out), Tensor(beta1_pow_out), Tensor(beta2_pow_out),
@@ -838,8 +863,8 @@
   doc : |
     Pass a leaf's gradient out of a trace of `paddle_ext.to_static`.
 
-    If the running backward pass has named a tensor for `slot`, the gradient is added to that, and
-    `rest` is a scalar of no meaning.
+    If the running backward pass has named a tensor or a listener for `slot`, the gradient is added
+    to the one and shown to the other, and `rest` is a scalar of no meaning.
   args : (Tensor gradient, int64_t slot)
   output : Tensor(rest)
   infer_meta :

@@ -91,15 +91,17 @@ optim::Layout PlanFlatLayout(const std::vector<phi::MetaTensor>& params,
 void LambInitInferMeta(const meta::TensorList& param,
                        const paddle::optional<meta::TensorList>& grad,
                        const std::vector<int>& apply_weight_decay, int alignment, int rank,
-                       int nranks, bool use_global_beta_pow, phi::MetaTensor* fp32_fused_param,
-                       phi::MetaTensor* fp32_fused_grad, phi::MetaTensor* fp16_fused_param,
-                       phi::MetaTensor* fp16_fused_grad, phi::MetaTensor* moment1,
-                       phi::MetaTensor* moment2, phi::MetaTensor* beta1_pow,
-                       phi::MetaTensor* beta2_pow, phi::MetaTensor* fused_param_offsets,
+                       int nranks, bool use_global_beta_pow, bool shard_grads,
+                       phi::MetaTensor* fp32_fused_param, phi::MetaTensor* fp32_fused_grad,
+                       phi::MetaTensor* fp16_fused_param, phi::MetaTensor* fp16_fused_grad,
+                       phi::MetaTensor* moment1, phi::MetaTensor* moment2,
+                       phi::MetaTensor* beta1_pow, phi::MetaTensor* beta2_pow,
+                       phi::MetaTensor* fused_param_offsets,
                        phi::MetaTensor* fp32_shard_fused_param_offsets,
                        phi::MetaTensor* fp16_shard_fused_param_offsets,
                        std::vector<phi::MetaTensor*> master_param_out) {
   const DataType half = CheckParams(param);
+  if (grad && shard_grads) Fail("grad must be None, as only a shard of it has a buffer");
   if (grad) CheckGrads(param, *grad, /*may_be_float32=*/false);
   CheckPerParam("apply_weight_decay", apply_weight_decay, param.size(), "0 or 1", IsFlag);
 
@@ -109,10 +111,13 @@ void LambInitInferMeta(const meta::TensorList& param,
 
   const int64_t total = layout.offsets.back();
   meta::Set(fp32_fused_param, DataType::FLOAT32, {total});
-  if (layout.fp32.size > 0) meta::Set(fp32_fused_grad, DataType::FLOAT32, {layout.fp32.size});
+  const int64_t grad_shards = shard_grads ? nranks : 1;
+  if (layout.fp32.size > 0) {
+    meta::Set(fp32_fused_grad, DataType::FLOAT32, {layout.fp32.size / grad_shards});
+  }
   if (layout.half.size > 0) {
     meta::Set(fp16_fused_param, half, {layout.half.size});
-    meta::Set(fp16_fused_grad, half, {layout.half.size});
+    meta::Set(fp16_fused_grad, half, {layout.half.size / grad_shards});
   }
   for (size_t i = 0; i < master_param_out.size(); ++i) {
     meta::Set(master_param_out[i], DataType::FLOAT32, common::vectorize(param[i]->dims()));

@@ -11,14 +11,17 @@ template <typename T, typename Context>
 void AccumulateGradientKernel(const Context& dev_ctx, const phi::DenseTensor& gradient,
                               int64_t slot, phi::DenseTensor* rest) {
   paddle_ext::TensorSlots& slots = paddle_ext::TheTensorSlots();
-  const std::scoped_lock lock(slots.mutex);
-  const auto sum = slots.tensors.extract(slot);
-  if (sum.empty()) {
+  std::unique_lock lock(slots.mutex);
+  const auto found = slots.tensors.extract(slot);
+  if (found.empty()) {
     rest->ShareDataWith(gradient);
     return;
   }
-  paddle::experimental::add_(sum.mapped(),
-                             paddle::Tensor(std::make_shared<phi::DenseTensor>(gradient)));
+  auto& [sum, listener] = found.mapped();
+  const paddle::Tensor term(std::make_shared<phi::DenseTensor>(gradient));
+  // Declared after `found`, so that an error too unlocks before the listener is destroyed.
+  if (const auto held = std::move(lock); sum.defined()) paddle::experimental::add_(sum, term);
+  if (listener) listener(term);
   // Paddle would replace a tensor that has no memory with zeros of the full size.
   rest->clear();
   rest->Resize(common::make_ddim({}));

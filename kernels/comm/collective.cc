@@ -7,8 +7,8 @@
 namespace paddle_ext::comm {
 namespace {
 
-constexpr std::array kKinds{"all_reduce", "reduce_scatter", "all_gather", "all_to_all",
-                            "broadcast"};
+constexpr std::array kKinds{"all_reduce", "reduce_scatter", "all_gather",
+                            "all_to_all", "broadcast",      "reduce"};
 constexpr std::array kReductions{"sum", "mean", "max", "min"};
 constexpr std::array kRoutes{"one_shot", "two_shot", "hierarchical", "paddle"};
 constexpr std::array kElements{"uint8",   "float16", "bfloat16", "float32",
@@ -30,6 +30,7 @@ std::string Describe(const Collective& call) {
     text += Concat(axis > 0 ? ", " : "", call.dims[axis]);
   text += ']';
   if (call.reduces()) text += Concat(", ", Name(call.reduction));
+  if (call.kind == Kind::kReduce) text += Concat(", to member ", call.owner);
   if (call.splits()) text += Concat(", split along ", +call.split_axis);
   if (call.kind == Kind::kAllGather || call.kind == Kind::kAllToAll) {
     text += Concat(", joined along ", +call.concat_axis);

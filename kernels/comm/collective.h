@@ -12,10 +12,17 @@
 
 namespace paddle_ext::comm {
 
-enum class Kind : uint8_t { kAllReduce, kReduceScatter, kAllGather, kAllToAll, kBroadcast };
+enum class Kind : uint8_t {
+  kAllReduce,
+  kReduceScatter,
+  kAllGather,
+  kAllToAll,
+  kBroadcast,
+  kReduce
+};
 enum class Route : uint8_t { kOneShot, kTwoShot, kHierarchical, kPaddle };
-// NOLINTNEXTLINE(performance-enum-size): it fills the room beside `thread`
-enum class Purpose : uint32_t { kProgram, kOptimizer };
+// NOLINTNEXTLINE(performance-enum-size): it fills the room beside `owner`
+enum class Purpose : uint16_t { kProgram, kOptimizer };
 
 struct Collective {
   static constexpr int kMostDims = 9;  // as in Paddle
@@ -29,7 +36,8 @@ struct Collective {
   uint8_t concat_axis = 0;  // along which all_gather and all_to_all join the output
   uint8_t gradient_of = 0;  // in a backward pass, the mark of the call that it differentiates
   Purpose purpose = Purpose::kProgram;
-  uint32_t thread = 0;                    // set by the communicator, as in callers.h
+  uint16_t owner = 0;   // the rank that gets the result of a reduce, which works in place
+  uint32_t thread = 0;  // set by the communicator, as in callers.h
   std::array<int64_t, kMostDims> dims{};  // of the input
 
   // On a flat input.
@@ -40,7 +48,9 @@ struct Collective {
     return call;
   }
 
-  bool reduces() const { return kind == Kind::kAllReduce || kind == Kind::kReduceScatter; }
+  bool reduces() const {
+    return kind == Kind::kAllReduce || kind == Kind::kReduceScatter || kind == Kind::kReduce;
+  }
   bool splits() const { return kind == Kind::kReduceScatter || kind == Kind::kAllToAll; }
 
   int64_t Product(int first_axis, int end_axis) const {

@@ -20,15 +20,22 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Both tensors are contiguous, and do not overlap except as in the three functions below.
+  // Both tensors are contiguous, and do not overlap except as in the four functions below.
   virtual void Run(const comm::Collective& call, const void* input, void* output) = 0;
   // The route that `call` would take. Collective only if the group has not connected yet.
   virtual comm::Route Explain(const comm::Collective& call, std::string* reason) = 0;
 
-  // These three are the optimizer's, and never pair with a call of the program's own.
+  // These four are the optimizer's, and never pair with a call of the program's own.
   void AllReduce(Span buffer, Reduction reduction) {
     RunForOptimizer(comm::Collective::Of(comm::Kind::kAllReduce, buffer, reduction), buffer.data,
                     buffer.data);
+  }
+  // Only `owner` gets the result. The other ranks' buffers are left with values of no meaning.
+  void Reduce(Span buffer, Reduction reduction, int owner) {
+    auto call = comm::Collective::Of(comm::Kind::kReduce, buffer, reduction);
+    call.owner = static_cast<uint16_t>(owner);
+    if (call.owner != owner || owner >= size()) Fail("cannot reduce to rank ", owner);
+    RunForOptimizer(call, buffer.data, buffer.data);
   }
   // `buffer` is size() equal parts, of which rank r supplies part r.
   void AllGather(Span buffer) {

@@ -17,6 +17,10 @@ struct Identity {
   __device__ void operator()(float& out, float x) const { out = x; }
 };
 
+struct Plus {
+  __device__ void operator()(float& out, float x, float y) const { out = x + y; }
+};
+
 struct PackTable {
   const Conversion* conversions;
   Tiling tiling;
@@ -65,6 +69,15 @@ void Convert(Span to, Span from, Stream stream) {
   RequireConvertible({to, from});
   VisitFloats(to, [&](auto* out) {
     VisitFloats(from, [&](const auto* x) { ForEachElement(stream, to.size, Identity{}, out, x); });
+  });
+}
+
+void Add(Span to, Span from, Stream stream) {
+  RequireConvertible({to, from});
+  VisitFloats(to, [&](auto* out) {
+    const auto* before = out;
+    VisitFloats(from,
+                [&](const auto* x) { ForEachElement(stream, to.size, Plus{}, out, before, x); });
   });
 }
 

@@ -1,4 +1,4 @@
-// What initialising the flat buffers takes. Spans are in device memory, and hold float32, float16
+// What filling the flat buffers takes. Spans are in device memory, and hold float32, float16
 // or bfloat16. Each call is one launch on `stream`, and neither allocates nor waits.
 #pragma once
 
@@ -16,6 +16,9 @@ void Fill(Span to, float value, Stream stream);
 
 // to = from, in the element type of `to`.
 void Convert(Span to, Span from, Stream stream);
+
+// to += from
+void Add(Span to, Span from, Stream stream);
 
 struct Conversion {
   Span to;

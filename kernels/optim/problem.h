@@ -14,11 +14,14 @@
 namespace paddle_ext::optim {
 
 // A step over several states, which differ in their replicas, is cut in two where it needs the norm
-// of all their gradients.
+// of all their gradients. One whose caller reduces the gradients is cut where it would reduce them.
 enum class Phase : uint8_t {
   kWhole,
   kMeasure,  // ends with the norm of this state's reduced gradients in `grad_norm`
   kUpdate,   // goes on from there, with the norm that it finds in `grad_norm`
+  kCollect,  // ends with this rank's gradients in the buffer that is to be reduced
+  kReduced,  // goes on from there, with their mean in that buffer
+  kSharded,  // a whole step from the mean, of which only this rank's shard exists
 };
 
 struct Options {

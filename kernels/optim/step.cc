@@ -31,7 +31,7 @@ void Reduce(Span grads, const GroupBuffers& group, Backend* backend, const Topol
 }
 
 // Returns false in the middle of an accumulation.
-bool CollectGrads(const Problem& problem, Backend* backend, const Topology& topology) {
+bool CollectGrads(const Problem& problem, Backend* backend) {
   if (problem.accumulating()) {
     const int steps = problem.options.accumulation_steps;
     backend->Accumulate(/*replace=*/*problem.calls % steps == 0);
@@ -39,11 +39,6 @@ bool CollectGrads(const Problem& problem, Backend* backend, const Topology& topo
   }
   // Another part may have a gradient for its piece of a parameter that has none here.
   if (!problem.alone()) backend->PrepareReduce();
-  if (topology.world != nullptr) {
-    for (const GroupBuffers& group : problem.groups) {
-      Reduce(problem.Reduced(group), group, backend, topology);
-    }
-  }
   return true;
 }
 
@@ -51,8 +46,15 @@ bool CollectGrads(const Problem& problem, Backend* backend, const Topology& topo
 
 void Step(const Problem& problem, Backend* backend, const Topology& topology) {
   const Phase phase = problem.options.phase;
-  *problem.stop_update = phase != Phase::kUpdate && !CollectGrads(problem, backend, topology);
-  if (*problem.stop_update) return;
+  const bool collects =
+      phase == Phase::kWhole || phase == Phase::kMeasure || phase == Phase::kCollect;
+  *problem.stop_update = collects && !CollectGrads(problem, backend);
+  if (*problem.stop_update || phase == Phase::kCollect) return;
+  if (collects && topology.world != nullptr) {
+    for (const GroupBuffers& group : problem.groups) {
+      Reduce(problem.Reduced(group), group, backend, topology);
+    }
+  }
   const Span measures = backend->MeasureGrads();
   AllReduce(topology.world, measures, Reduction::kSum);
   AllReduce(topology.parts, measures, Reduction::kSum);

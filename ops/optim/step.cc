@@ -50,6 +50,16 @@ std::array<optim::GroupBuffers, 2> GroupBuffersOf(const optim::Layout& layout,
   return buffers;
 }
 
+// The back ends count from the start of a whole buffer, and from here on read only the shard.
+void PlaceGradShards(optim::Problem* problem) {
+  if (problem->accumulating() || problem->clips_before_reduce()) {
+    paddle_ext::Fail("phase 'sharded' needs acc_steps = 1 and clip_after_allreduce = true");
+  }
+  for (optim::GroupBuffers& group : problem->groups) {
+    group.grads = group.grads.Part(-group.shard.begin, group.weights.size);
+  }
+}
+
 // Without their gradients.
 std::vector<optim::Param> PlaceParams(const optim::Layout& layout,
                                       const std::vector<const DenseTensor*>& param,
@@ -151,6 +161,7 @@ std::vector<Member> LocateTensors(const std::array<FlatTensors, 2>& flat, const 
     }
     if (!grad.in[i]->initialized() || grad.in[i]->numel() == 0) continue;
     entry.grad = problem->GroupOf(entry).grads.Part(begin, 0).data;
+    if (problem->options.phase == optim::Phase::kSharded) continue;
     if (IsViewAt(*grad.in[i], *home.grads, begin)) continue;
     const bool fits = grad.in[i]->dtype() == home.grads->dtype();
     if (!fits && grad.in[i]->dtype() == DataType::FLOAT32) {
@@ -208,10 +219,13 @@ void WarnIfStuck(optim::Rule rule, optim::Range skipped_in_a_row) {
 
 optim::Phase ParsePhase(const std::string& name) {
   if (name.empty()) return optim::Phase::kWhole;
-  if (name != "measure" && name != "update") {
-    paddle_ext::Fail("phase must be '', 'measure' or 'update', got '", name, "'");
-  }
-  return name == "measure" ? optim::Phase::kMeasure : optim::Phase::kUpdate;
+  if (name == "measure") return optim::Phase::kMeasure;
+  if (name == "update") return optim::Phase::kUpdate;
+  if (name == "collect") return optim::Phase::kCollect;
+  if (name == "reduced") return optim::Phase::kReduced;
+  if (name == "sharded") return optim::Phase::kSharded;
+  paddle_ext::Fail(
+      "phase must be '', 'measure', 'update', 'collect', 'reduced' or 'sharded', got '", name, "'");
 }
 
 template <typename Context>
@@ -224,15 +238,17 @@ void RunStep(const Context& dev_ctx, const StepTensors& tensors, const StepSetti
   const DataType half = param[layout.order.back()]->dtype();
   const auto fp32_weights = WholeBuffer("fp32_fused_param", tensors.fp32.weights, DataType::FLOAT32,
                                         layout.offsets.back());
-  const auto fp32_grads =
-      WholeBuffer("fp32_fused_grad", tensors.fp32.grads, DataType::FLOAT32, layout.fp32.size);
+  const optim::Phase phase = settings.options.phase;
+  const int64_t grad_shards = phase == optim::Phase::kSharded ? groups.nshards() : 1;
+  const auto fp32_grads = WholeBuffer("fp32_fused_grad", tensors.fp32.grads, DataType::FLOAT32,
+                                      layout.fp32.size / grad_shards);
   const auto half_weights =
       WholeBuffer("fp16_fused_param", tensors.half.weights, half, layout.half.size);
   const bool master_grad =
       tensors.half.grads != nullptr && tensors.half.grads->dtype() == DataType::FLOAT32;
   const DataType grad_dtype = master_grad ? DataType::FLOAT32 : half;
-  const auto half_grads =
-      WholeBuffer("fp16_fused_grad", tensors.half.grads, grad_dtype, layout.half.size);
+  const auto half_grads = WholeBuffer("fp16_fused_grad", tensors.half.grads, grad_dtype,
+                                      layout.half.size / grad_shards);
   RequireState(tensors, settings, layout, grad_dtype);
   const std::array<FlatTensors, 2> flat{
       {{fp32_weights.get_ptr(), fp32_grads.get_ptr(), tensors.fp32.accumulated},
@@ -243,6 +259,7 @@ void RunStep(const Context& dev_ctx, const StepTensors& tensors, const StepSetti
   problem.nranks = settings.ranks.nranks;
   problem.nshards = groups.nshards();
   problem.groups = GroupBuffersOf(layout, flat, tensors);
+  if (phase == optim::Phase::kSharded) PlaceGradShards(&problem);
   PointAtScalars(dev_ctx, tensors, &problem);
   problem.params = PlaceParams(layout, param, settings.params);
   groups.DescribePart(settings.ranks, &problem);
@@ -259,7 +276,9 @@ void RunStep(const Context& dev_ctx, const StepTensors& tensors, const StepSetti
     backend = paddle_ext::cpu::MakeBackend(problem);
   }
   // The first phase has copied them, and their places now hold the reduced gradients.
-  if (problem.options.phase != optim::Phase::kUpdate) Adopt(device.get(), strays);
+  if (phase != optim::Phase::kUpdate && phase != optim::Phase::kReduced) {
+    Adopt(device.get(), strays);
+  }
   optim::Step(problem, backend.get(), groups.topology());
   WarnIfStuck(problem.options.rule, backend->NewlySkipped());
 }

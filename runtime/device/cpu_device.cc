@@ -30,6 +30,7 @@ class CpuDevice final : public Device {
   }
   void Fill(float* to, int64_t size, float value) override { std::fill_n(to, size, value); }
   void Convert(Span to, Span from) override { cpu::Convert(to, from); }
+  void Add(Span to, Span from) override { cpu::Add(to, from); }
   void Divide(Span values, int ranks) override {
     const void* source = values.data;
     cpu::Machine().loops().combine({&source, 1, values, nullptr, Reduction::kMean, ranks});

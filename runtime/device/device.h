@@ -38,9 +38,10 @@ class Device {
   virtual void Zero(Span to) = 0;
   virtual void Fill(float* to, int64_t size, float value) = 0;
 
-  // These two take float32, float16 and bfloat16.
+  // These three take float32, float16 and bfloat16.
   virtual void CopyAll(const std::vector<Move>& moves) = 0;
   virtual void Convert(Span to, Span from) = 0;
+  virtual void Add(Span to, Span from) = 0;
   // As a mean over `ranks` does.
   virtual void Divide(Span values, int ranks) = 0;
 

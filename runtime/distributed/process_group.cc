@@ -18,6 +18,7 @@ struct Group {
   std::vector<int> members;
   std::vector<int> names;
   std::unique_ptr<Communicator> on_host;
+  std::unique_ptr<comm::Settings> own_settings = nullptr;
 };
 
 // A child has its parent's sockets, but neither Gloo's thread nor the shared memory.
@@ -48,6 +49,22 @@ void DefineGroup(int group_id, int parent_id, std::vector<int> members, std::vec
   Groups().try_emplace(group_id, Group{parent_id, std::move(members), std::move(names), nullptr});
 }
 
+void DefineBackgroundGroup(int group_id, int model_id) {
+  const auto lock = Lock();
+  const Group& model = Groups().at(model_id);
+  auto settings = std::make_unique<comm::Settings>();
+  settings->shared_folder = CollectiveSettings().shared_folder;
+  settings->forced_route = CollectiveSettings().forced_route.load();
+  Groups().try_emplace(
+      group_id, Group{model.parent_id, model.members, model.names, nullptr, std::move(settings)});
+}
+
+void SetBackgroundTimeout(int group_id, std::optional<double> seconds) {
+  const auto lock = Lock();
+  Groups().at(group_id).own_settings->timeout_seconds =
+      seconds.value_or(CollectiveSettings().timeout_seconds);
+}
+
 std::vector<int> GroupNames(int group_id) {
   const auto lock = Lock();
   return Groups().at(group_id).names;
@@ -63,8 +80,10 @@ Communicator* GroupCommunicator(int group_id) {
   }
   Group& group = Groups()[group_id];
   if (!group.on_host) {
+    comm::Settings* settings =
+        group.own_settings ? group.own_settings.get() : &CollectiveSettings();
     group.on_host = comm::MakeHostGroup(MakeGlooNetwork(group.parent_id, group.members, group_id),
-                                        group.names, &CollectiveSettings());
+                                        group.names, settings);
     if (group_id == kAllRanks) group.on_host->ReserveForMainThread();
   }
   return group.on_host.get();

@@ -63,6 +63,7 @@ class CudaDevice final : public GpuDevice {
     gpu::Fill({to, size, Element::kFloat32}, value, stream_);
   }
   void Convert(Span to, Span from) override { gpu::Convert(to, from, stream_); }
+  void Add(Span to, Span from) override { gpu::Add(to, from, stream_); }
   void Divide(Span values, int ranks) override { gpu::Divide(values, ranks, stream_); }
 
   gpu::Stream stream() const override { return stream_; }

@@ -41,8 +41,14 @@ py::list InferOldIr(const OpDef& op, const py::tuple& inputs, const py::tuple& a
 // Copies between host and device, and the groups and settings of the collectives.
 void BindDevices(py::module_* module);
 
+// Hands gradients over while a backward pass is running.
+void BindGradients(py::module_* module);
+
 // Whether a wait that began at `since` should end. Safe on any thread.
 bool IsInterrupted(std::chrono::steady_clock::time_point since);
+
+// Has the main thread raise it when that next runs Python. It needs the GIL.
+void RaiseLater(py::error_already_set error);
 
 // Throws what a signal's handler raised to end a wait, if anything. It needs the GIL.
 void RaiseInterruption();

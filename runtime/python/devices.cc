@@ -1,6 +1,7 @@
 #include <pybind11/stl.h>
 
 #include <optional>
+#include <tuple>
 
 #include "kernels/base/errors.h"
 #include "runtime/device/device.h"
@@ -68,6 +69,34 @@ void* Pointer(uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+// An address, a number of elements and the name of their dtype.
+using Memory = std::tuple<uintptr_t, int64_t, std::string>;
+
+Span SpanAt(const Memory& memory) {
+  const auto& [address, size, dtype] = memory;
+  return {Pointer(address), size, comm::ParseElement(dtype)};
+}
+
+void CopyMemory(Gpu gpu, const Memory& target, const Memory& source) {
+  const Span to = SpanAt(target);
+  const Span from = SpanAt(source);
+  OnDevice(gpu, [&](Device& device) {
+    to.element == from.element ? device.Copy(to.data, from.data, to.bytes())
+                               : device.Convert(to, from);
+  });
+}
+
+// In place. Without an owner, every rank gets the result.
+void ReduceMemory(Gpu gpu, int group_id, const Memory& memory, const std::string& how,
+                  std::optional<int> owner) {
+  const Span values = SpanAt(memory);
+  const Reduction reduction = comm::ParseReduction(how);
+  OnDevice(gpu, [&](Device& device) {
+    Communicator* group = device.Group(group_id);
+    owner ? group->Reduce(values, reduction, *owner) : group->AllReduce(values, reduction);
+  });
+}
+
 }  // namespace
 
 void BindDevices(py::module_* module) {
@@ -80,6 +109,11 @@ void BindDevices(py::module_* module) {
   module->def("zero", [](Gpu gpu, uintptr_t to, int64_t bytes) {
     OnDevice(gpu, [&](Device& device) { device.Zero({Pointer(to), bytes, Element::kByte}); });
   });
+  module->def("copy", CopyMemory);
+  module->def("add", [](Gpu gpu, const Memory& to, const Memory& from) {
+    OnDevice(gpu, [&](Device& device) { device.Add(SpanAt(to), SpanAt(from)); });
+  });
+  module->def("reduce", ReduceMemory);
 
   comm::Settings& settings = CollectiveSettings();
   settings.warn = Warn;
@@ -88,6 +122,8 @@ void BindDevices(py::module_* module) {
   IdentifyCallersWith(IdentifyThread);
   module->def("call_for_optimizer", CallForOptimizer);
   module->def("define_group", DefineGroup);
+  module->def("define_background_group", DefineBackgroundGroup);
+  module->def("set_background_timeout", SetBackgroundTimeout);
 #ifdef PADDLE_EXT_WITH_GPU
   module->def("make_nccl_id", [] { return py::bytes(MakeNcclId()); });
   module->def("define_nccl", DefineNccl);

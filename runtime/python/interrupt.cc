@@ -6,6 +6,7 @@
 #include <csignal>
 #include <memory>
 #include <mutex>
+#include <utility>
 
 #include "runtime/python/bindings.h"
 
@@ -18,13 +19,7 @@ using Clock = std::chrono::steady_clock;
 bool RunHandlers() {
   const py::gil_scoped_acquire acquire;
   if (PyErr_CheckSignals() == 0) return false;
-  // Raised again once Python runs, since the exception cannot pass through an executor.
-  const auto raise = [](void* error) {
-    std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(error))->restore();
-    return -1;
-  };
-  auto* error = new py::error_already_set();
-  if (Py_AddPendingCall(raise, error) != 0) delete error;
+  RaiseLater(py::error_already_set());  // since the exception cannot pass through an executor
   return true;
 }
 
@@ -60,6 +55,15 @@ bool IsInterrupted(Clock::time_point since) {
   ListenForCtrlC();
   const Clock::time_point signal{Clock::duration(last_signal.load())};
   return signal > since && Clock::now() > signal + kGrace;
+}
+
+void RaiseLater(py::error_already_set error) {
+  const auto raise = [](void* held) {
+    std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(held))->restore();
+    return -1;
+  };
+  auto* held = new py::error_already_set(std::move(error));
+  if (Py_AddPendingCall(raise, held) != 0) delete held;
 }
 
 void RaiseInterruption() {

@@ -4,7 +4,6 @@
 
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "runtime/device/places.h"
@@ -52,17 +51,6 @@ py::dict LoadOps(const std::string& path) {
     throw py::import_error(error.what());
   }
   return ops;
-}
-
-// None empties a slot.
-void FillTensorSlots(const py::dict& tensors) {
-  TensorSlots& slots = TheTensorSlots();
-  const std::scoped_lock lock(slots.mutex);
-  for (const auto& [slot, tensor] : tensors) {
-    const auto key = slot.cast<int64_t>();
-    slots.tensors.erase(key);
-    if (!tensor.is_none()) slots.tensors[key] = TensorOf(tensor);
-  }
 }
 
 py::list WatchMemoryFromPython(std::optional<uint8_t> fill) {
@@ -122,7 +110,7 @@ PYBIND11_MODULE(_native, module) {
   BindDevices(&module);
   module.def("load_library", LoadOps);
   module.def("watch_memory", WatchMemoryFromPython);
-  module.def("fill_tensor_slots", FillTensorSlots);
+  BindGradients(&module);
   module.def("register_old_ir_type", RegisterOldIrType);
 #ifndef PADDLE_EXT_PADDLE2
   module.def("is_pir_op", IsPirOp);

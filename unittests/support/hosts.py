@@ -53,6 +53,12 @@ class Hosts(ExitStack):
         self.callback(_stop, job)
         return job
 
+    def limit_link(self, megabits):
+        """In each direction."""
+        bucket = ["tbf", "rate", f"{megabits}mbit", "burst", "256kb", "latency", "20ms"]
+        for name in self.names:
+            subprocess.check_call(["tc", "-n", name, "qdisc", "add", "dev", LINK, "root", *bucket])
+
     def cut_link(self):
         ip("-n", self.names[0], "link", "set", LINK, "down")
 

@@ -142,6 +142,16 @@ def check_long_messages(group, dtype):
         expected.assert_identical(whole.numpy(), expected.all_gather(wanted, axis))
 
 
+def check_reduce_to_each_rank(dtype, size):
+    """The collective that only the optimizer calls."""
+    arrays = expected.inputs_in_eighths(0, SIZE, (size,), dtype)
+    for owner in range(SIZE):
+        values = paddle.to_tensor(arrays[RANK])
+        _native.reduce(None, 0, (values.data_ptr(), size, dtype), "mean", owner)
+        if owner == RANK:
+            expected.assert_identical(values.numpy(), expected.all_reduce(arrays, "mean"))
+
+
 def meet(group=None):
     """A barrier that checks its sum."""
     total = collectives.all_reduce(paddle.ones([1]), group=group).item()

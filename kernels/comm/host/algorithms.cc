@@ -1,6 +1,7 @@
 #include "kernels/comm/host/algorithms.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "kernels/comm/host/parts.h"
@@ -161,6 +162,42 @@ void ReduceScatterUneven(Exchange* exchange, const Collective& call,
     const Span own = chunk_of(exchange->rank());
     Combine(*exchange, own.data, own, nullptr, reduction, ranks);
   });
+}
+
+void ReduceTo(Exchange* exchange, const Collective& call, Span values, int owner, int ranks) {
+  std::vector<Span> pieces(exchange->size(), values.Part(0, 0));
+  pieces[owner] = values;
+  ReduceScatterUneven(exchange, call, pieces, call.reduction, ranks);
+}
+
+void ReduceOverNetwork(Exchange* exchange, const Collective& call, Span values, int owner,
+                       int ranks) {
+  const int size = exchange->size();
+  // Partial sums of the other types would be rounded, or overflow.
+  if (size == 2 || SizeOf(values.element) < 4 || IsInteger(values.element)) {
+    ReduceTo(exchange, call, values, owner, ranks);
+    return;
+  }
+  const int rank = exchange->rank();
+  const int next = (rank + 1) % size;
+  const int previous = (rank + size - 1) % size;
+  const int place = (previous + size - owner) % size;  // in the chain, which ends at the owner
+  const int64_t most = exchange->capacity() / SizeOf(values.element);
+  const int64_t chunks = (values.size + most - 1) / most;
+  const auto chunk = [&](int64_t index, bool takes_part) {
+    if (!takes_part || index < 0 || index >= chunks) return values.Part(0, 0);
+    return values.Part(index * most, std::min(most, values.size - index * most));
+  };
+  const bool divides_later = rank != owner && call.reduction == Reduction::kMean;
+  for (int64_t round = 0; round < chunks + size - 2; ++round) {
+    const Span sent = chunk(round - place, rank != owner);
+    Copy(exchange->Outbox(next), sent.data, sent.bytes());
+    exchange->Deliver(call, [&](int peer) { return peer == next ? sent.bytes() : 0; });
+    const Span own = chunk(round - place + 1, place > 0);
+    const std::array<const void*, 2> terms{exchange->Inbox(previous), own.data};
+    Loops().combine(
+        {terms.data(), 2, own, nullptr, divides_later ? Reduction::kSum : call.reduction, ranks});
+  }
 }
 
 void AllGatherUneven(Exchange* exchange, const Collective& call, const std::vector<Span>& pieces) {

@@ -33,6 +33,13 @@ void ReduceScatterUneven(Exchange* exchange, const Collective& call,
                          const std::vector<Span>& pieces, Reduction reduction, int ranks);
 void AllGatherUneven(Exchange* exchange, const Collective& call, const std::vector<Span>& pieces);
 
+// Likewise, with one piece that is not empty.
+void ReduceTo(Exchange* exchange, const Collective& call, Span values, int owner, int ranks);
+// The same where each link is slow. Partial sums pass from rank to rank, so that the owner receives
+// one rank's bytes and not everybody's. They overwrite the others' values.
+void ReduceOverNetwork(Exchange* exchange, const Collective& call, Span values, int owner,
+                       int ranks);
+
 // Any collective but an all-to-all, across hosts. Each island reduces or gathers, their first ranks
 // do so over the network, and each tells its island. So a host sends what one rank would.
 void RunInStages(const Connections& connections, const Collective& call, const void* input,

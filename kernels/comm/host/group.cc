@@ -84,6 +84,11 @@ class HostGroup final : public Communicator {
       case Kind::kReduceScatter:
         ReduceScatter(exchange, call, input, output);
         break;
+      case Kind::kReduce: {
+        const auto algorithm = call.route == Route::kPaddle ? ReduceOverNetwork : ReduceTo;
+        algorithm(exchange, call, whole, call.owner, size());
+        break;
+      }
       case Kind::kAllGather:
         comm::AllGather(exchange, call, input, output);
         break;

@@ -97,6 +97,27 @@ struct Stages {
     }
   }
 
+  void ReduceToOwner(Span values) const {
+    const auto has = [](int rank) {
+      return [rank](const std::vector<int>& ranks_there) {
+        return std::find(ranks_there.begin(), ranks_there.end(), rank) != ranks_there.end();
+      };
+    };
+    const auto& islands = connections.islands;
+    const auto target = std::find_if(islands.begin(), islands.end(), has(call.owner));
+    Staging wide(IsHalf() ? std::min(kChunk, values.size) : 0, Element::kFloat32);
+    for (int64_t begin = 0; begin < values.size; begin += kChunk) {
+      const Span chunk = values.Part(begin, std::min(kChunk, values.size - begin));
+      const Span sums = IsHalf() ? wide.First(chunk.size) : chunk;
+      ReduceAtHome(chunk, sums);
+      if (leaders != nullptr) {
+        ReduceOverNetwork(leaders, call, sums, static_cast<int>(target - islands.begin()), ranks);
+      }
+      if (has(own_rank)(*target)) TellHome(sums);
+      if (own_rank == call.owner) Store(chunk, sums);
+    }
+  }
+
   void ReduceScatter(const Parts& input, Span output) const {
     const Seating seating(connections);
     const int64_t width = SizeOf(call.element);
@@ -196,6 +217,8 @@ void RunInStages(const Connections& connections, const Collective& call, const v
     stages.AllReduce(from, to);
   } else if (call.kind == Kind::kReduceScatter) {
     stages.ReduceScatter(Parts::Split(call, ranks, input), to.Part(0, call.size() / ranks));
+  } else if (call.kind == Kind::kReduce) {
+    stages.ReduceToOwner(to);
   } else if (call.kind == Kind::kAllGather) {
     stages.AllGather(from, Parts::Joined(call, ranks, output));
   } else {

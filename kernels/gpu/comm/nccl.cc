@@ -81,6 +81,10 @@ class Nccl final : public Vendor {
     Check(ncclReduceScatter_(input, output.data, output.size, TypeOf(output.element), ncclSum,
                              comm_, stream));
   }
+  void SumTo(Span values, int owner, Stream stream) override {
+    Check(ncclReduce_(values.data, values.data, values.size, TypeOf(values.element), ncclSum, owner,
+                      comm_, stream));
+  }
   void AllGather(const void* input, void* output, int64_t bytes, Stream stream) override {
     Check(ncclAllGather_(input, output, bytes, ncclInt8, comm_, stream));
   }
@@ -91,7 +95,6 @@ class Nccl final : public Vendor {
   void AllToAll(const void* input, int64_t input_stride, void* output, int64_t bytes,
                 Stream stream) override {
     Check(ncclGroupStart_());
-    // The group must be ended whatever happens, or it would swallow the thread's later calls.
     ncclResult_t result = ncclSuccess;
     for (int peer = 0; peer < size_ && !IsError(result); ++peer) {
       const char* from = static_cast<const char*>(input) + peer * input_stride;
@@ -99,8 +102,17 @@ class Nccl final : public Vendor {
       result = ncclSend_(from, bytes, ncclInt8, peer, comm_, stream);
       if (!IsError(result)) result = ncclRecv_(to, bytes, ncclInt8, peer, comm_, stream);
     }
-    const ncclResult_t end = ncclGroupEnd_();
-    Check(IsError(result) ? result : end);
+    EndGroup(result);
+  }
+
+  void Gather(const void* input, void* output, int64_t bytes, int owner, Stream stream) override {
+    Check(ncclGroupStart_());
+    ncclResult_t result = ncclSend_(input, bytes, ncclInt8, owner, comm_, stream);
+    for (int peer = 0; rank_ == owner && peer < size_ && !IsError(result); ++peer) {
+      char* to = static_cast<char*>(output) + peer * bytes;
+      result = ncclRecv_(to, bytes, ncclInt8, peer, comm_, stream);
+    }
+    EndGroup(result);
   }
 
   bool Poll() override {
@@ -121,6 +133,12 @@ class Nccl final : public Vendor {
  private:
   void Check(ncclResult_t result) const { Require(library_, result); }
 
+  // A group must be ended whatever happens, or it would swallow the thread's later calls.
+  void EndGroup(ncclResult_t so_far) const {
+    const ncclResult_t end = ncclGroupEnd_();
+    Check(IsError(so_far) ? so_far : end);
+  }
+
   void* library_;
   ncclUniqueId id_;
   int rank_;
@@ -136,6 +154,7 @@ class Nccl final : public Vendor {
   PADDLE_EXT_FIND(ncclGroupEnd);
   PADDLE_EXT_FIND(ncclGroupStart);
   PADDLE_EXT_FIND(ncclRecv);
+  PADDLE_EXT_FIND(ncclReduce);
   PADDLE_EXT_FIND(ncclReduceScatter);
   PADDLE_EXT_FIND(ncclSend);
 };

@@ -23,12 +23,17 @@ class Vendor {
   // ncclCommInitRankConfig, on the current device. It is the first call.
   virtual void Join() = 0;
 
-  // These two get only float32, float64, int32 and int64. All ranks must receive the same bits.
+  // These three get only float32, float64, int32 and int64. All ranks must receive the same bits.
   // ncclAllReduce with ncclSum.
   virtual void Sum(const void* input, Span output, Stream stream) = 0;
   // ncclReduceScatter with ncclSum: `input` is size() times as long as `output`.
   virtual void SumScatter(const void* input, Span output, Stream stream) = 0;
+  // ncclReduce with ncclSum, in place.
+  virtual void SumTo(Span values, int owner, Stream stream) = 0;
 
+  // In one NCCL group: ncclSend of `bytes` to `owner`, and there ncclRecv from each rank r, itself
+  // included, at output + r * bytes.
+  virtual void Gather(const void* input, void* output, int64_t bytes, int owner, Stream stream) = 0;
   // ncclAllGather of `bytes` from each rank.
   virtual void AllGather(const void* input, void* output, int64_t bytes, Stream stream) = 0;
   // ncclBroadcast from the first rank, in place.

@@ -57,6 +57,20 @@ struct VendorCall {
     });
   }
 
+  void Reduce() const {
+    const int owner = call.owner;
+    const bool owns = vendor->rank() == owner;
+    if (VendorAddsAlike()) {
+      vendor->Call(&Vendor::SumTo, Output(0, call.bytes()), owner, stream);
+      if (owns) FinishMean(call.bytes());
+      return;
+    }
+    ForEachChunk(0, call.bytes(), [&](int64_t begin, int64_t bytes) {
+      vendor->Call(&Vendor::Gather, input + begin, staging.incoming, bytes, owner, stream);
+      if (owns) CombineIncoming(begin, bytes);
+    });
+  }
+
   void AllGather() const {
     const Parts to = Parts::Joined(call, ranks, output);
     if (to.contiguous()) {
@@ -129,6 +143,7 @@ void RunThroughVendor(Watchdog* vendor, const Staging& staging, const Collective
       vendor, staging, call, static_cast<const char*>(input), static_cast<char*>(output), stream};
   if (call.kind == Kind::kAllReduce) run.AllReduce();
   if (call.kind == Kind::kReduceScatter) run.ReduceScatter();
+  if (call.kind == Kind::kReduce) run.Reduce();
   if (call.kind == Kind::kAllGather) run.AllGather();
   if (call.kind == Kind::kAllToAll) run.AllToAll();
   if (call.kind == Kind::kBroadcast) vendor->Call(&Vendor::Broadcast, output, call.bytes(), stream);

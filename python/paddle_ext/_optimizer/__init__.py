@@ -6,6 +6,7 @@ base.py         the class that all optimizers derive from
 changes.py      follows what a script changes between steps
 integrations/   fleet, DataParallel, paddle.Model, the Trainers, static AMP and translation
 modes/          the step in dygraph and in a static graph
+reduction/      reduces gradients during the backward pass
 checkpoint/     save, load and state dicts, which see an optimizer only as a `Run`
 buffers/        the flat buffers: the calls that create and update them, and one rank's shard
 distributed/    the ranks, and which of them hold what of a model

@@ -126,6 +126,8 @@ class DistributedFusedAdamW(FusedOptimizer):
         nproc_per_node: int | None = None,
         use_hierarchical_allreduce: bool = False,
         group: Any = None,
+        shard_gradients: bool = False,
+        overlap_allreduce: bool = True,
     ) -> None:
         # Paddle 3.0 lacks the first of these, so a call by position may be out of step.
         flag("use_lowprecision_moment", use_lowprecision_moment)
@@ -152,6 +154,8 @@ class DistributedFusedAdamW(FusedOptimizer):
             alignment=alignment,
             gradient_accumulation_steps=gradient_accumulation_steps,
             use_master_acc_grad=use_master_acc_grad,
+            shard_gradients=shard_gradients,
+            overlap_allreduce=overlap_allreduce,
             nproc_per_node=nproc_per_node,
             use_hierarchical_allreduce=use_hierarchical_allreduce,
             group=group,

@@ -31,6 +31,7 @@ from .distributed.placement import Part
 from .integrations import trainers, wrappers
 from .modes.dygraph import DygraphMode
 from .modes.graph import GraphMode, parameters_in_order
+from .reduction.sharded import ShardedGradients
 
 
 class FusedOptimizer(ChangeableOptimizer):
@@ -60,10 +61,17 @@ class FusedOptimizer(ChangeableOptimizer):
                 )
             group = None  # norms span all parts
         self._ranks = ranks.connect(group, nproc_per_node, hierarchical)
+        if self._settings.shard_gradients and not in_dynamic_mode():
+            raise ValueError("shard_gradients=True works only in dygraph and with to_static")
+        if self._settings.shard_gradients and self._ranks.nshards != self._ranks.size:
+            raise ValueError(
+                "shard_gradients=True divides among all ranks; leave out nproc_per_node"
+            )
 
         self._scale: Any = None
         self._found_inf: Any = None
         self._stop_update: Any = None
+        self._is_unscaled = False
         if in_dynamic_mode():
             parent = _groups.resolve(group)
             self._mode = DygraphMode(self._settings, self._ranks, parent, self._grid, self._groups)
@@ -101,6 +109,12 @@ class FusedOptimizer(ChangeableOptimizer):
         no_grad_set: Any = None,
     ) -> Any:
         """As for Paddle's optimizers. In a static graph, it can be called once."""
+        if in_dynamic_mode() and self._sharded_gradients():
+            trained = {id(param) for param in self._parameter_list if not param.stop_gradient}
+            if no_grad_set or (parameters and trained - set(map(id, parameters))):
+                raise ValueError("with shard_gradients=True, minimize cannot leave parameters out")
+            self.step()
+            return [], []
         if in_dynamic_mode():
             # Whose gradients Paddle's class collects.
             if any(map(has_main_grad, self._current_groups().parameters or ())):
@@ -112,6 +126,8 @@ class FusedOptimizer(ChangeableOptimizer):
     def apply_gradients(self, params_grads: Sequence[tuple[Any, Any]]) -> list[Any]:
         """Updates with these gradients, or in a static graph adds the ops that do."""
         if in_dynamic_mode():
+            if self._sharded_gradients():
+                raise ValueError("with shard_gradients=True, call step in place of apply_gradients")
             self._step(by_parameter(params_grads))
             return []
         self._prepare_for_graph()
@@ -234,12 +250,29 @@ class FusedOptimizer(ChangeableOptimizer):
             raise RuntimeError(f"{method} is for dygraph; in a static graph, call minimize")
         return self._mode
 
+    def _sharded_gradients(self) -> ShardedGradients | None:
+        return self._mode.sharded_gradients if isinstance(self._mode, DygraphMode) else None
+
+    def _shards_to_unscale(self) -> list[Any]:
+        """Collective. For a `GradScaler`, the gradients that it cannot find on the parameters."""
+        if (sharded := self._sharded_gradients()) is None:
+            return []
+        sharded.collect()
+        self._is_unscaled = True
+        return list(sharded.shards.values())
+
     def _step(self, grads: dict[Any, Any] | None) -> None:
         # GradScaler leaves what this rank found here, and afterwards reads what all ranks found.
         found = self._get_auxiliary_var("found_inf")
         mode, skip = self._dygraph("step"), None
         if found is not None and found is not self._found_inf:
+            if mode.sharded_gradients and not self._is_unscaled:
+                raise ValueError(
+                    "this loss scaler, such as fleet's, cannot unscale the gradients of "
+                    "shard_gradients=True. Use a plain paddle.amp.GradScaler"
+                )
             skip = mode.flag(found)
+        self._is_unscaled = False
         self._found_inf = mode.step(self.get_lr(), skip, grads, self._follow_changes)
         self._set_auxiliary_var("found_inf", self._found_inf)
 

@@ -49,7 +49,7 @@ class DistributedFusedLamb(FusedOptimizer):
 
     It computes what `paddle.optimizer.Lamb(always_adapt=True)` does, and also broadcasts the
     parameters at the start, averages gradients over ranks, and skips non-finite steps. The
-    arguments are those of `paddle.incubate.DistributedFusedLamb`, plus `group`.
+    arguments are those of `paddle.incubate.DistributedFusedLamb`, plus the last three.
 
     Args:
         learning_rate: A number or a scheduler.
@@ -75,6 +75,10 @@ class DistributedFusedLamb(FusedOptimizer):
         use_hierarchical_allreduce: With `nproc_per_node`, reduces within each node first.
         name: Unused, as in Paddle.
         group: The ranks that train together. By default all of them, as fleet divides them.
+        shard_gradients: Whether each rank keeps only its shard of the gradients (ZeRO stage 2).
+            They then leave their parameters during the backward pass. For dygraph only.
+        overlap_allreduce: Whether CPU ranks on several hosts start to average the gradients during
+            the backward pass, which takes a second copy of them.
     """
 
     _lamb_weight_decay = hyperparameter("lamb_weight_decay")
@@ -99,6 +103,9 @@ class DistributedFusedLamb(FusedOptimizer):
         use_hierarchical_allreduce: bool = False,
         name: str | None = None,
         group: Any = None,
+        *,
+        shard_gradients: bool = False,
+        overlap_allreduce: bool = True,
     ) -> None:
         use_master_param_norm = flag("use_master_param_norm", use_master_param_norm)
         super().__init__(
@@ -113,6 +120,8 @@ class DistributedFusedLamb(FusedOptimizer):
             alignment=alignment,
             gradient_accumulation_steps=gradient_accumulation_steps,
             use_master_acc_grad=use_master_acc_grad,
+            shard_gradients=shard_gradients,
+            overlap_allreduce=overlap_allreduce,
             nproc_per_node=nproc_per_node,
             use_hierarchical_allreduce=use_hierarchical_allreduce,
             group=group,

@@ -158,7 +158,7 @@ PATCHES = [
     Patch(
         "From the first dygraph optimizer",
         "AmpScaler._unscale",
-        "It would leave the loss scale in the `main_grad` of our optimizer's parameters.",
+        "For our optimizer it would miss `main_grad` and shards, and shuffle a strided gradient.",
     ),
     Patch(
         "From the first dygraph optimizer on several ranks",
@@ -168,7 +168,7 @@ PATCHES = [
     Patch(
         "From the first dygraph optimizer with replicas",
         "DataParallel.__call__",
-        "We average what it would spoil: master gradients, and float16 ones on the CPU.",
+        "We average what it would spoil: master and sharded gradients, and float16 on the CPU.",
     ),
     Patch(
         "From the first op that a pass erases",

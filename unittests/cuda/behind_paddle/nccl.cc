@@ -82,13 +82,14 @@ ncclResult_t Begin(ncclComm* comm, std::function<void()> work) {
 }
 
 void Run(const ncclComm* comm, Kind kind, const void* from, void* to, size_t count,
-         ncclDataType_t type) {
+         ncclDataType_t type, int owner = 0) {
   static const std::map<int, Element> elements{{0, Element::kByte},
                                                {2, Element::kInt32},
                                                {4, Element::kInt64},
                                                {7, Element::kFloat32},
                                                {8, Element::kFloat64}};
-  const auto call = Collective::Of(kind, {nullptr, static_cast<int64_t>(count), elements.at(type)});
+  auto call = Collective::Of(kind, {nullptr, static_cast<int64_t>(count), elements.at(type)});
+  call.owner = owner;
   comm->group->Run(call, from, to);
 }
 
@@ -180,6 +181,12 @@ ncclResult_t ncclCommGetAsyncError(ncclComm* comm, ncclResult_t* error) {
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclRedOp_t /*op*/, ncclComm* comm, CUstream_st* /*stream*/) {
   return Begin(comm, Kind::kAllReduce, from, to, count, type);
+}
+
+ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type,
+                        ncclRedOp_t /*op*/, int root, ncclComm* comm, CUstream_st* /*stream*/) {
+  if (from != to) return kFailure;
+  return Begin(comm, [=] { Run(comm, Kind::kReduce, from, to, count, type, root); });
 }
 
 ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type,

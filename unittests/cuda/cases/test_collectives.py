@@ -48,6 +48,23 @@ def test_all_reduce_through_the_vendor(on_ranks, ranks):
     on_ranks(ranks, queued_all_reduces, ["paddle"], 16)
 
 
+def reduces_to_each_owner(rank):
+    group = rank.group(staging=1 << 12)
+    for seed, (dtype, size) in enumerate(itertools.product(expected.FLOATS, [0, 1, 3001])):
+        inputs, owner = expected.inputs(seed, rank.count, size, dtype), seed % rank.count
+        values = rank.device.put(inputs[rank.index])
+        group.reduce(values.span, "mean", owner)
+        group.synchronize()
+        if rank.index == owner:
+            expected.assert_identical(values.read(), expected.all_reduce(inputs, "mean"))
+    assert {"sum_to", "gather"} <= set(rank.vendor.calls)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_reduce_gives_its_owner_the_mean(on_ranks, ranks):
+    on_ranks(ranks, reduces_to_each_owner)
+
+
 def around_whole_batches(rank):
     """A thread loads 4 words at a time, a grid apart. The emulator's grids have 2 or 3 blocks."""
     group = rank.group(outbox=1 << 17)

@@ -40,6 +40,17 @@ def test_conversions_of_every_half_value_and_every_tie(device, dtype):
     np.testing.assert_array_equal(reference.loaded(narrow.read()), reference.rounded(values, dtype))
 
 
+@pytest.mark.parametrize("total", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("term", ["float32", "bfloat16"])
+def test_add_rounds_once(device, total, term):
+    random = np.random.default_rng(0)
+    sums, terms = (reference.stored(random.standard_normal(5001), each) for each in (total, term))
+    target = device.put(sums)
+    harness.add(target.span, device.put(terms, offset=1).span, device.stream)
+    exact = reference.loaded(sums).astype("f") + reference.loaded(terms).astype("f")
+    np.testing.assert_array_equal(reference.loaded(target.read()), reference.rounded(exact, total))
+
+
 def test_pack_converts_tensors_of_any_type_size_and_alignment(device):
     random = np.random.default_rng(0)
     pairs, expected = [], []

@@ -10,7 +10,7 @@ from support.gpu.optimizer import Optimizer
 
 # Shards cut through the large ones, and hold nothing of some others.
 SIZES = [5, 9000, 70, 1, 2500]
-MEASURE, UPDATE = 1, 2  # lamb::Phase
+MEASURE, UPDATE, SHARDED = 1, 2, 5  # optim::Phase
 
 
 class Run:
@@ -62,6 +62,34 @@ class Run:
 
         self.lamb.assert_matches(self.expected, exchange, **tolerances)
         assert len(set(self.rank.exchange(b"".join(map(bytes, self.lamb.weights()))))) == 1
+
+
+def from_shards_of_the_mean(rank, rule):
+    """Only the shards are allocated, so a sanitizer sees any read outside them."""
+    run = Run(rank, rule=rule, max_grad_norm=1.0)
+    lamb, grads = run.lamb, mean(run.draw())
+    lamb.set_grads(grads)
+    origins = []
+    for group, fields in zip(lamb.groups, lamb.buffers, strict=True):
+        shard = rank.device.put(group.grads.read()[slice(*group.shard)])
+        origins.append((shard.address - group.shard[0] * shard.read().itemsize, shard))
+        fields["grads"] = (origins[-1][0], *fields["grads"][1:])
+    lamb.bind()
+    lamb.native.set_phase(SHARDED)
+    lamb.native.set_grads(
+        [
+            origins[half][0] + lamb.groups[half].places[i][0] * (2 if half else 4)
+            for i, half in enumerate(lamb.half)
+        ]
+    )
+    lamb.launch(*run.topology)
+    run.expected.step(grads)
+    run.check()
+
+
+@pytest.mark.parametrize("rule", ["LAMB", "AdamW"])
+def test_a_step_from_sharded_gradients(on_ranks, rule):
+    on_ranks(3, from_shards_of_the_mean, rule)
 
 
 def mean(grads):

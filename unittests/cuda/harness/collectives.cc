@@ -89,6 +89,10 @@ void BindCollectives(py::module_& module) {
            py::keep_alive<1, 4>())
       .def("run", [](GpuGroup& self, const Collective& call, Address input,
                      Address output) { self.Run(call, At(input), At(output)); })
+      .def("reduce",
+           [](GpuGroup& self, const PySpan& values, const std::string& reduction, int owner) {
+             self.Reduce(SpanOf(values), comm::ParseReduction(reduction), owner);
+           })
       .def("explain",
            [](GpuGroup& self, const Collective& call) {
              std::string reason;

@@ -61,6 +61,9 @@ void BindConversions(py::module_& module) {
   module.def("convert", [](const PySpan& to, const PySpan& from, Address stream) {
     gpu::Convert(SpanOf(to), SpanOf(from), StreamAt(stream));
   });
+  module.def("add", [](const PySpan& to, const PySpan& from, Address stream) {
+    gpu::Add(SpanOf(to), SpanOf(from), StreamAt(stream));
+  });
   module.def("pack_workspace_bytes", [](const Pairs& pairs) {
     return BytesAskedBy(
         [&](const gpu::Scratch& scratch) { gpu::Pack(ConversionsOf(pairs), scratch, nullptr); });

@@ -45,6 +45,12 @@ class PythonVendor final : public gpu::Vendor {
   void SumScatter(const void* input, Span output, Stream stream) override {
     Forward("sum_scatter", stream, Of(input), Of(output.data), output.size, DtypeOf(output));
   }
+  void SumTo(Span values, int owner, Stream stream) override {
+    Forward("sum_to", stream, Of(values.data), values.size, DtypeOf(values), owner);
+  }
+  void Gather(const void* input, void* output, int64_t bytes, int owner, Stream stream) override {
+    Forward("gather", stream, Of(input), Of(output), bytes, owner);
+  }
   void AllGather(const void* input, void* output, int64_t bytes, Stream stream) override {
     Forward("all_gather", stream, Of(input), Of(output), bytes);
   }

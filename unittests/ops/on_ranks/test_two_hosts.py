@@ -14,6 +14,7 @@ from support.ranks import (
     SIZE,
     assert_weights,
     check_long_messages,
+    check_reduce_to_each_rank,
     every_collective,
     fresh_group,
     grads_of,
@@ -78,6 +79,11 @@ def test_a_host_sends_what_one_rank_would(collective, copies):
     x = paddle.ones([(1 << 22) // copies])
     # Rank by rank it is three times as much. Other programs may use loopback too.
     assert any(traffic() < 1.5 * copies * x.size * 4 for _ in range(5))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_long_reduce(dtype):
+    check_reduce_to_each_rank(dtype, 1_100_001)
 
 
 def test_lamb():

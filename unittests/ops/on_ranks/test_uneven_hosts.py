@@ -14,6 +14,7 @@ from support.ranks import (
     RANK,
     SIZE,
     check_long_messages,
+    check_reduce_to_each_rank,
     every_collective,
     fresh_group,
     meet,
@@ -43,6 +44,11 @@ def test_every_collective(dtype, last):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
 def test_long_messages(dtype):
     check_long_messages(None, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_long_reduce(dtype):
+    check_reduce_to_each_rank(dtype, 1_100_001)
 
 
 def test_the_first_ranks_weights_reach_all():

@@ -12,6 +12,7 @@ from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.base import topology
 from support import fleet as divided
 from support import reference
+from support.early_reduction import small_buckets  # noqa: F401
 from support.modes import (
     LAMB,
     Session,
@@ -23,7 +24,7 @@ from support.modes import (
     with_adamw,
     with_amsgrad,
 )
-from support.ranks import RANK, SIZE, fresh_group
+from support.ranks import RANK, SIZE, forced, fresh_group
 
 import paddle_ext
 from paddle_ext import _ext_ops
@@ -155,6 +156,19 @@ class TestLayout:
         run = job(gradient_accumulation_steps=2)
         run.train(0, 1)
         run.train(2, 3)
+
+    @with_adamw
+    @pytest.mark.usefixtures("small_buckets")
+    @pytest.mark.parametrize("shards", [False, True], ids=["overlap", "shard_gradients"])
+    def test_reduces_during_backward(self, job, layout, shards):
+        if shards and layout[1]:
+            with pytest.raises(ValueError, match="does not work with experts"):
+                job(shard_gradients=True)
+            return
+        with forced("paddle"):
+            run = job(shard_gradients=shards)
+            for step in range(3):
+                run.train(step)
 
     def test_replicas_share_the_moments(self, job):
         run = job()

@@ -36,12 +36,13 @@ def parameter(dtype):
     return paddle.base.framework.EagerParamBase.from_tensor(weight.astype(dtype))
 
 
-# Gradients cross twice, as float32, and the weights once.
+# Gradients cross twice as float32, or once if they are sharded, and the weights once.
 @pytest.mark.parametrize(
     ("dtype", "options", "bytes_of_an_element"),
     [
         ("float32", {}, 2 * 4 + 4),
         ("bfloat16", {}, 2 * 4 + 2),
+        ("float32", {"shard_gradients": True}, 4 + 4),
         ("float32", {"nproc_per_node": 2}, 2 * 4),
         ("float32", {"nproc_per_node": 2, "use_hierarchical_allreduce": True}, 2 * 4),
     ],
@@ -49,9 +50,13 @@ def parameter(dtype):
 def test_a_step(rule, dtype, options, bytes_of_an_element):
     weight = parameter(dtype)
     optimizer = rule.build(parameters=[weight], **options)
-    weight.grad = paddle.ones_like(weight)
-    optimizer.step()
-    sent = sent_by_a_host(optimizer.step)
+
+    def step():
+        weight.astype("float32").sum().backward()
+        optimizer.step()
+
+    step()
+    sent = sent_by_a_host(step)
     assert sent == pytest.approx(bytes_of_an_element * ONE_CROSSING, rel=0.02)
 
 

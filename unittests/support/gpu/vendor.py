@@ -34,6 +34,16 @@ class HostVendor:
         total = self._total("sum_scatter", stream, source, size * self.size, dtype)
         Array(stream, target, size, dtype).write(np.split(total, self.size)[self.rank])
 
+    def sum_to(self, stream, values, size, dtype, owner):
+        total = self._total("sum_to", stream, values, size, dtype)
+        if self.rank == owner:
+            Array(stream, values, size, dtype).write(total)
+
+    def gather(self, stream, source, target, size, owner):
+        parts = self._gather("gather", stream, source, size)
+        if self.rank == owner:
+            Array(stream, target, size * self.size, "uint8").write(np.concatenate(parts))
+
     def all_gather(self, stream, source, target, size):
         require_in_place_or_apart(target, source, size, self.size, self.rank)
         parts = self._gather("all_gather", stream, source, size)

@@ -22,12 +22,16 @@ class Settings:
     alignment: int
     gradient_accumulation_steps: int
     use_master_acc_grad: bool
+    shard_gradients: bool = False
+    overlap_allreduce: bool = True
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
             object.__setattr__(self, name, check(name, getattr(self, name)))
         if self.clip and not (self.clip.is_global or self.clip_after_allreduce):
             raise ValueError(f"a {self.clip.kind} needs clip_after_allreduce=True")
+        if self.shard_gradients and not self.clip_after_allreduce:
+            raise ValueError("shard_gradients=True needs clip_after_allreduce=True")
 
     def describe(self) -> list[str]:
         own = {item.name: getattr(self.rule, item.name) for item in fields(self.rule) if item.repr}
@@ -48,4 +52,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "alignment": _alignment,
     "gradient_accumulation_steps": partial(integer, minimum=1),
     "use_master_acc_grad": flag,
+    "shard_gradients": flag,
+    "overlap_allreduce": flag,
 }

@@ -65,6 +65,10 @@ class StateConfig:
     def reduces_in_place(self) -> bool:
         return self.ranks.size > 1 and self.settings.gradient_accumulation_steps == 1
 
+    @cached_property
+    def shards_gradients(self) -> bool:
+        return self.settings.shard_gradients and self.ranks.size > 1
+
     def covers(self, param: ParamInfo) -> bool:
         return self.part is None or param.expert == self.part.experts
 
@@ -79,9 +83,13 @@ class StateConfig:
         if not trained:
             raise ValueError("parameters has nothing to train: all are frozen or get no gradient")
         rule = settings.rule
-        outputs = _ext_ops.distributed_fused_lamb_init(
+        ops = _ext_ops
+        init = (
+            ops.sharded_gradients_init if self.shards_gradients else ops.distributed_fused_lamb_init
+        )
+        outputs = init(
             tensors,
-            grads,
+            None if self.shards_gradients else grads,
             beta1=rule.beta1,
             beta2=rule.beta2,
             apply_weight_decay=[int(param.decayed) for param in trained],
@@ -132,8 +140,16 @@ class StateConfig:
     @cached_property
     def update(self) -> Callable[..., Any]:
         """The update op, with all attributes bound that stay the same from step to step."""
+        return self._bind()
+
+    @cached_property
+    def update_in_phases(self) -> Callable[..., Any]:
+        """Likewise, but an op that takes a `phase`."""
+        return self._bind(phase="")
+
+    def _bind(self, **extended: Any) -> Callable[..., Any]:
         settings, ranks, part = self.settings, self.ranks, self.part
-        extended = part.attributes([param.name for param in self.trained]) if part else {}
+        extended |= part.attributes([param.name for param in self.trained]) if part else {}
         if settings.clip is not None:
             extended |= settings.clip.attributes()
             if not all(param.clipped for param in self.trained):

@@ -41,7 +41,10 @@ class Piece:
         return _host.view(self.param.handle, slice(self.begin, self.end))
 
     def accumulated(self) -> Array:
-        """This rank's sum for the whole parameter, which leaves a GPU only when asked for."""
+        """This rank's sum for the whole parameter, or with sharded gradients the mean's piece.
+
+        It leaves a GPU only when asked for.
+        """
         return _host.view(*self.spans["accumulated"])
 
     def reset(self, rule: Rule) -> None:
@@ -83,6 +86,7 @@ class Shard:
             "loss_scale": arrays["global_scale"].item(),
             "nranks": self.config.everyone.size,
             **({"partition": self.config.part.layout} if self.config.part else {}),
+            **({"shard_gradients": True} if self.config.shards_gradients else {}),
         }
 
     def check_counters(self, saved: Mapping[str, Any]) -> None:
@@ -94,7 +98,8 @@ class Shard:
                 "to another mesh or sharding. Finish the accumulation as it was saved, and "
                 "save again"
             )
-        for key in ("nranks", "gradient_accumulation_steps"):
+        saved, now = ({"shard_gradients": False, **counters} for counters in (saved, now))
+        for key in ("nranks", "gradient_accumulation_steps", "shard_gradients"):
             if done and saved[key] != now[key]:
                 raise ValueError(
                     f"it was saved {done} steps into a gradient accumulation with {key} = "
@@ -149,6 +154,9 @@ def _cut(
             spans["master"] = (flat, slice(own + at, own + at + end - begin))
         sums = handles.get("fp16_acc_fused_grad" if param.half else "fp32_acc_fused_grad")
         spans["accumulated"] = (sums, slice(start, start + numel))
+        if config.shards_gradients:
+            at = max(begin - first, 0)
+            spans["accumulated"] = (sums, slice(at, at + end - begin))
         has_grad = None if sums is None else arrays["acc_has_grad"][one]
         pieces[positions[index]] = Piece(param, begin, end, sharded, powers, has_grad, spans)
     return pieces

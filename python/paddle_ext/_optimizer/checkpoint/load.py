@@ -208,6 +208,10 @@ class _Plan:
         self._restore.assign(piece.accumulated_any, saved)
         if not saved:
             self._restore.assign(sums, 0)
+        elif self._run.shard.config.shards_gradients and (
+            self._files[self._rank]["ranges"][key] != [piece.begin, piece.end]
+        ):
+            raise ValueError("its half-done accumulation is of other shards of the gradients")
         elif self._reader(self._rank).size_of(key) == sums.nbytes:
             self._reads.append(_Read(self._rank, key, 0, sums))
         else:

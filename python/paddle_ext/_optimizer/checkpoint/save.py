@@ -143,5 +143,6 @@ def _own_tensors(
             for kind, values in {"weight": piece.weight(), **piece.sharded}.items():
                 add(kind, index, values, piece.begin)
         if half_done and piece.accumulated_any:
-            add("accumulated", index, piece.accumulated())
+            begin = piece.begin if shard.config.shards_gradients else 0
+            add("accumulated", index, piece.accumulated(), begin)
     return tensors, ranges

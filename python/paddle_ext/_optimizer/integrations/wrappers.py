@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 from paddle.distributed.fleet.base import topology
 
+from paddle_ext import _arrivals, _native
 from paddle_ext._paddle import patches
 
 from ..arguments.groups import Groups, has_main_grad, is_expert, with_master_grad
@@ -55,16 +56,24 @@ def patch_fleet(ours: type) -> None:
 
 @functools.cache
 def patch_scaler(ours: Any) -> None:
-    """A plain scaler would leave `main_grad` scaled. fleet's replace this method with their own."""
+    """A plain scaler would leave `main_grad` and shards scaled. fleet's replace this method."""
 
     def unscale(stock: Any, scaler: Any, optimizer: Any) -> None:
+        if not (scaler._enable and isinstance(inner := _innermost(optimizer), ours)):
+            stock(scaler, optimizer)
+            return
+        shards = inner._shards_to_unscale()  # first, as it empties `grad`
+        for param in inner._current_groups().parameters:
+            # As a weight has that is used transposed. Paddle would shuffle its elements.
+            if (grad := param._grad_ivar()) is not None and not grad.is_contiguous():
+                param._copy_gradient_from(_native.take_gradient(param))
         stock(scaler, optimizer)
-        if scaler._enable and isinstance(inner := _innermost(optimizer), ours):
-            params = filter(has_main_grad, inner._current_groups().parameters)
-            if grads := [param.main_grad for param in params if param.main_grad is not None]:
-                found = paddle.zeros([1], "bool")
-                paddle._legacy_C_ops.check_finite_and_unscale(grads, scaler._scale, grads, found)
-                scaler._found_inf = paddle.logical_or(scaler._found_inf, found)
+        params = filter(has_main_grad, inner._current_groups().parameters)
+        main_grads = [param.main_grad for param in params if param.main_grad is not None]
+        for grads in filter(None, [main_grads, *([shard] for shard in shards)]):
+            found = paddle.zeros([1], "bool")
+            paddle._legacy_C_ops.check_finite_and_unscale(grads, scaler._scale, grads, found)
+            scaler._found_inf = paddle.logical_or(scaler._found_inf, found)
 
     patches.wrap(paddle.amp.AmpScaler, "_unscale", unscale)
 
@@ -101,10 +110,14 @@ def take_over_data_parallel(groups: Callable[[], Groups], ranks: Sequence[int]) 
 
 
 def _spoiled(params: Sequence[Any]) -> set[int]:
-    """By id. It sums in the parameter's dtype, and Gloo's float16 sums are infinite."""
+    """By id. It sums in the parameter's dtype, and Gloo's float16 sums are infinite.
+
+    And it would find no gradient where those are sharded.
+    """
     halves = [param for param in params if param.dtype != paddle.float32]
     overflowing = {id(p) for p in halves if p.dtype == paddle.float16 and p.place.is_cpu_place()}
-    return overflowing | with_master_grad(halves) | set(map(id, filter(has_main_grad, params)))
+    elsewhere = {id(p) for p in params if has_main_grad(p) or _arrivals.is_taken(p)}
+    return overflowing | with_master_grad(halves) | elsewhere
 
 
 def _call(stock: Any, model: Any, /, *inputs: Any, **options: Any) -> Any:
@@ -123,8 +136,8 @@ def _is_left_to_us(model: Any) -> bool:
     for param in synced:
         if ours.get(id(param)) != model.group.ranks:
             raise ValueError(
-                "DataParallel cannot average master gradients, or float16 ones on the CPU, and no "
-                f"optimizer of ours averages '{param.name}' over the same ranks in its place. "
-                "Give the optimizer all of the model's parameters"
+                "DataParallel cannot average master gradients, or float16 ones on the CPU, or "
+                f"sharded ones, and no optimizer of ours averages '{param.name}' over the same "
+                "ranks in its place. Give the optimizer all of the model's parameters"
             )
     return True

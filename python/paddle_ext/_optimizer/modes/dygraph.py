@@ -21,8 +21,9 @@ from ..arguments.settings import Settings
 from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
 from ..distributed import placement
-from ..distributed.grid import Grid
+from ..distributed.grid import Grid, shared_between_stages
 from ..distributed.ranks import Ranks
+from ..reduction.sharded import ShardedGradients
 from .flat_state import FlatState, beside
 from .same_weights import require_same_weights
 
@@ -55,6 +56,11 @@ class DygraphMode:
         self._has_experts = self.config.part is not None and any(
             ranks.gather(any(flat.config.experts for flat in self._states))
         )
+        if settings.shard_gradients and self._has_experts:
+            raise ValueError("shard_gradients=True does not work with experts (no_sync parameters)")
+        kept = _edited_by_fleet(grid, params) if settings.shard_gradients else set()
+        for flat in self._states:
+            flat.start(kept)
         self.set_scale(self.handles["global_scale"])
         self._watch(params)
 
@@ -65,6 +71,10 @@ class DygraphMode:
     @property
     def handles(self) -> Mapping[str, Any]:
         return self._states[0].handles
+
+    @property
+    def sharded_gradients(self) -> ShardedGradients | None:
+        return self._states[0].sharded
 
     def shard(self) -> Shard:
         return Shard(*((flat.config, flat.handles) for flat in self._states))
@@ -87,6 +97,8 @@ class DygraphMode:
     ) -> Any:
         """Returns found_inf. `grads` replaces the parameters' own, and `follow` reads changes."""
         if not self._is_compared and self._ends_cycle():
+            if sharded := self.sharded_gradients:
+                sharded.settle()  # as on GPUs a peer may be waiting for this rank in its backward
             require_same_weights(self.config, trained_too=self._grid.cuts_model)
             self._is_compared = True
         params = None
@@ -150,6 +162,9 @@ class DygraphMode:
         everyone.together(lambda: self._take_up(params))
 
     def clear_grad(self, set_to_zero: bool) -> None:
+        if sharded := self.sharded_gradients:
+            sharded.clear(set_to_zero)
+            set_to_zero = False  # for what is still on the parameters
         if self._is_stale or self._has_main_grad():
             _clear_main_grads(self._tensors, set_to_zero)
         others = self._frozen if set_to_zero else self._tensors
@@ -257,7 +272,7 @@ class DygraphMode:
             self._rate, self._rate_tensor = rate, self._scalar(rate, "float32")
         if self._has_experts:
             return self._step_with_experts(skip, grads)
-        return self._update(0, grads, skip_update=skip).found_inf
+        return self._update(0, grads, skip_update=skip)
 
     def _update(self, index: int, grads: dict[Any, Any] | None, **inputs: Any) -> Any:
         try:
@@ -274,10 +289,10 @@ class DygraphMode:
 
         def run(phase: str) -> Any:
             for index, scale in enumerate(scales):
-                result = self._update(
+                found_inf = self._update(
                     index, grads, phase=phase, global_scale=scale, skip_update=skip
                 )
-            return result.found_inf
+            return found_inf
 
         if not self._ends_cycle():
             return run("measure")  # which only accumulates
@@ -294,6 +309,13 @@ class DygraphMode:
         senders = len(self._grid.replicas) / config.ranks.size
         scale = self.handles["global_scale"]
         return scale if senders == 1 or self._settings.is_grad_scaled_by_nranks else scale * senders
+
+
+def _edited_by_fleet(grid: Grid, params: Sequence[ParamInfo]) -> set[int]:
+    """By id, those whose `grad` it sums over other ranks before the step."""
+    tensors = [param.handle for param in params]
+    shared = shared_between_stages(tensors) if grid.stages > 1 else {}
+    return {*shared, *(id(p) for p in tensors if getattr(p, "sequence_parallel", False))}
 
 
 def _clear_main_grads(params: Sequence[Any], set_to_zero: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,11 +11,13 @@ import numpy as np
 import paddle
 from paddle.base import framework
 
-from paddle_ext import _devices, _host, _native
+from paddle_ext import _arrivals, _devices, _host, _native
 
 from ..arguments.groups import ParamInfo, has_main_grad
 from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
+from ..reduction import overlap
+from ..reduction.sharded import ShardedGradients
 from ..rule import POWERS, Rule
 
 
@@ -27,9 +29,23 @@ class FlatState:
         with beside(config.params[0].handle):
             created = config.create(self._params, [None] * len(self._params))
         self.handles, self._grad_views = created.state, created.grads or []
-        if config.master_grad:  # whose buffer is another, which the op moves the gradients to
+        self.sharded: ShardedGradients | None = None
+        self._overlap: overlap.Overlap | None = None
+        self._may_overlap = overlap.can_pay(config, self.handles)
+        if (
+            config.master_grad and not config.shards_gradients
+        ):  # whose buffer is another, which the op moves the gradients to
             pairs = zip(config.trained, self._grad_views, strict=True)
             self._grad_views = [None if param.half else view for param, view in pairs]
+
+    def start(self, kept: Container[int]) -> None:
+        """Collective over the replicas. `kept` is as for `ShardedGradients`."""
+        self._kept = kept
+        for param in self._params:
+            _arrivals.listen(param, None)  # an earlier optimizer may not have been collected yet
+        if self.config.shards_gradients:
+            with beside(self.handles["step"]):
+                self.sharded = ShardedGradients(self.config, self.handles, kept)
 
     def fits(self, config: StateConfig) -> bool:
         """Whether it differs only in settings, rates or decays, which leave the layout alone."""
@@ -40,27 +56,65 @@ class FlatState:
         return layout(config) == layout(self.config)
 
     def update(self, grads: Mapping[Any, Any] | None, **inputs: Any) -> Any:
-        """`grads` replaces the parameters' own gradients, and `inputs` go to the op."""
+        """Returns found_inf. `grads` replaces the parameters' own, and `inputs` go to the op."""
+        if self.sharded:
+            return self._update_from_shards(self.sharded, inputs)
         params, config, are_own = self._params, self.config, grads is None
         if config.has_main_grad:
             own = {p: p.main_grad if has_main_grad(p) else p._grad_ivar() for p in params}
             grads = own if grads is None else grads
             are_own = all(grads.get(p) is None or grads[p] is own[p] for p in params)
-        return config.update(
-            params,
-            _native.GradientsOf(params) if grads is None else [grads.get(p) for p in params],
-            lr_ratios=config.rates(),
-            **(self.handles | inputs),
-            # Where the reduction overwrites views, every `p.grad` must get the mean alike. A view
-            # also spares a float32 gradient its second copy.
-            adopt_grad=are_own and (config.reduces_in_place or config.master_grad),
-        )
+        given = _native.GradientsOf(params) if grads is None else [grads.get(p) for p in params]
+        # Where the reduction overwrites views, every `p.grad` must get the mean alike. A view also
+        # spares a float32 gradient its second copy.
+        adopt_grad = are_own and (config.reduces_in_place or config.master_grad)
+        inputs = {**self.handles, **inputs, "lr_ratios": config.rates(), "adopt_grad": adopt_grad}
+        if self._may_overlap and "phase" not in inputs:
+            return self._update_with_overlap(given, inputs)
+        return config.update(params, given, **inputs).found_inf
+
+    def _update_with_overlap(self, grads: Any, inputs: Mapping[str, Any]) -> Any:
+        config = self.config
+        steps = config.settings.gradient_accumulation_steps
+        call = self.accumulated_steps() + 1
+        if call == steps and not self._overlap and overlap.crosses_network(config):
+            with beside(self.handles["step"]):
+                self._overlap = overlap.Overlap(config, self.handles)
+        if call == steps and self._overlap:
+            config.update_in_phases(self._params, grads, phase="collect", **inputs)
+            self._overlap.reduce()
+            result = config.update_in_phases(self._params, grads, phase="reduced", **inputs)
+        else:
+            result = config.update(self._params, grads, **inputs)
+        if self._overlap:
+            self._overlap.await_call(reduces=call % steps + 1 == steps)
+        return result.found_inf
+
+    def _update_from_shards(self, sharded: ShardedGradients, inputs: Mapping[str, Any]) -> Any:
+        sharded.collect()
+        try:
+            if not sharded.ends_cycle():
+                with beside(self.handles["step"]):
+                    return paddle.zeros([1], "bool")
+            grads, buffers = sharded.operands()
+            return self.config.update_in_phases(
+                self._params,
+                grads,
+                phase="sharded",
+                acc_steps=1,
+                lr_ratios=self.config.rates(),
+                **{**self.handles, **inputs, **buffers},
+            ).found_inf
+        finally:
+            sharded.zero()
 
     def zero_grads(self) -> None:
         """Makes each gradient a zeroed view of the flat buffer, which backward then adds to.
 
         A parameter that never had a gradient still has none, so that the step leaves it alone.
         """
+        if self.sharded:
+            return
         for index in _native.gradients_away(self._params, self._grad_views):
             param, view = self._params[index], self._grad_views[index]
             if view is None:
@@ -100,8 +154,13 @@ class FlatState:
 
     def laid_out_for(self, config: StateConfig) -> FlatState:
         """Collective over the replicas. The new state goes on where this one is."""
+        if self.sharded:
+            self.sharded.settle()
         before = Shard((self.config, self.handles))
         after = config.ranks.together(lambda: FlatState(config))
+        after.start(self._kept)
+        if self.sharded and after.sharded:
+            after.sharded.take_over(self.sharded, config.ranks.sum_over_shards)
         config.broadcast([param.handle for param in config.params])
         after.handles["global_scale"] = self.handles["global_scale"]
         with _host.editing():

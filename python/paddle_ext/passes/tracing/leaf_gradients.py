@@ -18,7 +18,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _ext_ops, _native, _paddle, _pir
+from paddle_ext import _arrivals, _ext_ops, _native, _paddle, _pir
 from paddle_ext._pir.lists import PACK, items
 
 from .backward import is_in_paddle_grad
@@ -98,11 +98,16 @@ class Pass:
 
     def receive(self, result: int) -> None:
         if self.slots and not self.used:
-            sums = dict.fromkeys(self.slots.values())
+            sums: dict[int, tuple[Any, Any]] = dict.fromkeys(self.slots.values(), (None, None))
             for index, leaf in () if is_in_paddle_grad() else self.summed.items():
-                if _can_take_sums(leaf):
+                if not _can_take_sums(leaf):
+                    continue
+                if _is_sent_away(leaf):
+                    total = None
+                else:
                     leaf._unset_fake_empty()  # or the next gradient would replace the sum
-                    sums[self.slots[index]] = leaf._grad_ivar()
+                    total = leaf._grad_ivar()
+                sums[self.slots[index]] = total, _arrivals.receiver_in_trace(leaf)
             _native.fill_tensor_slots(sums)
         self.used |= 1 << result
 
@@ -136,10 +141,19 @@ def _can_add(dtype: Any) -> bool:
 
 def _can_take_sums(tensor: Any) -> bool:
     """Whether autograd would do nothing with its gradient but add it to `grad`."""
-    if tensor.stop_gradient or not tensor.is_leaf or (total := tensor._grad_ivar()) is None:
+    if tensor.stop_gradient or not tensor.is_leaf:
+        return False
+    if _is_sent_away(tensor):
+        return not _has_hooks(tensor)
+    if (total := tensor._grad_ivar()) is None or _arrivals.is_taken(tensor):
         return False
     fits = total.is_dense() and total.dtype == tensor.dtype and _can_add(total.dtype)
     return fits and not _has_hooks(tensor)
+
+
+def _is_sent_away(leaf: Any) -> bool:
+    """Whether an optimizer takes its gradient straight from the trace."""
+    return _arrivals.is_taken(leaf) and _arrivals.receiver_in_trace(leaf) is not None
 
 
 def _has_hooks(leaf: Any) -> bool:
