@@ -79,11 +79,13 @@ endif()
 set(op_sources
   infermeta/attention.cc
   infermeta/collectives.cc
+  infermeta/cross_entropy.cc
   infermeta/norms.cc
   infermeta/optim.cc
   ops/accumulate_gradient.cc
   ops/attention.cc
   ops/collectives.cc
+  ops/cross_entropy.cc
   ops/norms.cc
   ops/optim/broadcast_parameters.cc
   ops/optim/buffer_tail.cc

@@ -48,6 +48,7 @@ nav:
       - reference/to-static.md
       - reference/norms.md
       - reference/attention.md
+      - reference/cross-entropy.md
       - reference/recompute.md
       - reference/sharding.md
       - reference/collectives.md

@@ -441,6 +441,69 @@
   optional : bias, x_grad, y_grad, bias_grad
   no_need_buffer : bias
 
+- op : linear_cross_entropy
+  doc : |
+    Compute the cross-entropy of each row of `x @ weight + bias`, a chunk of rows at a time.
+
+    `paddle_ext.linear_cross_entropy` calls it, and describes the other arguments.
+  args : (Tensor x, Tensor weight, Tensor label, Tensor bias, bool transpose_weight = false,
+    int64_t ignore_index = -100, double label_smoothing = 0.0,
+    double floor = -std::numeric_limits<double>::infinity(), bool prepare_x = false,
+    bool prepare_weight = false)
+  arg_docs :
+    label : A class for each row of `x`, in any shape. The loss has that shape.
+    floor : The least that a label's logit counts as, after the largest of its row is subtracted.
+    prepare_x : Whether to start on the gradient of `x`, so that the backward op need not compute
+      the logits again.
+    prepare_weight : The same for `weight` and `bias`.
+  output : Tensor(loss), Tensor(prepared_x), Tensor(prepared_weight), Tensor(prepared_bias)
+  infer_meta :
+    func : LinearCrossEntropyInferMeta
+    param : [x, weight, label, bias, transpose_weight, prepare_x, prepare_weight]
+    checks :
+      - ndim(x) >= 1
+      - ndim(weight) == 2
+      - dtype(weight) == dtype(x)
+      - dtype(bias) == dtype(x)
+      - 0 < shape(x)[-1] == (shape(weight)[1] if transpose_weight else shape(weight)[0])
+      - shape(bias) == [shape(weight)[0] if transpose_weight else shape(weight)[1]]
+      - numel(label) == numel(shape(x)[:-1])
+      - 0 <= label_smoothing <= 1
+      - floor <= 0
+  kernel :
+    func : linear_cross_entropy
+    data_type : x
+    dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+  optional : bias, prepared_x, prepared_weight, prepared_bias
+  intermediate : prepared_x, prepared_weight, prepared_bias
+  backward : linear_cross_entropy_grad
+  amp : half(x, weight, bias)
+  tags : pure
+
+- backward_op : linear_cross_entropy_grad
+  forward : linear_cross_entropy (Tensor x, Tensor weight, Tensor label, Tensor bias,
+    bool transpose_weight, int64_t ignore_index, double label_smoothing, double floor,
+    bool prepare_x, bool prepare_weight)
+    -> Tensor(loss), Tensor(prepared_x), Tensor(prepared_weight), Tensor(prepared_bias)
+  args : (Tensor x, Tensor weight, Tensor label, Tensor bias, Tensor prepared_x,
+    Tensor prepared_weight, Tensor prepared_bias, Tensor loss_grad, bool transpose_weight,
+    int64_t ignore_index, double label_smoothing, double floor)
+  output : Tensor(x_grad), Tensor(weight_grad), Tensor(bias_grad)
+  infer_meta :
+    checks :
+      - shape(loss_grad) == shape(label)
+    outputs :
+      x_grad : like(x)
+      weight_grad : like(weight)
+      bias_grad : like(bias)
+  kernel :
+    func : linear_cross_entropy_grad
+    data_type : x
+    dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+  optional : bias, prepared_x, prepared_weight, prepared_bias, x_grad, weight_grad, bias_grad
+
 - op : layer_norm
   doc : |
     Compute `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the trailing axes of `x`.

@@ -118,7 +118,7 @@ def compare(dropout: float, rounds: int) -> None:
         "program, selective": in_program(dropout, "selective"),
         "program, forward only": in_program(dropout, backward=False),
         "paddle.jit.to_static": in_dygraph(paddle.jit.to_static(Model(dropout), full_graph=True)),
-        "paddle_ext.to_static": in_dygraph(paddle_ext.to_static(Model(dropout), fuse_norms=False)),
+        "paddle_ext.to_static": in_dygraph(paddle_ext.to_static(Model(dropout), fuse=False)),
         "eager, fleet.recompute": in_dygraph(Model(dropout, by_hand=True)),
     }
     samples: dict[str, list[tuple[float, ...]]] = {name: [] for name in contenders}

@@ -11,6 +11,7 @@ __path__.append(str(_ensure_built()))
 
 from paddle_ext import collectives
 from paddle_ext._attention import attention
+from paddle_ext._cross_entropy import linear_cross_entropy
 from paddle_ext._ext_ops import (
     distributed_fused_lamb,
     distributed_fused_lamb_init,
@@ -44,6 +45,7 @@ __all__ = [
     "distributed_fused_lamb",
     "distributed_fused_lamb_init",
     "layer_norm",
+    "linear_cross_entropy",
     "load_ops",
     "passes",
     "rms_norm",

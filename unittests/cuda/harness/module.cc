@@ -4,6 +4,7 @@
 
 #include "kernels/base/errors.h"
 #include "kernels/gpu/convert.h"
+#include "kernels/gpu/loss/loss.h"
 #include "kernels/gpu/mask/mask.h"
 #include "kernels/gpu/norm/norm.h"
 #include "kernels/gpu/stream.h"
@@ -117,6 +118,26 @@ void BindMasks(py::module_& module) {
   });
 }
 
+void BindLoss(py::module_& module) {
+  module.def("softmax_slopes",
+             [](const PySpan& logits, int64_t classes, Address bias, Address labels, Address losses,
+                Address places, double smoothing, double floor, Address stream) {
+               gpu::Run(loss::Softmax{SpanOf(logits), classes, At(bias), At<int64_t>(labels),
+                                      At(losses), At<int64_t>(places), smoothing, floor},
+                        StreamAt(stream));
+             });
+  module.def("move_rows", [](const PySpan& to, Address from, int64_t count, int64_t width,
+                             Address to_rows, Address from_rows, Address scales, Address stream) {
+    gpu::Run(loss::RowMove{SpanOf(to), At(from), count, width, At<int64_t>(to_rows),
+                           At<int64_t>(from_rows), At(scales)},
+             StreamAt(stream));
+  });
+  module.def("scale",
+             [](const PySpan& to, const PySpan& from, double factor, bool adds, Address stream) {
+               gpu::Run(loss::Scaling{SpanOf(to), SpanOf(from), factor, adds}, StreamAt(stream));
+             });
+}
+
 void BindLoops(py::module_& module) {
   module.def("elements",
              [](const PySpan& x, Address y, Address product, Address root, Address stream) {
@@ -149,6 +170,7 @@ PYBIND11_MODULE(harness, module) {
   harness::BindLoops(module);
   harness::BindNorms(module);
   harness::BindMasks(module);
+  harness::BindLoss(module);
   harness::BindCollectives(module);
   harness::BindOptimizer(module);
   if (harness::BindEmulator != nullptr) harness::BindEmulator(module);

@@ -169,7 +169,7 @@ def test_boundaries_hold_in_a_model_that_runs_in_parts():
     expected = gradients(Clipped())
     paddle.seed(0)
     model = Clipped()
-    model = paddle_ext.to_static(model, fuse_norms=False, recompute={"boundaries": model.layers})
+    model = paddle_ext.to_static(model, fuse=False, recompute={"boundaries": model.layers})
     with pytest.warns(UserWarning, match="traces only its sublayers"):
         assert gradients(model) == expected
     parts = [each.recompute.layers for each in model.forward.reports if each.part]

@@ -42,7 +42,9 @@ class Model(nn.Layer):
         if not self.traces_whole:
             x = x / x.abs().max().item()
         ramp = paddle.arange(x.shape[1]).astype("float32")
-        return self.layer(x, self.mask * ramp) + x.shape[1], x.tanh()
+        hidden, label = self.layer(x, self.mask * ramp), (x[..., 0] > 0).astype("int64")
+        loss = nn.functional.cross_entropy(self.layer.linear1(hidden), label)
+        return hidden + x.shape[1] + loss, x.tanh()
 
 
 def freeze(pair, choose):

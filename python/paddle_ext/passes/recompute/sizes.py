@@ -158,6 +158,12 @@ class _Sizes:
 
     _bmm_shape = _product_shape = _matmul_shape
 
+    def _linear_cross_entropy_shape(self, node: Node, result: Tensor) -> Shape:
+        x, _, label = node.operands[:3]
+        if result in node.slots["prepared_weight"].tensors:
+            return [min(math.prod(label.shape), x.shape[-1]), result.shape[1]]
+        return label.shape if result is node.results[0] else x.shape
+
     def _einsum_shape(self, node: Node, result: Tensor) -> Shape | None:
         if result is not node.results[0]:  # the others are caches for its gradient
             return None

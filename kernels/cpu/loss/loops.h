@@ -1,0 +1,17 @@
+// The softmax of one row of logits. Built once per vector level.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/levels.h"
+#include "kernels/loss/steps.h"
+
+namespace paddle_ext::cpu {
+
+struct LossLoops {
+  void (*softmax)(const loss::Softmax& softmax, int64_t row);
+};
+
+PADDLE_EXT_TABLE_FOR_EACH_LEVEL(LossLoops)
+
+}  // namespace paddle_ext::cpu

@@ -1,0 +1,13 @@
+// The steps of kernels/loss/steps.h, on device memory. Each call is one launch on `stream`.
+#pragma once
+
+#include "kernels/gpu/stream.h"
+#include "kernels/loss/steps.h"
+
+namespace paddle_ext::gpu {
+
+void Run(const loss::Softmax& softmax, Stream stream);
+void Run(const loss::RowMove& move, Stream stream);
+void Run(const loss::Scaling& scaling, Stream stream);
+
+}  // namespace paddle_ext::gpu

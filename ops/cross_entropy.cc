@@ -1,0 +1,160 @@
+#include "kernels/loss/cross_entropy.h"
+
+#include <memory>
+#include <vector>
+
+#include "generated/ops.h"
+#include "kernels/cpu/loss/loss.h"
+#include "kernels/gpu/loss/loss.h"
+#include "paddle/phi/api/include/api.h"
+#include "runtime/device/device.h"
+#include "runtime/device/tensors.h"
+
+namespace ext_ops {
+namespace cross_entropy {
+namespace {
+
+namespace loss = paddle_ext::loss;
+using paddle_ext::Element;
+using paddle_ext::kIsGpu;
+using paddle_ext::Span;
+using phi::DenseTensor;
+using Optional = paddle::optional<DenseTensor>;
+
+Span Read(const DenseTensor* tensor) {
+  return tensor != nullptr && tensor->numel() > 0 ? paddle_ext::SpanOf(tensor) : Span{};
+}
+
+template <typename Context>
+class Backend final : public loss::Backend {
+ public:
+  Backend(const Context& context, phi::DataType dtype)
+      : context_(context), device_(paddle_ext::DeviceOf(context)), dtype_(dtype) {}
+
+  // Empty for an output that nobody wants.
+  Span Output(DenseTensor* tensor) const {
+    if (tensor == nullptr) return {};
+    context_.Alloc(tensor, tensor->dtype());
+    const Span span = Read(tensor);
+    if constexpr (!kIsGpu<Context>) paddle_ext::cpu::PreferHugePages(span.data, span.bytes());
+    return span;
+  }
+
+  // `tensor` holds To, or else Narrow.
+  template <typename To, typename Narrow>
+  std::vector<To> Download(const DenseTensor& tensor) const {
+    const Span span = Read(&tensor);
+    const auto as = [&](auto zero) {
+      std::vector<decltype(zero)> values(span.size);
+      if (span.size > 0) device_->Download(values.data(), span.data, span.bytes());
+      return std::vector<To>(values.begin(), values.end());
+    };
+    return paddle_ext::SizeOf(span.element) == sizeof(To) ? as(To{}) : as(Narrow{});
+  }
+
+  Span Allocate(int64_t size, Element element) override {
+    DenseTensor& tensor = memory_.emplace_back();
+    tensor.Resize({size * paddle_ext::SizeOf(element)});
+    return {context_.Alloc(&tensor, phi::DataType::UINT8), size, element};
+  }
+  void Upload(Span to, const void* host) override { device_->Upload(to.data, host, to.bytes()); }
+  void Zero(Span to) override {
+    if (to.size > 0) device_->Zero(to);
+  }
+
+  void Multiply(Span out, const loss::Operand& a, const loss::Operand& b, bool adds) override {
+    if constexpr (kIsGpu<Context>) {
+      const paddle::Tensor product =
+          paddle::experimental::matmul(TensorOf(a), TensorOf(b), a.transposed, b.transposed);
+      Run(loss::Scaling{out, Read(static_cast<DenseTensor*>(product.impl().get())), 1, adds});
+    } else {
+      paddle_ext::cpu::Multiply(out, a, b, adds);
+    }
+  }
+
+  void Run(const loss::Softmax& softmax) override { RunStep(softmax); }
+  void Run(const loss::RowMove& move) override { RunStep(move); }
+  void Run(const loss::Scaling& scaling) override { RunStep(scaling); }
+
+ private:
+  template <typename Step>
+  void RunStep(const Step& step) const {
+    if constexpr (kIsGpu<Context>) {
+      paddle_ext::gpu::Run(step, device_->stream());
+    } else {
+      paddle_ext::cpu::Run(step);
+    }
+  }
+
+  paddle::Tensor TensorOf(const loss::Operand& operand) const {
+    const auto borrowed = std::make_shared<phi::Allocation>(
+        operand.values.data, operand.values.bytes(), context_.GetPlace());
+    const phi::DenseTensorMeta meta(dtype_, {operand.rows, operand.columns});
+    return paddle::Tensor(std::make_shared<DenseTensor>(borrowed, meta));
+  }
+
+  const Context& context_;
+  decltype(paddle_ext::DeviceOf(context_)) device_;
+  phi::DataType dtype_;
+  std::vector<DenseTensor> memory_;
+};
+
+template <typename Context>
+loss::Problem Describe(const Backend<Context>& backend, const DenseTensor& x,
+                       const DenseTensor& weight, const DenseTensor& label, const Optional& bias,
+                       bool transpose_weight, int64_t ignore_index, double label_smoothing,
+                       double floor) {
+  return {Read(&x),
+          {Read(&weight), weight.dims()[0], weight.dims()[1], transpose_weight},
+          Read(bias.get_ptr()),
+          backend.template Download<int64_t, int32_t>(label),
+          ignore_index,
+          label_smoothing,
+          floor};
+}
+
+}  // namespace
+}  // namespace cross_entropy
+
+template <typename T, typename Context>
+void LinearCrossEntropyKernel(const Context& dev_ctx, const phi::DenseTensor& x,
+                              const phi::DenseTensor& weight, const phi::DenseTensor& label,
+                              const cross_entropy::Optional& bias, bool transpose_weight,
+                              int64_t ignore_index, double label_smoothing, double floor,
+                              bool prepare_x, bool prepare_weight, phi::DenseTensor* loss,
+                              phi::DenseTensor* prepared_x, phi::DenseTensor* prepared_weight,
+                              phi::DenseTensor* prepared_bias) {
+  cross_entropy::Backend<Context> backend(dev_ctx, x.dtype());
+  Forward(&backend,
+          Describe(backend, x, weight, label, bias, transpose_weight, ignore_index, label_smoothing,
+                   floor),
+          backend.Output(loss),
+          {backend.Output(prepare_x ? prepared_x : nullptr),
+           backend.Output(prepare_weight ? prepared_weight : nullptr),
+           backend.Output(prepare_weight && bias ? prepared_bias : nullptr)});
+}
+
+template <typename T, typename Context>
+void LinearCrossEntropyGradKernel(
+    const Context& dev_ctx, const phi::DenseTensor& x, const phi::DenseTensor& weight,
+    const phi::DenseTensor& label, const cross_entropy::Optional& bias,
+    const cross_entropy::Optional& prepared_x, const cross_entropy::Optional& prepared_weight,
+    const cross_entropy::Optional& prepared_bias, const phi::DenseTensor& loss_grad,
+    bool transpose_weight, int64_t ignore_index, double label_smoothing, double floor,
+    phi::DenseTensor* x_grad, phi::DenseTensor* weight_grad, phi::DenseTensor* bias_grad) {
+  using cross_entropy::Read;
+  cross_entropy::Backend<Context> backend(dev_ctx, x.dtype());
+  Backward(
+      &backend,
+      Describe(backend, x, weight, label, bias, transpose_weight, ignore_index, label_smoothing,
+               floor),
+      {Read(prepared_x.get_ptr()), Read(prepared_weight.get_ptr()), Read(prepared_bias.get_ptr())},
+      backend.template Download<double, float>(loss_grad),
+      {backend.Output(x_grad), backend.Output(weight_grad),
+       backend.Output(bias ? bias_grad : nullptr)});
+}
+
+PADDLE_EXT_INSTANTIATE_BOTH(LinearCrossEntropyKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(LinearCrossEntropyGradKernel);
+
+}  // namespace ext_ops

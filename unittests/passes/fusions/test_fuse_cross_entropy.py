@@ -1,0 +1,167 @@
+"""The spellings of a projection and its loss that are fused, and the look-alikes that are not."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.nn.functional import cross_entropy, linear
+from support.stand_in import Twins, tensor
+
+from paddle_ext import passes, sharding
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Tensor do not have", "error:paddle_ext.to_static runs"
+)
+CLASSES = 9
+
+
+class Model(nn.Layer):
+    def __init__(self, loss):
+        super().__init__()
+        self.loss, self.embed, self.head = loss, nn.Embedding(CLASSES, 4), nn.Linear(4, CLASSES)
+        self.norm = nn.LayerNorm(4)
+        self.head.bias.set_value(tensor(CLASSES).numpy())
+
+    def forward(self, tokens, label):
+        return self.loss(self, self.norm(self.embed(tokens)), label)
+
+
+def batch(rows=2, length=5):
+    tokens, label = np.random.default_rng(length).integers(CLASSES, size=(2, rows, length))
+    label[0, 1] = -100
+    return paddle.to_tensor(tokens), paddle.to_tensor(label)
+
+
+def shifted(m, x, y):
+    logits = m.head(x)[..., :-1, :].contiguous()
+    return cross_entropy(logits.reshape([-1, logits.shape[-1]]), y[..., 1:].reshape([-1]))
+
+
+def measured(m, x, y):
+    rows, length, classes = (logits := m.head(x)).shape
+    return cross_entropy(logits.reshape([rows * length, classes]), y.reshape([rows * length]))
+
+
+def as_paddlenlp(m, x, y):
+    losses = cross_entropy(m.head(x).astype("float32"), y.unsqueeze(2), reduction="none")
+    counts = paddle.where(losses > 0, paddle.ones_like(losses), paddle.zeros_like(losses))
+    return (losses * counts).sum() / counts.sum()
+
+
+def selected(m, x, y):
+    losses = cross_entropy(m.head(x), y, reduction="none")
+    return losses[losses > 0].mean()
+
+
+FUSED = {
+    "plain": lambda m, x, y: cross_entropy(m.head(x), y),
+    "counted": lambda m, x, y: cross_entropy(m.head(x), y.clip(0), ignore_index=0),
+    "tied": lambda m, x, y: cross_entropy(paddle.matmul(x, m.embed.weight, transpose_y=True), y),
+    "tied by .T": lambda m, x, y: cross_entropy(m.head.bias + x @ m.embed.weight.T, y),
+    "flat": lambda m, x, y: cross_entropy(m.head(x).flatten(0, 1), y.flatten(), reduction="sum"),
+    "last": lambda m, x, y: cross_entropy(m.head(x)[:, -1], y[:, -1]),
+    "frozen rows": lambda m, x, y: cross_entropy(x @ m.head.weight.detach(), y, reduction="none"),
+    "shifted": shifted,
+    "measured": measured,
+    "PaddleNLP": as_paddlenlp,
+    "selected": selected,
+}
+if hasattr(paddle._C_ops, "linear_v2"):
+    FUSED["linear_v2"] = lambda m, x, y: cross_entropy(
+        paddle._C_ops.linear_v2(x, m.head.weight, m.head.bias, False), y
+    )
+
+
+def returned(m, x, y):
+    return cross_entropy(logits := m.head(x), y), logits
+
+
+def penalised(m, x, y):
+    return cross_entropy(logits := m.head(x), y) + logits.logsumexp(-1).mean()
+
+
+def weighted(m, x, y):
+    return (cross_entropy(m.head(x), y, reduction="none") * x[..., 0]).sum()
+
+
+def with_softmax(m, x, y):
+    loss, softmax = nn.functional.softmax_with_cross_entropy(
+        m.head(x), y.unsqueeze(-1), return_softmax=True
+    )
+    return loss.mean(), softmax.detach()
+
+
+LEFT = {
+    "kept or returned": returned,
+    "by logsumexp": penalised,
+    "weighted unevenly": weighted,
+    "needed elsewhere": with_softmax,
+    "soft_label": lambda m, x, y: cross_entropy(m.head(x), y.clip(0), label_smoothing=0.1),
+    "axis of": lambda m, x, y: cross_entropy(
+        m.head(x), paddle.zeros([2, CLASSES], "int64"), axis=1
+    ),
+    "slice changes": lambda m, x, y: cross_entropy(m.head(x)[..., 1:], y.clip(max=3)),
+    "reshape changes": lambda m, x, y: cross_entropy(m.head(x).reshape([2, -1]), y[:, 0]),
+    "its bias has shape": lambda m, x, y: cross_entropy(x @ m.head.weight + m.head(x[0]).exp(), y),
+    "smaller": lambda m, x, y: cross_entropy(linear(x, m.head.weight[:, :2]), y.clip(max=1)),
+    "not all in float32": lambda m, x, y: cross_entropy(m.head(x).astype("float64"), y),
+    "": lambda m, x, y: cross_entropy(m.head(x) / 2, y),
+}
+
+
+def entries(pair, name):
+    found = getattr(pair.reports[-1].fuse, name)
+    return [each for each in found if each.kind == "linear_cross_entropy"]
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_spelling_is_fused_and_trains_as_in_eager_mode(name):
+    pair = Twins(lambda: Model(FUSED[name]), recompute=False)
+    sizes = [(2, 5), (3, 2), (1, 3)]  # which opens both
+    for size in sizes if name in ("shifted", "measured", "PaddleNLP") else sizes[:1]:
+        pair.step(*batch(*size))
+        assert len(entries(pair, "fused")) == 1, pair.reports[-1]
+    assert len(pair.reports) <= 2
+
+
+@pytest.mark.parametrize("reason", LEFT)
+def test_a_look_alike_is_left_with_a_reason(reason):
+    pair = Twins(lambda: Model(LEFT[reason]), recompute=False)
+    pair.step(*batch())
+    assert not entries(pair, "fused")
+    assert reason in "".join(each.reason for each in entries(pair, "skipped"))
+
+
+def test_the_bias_may_change_before_a_backward_pass_that_computes_rows_again():
+    def masked(m, x, y):
+        return (cross_entropy(m.head(x), y, reduction="none") * (y != 8).astype("float32")).sum()
+
+    pair, (tokens, _) = Twins(lambda: Model(masked), recompute=False), batch()
+    results = pair.call(tokens, paddle.arange(10).reshape([2, 5]).clip(max=8))
+    pair.both(lambda model: model.head.bias.set_value(tensor(CLASSES, seed=1).numpy()))
+    pair.backward(results)
+    assert entries(pair, "fused")
+
+
+def test_a_loss_that_paddle_caps_is_capped():
+    pair = Twins(lambda: Model(FUSED["plain"]), recompute=False)
+    pair.both(lambda model: model.head.bias.set_value(np.float32(np.arange(CLASSES) * 50)))
+    pair.step(*batch())
+    with paddle.no_grad():
+        pair.call(*batch())
+    assert entries(pair, "fused")
+
+
+def test_a_program_for_a_gpu_or_for_the_partitioner_is_left(monkeypatch):
+    with (
+        paddle.pir_utils.IrGuard(),
+        paddle.static.program_guard(program := paddle.static.Program()),
+    ):
+        x, y = paddle.static.data("x", [4, 4]), paddle.static.data("y", [4], "int64")
+        cross_entropy(x @ x, y)
+    with monkeypatch.context() as patch:
+        patch.setattr(paddle, "get_device", lambda: "gpu:0")
+        assert "on a GPU" in passes.fuse(program).skipped[0].reason
+    assert passes.fuse(program.clone()).fused
+    sharding.constrain(x, ("dp", None))
+    assert "sharding marks" in passes.fuse(program).skipped[0].reason
