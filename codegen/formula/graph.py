@@ -126,6 +126,13 @@ class Formula:
     def nodes(self) -> list[Node]:
         return ordered(self.outputs.values())
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether its last axis is like any other."""
+        return all(length.size == 0 for length in self.inputs.values()) and not any(
+            each.op in (*REDUCTIONS, "part", "concat") for each in self.nodes
+        )
+
     @cached_property
     def lengths(self) -> dict[Node, Length]:
         """Of each node that is a row."""

@@ -78,7 +78,7 @@ def test_nvcc_compiles_them_against_paddle_3(project, tmp_path):
         "PADDLE_EXT_RUNTIME": tmp_path,
         "CMAKE_CUDA_COMPILER": require_program("nvcc"),
     }
-    for name in ("my/generated/formulas_gpu", "ops/halves"):
+    for name in ("my_ops/generated/formulas_gpu", "ops/halves"):
         target = f"CMakeFiles/my_ops.dir/{name}.cu.o"
         run_cmake(find_paddle(), find_package(project).folder, tmp_path / "work", settings, target)
 

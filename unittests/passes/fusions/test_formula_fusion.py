@@ -28,7 +28,7 @@ def unit(x, weight):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_static_graph(dtype):
     def build(t):
-        return unit(swiglu(t(3, 2, 12, declared=[-1, 2, 12])), t(6))
+        return unit(swiglu(t(3, 2, 32, declared=[-1, 2, 32])), t(16))
 
     found = compare(build, dtype, run_pass=passes.fuse)
     assert [x.kind for x in found.report.fused] == ["probe_packed_swiglu", "probe_unit_length"]
@@ -59,7 +59,7 @@ class Layer(paddle.nn.Layer):
 
     def __init__(self):
         super().__init__()
-        self.keys, self.up = paddle.nn.Linear(8, 8), paddle.nn.Linear(8, 16)
+        self.keys, self.up = paddle.nn.Linear(16, 16), paddle.nn.Linear(16, 32)
 
     def forward(self, x):
         y = F.softmax(paddle.matmul(x, self.keys(x), transpose_y=True)) @ x
@@ -76,7 +76,7 @@ def model():
 def test_traced_model_trains_as_in_eager_mode_and_its_layers_are_still_found():
     eager, traced = model(), paddle_ext.to_static(model())
     for length in (5, 3, 4):
-        x = paddle.randn([2, length, 8]) / 4
+        x = paddle.randn([2, length, 16]) / 4
         for each in (eager, traced):
             each(x).square().sum().backward()
     for ours, theirs in zip(traced.parameters(), eager.parameters(), strict=True):
@@ -89,9 +89,9 @@ def test_traced_model_trains_as_in_eager_mode_and_its_layers_are_still_found():
 
 
 def test_an_export_has_no_formula_op(tmp_path):
-    traced, x = paddle_ext.to_static(model(), recompute=False), paddle.randn([2, 5, 8]) / 4
+    traced, x = paddle_ext.to_static(model(), recompute=False), paddle.randn([2, 5, 16]) / 4
     expected = traced(x)
-    paddle.jit.save(traced, str(tmp_path / "net"), [InputSpec([None, 5, 8])])
+    paddle.jit.save(traced, str(tmp_path / "net"), [InputSpec([None, 5, 16])])
     loaded = paddle.jit.load(str(tmp_path / "net"))
     assert not [kind for kind in kinds(loaded.program()) if kind.startswith("probe_")]
     np.testing.assert_allclose(loaded(x), expected, atol=1e-4)

@@ -221,6 +221,22 @@ def test_a_step_that_is_used_many_times_does_not_slow_the_search():
     assert not rules_of("out = " + "tanh(" * 45 + "x" + ")" * 45)
 
 
+@pytest.mark.parametrize(
+    ("case", "shapes", "is_fused"),
+    [
+        ("square", [(200, 4), (4,)], False),
+        ("square", [(200, 16), (16,)], True),
+        ("chunk", [(200, 16)], False),
+        ("tanh gelu", [(200, 4), (200, 1)], False),
+        ("tanh gelu", [(200, 4), (200, 4)], True),
+        ("tanh gelu", [(200, 4, 4), (200, 1, 1)], True),
+    ],
+)
+def test_many_short_rows_are_left(case, shapes, is_fused):
+    report, _ = fuse(*SAME[case][:2], shapes)
+    assert (bool(report.fused), "are short" in str(report)) == (is_fused, not is_fused)
+
+
 def test_unknown_sizes_are_fused_only_where_the_op_takes_them_all():
     assert fuse(*SAME["softmax"][:2], declared=[(-1, -1)] * 2)[0].fused
     assert fuse(*SAME["where of a number"], declared=[(-1, 8)])[0].fused

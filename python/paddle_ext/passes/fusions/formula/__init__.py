@@ -1,7 +1,8 @@
 """Fuses the formula of any loaded op that has one.
 
-`algebra` reads a formula's sums and products, `spellings` turns it into a pattern, `attributes`
-recovers the op's attributes from a match, and `rule` decides whether the op may replace that.
+`algebra` reads a formula's sums and products, `spellings` turns it into a pattern, and `attributes`
+recovers the op's attributes from a match. `rule` decides whether the op may replace that match, and
+`gain` whether it would be faster.
 """
 
 from .rule import loaded_rules

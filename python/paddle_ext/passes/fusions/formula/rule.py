@@ -16,8 +16,6 @@ from paddle_ext_codegen.formula import shapes
 from paddle_ext_codegen.formula.derivative import derivative
 from paddle_ext_codegen.formula.evaluate import scalar
 from paddle_ext_codegen.formula.graph import (
-    REDUCTIONS,
-    UNARY,
     Formula,
     Kind,
     Node,
@@ -27,12 +25,12 @@ from paddle_ext_codegen.formula.graph import (
 )
 
 from .attributes import solve
+from .gain import check_gain
 from .spellings import Spellings
 
 _MOST_FLAGS = 3
 # A pattern is matched by recursion, and a step once for each of its uses.
 _MOST_DEPTH, _MOST_USES = 40, 2000
-_COSTLY = frozenset({*UNARY, *REDUCTIONS, "power"}) - {"abs"}
 _SELECTIONS = ("where", "minimum", "less_than", "less_equal", "greater_than", "greater_equal")
 _ATTRIBUTES = "all attributes"  # no input can have this name
 
@@ -130,7 +128,7 @@ class _Fusion:
         for name in self._only_compared:
             if not found.inputs[name].value.stop_gradient:
                 raise Refusal(f"its {name} is only compared, but would get a gradient of zeros")
-        self._check_gain(found)
+        check_gain(self._formula, found)
         numbers = {self.spellings.scalars[name]: x for name, x in found.constants.items()}
         values = {**solve(numbers, self._whole.attributes, found.output.dtype), **self._flags}
         return {_ATTRIBUTES: tuple(values.get(name, 1) for name in self._whole.attributes)}
@@ -151,47 +149,10 @@ class _Fusion:
         except ValueError as misfit:
             raise Refusal(f"the op does not take these shapes: {misfit}") from None
 
-    def _check_gain(self, found: Candidate) -> None:
-        formula, rows = self._formula, found.output.shape[:-1]
-        given = {name: found.inputs[name].shape for name in formula.inputs}
-        long = {formula.inputs[name].size for name in given if given[name][-1:] not in ([], [1])}
-        for each in formula.nodes:
-            if each.op in _COSTLY and each.kind is not Kind.SCALAR:
-                is_long = each.kind is Kind.ROW and formula.lengths[each].size in long
-                sources = formula.sources[each]
-                if not _spans([given[name] for name in sources], [*rows, 2 if is_long else 1]):
-                    raise Refusal(
-                        f"it would be slower: the op repeats {each.op} wherever {sources[0]} is "
-                        "broadcast"
-                    )
-        large = {
-            step.op.id()
-            for step in found.data
-            if step.dtype
-            and (step.head != "copy" or _pir.kind(step.op) == "cast")
-            and any(_spans([x.shape], [*rows, 2]) for x in (step, *step.operands) if x.dtype)
-        }
-        dtypes = [found.inputs[name].dtype for name in given] + [found.output.dtype]
-        widest = "float64" if "float64" in dtypes else "float32"
-        casts = [found.inputs[x].dtype for x in given if _spans([given[x]], [*rows, 2])] + dtypes[
-            -1:
-        ]
-        added = sum(dtype != widest for dtype in casts) if len(set(dtypes)) > 1 else 0
-        if len(large) - added < 2:
-            raise Refusal("it would be no faster: the op saves no pass over the data")
-
 
 def _has_seed(gradient: Node, formula: Formula) -> bool:
     seeds = [f"{name}_grad" for name in formula.outputs]
     return any(each.value in seeds for each in ordered([gradient]))
-
-
-def _spans(given: Sequence[list[int]], whole: list[int]) -> bool:
-    """Whether those shapes together are broadcast along no axis of `whole`."""
-    return all(
-        size == 1 or any(len(shape) >= back and shape[-back] != 1 for shape in given)
-        for back, size in enumerate(reversed(whole), 1)
-    )
 
 
 def _check_part(step: Term, index: int, count: int) -> None:
