@@ -16,6 +16,7 @@ void ForEachOutput(const OpDef& op, phi::KernelContext* context, const Visitor& 
   for (size_t slot = 0; slot < op.outputs.size(); ++slot) {
     const auto [begin, end] = context->OutputRangeAt(slot);
     for (int i = begin; i < end; ++i) {
+      // NOLINTNEXTLINE(misc-const-correctness): some visitors allocate it
       auto* tensor = context->MutableOutputAt<phi::DenseTensor>(i);
       if (tensor != nullptr) visit(op.outputs[slot], i - begin, tensor);
     }

@@ -108,7 +108,7 @@ class Watch {
   }
 
   void RequireMargins(const Fenced& memory, const std::string& what) const {
-    const auto reach = [&](auto farthest, auto end) {
+    const auto reach = [&](const auto& farthest, const auto& end) {
       return end - std::find_if(farthest, end, [&](uint8_t byte) { return byte != memory.fence; });
     };
     const auto before = Read(memory.whole->ptr(), memory.margin);

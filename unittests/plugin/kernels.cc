@@ -210,6 +210,12 @@ void TwiceGradKernel(const Context& dev_ctx, const DenseTensor& x, const DenseTe
 }
 PADDLE_EXT_INSTANTIATE(TwiceGradKernel);
 
+template <typename T, typename Context>
+void OverrunKernel(const Context& /*dev_ctx*/, const DenseTensor& x, DenseTensor* x_out) {
+  x_out->data<T>()[x.numel()] = 0;
+}
+PADDLE_EXT_INSTANTIATE(OverrunKernel);
+
 void AboveZeroInferMeta(const phi::MetaTensor& x, phi::MetaTensor* out) {
   paddle_ext::meta::Set(out, x.dtype(), {-1});
 }

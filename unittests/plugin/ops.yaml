@@ -268,3 +268,10 @@
   invoke : half_product(x, y, z)
   optional : z
   amp : none
+
+- op : overrun_
+  args : (Tensor x)
+  output : Tensor(x_out)
+  kernel :
+    func : overrun
+  inplace : (x -> x_out)

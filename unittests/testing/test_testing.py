@@ -172,6 +172,11 @@ def test_misuse_of_memory_is_found(plugin, fault, message):
         check_op(plugin.twice, lambda x, _: np.concatenate([x, x]), X, fault, skip=FAST)
 
 
+def test_overrun_of_an_op_that_works_in_place_is_found(plugin):
+    with pytest.raises(AssertionError, match=r"(?s)memory\n.*past the end of the output x_out"):
+        check_op(plugin.overrun_, lambda x: x, X, skip=["pir", "old_ir", "translated", *FAST])
+
+
 def test_values_that_equal_the_fill_are_not_taken_for_unwritten():
     x = np.arange(256, dtype="uint8")
     assert "memory" in check_op(_ext_ops.snapshot, lambda x: x, x, skip=[*FAST, "unknown_dims"])
