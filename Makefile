@@ -73,6 +73,7 @@ bench: build $(VENV)/.has-test $(VENV)/.has-finetune
 	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/norms.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/attention.py
 	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/attention.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/formulas.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/checkpoint.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/call_overhead.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/scaling.py

@@ -68,6 +68,14 @@ def compile_library(source: str, *flags: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
+def keep_freed_memory() -> None:
+    """After this, the outputs that a library allocates at each call cost no page faults."""
+    trim_threshold, mmap_max = -1, -4  # as in glibc's malloc.h
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, 1 << 30)
+
+
 def median_ms(
     contenders: Mapping[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.3
 ) -> dict[str, float]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import paddle
-from common import ROOT, compile_library, median_ms, print_table
+from common import ROOT, compile_library, keep_freed_memory, median_ms, print_table
 from results import Result
 
 import paddle_ext
@@ -84,14 +84,6 @@ def on_existing_buffers(loops: Any, width: int) -> Contenders:
         FLOOR: partial(call, loops.traffic, 4, SIZE, THREADS),
         **(torch_kernels(width) if importlib.util.find_spec("torch") else {}),
     }
-
-
-def keep_freed_memory() -> None:
-    """PyTorch's kernels allocate their outputs. After this, those cost no page faults either."""
-    trim_threshold, mmap_max = -1, -4  # as in glibc's malloc.h
-    libc = ctypes.CDLL(None)
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, 1 << 30)
 
 
 def compare(

@@ -19,13 +19,19 @@ endfunction()
 function(paddle_ext_add_formulas target folder)
   cmake_path(GET folder PARENT_PATH parent)
   paddle_ext_add_for_each_level(${target} ${folder}/formulas_cpu.cc)
+  # Once a file has grown by 40%, GCC stops inlining, and even a vector's load becomes a call. And
+  # only its first scheduler interleaves the work on several registers.
+  set(tuning --param=inline-unit-growth=1000 --param=large-function-growth=2000
+    -fschedule-insns -fsched-pressure)
   foreach(level IN LISTS level_targets)
     target_include_directories(${level} PRIVATE ${parent})
-    # Once a file has grown by 40%, GCC stops inlining, and even a vector's load becomes a call.
-    target_compile_options(${level} PRIVATE
-      "$<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=1000;--param=large-function-growth=2000>")
+    target_compile_options(${level} PRIVATE -fvisibility-inlines-hidden
+      "$<$<CXX_COMPILER_ID:GNU>:${tuning}>")
     add_dependencies(${level} ${target}_sources)
   endforeach()
+  if(TARGET ${target}_avx2)
+    target_compile_options(${target}_avx2 PRIVATE -mfma)
+  endif()
   if(PADDLE_EXT_WITH_GPU)
     target_sources(${target} PRIVATE ${folder}/formulas_gpu.cu)
     set_source_files_properties(${folder}/formulas_gpu.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

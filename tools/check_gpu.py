@@ -24,7 +24,14 @@ import gpu_sweep  # noqa: E402
 import gpu_tables  # noqa: E402
 from support import gpu_build  # noqa: E402
 
-ONE_RANK = ["test_init.py", "test_lamb.py", "test_loss.py", "test_masks.py", "test_norms.py"]
+ONE_RANK = [
+    "test_formulas.py",
+    "test_init.py",
+    "test_lamb.py",
+    "test_loss.py",
+    "test_masks.py",
+    "test_norms.py",
+]
 TWO_RANKS = "test_collectives.py::test_all_reduce_by_our_kernels[2]"
 LIMIT_SECONDS = 420  # for one command
 

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..check.compute import formula_of
@@ -65,16 +65,14 @@ def comment(op: Op) -> list[str]:
     return [f"//   {line}".rstrip() for line in lines]
 
 
-def body(op: Op, forward: Op) -> list[str]:
-    """The statements of the kernel of `forward` itself, or of its backward op."""
-    return [
-        wrapped
-        for line in _Function(op, forward).lines()
-        for wrapped in textwrap.wrap(
-            line, 96, subsequent_indent=" " * 6, break_long_words=False, break_on_hyphens=False
-        )
-        or [""]
-    ]
+def function(op: Op, forward: Op) -> tuple[list[str], int]:
+    """The kernel of `forward` or of its backward op: its lines, and how many rows it keeps."""
+    kernel = _Function(op, forward)
+    wrapper = textwrap.TextWrapper(
+        96, subsequent_indent=" " * 6, break_long_words=False, break_on_hyphens=False
+    )
+    lines = [part for line in kernel.lines() for part in wrapper.wrap(line) or [""]]
+    return lines, len(kernel.kept)
 
 
 class _Function:
@@ -91,6 +89,7 @@ class _Function:
         for step, name in self._program.names.items():
             self._names[step] = self._new_name(name)
         slots = (*op.inputs, *op.outputs)
+        self.kept: dict[Node, str] = {}  # the rows that the passes so far have left
         self._rows = {slot.name: self._new_name(f"{slot.name}_row") for slot in slots}
 
     def _new_name(self, wish: str) -> str:
@@ -117,13 +116,16 @@ class _Function:
 
     def lines(self) -> Iterator[str]:
         program = self._program
-        leaves = {each.value[0] for each in program.users if each.op == "input"}
-        leaves |= {each.value for each in program.users if each.op == "per_row"}
-        for index, slot in enumerate(self._op.inputs):
-            if slot.name in leaves:
-                yield f"const auto {self._rows[slot.name]} = row.InputAt({index});"
         for index, slot in enumerate(self._op.outputs):
             yield f"auto {self._rows[slot.name]} = row.OutputAt({index});"
+        readers: dict[str, set[str]] = defaultdict(set)
+        for each, users in program.users.items():
+            if each.op in ("input", "per_row"):
+                readers[each.value[0] if each.op == "input" else each.value] |= users
+        for index, slot in enumerate(self._op.inputs):
+            if slot.name in readers:
+                arguments = ", ".join(filter(None, [str(index), self._wanted(readers[slot.name])]))
+                yield f"const auto {self._rows[slot.name]} = row.InputAt({arguments});"
         for each in program.passes:
             yield ""
             yield from self._pass(each)
@@ -143,7 +145,12 @@ class _Function:
             yield f"auto {total} = row.Start{'Largest' if each.op == 'amax' else 'Sum'}();"
 
         outer = set(self._known)
-        statements = list(self._define(one.roots))
+        statements = list(self._define(one.roots, named=[*one.keeps, *self.kept]))
+        for each in one.keeps:
+            kept = self._new_name(f"{self._name(each)}_kept")
+            yield f"const auto {kept} = row.KeptAt({len(self.kept)});"
+            statements.append(f"at.Keep({kept}, {self._name(each)});")
+            self.kept[each] = kept
         for each, total in totals.items():
             statements += [f"{total}.Add(at, {self._text(arg)});" for arg in self._terms(each)]
         for output, piece, value in one.stores:
@@ -156,11 +163,14 @@ class _Function:
             *_indent(statements),
             "});",
         ]
-        yield from self._if_wanted(one, loop)
+        served = {store.output for store in one.stores}
+        served.update(*(self._program.users[each] for each in (*one.reductions, *one.keeps)))
+        wanted = self._wanted(served)
+        yield from [f"if ({wanted}) {{", *_indent(loop), "}"] if wanted else loop
 
         for each, total in totals.items():
             mean = f" / {self._length(each.value, _TIGHTEST)}" if each.op == "mean" else ""
-            yield f"const Number {self._name(each)} = {total}.Total(){mean};"
+            yield f"const auto {self._name(each)} = {total}.Total(){mean};"
             self._known.add(each)
 
     def _terms(self, reduction: Node) -> Sequence[Node]:
@@ -169,13 +179,11 @@ class _Function:
             return reduction.args
         return [*itertools.accumulate(reduction.args, lambda a, b: node("add", a, b))][-1:]
 
-    def _if_wanted(self, one: Pass, loop: list[str]) -> list[str]:
-        served = {store.output for store in one.stores}
-        served.update(*(self._program.users[each] for each in one.reductions))
-        if not self._op.spec.forward or len(served) == len(self._op.outputs):
-            return loop
-        tests = " || ".join(f"{self._rows[name]}.wanted()" for name in sorted(served))
-        return [f"if ({tests}) {{", *_indent(loop), "}"]
+    def _wanted(self, outputs: set[str]) -> str:
+        """The condition that one of them is, or nothing if that is certain."""
+        if not self._op.spec.forward or len(outputs) == len(self._op.outputs):
+            return ""
+        return " || ".join(f"{self._rows[name]}.wanted()" for name in sorted(outputs))
 
     def _needed(self, roots: Iterable[Node]) -> list[Node]:
         """What the roots need that has no variable yet, in order."""
@@ -192,10 +200,11 @@ class _Function:
         uses = Counter([*roots, *(arg for each in needed for arg in each.args)])
         for each in (each for each in needed if each.op != "number"):
             text = self._text(each)
+            if each in self.kept:
+                text = f"at.Kept({self.kept[each]}, [&] {{ return {text}; }})"
             is_step = each in self._program.names or each in named
             if is_step or not each.args or uses[each] > 1 or len(text) > _LONGEST:
-                kind = "auto" if each.is_condition else "Number"
-                yield f"const {kind} {self._name(each)} = {text};"
+                yield f"const auto {self._name(each)} = {text};"
                 self._known.add(each)
 
     def _text(self, value: Node, beside: int = 0) -> str:

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from .derivative import derivative
 from .graph import REDUCTIONS, Formula, Kind, Length, Node, node, number, ordered
 
+_COSTLY = ("exp", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "power")
+
 
 class Store(NamedTuple):
     output: str
@@ -25,6 +27,7 @@ class Pass:
     size: int  # which of the formula's sizes it runs over
     reductions: list[Node] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+    keeps: list[Node] = field(default_factory=list)  # costly values that a later pass needs too
 
     @property
     def roots(self) -> list[Node]:
@@ -92,7 +95,22 @@ def arrange(formula: Formula) -> Program:
             passes.setdefault((first, size), Pass(size)).stores += stores
         else:
             per_row += stores
-    return Program([passes[key] for key in sorted(passes)], per_row, names, users)
+    in_order = [passes[key] for key in sorted(passes)]
+    _keep_costly_values(in_order)
+    return Program(in_order, per_row, names, users)
+
+
+def _keep_costly_values(passes: list[Pass]) -> None:
+    first: dict[Node, Pass] = {}
+    for one in passes:
+        reached = set(one.roots)
+        for each in reversed(ordered(one.roots)):
+            if each not in reached or each.kind is not Kind.ROW:
+                continue
+            if each.op not in _COSTLY or first.setdefault(each, one) is one:
+                reached.update(each.args)
+            elif each not in first[each].keeps:
+                first[each].keeps.append(each)
 
 
 def _pieces(formula: Formula) -> dict[Node, list[Node]]:

@@ -13,7 +13,7 @@ VectorLevel BestVectorLevel() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f")) return VectorLevel::kAvx512;
   // Every CPU with AVX2 also has F16C, which that level uses for float16.
-  if (__builtin_cpu_supports("avx2")) return VectorLevel::kAvx2;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return VectorLevel::kAvx2;
 #endif
   return VectorLevel::kBaseline;
 }

@@ -2,6 +2,9 @@
 // vector level, and treat NaN, infinities, zeros and denormals as C's do. docs/internals/kernels.md
 // states their errors, and why they are no library's.
 //
+// A source that defines PADDLE_EXT_FUSED_MATH gets faster ones for floats, with fused multiply-add.
+// Their last bits differ on a CPU that lacks it, and the library must not mix the two kinds.
+//
 // The polynomials for floats are minimax fits, and those for doubles are Taylor's.
 #pragma once
 
@@ -79,15 +82,35 @@ PADDLE_EXT_OF_VECTORS V AtLeast(V x, V limit) {
   return limit > x ? limit : x;
 }
 
+// a * b + c. Each of the last two may be a scalar.
+template <typename V, typename B, typename C>
+[[gnu::always_inline]] inline V MultiplyAdd(V a, B b, C c) {
+#ifdef PADDLE_EXT_FUSED_MATH
+  [[maybe_unused]] const V factor = b - V{};
+  [[maybe_unused]] const V term = c - V{};
+  if constexpr (std::is_same_v<V, Vec>) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, factor, term);
+#elif defined(__FMA__)
+    return _mm256_fmadd_ps(a, factor, term);
+#elif defined(__aarch64__)
+    return vfmaq_f32(term, a, factor);
+#endif
+  }
+#endif
+  return a * b + c;
+}
+
 // c0 + c1 x + c2 x^2 + ..., two terms at a time, which halves the chain of dependent operations.
 template <typename V, typename Real, typename... Rest>
 [[gnu::always_inline]] inline V Polynomial(V x, Real c0, Real c1, Rest... rest) {
+  const V low = MultiplyAdd(x, c1, c0);
   if constexpr (sizeof...(rest) == 0) {
-    return c0 + c1 * x;
+    return low;
   } else if constexpr (sizeof...(rest) == 1) {
-    return (c0 + c1 * x) + x * x * (rest, ...);
+    return MultiplyAdd(x * x, rest..., low);
   } else {
-    return (c0 + c1 * x) + x * x * Polynomial(x, rest...);
+    return MultiplyAdd(x * x, Polynomial(x, rest...), low);
   }
 }
 
@@ -97,23 +120,22 @@ struct Exponential {
   using F = Format<Real>;
   using Bits = typename F::Bits;
 
-  // Of x + rest, where `rest` is below the last bit of x, and |x| <= kExpRange.
-  [[gnu::always_inline]] explicit Exponential(V x, V rest = V{}) {
+  // Of x - excess, where `excess` is below the last bit of x, and |x| <= kExpRange.
+  [[gnu::always_inline]] explicit Exponential(V x, V excess = V{}) {
     constexpr Real kRounder = F::kFirstInteger * 3 / 2;  // adding it leaves n in the last bits
-    const V shifted = x * static_cast<Real>(1.4426950408889634) + kRounder;
+    const V shifted = MultiplyAdd(x, static_cast<Real>(1.4426950408889634), kRounder);
     const V whole = shifted - kRounder;
-    const V r = (x - whole * F::kLn2) - (whole * F::kLn2Rest - rest);
+    const V r = MultiplyAdd(whole, -F::kLn2Rest, MultiplyAdd(whole, -F::kLn2, x) - excess);
     n = BitCast<Bits>(shifted);
+    V series;
     if constexpr (sizeof(Real) == 4) {
-      fraction = r + r * r *
-                         Polynomial(r, 0.49999997F, 0.16666546F, 0.041667435F, 0.008366259F,
-                                    0.0013870646F);
+      series = Polynomial(r, 0.49999997F, 0.16666546F, 0.041667435F, 0.008366259F, 0.0013870646F);
     } else {
-      fraction = r + r * r *
-                         Polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040,
-                                    1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800,
-                                    1. / 479001600, 1. / 6227020800);
+      series =
+          Polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+                     1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800);
     }
+    fraction = MultiplyAdd(r * r, series, r);
   }
 
   [[gnu::always_inline]] static V PowerOfTwo(Bits exponent) {
@@ -126,9 +148,12 @@ struct Exponential {
     return (1 + fraction) * PowerOfTwo(half) * PowerOfTwo(n - half);
   }
 
-  // Only while 2^n is a normal number.
+  // These two only while 2^n is a normal number, or for the first of them the next power.
+  [[gnu::always_inline]] V Plus(Real term) const {
+    return MultiplyAdd(1 + fraction, PowerOfTwo(n), term);
+  }
   [[gnu::always_inline]] V LessOne() const {
-    return fraction * PowerOfTwo(n) + (PowerOfTwo(n) - 1);
+    return MultiplyAdd(fraction, PowerOfTwo(n), PowerOfTwo(n) - 1);
   }
 
   Bits n;
@@ -140,9 +165,10 @@ PADDLE_EXT_OF_VECTORS V Exp(V x) {
   return Exponential<V>(AtLeast(AtMost(x, range), -range)).Value();
 }
 
+// A result that would be denormal may be zero.
 PADDLE_EXT_OF_VECTORS V Sigmoid(V x) {
-  const V small = Exponential<V>(AtLeast(-Abs(x), Splat<V>(-Format<Real>::kExpRange))).Value();
-  return (x < 0 ? small : Splat<V>(1)) / (1 + small);
+  const V overflowing = Splat<V>((Format<Real>::kBias + 1) * Format<Real>::kLn2);
+  return 1 / Exponential<V>(AtLeast(AtMost(-x, overflowing), Splat<V>(-80))).Plus(1);
 }
 
 PADDLE_EXT_OF_VECTORS V Tanh(V x) {
@@ -203,13 +229,13 @@ PADDLE_EXT_OF_VECTORS V Log1p(V x) {
 
 [[gnu::always_inline]] inline Vec Erf(Vec x) {
   const Vec size = AtMost(Abs(x), Splat<Vec>(4));
-  const Vec near =
-      size + size * Polynomial(size * size, 0.12837917F, -0.37612626F, 0.11283579F, -0.026853347F,
-                               0.005187162F, -0.0007997853F, 7.806903e-05F);
+  const Vec series = Polynomial(size * size, 0.12837917F, -0.37612626F, 0.11283579F, -0.026853347F,
+                                0.005187162F, -0.0007997853F, 7.806903e-05F);
+  const Vec near = MultiplyAdd(size, series, size);
   const Exponential<Vec> complement(Polynomial(size - 1, -1.8496056F, -2.638963F, -0.84316605F,
                                                -0.041306876F, 0.009569956F, -0.0016041225F,
                                                0.00013335535F));
-  const Vec far = 1 - (1 + complement.fraction) * Exponential<Vec>::PowerOfTwo(complement.n);
+  const Vec far = -complement.Plus(-1);
   return WithSign(size < 1 ? near : far, x);
 }
 
@@ -259,12 +285,12 @@ using WideVec = double __attribute__((vector_size(2 * sizeof(Vec))));
       (__builtin_convertvector(exponent, WideVec) * 0.6931471805599453 + s * (2 + z * series)) *
       __builtin_convertvector(y, WideVec);
   const Vec rounded = __builtin_convertvector(product, Vec);
-  const Vec rest =
-      __builtin_convertvector(product - __builtin_convertvector(rounded, WideVec), Vec);
+  const Vec excess =
+      __builtin_convertvector(__builtin_convertvector(rounded, WideVec) - product, Vec);
   const Vec range = Splat<Vec>(Format<float>::kExpRange);
-  const Vec power =
-      Exponential<Vec>(AtLeast(AtMost(rounded, range), -range), Abs(rounded) < range ? rest : Vec{})
-          .Value();
+  const Vec power = Exponential<Vec>(AtLeast(AtMost(rounded, range), -range),
+                                     Abs(rounded) < range ? excess : Vec{})
+                        .Value();
 
   const auto is_integer = [](Vec v) { return (v >= 0x1p23F) | ((v + 0x1p23F) - 0x1p23F == v); };
   const auto is_whole = is_integer(Abs(y));

@@ -6,6 +6,7 @@
 // only on the shapes, so no sum depends on which thread took which task.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -80,6 +81,12 @@ struct Plan {
   PADDLE_EXT_INLINE int64_t Columns(int size, int64_t first_column) const {
     const int64_t left = sizes[size] - first_column;
     return left < axes[rank - 1].tile ? left : axes[rank - 1].tile;
+  }
+
+  int64_t MostColumns() const {
+    int64_t most = 0;
+    for (int size = 0; size < kMostOperands / 2; ++size) most = std::max(most, Columns(size, 0));
+    return most;
   }
 
   // Sets the first `used` views to a row of a task.

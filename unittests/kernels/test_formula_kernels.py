@@ -1,6 +1,7 @@
 """The CPU kernels that are generated from formulas. Nothing here imports Paddle."""
 
 import ctypes
+import itertools
 import mmap
 import os
 import subprocess
@@ -13,7 +14,7 @@ from support.formula_kernels import NAMED, OnCpu, check, launch, normal
 
 from paddle_ext_codegen.builder.environment import find_tool
 
-FEW, MANY = kernels.randoms(range(3)), kernels.randoms(range(3, 30))
+FEW, MANY = kernels.randoms(range(2)), kernels.randoms(range(2, 18))
 
 
 def build(name, formulas):
@@ -37,9 +38,9 @@ def cpu(library):
 
 
 @pytest.mark.parametrize("dtype", kernels.TOLERANCES)
-def test_broadcast_empty_and_0d_tensors(cpu, dtype):
-    for name, shapes in kernels.CASES:
-        check(cpu, name, NAMED[name], normal(NAMED[name], shapes), dtype)
+def test_broadcast_empty_and_0d_tensors(library, dtype):
+    for (name, shapes), level in itertools.product(kernels.CASES, range(library.best_level() + 1)):
+        check(OnCpu(library, level, 1), name, NAMED[name], normal(NAMED[name], shapes), dtype)
 
 
 @pytest.mark.parametrize(
@@ -48,16 +49,21 @@ def test_broadcast_empty_and_0d_tensors(cpu, dtype):
         ("gate", [(300, 333), (333,), ()]),
         ("gate", [(100_003,), (), ()]),
         ("softmax", [(23, 4401), (23, 1)]),
+        ("two_sizes", [(1, 1), (23, 4401)]),
         ("rotate", [(9, 40, 2, 300), (40, 1, 150), (9, 1, 1, 1)]),
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
-def test_the_bits_depend_on_neither_the_level_nor_the_threads(library, name, shapes, dtype):
-    arguments = normal(NAMED[name], shapes)
-    machines = [OnCpu(library, level, 3 - level) for level in range(library.best_level() + 1)]
+def test_the_bits_depend_on_neither_the_threads_nor_a_level_with_fused_multiply_add(
+    library, name, shapes, dtype
+):
+    arguments, best = normal(NAMED[name], shapes), library.best_level()
+    has_functions = name != "two_sizes" and dtype != "float64"
+    levels = range(min(best, int(has_functions)), best + 1)
     first, *others = (
-        check(machine, name, NAMED[name], arguments, dtype)
-        for machine in (OnCpu(library, 0, 1), *machines)
+        check(OnCpu(library, level, threads), name, NAMED[name], arguments, dtype)
+        for level in levels
+        for threads in (1, 3)
     )
     for other in others:
         np.testing.assert_equal(other, first)

@@ -43,6 +43,11 @@ def program():
     return build("usual", *["-mavx2", "-mf16c"] * has("avx2"))
 
 
+@pytest.fixture(scope="module")
+def fused():
+    return build("fused", "-DPADDLE_EXT_FUSED_MATH", *["-mavx2", "-mf16c", "-mfma"] * has("avx2"))
+
+
 def arguments(dtype):
     """Every pair of edges, any bits at all, and numbers of the sizes that models have."""
     random, limits, count = np.random.default_rng(0), np.finfo(dtype), 30_000
@@ -72,16 +77,20 @@ def documented_error(name):
     return float(re.search(rf"^\|[^|]*`{name}`[^|]*\| ([\d.]+) \|$", page, re.MULTILINE)[1])
 
 
-@pytest.mark.parametrize("dtype", WIDER)
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("program", "float32"), ("fused", "float32"), ("program", "float64")]
+)
 @pytest.mark.parametrize("name", EXACT)
-def test_the_error_is_within_what_the_manual_states(program, name, dtype):
+def test_the_error_is_within_what_the_manual_states(request, kind, name, dtype):
     x, y = arguments(dtype)
-    found = run([program], name, x, y)
+    found = run([request.getfixturevalue(kind)], name, x, y)
     with np.errstate(all="ignore"):
         x, y = (np.where(np.isnan(v), np.nan, v.astype(WIDER[dtype])) for v in (x, y))
         exact = EXACT[name](x, y)
         rounded = exact.astype(dtype)
         ulps = abs(found - exact) / np.spacing(np.minimum(abs(rounded), np.finfo(dtype).max / 2))
+    if name == "sigmoid":
+        ulps[(found == 0) & (exact < np.finfo(dtype).tiny)] = 0
     is_finite, is_number = np.isfinite(rounded), ~np.isnan(rounded)
     np.testing.assert_array_equal(found[~is_finite], rounded[~is_finite])
     np.testing.assert_array_equal(np.signbit(found[is_number]), np.signbit(rounded[is_number]))

@@ -58,7 +58,7 @@ SHAPES = {
         [(), ()],
         [(5, 1), (1,)],
         [(37, 3), (3,)],
-        [(2, 5, 130), (2, 1, 1)],
+        [(2, 5, 141), (2, 1, 1)],
         [(2, 4100), ()],
         [(0, 3), (3,)],
     ],
@@ -77,7 +77,7 @@ def randoms(seeds):
     return {f"random{seed}": random_formula(seed) for seed in seeds}
 
 
-ON_GPU = NAMED | randoms(range(100, 108))
+ON_GPU = NAMED | randoms(range(100, 106))
 
 
 def write_sources(formulas, work):

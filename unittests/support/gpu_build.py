@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pybind11
 
-from support import ROOT
+from support import ROOT, formula_kernels
 
 CASES = ROOT / "unittests" / "cuda" / "cases"
 SANITIZER_RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
@@ -45,6 +45,8 @@ def cmake(*arguments):
 
 
 def configure(work, **options):
+    formula_kernels.write_sources(formula_kernels.NAMED, work / "formulas" / "named")
+    formula_kernels.write_sources(formula_kernels.ON_GPU, work / "formulas" / "all")
     options["BINDING_INCLUDES"] = f"{pybind11.get_include()};{sysconfig.get_path('include')}"
     if options.get("WITH_NVCC"):
         options["CMAKE_CUDA_COMPILER"] = os.environ.get("CUDACXX") or require_program("nvcc")

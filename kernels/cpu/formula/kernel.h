@@ -17,11 +17,14 @@ struct FormulaRow {
   const double* attributes;
   const int64_t* sizes;    // from each piece to the next
   const int64_t* columns;  // how many of those to compute
+  void* kept;              // room for the rows of values that one pass leaves for another
+  int64_t kept_size;       // in elements, from each to the next
 };
 
 struct FormulaKernel {
   void (*of_floats)(const FormulaRow&);
   void (*of_doubles)(const FormulaRow&);
+  int kept;
 };
 
 }  // namespace paddle_ext::cpu

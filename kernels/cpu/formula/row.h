@@ -1,27 +1,32 @@
 // The Row that a formula's code runs on, on the CPU. Like lanes.h, it is for sources that are
 // compiled once for each vector level.
-//
-// How a tensor is stored is decided by a branch at each access, which the CPU predicts. So one copy
-// of a formula serves float32, both half types, any mix of them and any broadcasting.
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/base/operands.h"
-#include "kernels/cpu/formula/kernel.h"
-#include "kernels/cpu/formula/value.h"
+#define PADDLE_EXT_FUSED_MATH
+#include "kernels/cpu/formula/access.h"
 
 #define PADDLE_EXT_FORMULA inline
 
 namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL {
 
+// How many one step takes. Each costs time to compile, which doubles and old CPUs are not worth.
+#if defined(__AVX512F__)
+constexpr int kFloatRegisters = 2;
+#elif defined(__AVX2__) || defined(__aarch64__)
+constexpr int kFloatRegisters = 4;
+#else
+constexpr int kFloatRegisters = 1;
+#endif
+
 template <typename Real>
 class Row {
   using Access = formula::Access;
   using View = formula::View;
-  using Vector = typename Value<Real>::Vector;
+  using Vector = VectorOf<Real>;
   static constexpr int kCount = sizeof(Vector) / sizeof(Real);
-  static constexpr bool kHasHalves = sizeof(Real) == 4;
+  static constexpr int kGroup = sizeof(Real) == 4 ? kFloatRegisters : 1;
 
  public:
   using Number = Value<Real>;
@@ -37,34 +42,48 @@ class Row {
     bool wanted() const { return view.access != Access::kAbsent; }
   };
 
-  // One register of columns.
-  template <bool kIsFull>
+  // The columns of one step. At the end of a row it is a single register, which may not be full.
+  template <bool kIsEnd>
   struct Place {
-    int64_t at;
+    static constexpr int kSize = kIsEnd ? 1 : kGroup;
+    using Numbers = Value<Real, kSize>;
+
+    int64_t column;
     int count;
     int64_t size;
 
-    Number Load(const Input& input, int piece = 0) const {
-      const Cursor cursor{at + piece * size, count, 0};
-      if constexpr (!kIsFull) return ReadApart(input.view, input.single, cursor);
-      return Read(input.view, input.single, cursor);
+    Numbers Load(const Input& input, int piece = 0) const {
+      const Window<Real, kSize> window{column + piece * size, count};
+      if constexpr (kIsEnd) return window.ReadApart(input.view, input.single);
+      return window.Read(input.view, input.single);
     }
 
-    void Store(const Output& output, Number value) const { Store(output, 0, value); }
-    void Store(const Output& output, int piece, Number value) const {
-      const Cursor cursor{at + piece * size, count, 0};
+    void Store(const Output& output, Numbers value) const { Store(output, 0, value); }
+    void Store(const Output& output, int piece, Numbers value) const {
+      const Window<Real, kSize> window{column + piece * size, count};
       if (!output.wanted()) return;
-      if constexpr (kIsFull) {
-        Write(output.view, cursor, at, value.lanes);
-      } else {
-        WriteApart(output.view, cursor, at, value.lanes);
-      }
+      if constexpr (kIsEnd) return window.WriteApart(output.view, column, value);
+      window.Write(output.view, column, value);
     }
 
-    Number Or(Number value, Real missing) const {
-      if constexpr (kIsFull) return value;
-      const Vector present = Cursor{at, count, 0}.Present(Splat<Vector>(1));
-      return present != 0 ? value.lanes : Splat<Vector>(missing);
+    // A costly value goes from one pass to the next through the cache. `kept` has whole registers.
+    void Keep(Real* kept, Numbers value) const {
+      Window<Real, kSize>{column, kCount}.template Store<Real>(kept, value);
+    }
+    template <typename Again>
+    Numbers Kept(const Real* kept, const Again& /*compute*/) const {
+      return Window<Real, kSize>{column, kCount}.template Load<Real>(kept);
+    }
+
+    // Calls take(register), with `missing` in the lanes past the row's end.
+    template <typename Take>
+    void Each(Numbers value, Real missing, const Take& take) const {
+      if constexpr (kIsEnd) {
+        const Vector present = Cursor{column, count, 0}.Present(Splat<Vector>(1));
+        value[0] = present != 0 ? value[0] : Splat<Vector>(missing);
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < kSize; ++i) take(value[i]);
     }
   };
 
@@ -73,13 +92,13 @@ class Row {
   class Sum {
    public:
     template <typename At>
-    void Add(const At& at, Number value) {
+    void Add(const At& at, typename At::Numbers value) {
       constexpr int64_t kRun = 2048;  // a lane's error grows with its number of terms
-      if (__builtin_expect(at.at % kRun == 0 && at.at > 0, false)) {
+      if (__builtin_expect(at.column % kRun == 0 && at.column > 0, false)) {
         earlier_ += lanes_.Total();
         lanes_ = {};
       }
-      lanes_.AddInTurn(at.Or(value, 0).lanes);
+      at.Each(value, 0, [&](Vector terms) { lanes_.AddInTurn(terms); });
     }
     Number Total() const { return earlier_ + lanes_.Total(); }
 
@@ -91,10 +110,11 @@ class Row {
   class Largest {
    public:
     template <typename At>
-    void Add(const At& at, Number value) {
-      const Vector lanes = at.Or(value, -__builtin_inf()).lanes;
-      most_ = AtLeast(most_, lanes);
-      is_nan_ |= lanes != lanes;  // NOLINT(misc-redundant-expression)
+    void Add(const At& at, typename At::Numbers value) {
+      at.Each(value, -__builtin_inf(), [&](Vector terms) {
+        most_ = AtLeast(most_, terms);
+        is_nan_ |= terms != terms;  // NOLINT(misc-redundant-expression)
+      });
     }
     Number Total() const {
       Real most = most_[0];
@@ -105,7 +125,7 @@ class Row {
 
    private:
     Vector most_ = Splat<Vector>(-__builtin_inf());
-    decltype(Vector{} < Vector{}) is_nan_{};
+    typename Number::Mask is_nan_{};
   };
 
   explicit Row(const FormulaRow& row) : row_(row) {}
@@ -115,8 +135,10 @@ class Row {
   Sum StartSum() const { return {}; }
   Largest StartLargest() const { return {}; }
 
-  Input InputAt(int index) const {
-    const View view = row_.inputs[index];
+  Real* KeptAt(int index) const { return static_cast<Real*>(row_.kept) + index * row_.kept_size; }
+
+  Input InputAt(int index, bool is_needed = true) const {
+    const View view = is_needed ? row_.inputs[index] : View{};
     return {view, view.access == Access::kSingle ? ReadSingle(view) : 0};
   }
   Output OutputAt(int index) const { return {row_.outputs[index]}; }
@@ -126,16 +148,21 @@ class Row {
   // For a tensor with one number for each row.
   Number Load(const Input& input) const { return input.single; }
   void Store(const Output& output, Number value) const {
-    if (output.wanted()) WriteApart(AsRow(output.view), {0, 1, 0}, 0, value.lanes);
+    if (output.wanted()) Window<Real, 1>{0, 1}.WriteApart(AsRow(output.view), 0, value);
   }
 
   template <typename Body>
   void ForEachColumn(int size, const Body& body) const {
+    constexpr int kStep = kCount * kGroup;
     const int64_t stride = row_.sizes[size];
     const int64_t columns = row_.columns[size];
     int64_t at = 0;
-    for (; at + kCount <= columns; at += kCount) body(Place<true>{at, kCount, stride});
-    if (at < columns) body(Place<false>{at, static_cast<int>(columns - at), stride});
+    for (; at + kStep <= columns; at += kStep) body(Place<false>{at, kCount, stride});
+#pragma GCC unroll 1
+    for (; at < columns; at += kCount) {
+      body(
+          Place<true>{at, static_cast<int>(columns - at < kCount ? columns - at : kCount), stride});
+    }
   }
 
  private:
@@ -148,52 +175,9 @@ class Row {
 
   static Real ReadSingle(View view) {
     if (view.element == Element::kFloat16 || view.element == Element::kBFloat16) {
-      return ReadApart(AsRow(view), 0, {0, 1, 0})[0];
+      return Window<Real, 1>{0, 1}.ReadApart(AsRow(view), 0)[0][0];
     }
     return *reinterpret_cast<const Real*>(view.data);
-  }
-
-  static Vector Read(View view, Real single, Cursor cursor) {
-    if (__builtin_expect(view.access == Access::kReal, true)) {
-      return cursor.Load(reinterpret_cast<const Real*>(view.data));
-    }
-    if constexpr (kHasHalves) {
-      if (view.access == Access::kBFloat16) {
-        return cursor.Load(reinterpret_cast<const BFloat16*>(view.data));
-      }
-      if (view.access == Access::kFloat16) {
-        return cursor.Load(reinterpret_cast<const Float16*>(view.data));
-      }
-    }
-    return Splat<Vector>(single);
-  }
-
-  static void Write(View view, Cursor cursor, int64_t column, Vector value) {
-    Real* reals = reinterpret_cast<Real*>(view.data);
-    if (__builtin_expect(view.access == Access::kReal, true)) {
-      cursor.Store(reals, value);
-    } else if (view.access == Access::kAdded) {
-      cursor.Store(reals, cursor.Load(reals) + value);
-    } else if (view.access == Access::kSingle) {
-      // NOLINTNEXTLINE(modernize-use-using): GCC drops a dependent attribute from an alias
-      typedef double Wide __attribute__((vector_size(kCount * sizeof(double)), aligned(8)));
-      *reinterpret_cast<Wide*>(view.data + column % kSumLanes * sizeof(double)) +=
-          __builtin_convertvector(cursor.Present(value), Wide);
-    } else if constexpr (kHasHalves) {
-      if (view.access == Access::kBFloat16) {
-        cursor.Store(reinterpret_cast<BFloat16*>(view.data), value);
-      } else {
-        cursor.Store(reinterpret_cast<Float16*>(view.data), value);
-      }
-    }
-  }
-
-  // The ends of rows share one copy, which keeps a formula quick to compile.
-  [[gnu::noinline]] static Vector ReadApart(View view, Real single, Cursor cursor) {
-    return Read(view, single, cursor);
-  }
-  [[gnu::noinline]] static void WriteApart(View view, Cursor cursor, int64_t column, Vector value) {
-    Write(view, cursor, column, value);
   }
 
   const FormulaRow& row_;
@@ -205,6 +189,7 @@ template <typename Formula, typename Real>
 }
 
 template <typename Formula>
-constexpr FormulaKernel kKernelOf{ComputeRow<Formula, float>, ComputeRow<Formula, double>};
+constexpr FormulaKernel kKernelOf{ComputeRow<Formula, float>, ComputeRow<Formula, double>,
+                                  Formula::kKept};
 
 }  // namespace paddle_ext::cpu::PADDLE_EXT_VECTOR_LEVEL

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <memory>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -23,11 +24,13 @@ int ThreadsFor(int64_t elements, int threads) {
 }
 
 template <typename Real>
-void RunTask(void (*compute)(const FormulaRow&), const Plan& plan, int64_t task) {
+void RunTask(void (*compute)(const FormulaRow&), const Plan& plan, int64_t task, Real* kept,
+             int64_t kept_size) {
   std::array<View, kMostOperands> views;
   std::array<int64_t, kMostOperands / 2> columns;
-  const FormulaRow row{views.data(), &views[plan.inputs], plan.attributes.data(), plan.sizes.data(),
-                       columns.data()};
+  const FormulaRow row{views.data(),      &views[plan.inputs], plan.attributes.data(),
+                       plan.sizes.data(), columns.data(),      kept,
+                       kept_size};
   struct ColumnSum {
     int operand;
     char* target;
@@ -91,12 +94,25 @@ void AddSlots(const formula::Total& total, int threads) {
 }
 
 template <typename Real>
-void Run(void (*compute)(const FormulaRow&), const formula::Schedule& schedule, int threads) {
+void Run(void (*compute)(const FormulaRow&), int kept, const formula::Schedule& schedule,
+         int threads) {
   const Plan& plan = schedule.plan();
-  const int64_t elements = plan.tasks * plan.rows_in_tile * plan.Columns(0, 0);
-  ParallelFor(
-      ThreadsFor(elements, threads), plan.tasks,
-      [&](int64_t task) { RunTask<Real>(compute, plan, task); }, DenormalMode::Current());
+  const int64_t columns = plan.MostColumns();
+  const int64_t runs =
+      std::min<int64_t>(ThreadsFor(plan.tasks * plan.rows_in_tile * columns, threads), plan.tasks);
+  constexpr size_t kLine = 64;
+  const int64_t kept_size = (columns / kSumLanes + 1) * kSumLanes;
+  std::vector<Real> memory(kept == 0 ? 0 : runs * kept * kept_size + kLine);
+  void* start = memory.data();
+  size_t bytes = memory.size() * sizeof(Real);
+  std::align(kLine, 1, start, bytes);
+  const auto take = [&](int64_t run) {
+    Real* own = static_cast<Real*>(start) + run * kept * kept_size;
+    for (int64_t task = plan.tasks * run / runs; task < plan.tasks * (run + 1) / runs; ++task) {
+      RunTask(compute, plan, task, own, kept_size);
+    }
+  };
+  ParallelFor(threads, runs, take, DenormalMode::Current());
   for (const formula::Total& total : schedule.totals()) {
     if (total.slots.data != total.output.data) AddSlots<Real>(total, threads);
   }
@@ -114,9 +130,9 @@ void RunFormula(const FormulaKernel& kernel, const formula::Call& call, int thre
     }
   }
   if (schedule.plan().is_double) {
-    Run<double>(kernel.of_doubles, schedule, threads);
+    Run<double>(kernel.of_doubles, kernel.kept, schedule, threads);
   } else {
-    Run<float>(kernel.of_floats, schedule, threads);
+    Run<float>(kernel.of_floats, kernel.kept, schedule, threads);
   }
 }
 

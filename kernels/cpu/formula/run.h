@@ -8,7 +8,7 @@ namespace paddle_ext::cpu {
 
 constexpr formula::Tiling kFormulaTiling{/*columns=*/8192, /*tasks=*/64, /*narrow_rows=*/64};
 
-// The result depends on neither the kernel's vector level nor the threads.
+// The result does not depend on the threads.
 void RunFormula(const FormulaKernel& kernel, const formula::Call& call,
                 int threads = ConfiguredThreads());
 

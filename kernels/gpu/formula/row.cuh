@@ -63,6 +63,13 @@ struct FormulaRow {
       }
     }
 
+    // To compute a value again costs a GPU less than to store it.
+    __device__ void Keep(int /*kept*/, Number /*value*/) const {}
+    template <typename Again>
+    __device__ __forceinline__ Number Kept(int /*kept*/, const Again& compute) const {
+      return compute();
+    }
+
     __device__ __forceinline__ Real SumOf(Number value) const {
       Real sum = value[0];
       for (int i = 1; i < kCount; ++i) sum += i < count ? value[i] : 0;
@@ -146,8 +153,10 @@ struct FormulaRow {
   __device__ Sum StartSum() const { return {team}; }
   __device__ Largest StartLargest() const { return {team}; }
 
-  __device__ __forceinline__ Input InputAt(int index) const {
-    Input input{inputs[index], 0};
+  __device__ int KeptAt(int index) const { return index; }
+
+  __device__ __forceinline__ Input InputAt(int index, bool is_needed = true) const {
+    Input input{is_needed ? inputs[index] : View{}, 0};
     if (exists && input.view.access == Access::kSingle) {
       Visit(input.view, [&](const auto* data) { input.single = Widen(*data); });
     }
@@ -221,13 +230,9 @@ __global__ void __launch_bounds__(kThreads)
 template <typename Formula>
 void LaunchFormula(const formula::Plan& plan, int device, Stream stream) {
   Check(cudaSetDevice(device), "select a GPU");  // this library has its own copy of CUDA's runtime
-  int64_t columns = 0;
-  for (size_t size = 0; size < plan.sizes.size(); ++size) {
-    columns = std::max(columns, plan.Columns(static_cast<int>(size), 0));
-  }
   // Where rows take turns there are fewer tasks, so each gets more threads.
   const int held = plan.rows_in_tile > 1 ? Value<float>::kCount : shapes::kFormulaColumns;
-  const Team team = Team::For(columns, held, kThreads);
+  const Team team = Team::For(plan.MostColumns(), held, kThreads);
   Launch(plan.is_double ? FormulaKernel<Formula, double> : FormulaKernel<Formula, float>,
          Blocks(CeilDiv(plan.tasks, kThreads / team.size())), stream, plan, team);
 }

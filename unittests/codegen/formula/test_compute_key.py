@@ -32,7 +32,7 @@ def test_both_ops_are_pure_and_have_every_dtype_on_both_devices(tmp_path):
 def test_an_edit_to_the_arithmetic_changes_no_source_that_includes_paddle(tmp_path):
     before, after = (render(load(tmp_path, ENTRY.replace("exp", f)), "my") for f in ("exp", "sin"))
     assert {name for name in before if before[name] != after[name]} == {"formulas.h", "ops.py"}
-    assert "const Number product = x * y;" in after["formulas.h"]
+    assert "const auto product = x * y;" in after["formulas.h"]
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,13 @@ function(add_harness name)
     PREFIX "" OUTPUT_NAME harness LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/out/${name})
 endfunction()
 
+# support/gpu_build.py has generated the sets of formulas, `named` and `all`.
+function(link_formulas name set kernels)
+  target_include_directories(${name}_formulas PRIVATE ${CMAKE_BINARY_DIR}/formulas/${set})
+  target_link_libraries(${name}_formulas PRIVATE ${kernels})
+  target_link_libraries(${name} PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,${name}_formulas>")
+endfunction()
+
 if(WITH_NVCC)
   include(${root}/cmake/PaddleExtCuda.cmake)  # in this scope too, for the variants
   add_subdirectory(${root}/kernels/gpu kernels_gpu)
@@ -37,6 +44,18 @@ if(WITH_NVCC)
       "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage;--Werror=all-warnings>")
   endif()
   add_harness(gpu paddle_ext_gpu)
+  add_library(gpu_formulas STATIC EXCLUDE_FROM_ALL formulas.cu)
+  foreach(property COMPILE_OPTIONS CUDA_ARCHITECTURES CUDA_RUNTIME_LIBRARY CUDA_STANDARD
+      POSITION_INDEPENDENT_CODE)
+    get_target_property(value paddle_ext_gpu ${property})
+    set_property(TARGET gpu_formulas PROPERTY ${property} ${value})
+  endforeach()
+  if(REFUSE_SPILLS)  # CUDA's sin and cos use local memory, and each architecture takes long
+    set_property(TARGET gpu_formulas PROPERTY CUDA_ARCHITECTURES 90-real)
+    link_formulas(gpu named paddle_ext_gpu)
+  else()
+    link_formulas(gpu all paddle_ext_gpu)
+  endif()
 endif()
 
 add_subdirectory(${root}/unittests/simt simt)
@@ -56,7 +75,11 @@ foreach(build plain address thread)
   simt_add_kernels(${build}_kernels
     SOURCES ${PADDLE_EXT_GPU_SOURCES} general_loops.cu OPTIONS ${${build}_options})
   add_harness(${build} ${emulated} ${build}_kernels ${${build}_runtime})
+  simt_add_kernels(${build}_formulas SOURCES formulas.cu OPTIONS ${${build}_options} -O0)
 endforeach()
+link_formulas(plain all plain_kernels)
+link_formulas(address named address_kernels)
+link_formulas(thread named thread_kernels)
 
 # ThreadSanitizer's instrumentation, with hooks that count bytes in place of its runtime.
 add_library(traffic_hooks OBJECT traffic.cc)

@@ -1,3 +1,5 @@
+// The formulas of unittests/support/formula_kernels.py, which calls this through ctypes.
+#include "generated/formulas_gpu.cu"  // NOLINT(bugprone-suspicious-include)
 #include "kernels/gpu/formula/run.h"
 #include "unittests/formula_module/call.h"
 

@@ -1,0 +1,45 @@
+import ctypes
+
+import harness
+import numpy as np
+import pytest
+from support import formula_kernels as kernels
+from support.formula_kernels import NAMED, ON_GPU, OnGpu, check, normal
+
+LIBRARY = ctypes.CDLL(harness.__file__)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "float32",
+        "bfloat16",
+        *(pytest.param(d, marks=pytest.mark.large) for d in ("float16", "float64")),
+    ],
+)
+def test_broadcast_empty_and_0d_tensors(device, dtype):
+    for name, shapes in kernels.CASES:
+        check(OnGpu(LIBRARY, device), name, NAMED[name], normal(NAMED[name], shapes), dtype)
+
+
+def test_the_bits_do_not_depend_on_where_the_tensors_lie(device):
+    arguments = normal(NAMED["softmax"], [(20, 264), (264,)])
+    places = (OnGpu(LIBRARY, device, offset) for offset in (0, 1))
+    results = (check(gpu, "softmax", NAMED["softmax"], arguments, "float32") for gpu in places)
+    np.testing.assert_equal(*results)
+
+
+@pytest.mark.parametrize("without", ["x_grad", "y_grad", "out_grad", "most_grad"])
+def test_any_gradient_may_be_absent(device, without):
+    arguments = normal(NAMED["softmax"], [(20, 13), (13,)])
+    check(OnGpu(LIBRARY, device), "softmax", NAMED["softmax"], arguments, "float32", [without])
+
+
+def test_gradients_are_right_at_the_edges(device):
+    kernels.check_edges(OnGpu(LIBRARY, device))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", sorted(ON_GPU.keys() - NAMED.keys()))
+def test_a_random_formula_matches_float64_and_finite_differences(device, name):
+    kernels.check_random(OnGpu(LIBRARY, device), name, ON_GPU[name])
