@@ -64,8 +64,8 @@ endif()
 if(PADDLE_EXT_WITH_GPU)
   # A project that includes this one may bring its own, as the tests do with their emulator.
   if(NOT TARGET paddle_ext_gpu)
+    paddle_ext_enable_cuda()
     add_subdirectory(kernels/gpu)
-    find_package(CUDAToolkit REQUIRED)
     target_sources(paddle_ext_runtime PRIVATE runtime/gpu/place.cc)
     target_link_libraries(paddle_ext_runtime PRIVATE CUDA::cudart_static)
     # Or Paddle's own CUDA runtime, which may be of another version, could stand in for ours.
@@ -101,7 +101,7 @@ set(op_sources
 paddle_ext_add_ops(ext SPECS ops.yaml SOURCES ${op_sources})
 # Not for users' packages, whose kernels may read errno or the floating-point flags.
 include(kernels/base/loops.cmake)
-target_compile_options(ext_ops PRIVATE ${PADDLE_EXT_LOOP_FLAGS})
+target_compile_options(ext_ops PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${PADDLE_EXT_LOOP_FLAGS}>")
 
 # Most of a file's time goes into Paddle's headers and pybind11, so files are compiled together.
 option(PADDLE_EXT_UNITY "Compile several files at once" ON)

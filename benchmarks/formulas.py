@@ -81,10 +81,9 @@ def in_paddle(ops: Any, spec: Op) -> dict[str, Step]:
         return paddle.grad(function(*inputs), leaves, gradients)
 
     def kernels() -> object:
-        """The backward op's node, called without the engine's copies of the gradients."""
-        outputs = op(*inputs)
-        first = outputs[0] if isinstance(outputs, tuple) else outputs
-        return first.grad_fn(*gradients)
+        """Without `paddle.grad`, which copies the gradients. The tables get theirs too."""
+        with paddle.no_grad():
+            return op(*inputs), getattr(ops, f"_{spec.name}_grad_op")((*inputs, *gradients), ())
 
     eager = spelled_in(paddle, spec)
     for ours, theirs in zip(train(op), train(eager), strict=True):

@@ -48,23 +48,28 @@ paddle_ext_find_libraries(paddle_libraries ${PADDLE_ROOT})
 target_link_options(paddle INTERFACE -Wl,--no-as-needed ${paddle_libraries})
 target_compile_options(paddle INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 
+# Defines paddle_ext_cuda, which is what a .cu file of an op library needs.
+macro(paddle_ext_enable_cuda)
+  include(${PADDLE_EXT_SOURCES}/cmake/PaddleExtCuda.cmake)
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures})
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+  add_library(paddle_ext_cuda INTERFACE)
+  # Without cuda.h's version, Paddle's float16.h defines the operators that CUDA 8 lacked.
+  target_compile_options(paddle_ext_cuda INTERFACE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--pre-include=cuda.h>")
+  target_link_libraries(paddle_ext_cuda INTERFACE CUDA::cudart_static)
+  # Or Paddle's own CUDA runtime, which may be of another version, could stand in for this one.
+  target_link_options(paddle_ext_cuda INTERFACE LINKER:--exclude-libs,libcudart_static.a)
+endmacro()
+
 if(PADDLE_EXT_RUNTIME)
   add_library(paddle_ext_runtime SHARED IMPORTED)
   set_target_properties(paddle_ext_runtime PROPERTIES
     IMPORTED_LOCATION ${PADDLE_EXT_RUNTIME}/libpaddle_ext_runtime.so)
-  # What a .cu file needs. The tests bring their own, which is an emulator.
+  # The tests bring their own, which is an emulator.
   if(PADDLE_EXT_WITH_GPU AND NOT TARGET paddle_ext_cuda)
-    include(${CMAKE_CURRENT_LIST_DIR}/PaddleExtCuda.cmake)
-    set(CMAKE_CUDA_ARCHITECTURES ${architectures})
-    set(CMAKE_CUDA_STANDARD 17)
-    set(CMAKE_CUDA_RUNTIME_LIBRARY None)
-    add_library(paddle_ext_cuda INTERFACE)
-    # Without cuda.h's version, Paddle's float16.h defines the operators that CUDA 8 lacked.
-    target_compile_options(paddle_ext_cuda INTERFACE
-      "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--pre-include=cuda.h>")
-    target_link_libraries(paddle_ext_cuda INTERFACE CUDA::cudart_static)
-    # Or Paddle's own CUDA runtime, which may be of another version, could stand in for this one.
-    target_link_options(paddle_ext_cuda INTERFACE LINKER:--exclude-libs,libcudart_static.a)
+    paddle_ext_enable_cuda()
   endif()
 endif()
 

@@ -34,10 +34,12 @@ function(paddle_ext_add_formulas target folder)
   endif()
   if(PADDLE_EXT_WITH_GPU)
     target_sources(${target} PRIVATE ${folder}/formulas_gpu.cu)
-    set_source_files_properties(${folder}/formulas_gpu.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    set_source_files_properties(${folder}/formulas_gpu.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+      # With fused multiply-add, two passes could round one value differently.
+      COMPILE_OPTIONS --fmad=false)
     if(NOT CMAKE_CUDA_COMPILER_LOADED)  # then paddle_ext_cuda is the tests' emulator
       set_source_files_properties(${folder}/formulas_gpu.cu PROPERTIES LANGUAGE CXX
-        COMPILE_OPTIONS "-O1;-fno-strict-aliasing;-Wno-unknown-pragmas")
+        COMPILE_OPTIONS "-O1;-ffp-contract=off;-fno-strict-aliasing;-Wno-unknown-pragmas")
     endif()
   endif()
 endfunction()
