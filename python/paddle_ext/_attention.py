@@ -62,19 +62,18 @@ def attention(
         inputs = [x.astype("float32") if wide else x for x in (q, k, v)]
         out = _spelled_out(inputs, mask, rate, is_causal, scale)
         return out.astype(q.dtype) if wide else out
-    return tiled(q, k, v, mask, rate, scale=scale, causal=is_causal)
+    return tiled((q, k, v), mask, rate, scale=scale, causal=is_causal)
 
 
 def tiled(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    inputs: Sequence[Tensor],
     mask: Tensor | None,
     rate: float,
     head_axes: Sequence[int] = (2, 2, 2, 2),
     **settings: Any,
 ) -> Tensor:
     """Our op, after the one that draws its dropout."""
+    q, k, v = inputs
     kept = _ext_ops.attention_dropout(q, k, None, rate, head_axes) if rate else None
     if isinstance(kept, paddle.pir.Value):
         kept.stop_gradient = True

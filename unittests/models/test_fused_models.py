@@ -25,3 +25,21 @@ def test_every_norm_is_fused_and_a_step_is_unchanged(family):
     for got, want in zip(model.parameters(), reference.parameters(), strict=True):
         if want.grad is not None:
             np.testing.assert_allclose(got.grad, want.grad, rtol=1e-3, atol=1e-6, err_msg=got.name)
+
+
+def test_attention_is_fused_at_any_length_and_keeps_its_dropout(family):
+    reference, model = family.build(), paddle_ext.to_static(family.build())
+    for seed, length in enumerate((8, 9, 12)):
+        losses = [(paddle.seed(seed), each(token_ids(2, length)))[1] for each in (model, reference)]
+        np.testing.assert_allclose(*losses, atol=1e-6)
+        paddle.autograd.backward(losses)
+    for got, want in zip(model.parameters(), reference.parameters(), strict=True):
+        if want.grad is not None:
+            np.testing.assert_allclose(got.grad, want.grad, rtol=1e-3, atol=1e-6, err_msg=got.name)
+    for report in model.forward.reports:
+        fused = [each.kind for each in report.fuse.fused].count("attention")
+        reasons = {each.reason for each in report.fuse.skipped if each.kind == "attention"}
+        if family.name == "T5":  # whose position bias is trained
+            assert reasons == {"its mask needs a gradient"}
+        else:
+            assert (fused, reasons) == (family.layers, set())

@@ -38,7 +38,7 @@ def test_every_layer_is_recomputed(family):
 @pytest.mark.slow
 @pytest.mark.parametrize("recompute", [True, "selective"])
 def test_with_fused_norms(family, recompute):
-    check(family, recompute)
+    check(family, recompute, fuse=recompute != "selective")  # fused attention holds no scores
 
 
 @pytest.mark.slow

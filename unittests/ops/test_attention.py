@@ -72,7 +72,15 @@ def test_in_every_mode(dtype):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
-    "sizes", [(150, 150), (1, 77, 6, 2), (131, 17, 3, 1, 5, 19), (64, 200, 1, 1, 33, 1, 1), (7, 1)]
+    "sizes",
+    [
+        (150, 150),
+        (1, 77, 6, 2),
+        (131, 17, 3, 1, 5, 19),
+        (64, 200, 1, 1, 33, 1, 1),
+        (7, 1),
+        (520, 90, 2, 1),
+    ],
 )
 def test_any_lengths_heads_and_sizes(sizes, is_causal):
     assert_as_in_paddle(arrays(*sizes), is_causal=is_causal)
@@ -143,7 +151,7 @@ def test_no_dropout_outside_training():
     np.testing.assert_equal(idle, step(paddle_ext.attention, arrays()))
 
 
-@pytest.mark.parametrize("sizes", [(150, 150, 6, 2), (150, 150, 1, 1, 8, 8, 1)])
+@pytest.mark.parametrize("sizes", [(150, 150, 6, 2), (530, 150, 1, 1, 8, 8, 1)])
 def test_threads_change_no_bit(sizes, monkeypatch):
     results = []
     for threads in "13":

@@ -29,7 +29,7 @@ def test_it_is_cut_by_batch_and_heads(key_heads, mask, key_axis, expected):
         inputs += [feeds.add(shape, None, "float32") for _ in "kv"]
         added = feeds.add(mask, None, "float32")
         added.stop_gradient = True
-        out = _attention.tiled(*inputs, added, 0.0, (2, key_axis, key_axis, 2), causal=True)
+        out = _attention.tiled(inputs, added, 0.0, (2, key_axis, key_axis, 2), causal=True)
         gradients = paddle.static.gradients([out], inputs, [feeds.add(out.shape, None, "float32")])
         plan = assert_same_as_unsharded(program, MESH, [out, *gradients], feeds, 1e-5)
     assert {each.kind for each in plan.collectives} == expected

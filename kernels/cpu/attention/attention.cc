@@ -178,10 +178,10 @@ class HeadGradient : public Head {
         out_grad_(kTileQueries * problem.v.size),
         gradient_(kTileQueries * stride_) {}
 
-  // Stores the gradient of q, and leaves the others in `sums`.
-  void Run(float* sums) {
+  // For every `step`-th tile, stores the gradient of q and adds up the others in `sums`.
+  void Run(int64_t first_tile, int64_t step, float* sums) {
     std::fill_n(sums, SumsSize(problem_), 0);
-    for (int64_t tile = 0; tile < TileCount(problem_.q.length); ++tile) {
+    for (int64_t tile = first_tile; tile < TileCount(problem_.q.length); tile += step) {
       SetTile(tile);
       Weigh(std::max(v_squares_, loops_.load(out_grad_.data(), TileOf(backward_.out_grad), 1)));
       if (backward_.q_grad.span.size > 0 || backward_.k_grad.span.size > 0) ThroughScores(sums);
@@ -251,20 +251,24 @@ void Attend(const attention::Forward& problem, Machine machine) {
 
 void Attend(const Backward& problem, Machine machine) {
   const int64_t heads = problem.batch * problem.q.heads;
-  const int64_t group = problem.group();
+  // A few long heads are cut into parts. Their number decides the order of the sums, so it must
+  // not depend on the threads.
+  const int64_t parts = std::max<int64_t>(1, std::min(8 / heads, TileCount(problem.q.length) / 4));
+  const int64_t count = heads * parts;
+  const int64_t sharing = problem.group() * parts;
   const int64_t size = SumsSize(problem);
-  // Heads that share their keys keep their sums, to add them in a fixed order.
-  const Floats sums(size * (group > 1 ? heads : std::min<int64_t>(heads, machine.threads)));
-  Share<HeadGradient>(problem, machine, heads, [&](HeadGradient& head, int64_t thread, int64_t i) {
-    float* own = sums.data() + (group > 1 ? i : thread) * size;
-    head.Select(i);
-    head.Run(own);
-    if (group == 1) StoreSums(problem, i, own, machine);
+  // Pieces that share their keys keep their sums, to add them in a fixed order.
+  const Floats sums(size * (sharing > 1 ? count : std::min<int64_t>(count, machine.threads)));
+  Share<HeadGradient>(problem, machine, count, [&](HeadGradient& head, int64_t thread, int64_t i) {
+    float* own = sums.data() + (sharing > 1 ? i : thread) * size;
+    head.Select(i / parts);
+    head.Run(i % parts, parts, own);
+    if (sharing == 1) StoreSums(problem, i, own, machine);
   });
-  if (group == 1) return;
-  ParallelFor(machine.threads, heads / group, [&](int64_t i) {
-    float* total = sums.data() + i * group * size;
-    for (int64_t other = 1; other < group; ++other) {
+  if (sharing == 1) return;
+  ParallelFor(machine.threads, count / sharing, [&](int64_t i) {
+    float* total = sums.data() + i * sharing * size;
+    for (int64_t other = 1; other < sharing; ++other) {
       machine.loops().add({total, size, Element::kFloat32},
                           {total + other * size, size, Element::kFloat32});
     }

@@ -29,6 +29,7 @@ def lasts(value: Value) -> bool:
 class Writes:
     def __init__(self, ops: Sequence[Operation]) -> None:
         """`ops` is the whole program, as `walk` gives it."""
+        self.ops = ops
         self.views: dict[int, View] = {}  # by `key`
         self.writers: dict[int, list[Operation]] = {}  # by memory, in program order
         self.position: dict[int, int] = {}  # by the op's id
@@ -84,6 +85,11 @@ class Writes:
             if lasts(value) or key(value) in kept or max(readers, default=-1) > at:
                 return True
         return False
+
+    def index(self, op: Operation) -> int:
+        """In `ops`, also in a program without writes."""
+        self.position = self.position or {op.id(): index for index, op in enumerate(self.ops)}
+        return self.position[op.id()]
 
     def after(
         self,

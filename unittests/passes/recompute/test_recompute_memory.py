@@ -65,10 +65,15 @@ def test_no_schedule_can_recompute_a_layer_before_the_later_ones_are_done(loss_o
     assert waits == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("policy", ["layer", slow("selective")])
-def test_the_forward_pass_leaves_as_much_less_as_predicted(policy):
+@pytest.mark.parametrize(
+    ("policy", "fuse", "share"),
+    [("layer", True, 0.25), slow("layer", False, 0.2), slow("selective", False, 0.4)],
+)
+def test_the_forward_pass_leaves_as_much_less_as_predicted(policy, fuse, share):
+    """Fused attention holds no scores to begin with."""
+
     def held(recompute):
-        model = paddle_ext.to_static(Stack(2, dropout=0.1), recompute=recompute)
+        model = paddle_ext.to_static(Stack(2, dropout=0.1), recompute=recompute, fuse=fuse)
         x = paddle.to_tensor(batch(*SHAPE[:2]))
         before = settled_bytes()
         loss = model(x)
@@ -79,7 +84,7 @@ def test_the_forward_pass_leaves_as_much_less_as_predicted(policy):
     (original, _), (remaining, report) = held(False), held(policy)
     predicted = sum(layer.saved_bytes for layer in report.layers)
     assert original - remaining == pytest.approx(predicted, rel=0.05)
-    assert remaining < (0.2 if policy == "layer" else 0.4) * original
+    assert remaining < share * original
 
 
 @pytest.mark.usefixtures("pir_mode")

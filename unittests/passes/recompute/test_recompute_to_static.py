@@ -33,8 +33,9 @@ DYNAMIC = {"input_spec": [paddle.static.InputSpec([None, None, WIDTH], stop_grad
 
 @pytest.mark.parametrize("recompute", [True, slow("selective")])
 def test_gradients_keep_their_bits(recompute):
-    model = converted(recompute, **DYNAMIC)
-    assert two_steps(model) == two_steps(converted(False, **DYNAMIC))
+    options = {"fuse": recompute != "selective", **DYNAMIC}  # fused attention holds no scores
+    model = converted(recompute, **options)
+    assert two_steps(model) == two_steps(converted(False, **options))
     (reports,) = model.forward.reports
     assert [layer.recomputed for layer in reports.recompute.layers] == [True, True]
 

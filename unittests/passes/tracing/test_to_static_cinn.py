@@ -12,6 +12,7 @@ from support.transformers import WIDTH, Stack, batch, slow
 
 import paddle_ext
 from paddle_ext import _pir
+from paddle_ext.passes.fusions import run
 from paddle_ext.passes.tracing.cinn import DECOMPOSABLE
 
 pytestmark = [
@@ -128,7 +129,11 @@ def test_batch_norm_trains():
 
 
 @pytest.mark.parametrize("given", [False, slow(True)])
-def test_a_transformer_is_fused_and_recomputed_and_draws_eager_modes_masks(compiled, given):
+def test_a_transformer_is_fused_and_recomputed_and_draws_eager_modes_masks(
+    compiled, given, monkeypatch
+):
+    # A GPU, where CINN runs, keeps its attention as it is.
+    monkeypatch.setattr(run, "RULES", [rule for rule in run.RULES if rule.name != "attention"])
     pair = Twins(lambda: Stack(2, dropout=0.2))
     if given:
         paddle_ext.to_static(pair.converted, recompute={"boundaries": pair.converted.blocks})

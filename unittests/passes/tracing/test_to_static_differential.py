@@ -104,6 +104,9 @@ def run(seed, calls):
             choose.choice([freeze, freeze, switch_mode, set_attribute, update])(pair, choose)
     assert_close(*pair.both(lambda model: model.state_dict()))
     assert pair.converted.forward.get_traced_count() > 0
+    if pair.converted.traces_whole:
+        traced_reports = [each.fuse for each in pair.reports if not each.not_traced]
+        assert all("attention" in [x.kind for x in each.fused] for each in traced_reports)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from paddle_ext import _pir
 
 from ..facts import is_gradient, is_random
 from ..partitioned import MARK
+from ..writes import lasts
 from .matcher import Match
 from .patterns import Step
 from .terms import DETACHES, KINDS, SHAPES, Term, holds, is_float
@@ -45,6 +46,7 @@ class Candidate:
         self.ops = {step.op.id(): step.op for step in self.steps if step.op is not None}
         self.ops |= {op.id(): op for step in self.steps for op in step.helpers}
         self.roles = match.roles
+        self.spared: set[int] = set()  # other readers of its steps, which the rule will redirect
         # The steps that only count elements carry no gradient, and anyone may share them.
         self._counts: set[Term] = set()
         for step in self.steps:
@@ -76,7 +78,10 @@ class Candidate:
         for name, term in (*self.inputs.items(), *(("length", x) for x in self._counts if x.op)):
             if term.value is None:
                 raise Refusal(f"its {name} is not a tensor")
-            if writer := term.terms.writes.after(term.value, list(self.ops.values())):
+            readers = [op for op in term.value.all_used_ops() if op.id() in self.ops]
+            if term in self.steps or not readers:  # a step is made anew, without the write
+                readers = list(self.ops.values())
+            if writer := term.terms.writes.after(term.value, readers):
                 role = "input" if name in self.tensors else name
                 raise Refusal(f"{_pir.kind(writer)} changes its {role} in place")
 
@@ -84,8 +89,12 @@ class Candidate:
         """That input must have one element for each that shape `whole` has from `axis` on."""
         shape, columns = self.inputs[name].shape, whole[axis:]
         wanted = [1] * (len(shape) - len(columns)) + columns
-        if len(shape) > len(whole) or not _may_be_equal(shape, wanted):
+        if len(shape) > len(whole) or not may_be_equal(shape, wanted):
             raise Refusal(f"its {name} has shape {shape}, where {columns} is needed")
+
+    def is_exposed(self, term: Term) -> bool:
+        """Whether the caller holds its memory, and so may change it before the backward pass."""
+        return _pir.key(term.value) in self._keep or lasts(term.terms.writes.root(term.value))
 
     def step(self, head: str) -> Term | None:
         return next((step for step in self.steps if step.head == head), None)
@@ -176,7 +185,7 @@ class Candidate:
         for sources in self._ends_of_arithmetic():
             shapes = [each.shape for each in sources if each not in others]
             for shape in shapes[1:]:
-                if not _may_be_equal(shapes[0], shape):
+                if not may_be_equal(shapes[0], shape):
                     raise Refusal(f"it broadcasts shapes {shapes[0]} and {shape}")
 
     def _check_divisor(self, step: Term) -> None:
@@ -253,7 +262,7 @@ class Candidate:
         return f"by {', '.join(sorted(set(others)))}" if others else None
 
     def _is_ours(self, op: _pir.Operation) -> bool:
-        if op.id() in self.ops:
+        if op.id() in self.ops or op.id() in self.spared:
             return True
         if _pir.kind(op) not in CONSTANT_KINDS or _pir.kind(op).endswith("_"):
             return False
@@ -311,7 +320,7 @@ def fits(shape: Sequence[int], model: Sequence[int]) -> bool:
     return len(shape) <= len(model) and all(a == 1 or a == b != -1 for a, b in pairs)
 
 
-def _may_be_equal(first: Sequence[int], second: Sequence[int]) -> bool:
+def may_be_equal(first: Sequence[int], second: Sequence[int]) -> bool:
     """The op checks an unknown size when it runs. But a 1 there may well be a broadcast."""
     return len(first) == len(second) and all(
         a == b or (-1 in (a, b) and 1 not in (a, b)) for a, b in zip(first, second, strict=True)

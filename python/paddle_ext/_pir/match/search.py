@@ -217,6 +217,16 @@ def _commonness(step: Step) -> int:
     match step:
         case Step(head="**", operands=(_, Constant(value=exponent))):
             return 0 if exponent % 1 else 1
-        case Step(head="mean" | "sum" | "numel" | "size" | lists.PACK):
+        case Step(
+            head="mean"
+            | "sum"
+            | "numel"
+            | "size"
+            | "matmul"
+            | "bmm"
+            | "einsum"
+            | "transpose"
+            | lists.PACK
+        ):
             return 1
     return 2 if step.head in KINDS else 0

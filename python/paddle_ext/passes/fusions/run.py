@@ -13,12 +13,12 @@ from paddle_ext._pir.match.rewrite import rewrite
 from paddle_ext._pir.match.search import Rule, find
 from paddle_ext._pir.partitioned import fetched_by_plan
 
-from . import cross_entropy, formula, layer_norm, rms_norm
+from . import attention, cross_entropy, formula, layer_norm, rms_norm
 from .report import FusionReport, describe
 
 # Where two match the same ops, the earlier one has them: a layer norm holds an RMS norm.
 NORMS = (layer_norm.RULE, rms_norm.RULE)
-RULES = (*NORMS, cross_entropy.RULE)
+RULES = (*NORMS, attention.RULE, cross_entropy.RULE)
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ class _Sizes:
         if slot.is_list:  # of concat or stack, which take the list first
             index = slot.tensors.index(result)
             return node.operands[index].shape if index < len(node.operands) else None
-        if (of := node.slots.get(name.removesuffix("_grad"))) and of.tensors:
+        if (of := node.slots.get(name.removesuffix("_grad").removesuffix("@GRAD"))) and of.tensors:
             return of.tensors[0].shape
         if node.kind == "transpose_grad":
             order = [axis % len(result.shape) for axis in node.attrs["perm"]]
@@ -163,6 +163,14 @@ class _Sizes:
         if result in node.slots["prepared_weight"].tensors:
             return [min(math.prod(label.shape), x.shape[-1]), result.shape[1]]
         return label.shape if result is node.results[0] else x.shape
+
+    def _attention_shape(self, node: Node, result: Tensor) -> Shape:
+        (q, _, v, *_), axes = (tensor.shape for tensor in node.operands), node.attrs["head_axes"]
+        return [q[0], *(q[1:3] if axes[0] == axes[3] else q[2:0:-1]), v[3]]
+
+    def _attention_dropout_shape(self, node: Node, result: Tensor) -> Shape:
+        (q, k, *_), axes = (tensor.shape for tensor in node.operands), node.attrs["head_axes"]
+        return [q[0], q[axes[0]], q[3 - axes[0]], (k[3 - axes[1]] + 7) // 8]
 
     def _einsum_shape(self, node: Node, result: Tensor) -> Shape | None:
         if result is not node.results[0]:  # the others are caches for its gradient
