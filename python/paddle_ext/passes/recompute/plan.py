@@ -20,6 +20,9 @@ from .training_graph import TrainingGraph
 
 # Sizes, axes and scalars cost nothing, however early they are computed.
 _TINY = 16
+_PACKED_DRAW = (
+    "ext_attention_dropout"  # its mask is kept as any dropout's is, so no report names it
+)
 _COPIED = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool")
 
 
@@ -167,7 +170,7 @@ class _Segment:
             if self._can_run_again(node):
                 needed.append(node)
                 wanted.update(self._inner.intersection(node.reads))
-            elif not all(map(_is_tiny, results)):
+            elif not all(map(_is_tiny, results)) and node.kind != _PACKED_DRAW:
                 self._plan.kept.add(node.kind)
         return needed[::-1]
 
