@@ -61,6 +61,8 @@ def spelled_in(library: Any, spec: Op) -> Callable[..., Any]:
         "split": lambda x: x.chunk(2, -1),
         "concat": lambda *parts: library.concat(parts, -1),
     }
+    if library is paddle:  # whose gradient of a maximum takes seconds. In a softmax it is 0
+        scope["amax"] = lambda x: x.detach().amax(-1, keepdim=True)
     assert spec.compute is not None
     inputs = ", ".join(tensor.name for tensor in spec.signature.inputs)
     outputs = ", ".join(tensor.name for tensor in spec.signature.outputs)

@@ -123,18 +123,18 @@ class Shapes {
   }
 
   std::vector<int64_t> RowsOf(const std::vector<int>& inputs) const {
-    rules::Shape rows{"", common::make_ddim(std::vector<int64_t>{})};
+    phi::DDim rows = common::make_ddim(std::vector<int64_t>{});
     for (const int input : inputs) {
       const rules::Shape own = rules::ShapeOf("", *inputs_[input]).Slice("", 0, -1);
       try {
-        rows = rules::Broadcast("", {rows, own});
+        rows = rules::Broadcast("", {rules::Shape{"", rows}, own}).dims.value_or(rows);
       } catch (const std::invalid_argument&) {
         std::string all;
         for (const int each : inputs) all += Concat(all.empty() ? "" : ", ", Show(each));
         Fail("cannot broadcast ", all);
       }
     }
-    return common::vectorize(rows.dims.value_or(phi::DDim()));
+    return common::vectorize(rows);
   }
 
   const Signature& signature_;

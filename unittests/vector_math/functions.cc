@@ -41,7 +41,7 @@ void Apply(const std::string& name) {
 
 }  // namespace
 
-// NOLINTNEXTLINE(bugprone-exception-escape): an unknown name should end it
+// NOLINTNEXTLINE(bugprone-exception-escape,misc-const-correctness): it is main
 int main(int /*count*/, char** arguments) {
   if (arguments[2][0] == '4') {
     Apply<float, Vec>(arguments[1]);

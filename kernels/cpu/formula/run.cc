@@ -49,7 +49,7 @@ void RunTask(void (*compute)(const FormulaRow&), const Plan& plan, int64_t task,
   }
   for (int64_t first = 0; first < plan.rows_in_tile; first += plan.axes[inner].tile) {
     const formula::Position position = plan.Locate(task, first, views.data(), plan.count);
-    for (size_t k = 0; k < columns.size(); ++k) columns[k] = plan.Columns(k, position.first_column);
+    for (int k = 0; k < kMostOperands / 2; ++k) columns[k] = plan.Columns(k, position.first_column);
     for (int64_t left = position.rows_left; left > 0; --left) {
       std::for_each_n(sums.begin(), sum_count, [&](ColumnSum& sum) {
         sum.lanes.fill(0);

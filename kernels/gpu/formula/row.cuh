@@ -212,8 +212,9 @@ struct FormulaRow {
   }
 };
 
+// Unless it is told that one block is enough, ptxas spills registers to fit more.
 template <typename Formula, typename Real>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     FormulaKernel(const __grid_constant__ formula::Plan plan, Team team) {
   const int64_t task = int64_t{BlockIndex()} * team.count_in_block() + team.index_in_block();
 #pragma unroll 1
