@@ -126,9 +126,9 @@ class _Function:
             if slot.name in readers:
                 arguments = ", ".join(filter(None, [str(index), self._wanted(readers[slot.name])]))
                 yield f"const auto {self._rows[slot.name]} = row.InputAt({arguments});"
-        for each in program.passes:
+        for one in program.passes:
             yield ""
-            yield from self._pass(each)
+            yield from self._pass(one)
         yield from self._define([store.value for store in program.per_row])
         for store in program.per_row:
             yield f"row.Store({self._rows[store.output]}, {self._text(store.value)});"
