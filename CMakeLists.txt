@@ -83,9 +83,11 @@ set(op_sources
   infermeta/norms.cc
   infermeta/optim.cc
   ops/accumulate_gradient.cc
+  ops/accumulate_parts.cc
   ops/attention.cc
   ops/collectives.cc
   ops/cross_entropy.cc
+  ops/dropout.cc
   ops/norms.cc
   ops/optim/broadcast_parameters.cc
   ops/optim/buffer_tail.cc
@@ -97,6 +99,7 @@ set(op_sources
   ops/optim/topology.cc
   ops/product.cc
   ops/recompute.cc
+  ops/rotary.cc
   ops/writes.cc)
 paddle_ext_add_ops(ext SPECS ops.yaml SOURCES ${op_sources})
 # Not for users' packages, whose kernels may read errno or the floating-point flags.

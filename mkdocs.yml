@@ -49,6 +49,7 @@ nav:
       - reference/norms.md
       - reference/attention.md
       - reference/cross-entropy.md
+      - reference/fusions.md
       - reference/recompute.md
       - reference/sharding.md
       - reference/collectives.md

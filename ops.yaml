@@ -694,6 +694,140 @@
   traits : paddle::dialect::ForwardOnlyTrait
   tags : random
 
+# What the fusions build between the products. A formula is also the pattern that finds it.
+
+- op : gelu
+  doc : Compute the exact GELU.
+  args : (Tensor x)
+  output : Tensor(out)
+  compute : out = 0.5 * x * (1 + erf(x / sqrt(2)))
+
+- op : gelu_tanh
+  doc : Compute the approximate GELU.
+  args : (Tensor x)
+  output : Tensor(out)
+  compute : out = 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))
+
+- op : swiglu
+  doc : Compute `silu(gate) * value`.
+  args : (Tensor gate, Tensor value)
+  output : Tensor(out)
+  compute : out = gate * sigmoid(gate) * value
+
+- op : swiglu_packed
+  doc : Compute `swiglu` of the two halves of the last axis.
+  args : (Tensor x)
+  output : Tensor(out)
+  compute : |
+    gate, value = split(x)
+    out = gate * sigmoid(gate) * value
+
+- op : rotary
+  doc : Apply a rotary embedding that pairs the two halves of the last axis.
+  args : (Tensor x, Tensor cosine, Tensor sine)
+  output : Tensor(out)
+  compute : |
+    first, second = split(x)
+    out = x * cosine + concat(-second, first) * sine
+
+- op : rotary_halves
+  doc : As `rotary`, with tables that have one column for each pair.
+  args : (Tensor x, Tensor cosine, Tensor sine)
+  output : Tensor(out)
+  compute : |
+    first, second = split(x)
+    out = concat(first * cosine - second * sine, second * cosine + first * sine)
+
+- op : rotary_interleaved
+  doc : Apply a rotary embedding that pairs each even column of `x` with the next.
+  args : (Tensor x, Tensor cosine, Tensor sine, bool transposed = false)
+  arg_docs :
+    cosine : It has a column for each of `x`, or for each pair, and its other axes broadcast to those
+      of `x`. Like `sine`, it gets no gradient.
+    transposed : Whether to apply the transposed rotation, which gives the gradient.
+  output : Tensor(out)
+  infer_meta :
+    checks :
+      - ndim(x) >= 1
+      - ndim(cosine) >= 1
+      - shape(x)[-1] % 2 == 0
+      - shape(sine) == shape(cosine)
+      - dtype(x) == dtype(cosine) == dtype(sine)
+    outputs :
+      out : like(x)
+  kernel :
+    func : rotary_interleaved
+    data_type : x
+  backward : rotary_interleaved_grad
+  tags : pure
+
+- backward_op : rotary_interleaved_grad
+  forward : rotary_interleaved (Tensor x, Tensor cosine, Tensor sine, bool transposed) -> Tensor(out)
+  args : (Tensor cosine, Tensor sine, Tensor out_grad, bool transposed)
+  output : Tensor(x_grad)
+  infer_meta :
+    outputs :
+      x_grad : like(out_grad)
+  kernel :
+    func : rotary_interleaved_grad
+    data_type : out_grad
+
+- op : draw_dropout
+  doc : |
+    Draw the mask that Paddle's dropout would draw for `x`, in the form that `pack_mask` gives.
+
+    Only the shape of `x` is read.
+  args : (Tensor x, float rate = 0.5f)
+  output : Tensor(bits)
+  infer_meta :
+    checks :
+      - 0 <= rate <= 1
+    outputs :
+      bits : uint8[(numel(x) + 7) // 8]
+  kernel :
+    func : draw_dropout
+  no_need_buffer : x
+  traits : paddle::dialect::ForwardOnlyTrait
+  tags : random
+
+- op : dropout_add
+  doc : Apply the mask that `draw_dropout` drew to `x`, and add `residual`.
+  args : (Tensor x, Tensor bits, Tensor residual, float keep = 1.0f)
+  arg_docs :
+    keep : What the surviving elements are divided by.
+  output : Tensor(out)
+  infer_meta :
+    checks :
+      - 0 < keep <= 1
+      - dtype(bits) == uint8
+      - numel(bits) == (numel(x) + 7) // 8
+      - dtype(residual) == dtype(x)
+      - shape(residual) == shape(x)
+    outputs :
+      out : like(x)
+  kernel :
+    func : dropout_add
+    data_type : x
+  optional : residual
+  backward : dropout_add_grad
+  tags : pure
+
+- backward_op : dropout_add_grad
+  forward : dropout_add (Tensor x, Tensor bits, Tensor residual, float keep) -> Tensor(out)
+  args : (Tensor bits, Tensor out_grad, float keep)
+  output : Tensor(x_grad), Tensor(residual_grad)
+  infer_meta :
+    checks :
+      - dtype(bits) == uint8
+      - numel(bits) == (numel(out_grad) + 7) // 8
+    outputs :
+      x_grad : like(out_grad)
+      residual_grad : like(out_grad)
+  kernel :
+    func : dropout_add_grad
+    data_type : out_grad
+  optional : x_grad, residual_grad
+
 # The collectives, which paddle_ext.collectives documents. `group_id` is the id of a process group
 # of `nranks` ranks. They have side effects: a rank that pruned one would leave its peers waiting.
 # `mark` tells a gradient which call it belongs to, so that ranks can check that too.
@@ -927,7 +1061,8 @@
     Pass a leaf's gradient out of a trace of `paddle_ext.to_static`.
 
     If the running backward pass has named a tensor or a listener for `slot`, the gradient is added
-    to the one and shown to the other, and `rest` is a scalar of no meaning.
+    to the one and shown to the other, and `rest` is a scalar of no meaning. A scalar `gradient`
+    stands for one whose parts have been added already.
   args : (Tensor gradient, int64_t slot)
   output : Tensor(rest)
   infer_meta :
@@ -937,6 +1072,55 @@
     func : accumulate_gradient
     dtypes : float32, float64, float16, bfloat16
     devices : cpu, gpu
+  traits : paddle::dialect::ForwardOnlyTrait
+
+- op : accumulate_embedding_gradient
+  doc : |
+    Add an embedding's part to the gradient of its `weight`, in a trace of `paddle_ext.to_static`.
+
+    If the running backward pass has named a tensor for `slot`, the part is added to that, and `rest`
+    is a scalar of no meaning. Otherwise `rest` is the part plus `earlier`.
+  args : (Tensor earlier, Tensor weight, Tensor ids, Tensor out_grad, int64_t padding_idx,
+    int64_t slot)
+  arg_docs :
+    earlier : The `rest` of the op that took the parts before this one.
+    weight : Only its shape is read.
+  output : Tensor(rest)
+  infer_meta :
+    checks :
+      - ndim(weight) == 2
+      - dtype(ids) in [int32, int64]
+      - dtype(earlier) == dtype(out_grad)
+      - dtype(weight) == dtype(out_grad)
+      - numel(out_grad) == numel(ids) * shape(weight)[1]
+    outputs :
+      rest : like(weight)
+  kernel :
+    func : accumulate_embedding_gradient
+    data_type : out_grad
+  optional : earlier
+  no_need_buffer : weight
+  traits : paddle::dialect::ForwardOnlyTrait
+
+- op : accumulate_product_gradient
+  doc : |
+    As `accumulate_embedding_gradient`, for the part `x.T @ y` that a product gives its weight.
+
+    The leading axes of `x` and of `y` count as one.
+  args : (Tensor earlier, Tensor x, Tensor y, int64_t slot)
+  output : Tensor(rest)
+  infer_meta :
+    checks :
+      - ndim(x) >= 2
+      - shape(x)[:-1] == shape(y)[:-1]
+      - dtype(earlier) == dtype(x)
+      - dtype(y) == dtype(x)
+    outputs :
+      rest : dtype(x)[shape(x)[-1], shape(y)[-1]]
+  kernel :
+    func : accumulate_product_gradient
+    data_type : x
+  optional : earlier
   traits : paddle::dialect::ForwardOnlyTrait
 
 # What paddle_ext.passes.recompute_layers adds to a program.

@@ -19,8 +19,10 @@ void AccumulateGradientKernel(const Context& dev_ctx, const phi::DenseTensor& gr
   }
   auto& [sum, listener] = found.mapped();
   const paddle::Tensor term(std::make_shared<phi::DenseTensor>(gradient));
+  // A scalar stands for a gradient whose parts have been added already.
+  const bool adds = sum.defined() && gradient.dims().size() > 0;
   // Declared after `found`, so that an error too unlocks before the listener is destroyed.
-  if (const auto held = std::move(lock); sum.defined()) paddle::experimental::add_(sum, term);
+  if (const auto held = std::move(lock); adds) paddle::experimental::add_(sum, term);
   if (listener) listener(term);
   // Paddle would replace a tensor that has no memory with zeros of the full size.
   rest->clear();

@@ -26,6 +26,35 @@ uint8_t PackByte(const uint8_t* mask, int64_t count) {
   return static_cast<uint8_t>(byte);
 }
 
+using Replay = mask::Replay</*kDivides=*/true>;
+
+struct ReplayAndAdd {
+  Replay replay;
+
+  template <typename Real>
+  PADDLE_EXT_INLINE void operator()(Real& out, Real x, bool kept, Real residual) const {
+    Real dropped = 0;
+    replay(dropped, x, kept);
+    out = dropped + residual;
+  }
+};
+
+template <typename Visitor>
+void WithTypeOf(Span span, const Visitor& visit) {
+  if (span.element == Element::kFloat32) {
+    visit(static_cast<float*>(span.data));
+  } else if (span.element == Element::kFloat64) {
+    visit(static_cast<double*>(span.data));
+  } else {
+    Fail<TypeError>("the CPU replays a dropout only in float32 and float64");
+  }
+}
+
+template <typename T>
+const T* Like(const T* /*model*/, Span span) {
+  return static_cast<const T*>(span.data);
+}
+
 }  // namespace
 
 void PackMask(uint8_t* bits, const uint8_t* mask, int64_t size) {
@@ -41,18 +70,17 @@ void UnpackMask(uint8_t* mask, const uint8_t* bits, int64_t size) {
 }
 
 void ReplayDropout(Span to, Span from, const uint8_t* bits, float keep, Machine machine) {
-  const auto replay = [&](auto zero) {
-    using T = decltype(zero);
-    ForEachElement(machine, to.size, mask::Replay</*kDivides=*/true>(keep),
-                   static_cast<T*>(to.data), static_cast<const T*>(from.data), Bits{bits});
-  };
-  if (to.element == Element::kFloat32) {
-    replay(float{});
-  } else if (to.element == Element::kFloat64) {
-    replay(double{});
-  } else {
-    Fail<TypeError>("the CPU replays a dropout only in float32 and float64");
-  }
+  WithTypeOf(to, [&](auto* out) {
+    ForEachElement(machine, to.size, Replay(keep), out, Like(out, from), Bits{bits});
+  });
+}
+
+void AddDropout(Span to, Span from, const uint8_t* bits, Span residual, float keep,
+                Machine machine) {
+  WithTypeOf(to, [&](auto* out) {
+    ForEachElement(machine, to.size, ReplayAndAdd{Replay(keep)}, out, Like(out, from), Bits{bits},
+                   Like(out, residual));
+  });
 }
 
 }  // namespace paddle_ext::cpu

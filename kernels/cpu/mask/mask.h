@@ -15,4 +15,8 @@ void UnpackMask(uint8_t* mask, const uint8_t* bits, int64_t size);
 // to = kept ? from / keep : 0, as Paddle's CPU kernel rounds it. Both are float32 or float64.
 void ReplayDropout(Span to, Span from, const uint8_t* bits, float keep, Machine machine = {});
 
+// The same, plus `residual`.
+void AddDropout(Span to, Span from, const uint8_t* bits, Span residual, float keep,
+                Machine machine = {});
+
 }  // namespace paddle_ext::cpu

@@ -15,12 +15,17 @@ from . import in_place
 from .schema import Schema, Slot
 
 
+def has_kernel(schema: Schema) -> bool:
+    """For Paddle's current device."""
+    is_on_gpu = schema.native.on_gpu and _devices.current_gpu() is not None
+    return bool(paddle.get_device() == "cpu" or is_on_gpu)
+
+
 def checked_inputs(schema: Schema, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     op = schema.native.name
-    device = paddle.get_device()
-    if device != "cpu" and not (schema.native.on_gpu and _devices.current_gpu() is not None):
+    if not has_kernel(schema):
         # An executor would run the kernel on copies, and lose what it changes in place.
-        raise RuntimeError(f"{op} has no kernel for Paddle's device, '{device}'")
+        raise RuntimeError(f"{op} has no kernel for Paddle's device, '{paddle.get_device()}'")
     checked = tuple(_checked(op, *pair) for pair in zip(schema.inputs, inputs, strict=True))
     if schema.in_place:
         in_place.admit(schema, checked)

@@ -29,16 +29,23 @@ class Target:
 class Pass(NamedTuple):
     name: str  # of its option in `to_static`, and of its report
     stage: Stage
-    run: Callable[[Target, Any], object]  # takes the option's value, and returns the report
+    run: Callable[[Target, Any], object]  # takes the option's value, and returns any report
 
 
 def _fuse(target: Target, choice: fusions.Choice) -> fusions.FusionReport:
-    report = fusions.apply(target.program, choice.rules(), target.results)
+    report = fusions.apply(target.program, choice.rules(for_trace=True), target.results)
     target.results = [_pir.current(target.program, result) for result in target.results]
     if choice.others:  # last, so that the patterns need to know only Paddle's products
         products.replace_products(target.program, target.results)
         target.results = [_pir.current(target.program, result) for result in target.results]
     return report
+
+
+def _trim_gradients(target: Target, choice: fusions.Choice) -> None:
+    if choice.others:
+        fusions.formula.release_unread_inputs(
+            target.program.global_block().ops[target.forward_end :]
+        )
 
 
 def _recompute(target: Target, settings: recomputing.Settings) -> recomputing.RecomputeReport:
@@ -50,6 +57,7 @@ def _recompute(target: Target, settings: recomputing.Settings) -> recomputing.Re
 
 PASSES = (
     Pass("fuse", "forward", _fuse),
+    Pass("fuse", "backward", _trim_gradients),
     Pass("recompute", "backward", _recompute),
 )
 
@@ -57,5 +65,6 @@ PASSES = (
 def run(stage: Stage, target: Target, options: object, reports: object) -> None:
     """Runs that stage's passes. Each has an attribute in `options`, and one in `reports`."""
     for each in PASSES:
-        if each.stage == stage and (option := getattr(options, each.name)):
-            setattr(reports, each.name, each.run(target, option))
+        option = getattr(options, each.name) if each.stage == stage else None
+        if option and (report := each.run(target, option)) is not None:
+            setattr(reports, each.name, report)

@@ -144,7 +144,7 @@ def test_a_transformer_is_fused_and_recomputed_and_draws_eager_modes_masks(
         assert [layer.recomputed for layer in reports.recompute.layers] == [True, True]
         assert len(reports.fuse_norms.fused) >= 4
     for backward in compiled[1::2]:
-        assert {"ext_copy_after", "ext_replay_dropout"} <= set(backward)
+        assert {"ext_copy_after", "ext_dropout_add"} <= set(backward)
         assert "softmax" not in backward
 
 

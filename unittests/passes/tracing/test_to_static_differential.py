@@ -35,10 +35,15 @@ class Model(nn.Layer):
             4, 2, 8, 0.2, "gelu", normalize_before=normalize_before
         )
         self.layer.norm1, self.layer.norm2 = Norm(4), Norm(4)
+        self.register_buffer("cosine", tensor(4).cos())
+        self.register_buffer("sine", tensor(4).sin())
         self.register_buffer("mask", paddle.zeros([2, 1, 1]))
 
     def forward(self, x):
         x = self.drop(self.embed(x)) * self.gain
+        first, second = x.chunk(2, -1)
+        turned = x * self.cosine + paddle.concat([-second, first], -1) * self.sine
+        x = nn.functional.silu(turned) * x
         if not self.traces_whole:
             x = x / x.abs().max().item()
         ramp = paddle.arange(x.shape[1]).astype("float32")

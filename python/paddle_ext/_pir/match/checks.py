@@ -287,6 +287,7 @@ class Candidate:
         result = self.output.dtype
         for step in self.steps:
             is_exact = step in self._counts and not step.dtype.endswith("16")
+            is_exact = is_exact or _keeps_elements(step)
             if step.dtype and not (holds(step.dtype, result) or is_exact or _is_discrete(step)):
                 raise Refusal(f"it rounds to {step.dtype} on the way to {result}")
         tensors = [self.inputs[name] for name in self.tensors]
@@ -309,6 +310,13 @@ def _check_all_named(pattern: Step, op: _pir.Operation) -> None:
 def _is_discrete(step: Term) -> bool:
     """A comparison or an index. A sum in integers is not one: it rounds."""
     return step.dtype.startswith(("bool", "int", "uint")) and step.head not in ("sum", "mean")
+
+
+def _keeps_elements(step: Term) -> bool:
+    """It moves or negates them, as a rotary embedding does with half inputs under `auto_cast`."""
+    if step.head == "*":
+        return step.operands[1].head == "constant" and step.operands[1].details == -1
+    return step.head.startswith(("slice", "builtin.split", "concat"))
 
 
 def _needs_gradient(term: Term) -> bool:

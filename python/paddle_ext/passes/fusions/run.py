@@ -13,12 +13,23 @@ from paddle_ext._pir.match.rewrite import rewrite
 from paddle_ext._pir.match.search import Rule, find
 from paddle_ext._pir.partitioned import fetched_by_plan
 
-from . import attention, cross_entropy, formula, layer_norm, rms_norm
+from . import (
+    activations,
+    attention,
+    cross_entropy,
+    dropout,
+    formula,
+    interleaved_rotary,
+    layer_norm,
+    rms_norm,
+)
 from .report import FusionReport, describe
 
 # Where two match the same ops, the earlier one has them: a layer norm holds an RMS norm.
 NORMS = (layer_norm.RULE, rms_norm.RULE)
 RULES = (*NORMS, attention.RULE, cross_entropy.RULE)
+# Their ops have no GPU kernel and no sharding rule, so only a trace on the CPU gets them.
+_FOR_CPU_TRACES = (interleaved_rotary.RULE, dropout.RULE)
 
 
 @dataclass(frozen=True)
@@ -31,8 +42,9 @@ class Choice:
     def __bool__(self) -> bool:
         return bool(self.norms or self.others)
 
-    def rules(self) -> list[Rule]:
-        rules = (*RULES, *formula.loaded_rules())
+    def rules(self, for_trace: bool = False) -> list[Rule]:
+        rules = [*RULES, *formula.loaded_rules(), *activations.rules()]
+        rules += _FOR_CPU_TRACES if for_trace and paddle.get_device() == "cpu" else ()
         return [rule for rule in rules if (self.norms if rule in NORMS else self.others)]
 
 

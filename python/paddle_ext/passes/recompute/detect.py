@@ -30,7 +30,7 @@ FUSED_ATTENTION = kinds(
 )
 _SUMS = kinds(
     """add add_ add_n lerp fused_dropout_add fused_bias_dropout_residual_layer_norm
-    fused_bias_residual_layernorm rms_norm fused_rms_norm_quant"""
+    fused_bias_residual_layernorm rms_norm fused_rms_norm_quant ext_dropout_add"""
 )
 # What may stand between x and the sum.
 _SCALINGS = kinds("scale scale_ multiply divide cast assign reshape transpose slice dropout")

@@ -20,9 +20,8 @@ from .training_graph import TrainingGraph
 
 # Sizes, axes and scalars cost nothing, however early they are computed.
 _TINY = 16
-_PACKED_DRAW = (
-    "ext_attention_dropout"  # its mask is kept as any dropout's is, so no report names it
-)
+# They draw a mask at one bit an element, which is how any dropout's is kept.
+_PACKED_DRAWS = ("ext_attention_dropout", "ext_draw_dropout")
 _COPIED = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool")
 
 
@@ -170,7 +169,7 @@ class _Segment:
             if self._can_run_again(node):
                 needed.append(node)
                 wanted.update(self._inner.intersection(node.reads))
-            elif not all(map(_is_tiny, results)) and node.kind != _PACKED_DRAW:
+            elif not all(map(_is_tiny, results)) and node.kind not in _PACKED_DRAWS:
                 self._plan.kept.add(node.kind)
         return needed[::-1]
 

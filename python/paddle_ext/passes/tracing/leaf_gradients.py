@@ -22,6 +22,7 @@ from paddle_ext import _arrivals, _ext_ops, _native, _paddle, _pir
 from paddle_ext._pir.lists import PACK, items
 
 from .backward import is_in_paddle_grad
+from .gradient_parts import add_parts
 from .report import UntraceableError
 
 _LARGE = 1 << 18  # elements. A gate costs about as much time as adding this many.
@@ -35,16 +36,23 @@ class LeafGradients:
         everything = functools.reduce(int.__or__, reached, 0)
         self._partly = {i for i, behind in enumerate(reached) if behind not in (0, everything)}
         self._slots: dict[int, int] = {}  # by position in `reached`
+        self._part_slots: dict[int, list[int]] = {}  # likewise
 
     def insert(self, gradients: list[Any], backward: Sequence[_pir.Operation]) -> None:
         """Replaces the large ones among the gradients, which are in the order of `reached`."""
         ops, replaced = {op.id(): op for op in backward}, []
+        positions = {identity: position for position, identity in enumerate(ops)}
         for index, gradient in enumerate(gradients):
             if gradient is None or not _pir.holds_floats(gradient):
                 continue
             if min(gradient.shape, default=0) > 0 and math.prod(gradient.shape) >= _LARGE:
                 self._slots[index] = slot = next(_slots)
-                with _pir.inserting_after(ops.get(gradient.get_defining_op().id(), backward[-1])):
+                if parts := add_parts(gradient, positions, _slots):
+                    gradient, self._part_slots[index] = parts
+                last = gradient.get_defining_op()
+                with _pir.inserting_after(
+                    last if parts or last.id() in ops else gradient.block.back()
+                ):
                     gradients[index] = _ext_ops.accumulate_gradient(
                         _summed_in_place(gradient), slot
                     )
@@ -66,7 +74,7 @@ class LeafGradients:
             if not behind and not given[index].stop_gradient:
                 given[index] = given[index].detach()
         summed = {index: given[index] for index in self._slots if _can_take_sums(given[index])}
-        backward = Pass(self._slots, summed)
+        backward = Pass(self._slots, self._part_slots, summed)
         partly = self._droppable(given)
         for index in partly.union(summed):
             needs = self._reached[index] if index in partly else -1
@@ -93,6 +101,7 @@ class Pass:
     """The backward pass of one call."""
 
     slots: dict[int, int]
+    part_slots: dict[int, list[int]]
     summed: dict[int, Any]  # the leaves whose gradients may be added at once
     used: int = 0  # the results that got a gradient
 
@@ -108,6 +117,10 @@ class Pass:
                     leaf._unset_fake_empty()  # or the next gradient would replace the sum
                     total = leaf._grad_ivar()
                 sums[self.slots[index]] = total, _arrivals.receiver_in_trace(leaf)
+            for index, slots in self.part_slots.items():
+                total, _ = sums[self.slots[index]]
+                fits = total is not None and total.is_contiguous() and total.place.is_cpu_place()
+                sums |= dict.fromkeys(slots, (total if fits else None, None))
             _native.fill_tensor_slots(sums)
         self.used |= 1 << result
 

@@ -5,6 +5,7 @@ recovers the op's attributes from a match. `rule` decides whether the op may rep
 `gain` whether it would be faster.
 """
 
-from .rule import loaded_rules
+from .rule import loaded_rules, rules
+from .unread import release_unread_inputs
 
-__all__ = ["loaded_rules"]
+__all__ = ["loaded_rules", "release_unread_inputs", "rules"]

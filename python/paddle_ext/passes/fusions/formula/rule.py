@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import paddle
+
 from paddle_ext import _dispatch, _paddle, _pir
+from paddle_ext._dispatch.static import has_kernel
 from paddle_ext._pir.match.checks import Candidate, Refusal, fits
 from paddle_ext._pir.match.search import Rule
 from paddle_ext._pir.match.terms import Term
@@ -28,19 +31,22 @@ from .attributes import solve
 from .gain import check_gain
 from .spellings import Spellings
 
+_OURS = "ext_"
 _MOST_FLAGS = 3
 # A pattern is matched by recursion, and a step once for each of its uses.
 _MOST_DEPTH, _MOST_USES = 40, 2000
 _SELECTIONS = ("where", "minimum", "less_than", "less_equal", "greater_than", "greater_equal")
-_ATTRIBUTES = "all attributes"  # no input can have this name
+_ATTRIBUTES, _COPIED = "all attributes", "copied inputs"  # no input can have these names
 
 Build = Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[_pir.Value]]
 
 
 def loaded_rules() -> list[Rule]:
-    """The longest formula comes first."""
-    found = [(name, x.formula) for name, x in _dispatch.schemas.items() if x.formula]
-    found.sort(key=lambda each: -len(each[1].nodes))
+    """The users' come before ours, and then the longest formula comes first."""
+    found = [
+        (name, x.formula) for name, x in _dispatch.schemas.items() if x.formula and has_kernel(x)
+    ]
+    found.sort(key=lambda each: (each[0].startswith(f"pd_op.{_OURS}"), -len(each[1].nodes)))
     return [rule for name, _ in found for rule in _rules_of_op(name)]
 
 
@@ -50,7 +56,7 @@ def _rules_of_op(name: str) -> list[Rule]:
     assert schema.formula is not None
     if schema.outputs[0].intermediate:
         return []
-    return list(rules(schema.type, schema.formula, _dispatch.Op(schema)))
+    return list(rules(schema.type.removeprefix(_OURS), schema.formula, _dispatch.Op(schema)))
 
 
 def rules(name: str, formula: Formula, build: Build) -> Iterator[Rule]:
@@ -116,6 +122,7 @@ class _Fusion:
         ]
 
     def replace(self, /, **found: Any) -> _pir.Value:
+        found |= {name: paddle.assign(found[name]) for name in found[_COPIED]}
         return self._build(tuple(found[name] for name in self._whole.inputs), found[_ATTRIBUTES])[0]
 
     def check(self, found: Candidate) -> dict[str, Any]:
@@ -131,7 +138,12 @@ class _Fusion:
         check_gain(self._formula, found)
         numbers = {self.spellings.scalars[name]: x for name, x in found.constants.items()}
         values = {**solve(numbers, self._whole.attributes, found.output.dtype), **self._flags}
-        return {_ATTRIBUTES: tuple(values.get(name, 1) for name in self._whole.attributes)}
+        return {
+            _ATTRIBUTES: tuple(values.get(name, 1) for name in self._whole.attributes),
+            _COPIED: [
+                name for name in self._whole.inputs if _needs_copy(found.inputs[name], found)
+            ],
+        }
 
     def _check_last_axes(self, given: Mapping[str, list[int]]) -> None:
         """The op must accept them, whatever an unknown one turns out to be."""
@@ -148,6 +160,14 @@ class _Fusion:
             shapes.sizes(formula, {name: [length] for name, length in last.items()})
         except ValueError as misfit:
             raise Refusal(f"the op does not take these shapes: {misfit}") from None
+
+
+def _needs_copy(x: Term, found: Candidate) -> bool:
+    """A split copies its input, so the caller may change that before the backward pass."""
+    if found.output.value.stop_gradient or not found.is_exposed(x):
+        return False
+    readers = [op for op in x.value.all_used_ops() if op.id() in found.ops]
+    return all(_pir.kind(op) in ("split", "split_with_num") for op in readers)
 
 
 def _has_seed(gradient: Node, formula: Formula) -> bool:
