@@ -26,18 +26,18 @@ int64_t CountMatrices(const Shape& shape) {
 
 int64_t MatrixSize(const Shape& shape) { return FromEnd(shape, 1) * FromEnd(shape, 2); }
 
-// The index of a matrix of a, of b and of the result.
+// The index of a matrix of the result, of a and of b.
 using Term = std::array<int64_t, 3>;
 
 // Every product to take. Those of one result are neighbours.
 std::vector<Term> ListTerms(const std::array<const Shape*, 3>& shapes) {
   std::vector<Term> terms{Term{}};
   Term strides{1, 1, 1};
-  for (size_t axis = 3; axis <= std::max(shapes[0]->size(), shapes[1]->size()); ++axis) {
+  for (size_t axis = 3; axis <= std::max(shapes[1]->size(), shapes[2]->size()); ++axis) {
     const Term sizes{FromEnd(*shapes[0], axis), FromEnd(*shapes[1], axis),
                      FromEnd(*shapes[2], axis)};
     std::vector<Term> wider;
-    for (int64_t at = 0; at < (sizes[0] == 1 ? sizes[1] : sizes[0]); ++at) {
+    for (int64_t at = 0; at < (sizes[1] == 1 ? sizes[2] : sizes[1]); ++at) {
       for (Term term : terms) {
         for (size_t i = 0; i < 3; ++i) term[i] += sizes[i] == 1 ? 0 : at * strides[i];
         wider.push_back(term);
@@ -46,8 +46,7 @@ std::vector<Term> ListTerms(const std::array<const Shape*, 3>& shapes) {
     terms = std::move(wider);
     for (size_t i = 0; i < 3; ++i) strides[i] *= sizes[i];
   }
-  std::stable_sort(terms.begin(), terms.end(),
-                   [](const Term& x, const Term& y) { return x[2] < y[2]; });
+  std::sort(terms.begin(), terms.end());
   return terms;
 }
 
@@ -66,18 +65,16 @@ struct Add {
 }  // namespace
 
 template <typename T>
-void MultiplyStacks(Machine machine, const Stack<const T>& a, const Stack<const T>& b,
+void MultiplyStacks(Machine machine, const Stack<const T>& left, const Stack<const T>& right,
                     const Stack<T>& out) {
-  if (out.transposed) {
-    MultiplyStacks(machine, b.Transposed(), a.Transposed(), out.Transposed());
-    return;
-  }
+  const Stack<const T> a = out.transposed ? right.Transposed() : left;
+  const Stack<const T> b = out.transposed ? left.Transposed() : right;
   const int64_t results = CountMatrices(out.shape);
   const int64_t result_size = MatrixSize(out.shape);
   if (results * result_size == 0) return;
   ProductSizes sizes{FromEnd(out.shape, 2), FromEnd(out.shape, 1),
                      FromEnd(a.shape, a.transposed ? 2 : 1)};
-  const std::vector<Term> terms = ListTerms({&a.shape, &b.shape, &out.shape});
+  const std::vector<Term> terms = ListTerms({&out.shape, &a.shape, &b.shape});
   const auto count = static_cast<int64_t>(terms.size());
   if (count == 0) {
     std::fill_n(out.data, results * result_size, T{0});
@@ -101,7 +98,7 @@ void MultiplyStacks(Machine machine, const Stack<const T>& a, const Stack<const 
   const auto compute = [&](int64_t result) {
     for (int64_t i = 0; i < each; ++i) {
       const Term& term = terms[result * each + i];
-      Multiply<T>(is_divided ? 1 : threads, sizes, MatrixOf(a, term[0]), MatrixOf(b, term[1]),
+      Multiply<T>(is_divided ? 1 : threads, sizes, MatrixOf(a, term[1]), MatrixOf(b, term[2]),
                   out.data + result * result_size, sizes.columns, 1, i == 0 ? 0 : 1);
     }
   };

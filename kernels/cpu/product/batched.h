@@ -18,9 +18,10 @@ struct Stack {
   Stack Transposed() const { return {data, shape, !transposed}; }
 };
 
-// out = a * b, summed over the leading axes that `out` lacks or has as 1. The shapes must fit.
+// out = left * right, summed over the leading axes that `out` lacks or has as 1. The shapes must
+// fit.
 template <typename T>
-void MultiplyStacks(Machine machine, const Stack<const T>& a, const Stack<const T>& b,
+void MultiplyStacks(Machine machine, const Stack<const T>& left, const Stack<const T>& right,
                     const Stack<T>& out);
 
 // Adds `row` to each row of `matrix`.
