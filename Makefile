@@ -67,6 +67,7 @@ docs: $(VENV)/.has-docs
 bench: build $(VENV)/.has-test $(VENV)/.has-finetune
 	rm -rf build/bench
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/training_step.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/two_rank_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/optimizer_step.py
 	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/optimizer_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/norms.py

@@ -24,6 +24,7 @@ from ranks import launch, seconds_each
 from results import Result
 
 import paddle_ext
+from paddle_ext import _ext_ops
 
 gpt2 = example("gpt2")
 RANKS, MIB = 2, 1 << 20
@@ -96,9 +97,9 @@ def products_alone(workload: Workload) -> Callable[[], None]:
 
     def step() -> None:
         for x, y, gradient in map(operands.__getitem__, sizes):
-            paddle.matmul(x, y)
-            paddle.matmul(gradient, y, transpose_y=True)
-            paddle.matmul(x, gradient, transpose_x=True)
+            _ext_ops.product(x, y)
+            _ext_ops.product(gradient, y, transpose_y=True)
+            _ext_ops.product(x, gradient, transpose_x=True)
 
     return step
 

@@ -1,0 +1,101 @@
+"""The training steps of training_step.py in PyTorch, with its fused attention and AdamW."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from step_workloads import DECAY, NORM_EPSILON, RATE, Workload, initial_weight, rotary_tables
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def heads_of(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return attended.transpose(1, 2).flatten(2)
+
+
+class GPTBlock(nn.Module):  # type: ignore[misc]
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        width, inner, self.heads = workload.width, workload.inner, workload.heads
+        self.ln_1, self.ln_2 = (nn.LayerNorm(width, NORM_EPSILON) for _ in range(2))
+        self.attn, self.mlp = (
+            nn.ModuleDict(
+                {"c_attn": nn.Linear(width, 3 * width), "c_proj": nn.Linear(width, width)}
+            ),
+            nn.ModuleDict({"c_fc": nn.Linear(width, inner), "c_proj": nn.Linear(inner, width)}),
+        )
+        self.drop = nn.Dropout(workload.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.attn.c_attn(self.ln_1(x)).chunk(3, -1)
+        x = x + self.drop(self.attn.c_proj(attend(*(heads_of(each, self.heads) for each in parts))))
+        inner = functional.gelu(self.mlp.c_fc(self.ln_2(x)), approximate="tanh")
+        return x + self.drop(self.mlp.c_proj(inner))
+
+
+class LlamaBlock(nn.Module):  # type: ignore[misc]
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        width, inner, self.heads = workload.width, workload.inner, workload.heads
+        self.ln_1, self.ln_2 = (nn.RMSNorm(width, NORM_EPSILON) for _ in range(2))
+        self.q, self.k, self.v, self.o = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(width, inner, bias=False) for _ in range(2))
+        self.down = nn.Linear(inner, width, bias=False)
+        self.cos, self.sin = map(torch.from_numpy, rotary_tables(workload))
+
+    def rotated(self, x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * self.cos + torch.cat([-second, first], -1) * self.sin
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.ln_1(x)
+        q, k, v = (heads_of(linear(normed), self.heads) for linear in (self.q, self.k, self.v))
+        x = x + self.o(attend(self.rotated(q), self.rotated(k), v))
+        normed = self.ln_2(x)
+        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+
+
+class Model(nn.Module):  # type: ignore[misc]
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.is_gpt, width = workload.family == "gpt", workload.width
+        block, norm = (GPTBlock, nn.LayerNorm) if self.is_gpt else (LlamaBlock, nn.RMSNorm)
+        self.wte = nn.Embedding(workload.words, width)
+        self.h = nn.Sequential(*(block(workload) for _ in range(workload.layers)))
+        self.ln_f = norm(width, NORM_EPSILON)
+        if self.is_gpt:
+            self.wpe = nn.Embedding(workload.length, width)
+        else:
+            self.head = nn.Linear(width, workload.words, bias=False)
+
+    def forward(self, tokens: Tensor, following: Tensor) -> Tensor:
+        x = self.wte(tokens) + self.wpe.weight if self.is_gpt else self.wte(tokens)
+        weight = (self.wte if self.is_gpt else self.head).weight
+        logits = functional.linear(self.ln_f(self.h(x)), weight)
+        return functional.cross_entropy(logits.flatten(0, 1), following.flatten())
+
+
+def training_step(workload: Workload, compiles: bool) -> Callable[..., float]:
+    model = Model(workload)
+    for name, parameter in model.named_parameters():
+        is_transposed = parameter.ndim == 2 and not name.startswith(("wte", "wpe"))
+        values = parameter.data.T if is_transposed else parameter.data
+        values.copy_(torch.from_numpy(initial_weight(name, values.shape)))
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
+    run = torch.compile(model) if compiles else model
+
+    def step(tokens: Any, following: Any) -> float:
+        loss = run(torch.from_numpy(tokens), torch.from_numpy(following))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(loss.detach())
+
+    return step
