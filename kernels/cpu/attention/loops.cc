@@ -106,7 +106,7 @@ float Largest(int64_t size, const Value& value) {
                            bool is_gradient) {
   Words bit_of_lane{};
   for (int i = 0; i < kWidth; ++i) bit_of_lane[i] = 1U << i;
-  ForEachVec(size, [=](Cursor c) {
+  ForEachVec(size, [&](Cursor c) {
     unsigned bits = kept[c.at >> 3] >> (c.at & 7);
     if (c.count > 8) bits |= static_cast<unsigned>(kept[(c.at >> 3) + 1]) << 8;
     const Vec x = c.Load(row);
