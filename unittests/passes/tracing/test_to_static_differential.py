@@ -111,7 +111,9 @@ def run(seed, calls):
     assert pair.converted.forward.get_traced_count() > 0
     if pair.converted.traces_whole:
         traced_reports = [each.fuse for each in pair.reports if not each.not_traced]
-        assert all("attention" in [x.kind for x in each.fused] for each in traced_reports)
+        kinds = [{x.kind for x in each.fused} for each in traced_reports]
+        assert all(each >= {"attention", "gelu"} for each in kinds)
+        assert set().union(*kinds) >= {"swiglu", "rotary", "dropout"}
 
 
 @pytest.mark.parametrize(
