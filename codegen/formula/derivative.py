@@ -135,6 +135,8 @@ def _chain_rule(out: Node, grad: Node) -> list[Node]:
             return [_negative(grad)]
         case "sqrt":
             return [_over(_times(number(0.5), grad), out)]
+        case "rsqrt":  # the cube alone would overflow long before the gradient does
+            return [reduce(_times, (number(-0.5), out, out, out), grad)]
         case "log":
             return [_over(grad, x)]
         case "log1p":
@@ -142,8 +144,6 @@ def _chain_rule(out: Node, grad: Node) -> list[Node]:
         case "abs":  # the sign of 0 is 0, and that of NaN is NaN
             not_positive = node("where", node("less", x, _ZERO), number(-1), x)
             slope = node("where", _positive(x), _ONE, not_positive)
-        case "rsqrt":
-            slope = _times(number(-0.5), power(out, number(3)))
         case "exp":
             slope = out
         case "tanh":

@@ -44,9 +44,9 @@ def gradients(formula: Formula, arguments: Mapping[str, Any]) -> dict[str, Array
     return {name: _sum_to(results[f"{name}_grad"], shape) for name, shape in shapes.items()}
 
 
-def scalar(value: Node, attributes: Mapping[str, float]) -> float:
-    """A node that depends on no tensor."""
-    return float(_run(Formula({}, {"": value}), attributes, {})[""])
+def scalar(value: Node, attributes: Mapping[str, float], dtype: str = "float64") -> float:
+    """A node that depends on no tensor, computed in that dtype."""
+    return float(_run(Formula({}, {"": value}), attributes, {}, dtype)[""])
 
 
 def _sum_to(gradient: Array, shape: Shape) -> Array:
@@ -57,7 +57,9 @@ def _sum_to(gradient: Array, shape: Shape) -> Array:
     return np.reshape(total, shape)
 
 
-def _run(formula: Formula, arguments: Mapping[str, Any], known: dict[int, int]) -> dict[str, Array]:
+def _run(
+    formula: Formula, arguments: Mapping[str, Any], known: dict[int, int], dtype: str = "float64"
+) -> dict[str, Array]:
     def stretched(value: Any, length: Length) -> Array:
         return np.broadcast_to(value, (*np.shape(value)[:-1], known[length.size] * length.pieces))
 
@@ -67,11 +69,11 @@ def _run(formula: Formula, arguments: Mapping[str, Any], known: dict[int, int]) 
             args = [stretched(arg, formula.lengths[each.args[0]]) for arg in args]
         match each.op:
             case "input" | "per_row" | "attribute":
-                return np.asarray(arguments[each.value], np.float64)
+                return np.asarray(arguments[each.value], dtype)
             case "flag":
                 return bool(arguments[each.value])
             case "number":
-                return np.float64(each.value)
+                return np.asarray(each.value, dtype)
             case "length":
                 return np.float64(known[each.value.size] * each.value.pieces)
             case "stretch":

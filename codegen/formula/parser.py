@@ -8,7 +8,7 @@ import itertools
 import math
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
 
 from ..spec.errors import Location, SpecError, error, quote, unknown
@@ -80,12 +80,12 @@ def parse(
     for statement in reader.statements():
         reader.step(statement)
     results = {name: reader.output(name) for name in outputs}
-    nodes = ordered(results.values())
+    used = reader.names_behind(outputs)
     for name in (*reader.needed, *inputs, *attributes):
-        if reader.scope[name] not in nodes:
+        if name not in used:
             where = reader.steps.get(name, reader.place(1, 0))
             raise error(where, f"no output depends on '{name}'; use it or remove it")
-    lengths = input_lengths(nodes, inputs, reader.places)
+    lengths = input_lengths(ordered(results.values()), inputs, reader.places)
     return Formula(lengths, results, reader.names, reader.places, attributes)
 
 
@@ -97,6 +97,8 @@ class _Reader:
         self.scope: dict[str, Node] = {}
         self.steps: dict[str, Location] = {}
         self.needed: list[str] = []  # the steps, but for parts of a split
+        self._behind: dict[str, set[str]] = {}  # the names that each step depends on
+        self._mentioned: set[str] = set()  # those of the present step
         self.names: dict[Node, str] = {}
         self.places: dict[Node, Location] = {}
 
@@ -132,6 +134,7 @@ class _Reader:
             raise error(self.place(1, 0), "the formula has a null character; remove it") from None
 
     def step(self, statement: ast.stmt) -> None:
+        self._mentioned = set()
         match statement:
             case ast.Assign([ast.Name() as target], value):
                 self._define(target, self._read(value, 0))
@@ -148,15 +151,20 @@ class _Reader:
                     statement, "expected a step; write `name = expression` or `a, b = split(x)`"
                 )
 
+    def names_behind(self, names: Collection[str]) -> set[str]:
+        """By the text, since a constant leaves the graph when it is folded into another."""
+        return set(names).union(*(self._behind.get(name, ()) for name in names))
+
     def _define(self, target: ast.expr, value: Node) -> None:
         if not isinstance(target, ast.Name) or not target.id.isascii():
             raise self._error(target, "expected a name; use ASCII letters, digits and _")
         if target.id in self.steps and target.id != "_":
             line = self.steps[target.id].line
             raise self._error(target, f"line {line} defines '{target.id}' too; use a new name")
-        if target.id in self.scope and target.id != "_":
+        if target.id in self.scope and target.id not in self.steps:
             raise self._error(target, f"'{target.id}' is an argument of the op; use a new name")
         self.scope[target.id] = value
+        self._behind[target.id] = self.names_behind(self._mentioned)
         self.steps[target.id] = self._at(target)
         if value.args and target.id != "_":
             self.names.setdefault(value, target.id)
@@ -207,6 +215,7 @@ class _Reader:
     def _expression(self, tree: ast.expr, depth: int) -> Node:
         match tree:
             case ast.Name(name) if name in self.scope:
+                self._mentioned.add(name)
                 return self.scope[name]
             case ast.Name(name) if name in _CONSTANTS:
                 return number(_CONSTANTS[name])

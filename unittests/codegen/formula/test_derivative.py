@@ -52,6 +52,7 @@ def gradient(text, **arguments):
         ("n = sqrt(sum(x * x))\nout = where(n > 0, x / n, 0)", [0, 0], [0, 0]),
         ("out = where(x != 0, x / sqrt(sum(x * x)), x)", [0, 0], [1, 1]),
         ("out = x / maximum(sqrt(sum(x * x)), 0.5)", [0, 0], [2, 2]),
+        ("out = x * rsqrt(sum(x * x) + 1e-300)", [0, 0], [1e150, 1e150]),
         ("out = amax(sqrt(x))", [0, 4], [0, 0.25]),
         ("a, _ = split(log(x))\nout = a", [2, 0], [0.5, 0]),
         ("a, b = split(log(x))\nout = where(a > b, a, 1)", [2, 0, 0, 1], [0.5, 0, 0, 0]),

@@ -45,6 +45,7 @@ def problem(text, inputs="x", attributes=None, locate=None):
         ("out = x\n@out = out + 1", "line 1 defines 'out' too"),
         ("@x = x * 2\nout = x", "is an argument"),
         ("@spare = exp(x)\nout = x", "no output depends on 'spare'"),
+        ("@spare = 2\nout = x * 2", "no output depends on 'spare'"),
         ("@result = x", "no step gives the output 'out'"),
         ("@out = 2", "depends on no tensor"),
         ("a, b = split(x)\nout = 1 + @a * x", "1/2 and 1 times the length of 'x'"),
@@ -63,6 +64,11 @@ def test_place_is_that_in_the_spec_file(tmp_path):
     path.write_text("doc : a\ncompute : |\n  a = x  # größer\n\n  out = a   * oops\n", "utf-8")
     scalar = yaml_file.load(path).pairs()[1][1].scalar()
     assert problem(scalar.value, locate=scalar.locate).where[:3] == (str(path), 5, 14)
+
+
+def test_a_named_constant_is_used_even_if_it_is_folded_away():
+    formula = parse("n = 3\nhalf = 0.5\nk = -half\nout = 4 * k * x ** n", "x", {}, ["out"])
+    assert evaluate(formula, {"x": 2.0})["out"] == -16
 
 
 def test_unused_and_unsuitable_arguments():

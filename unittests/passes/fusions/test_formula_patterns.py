@@ -8,11 +8,13 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from support.norm_graphs import compare, mean, rms
+from support.norm_graphs import compare, mean, new_program, rms
 from support.random_formulas import random_formula, run_as_python
 
 from paddle_ext import _paddle, _pir
+from paddle_ext._pir.match.checks import Refusal
 from paddle_ext.passes import fusions
+from paddle_ext.passes.fusions.formula.attributes import solve
 from paddle_ext.passes.fusions.formula.rule import rules
 from paddle_ext_codegen.formula.parser import parse
 
@@ -114,6 +116,11 @@ def packed(cut):
     return function
 
 
+def softmax(x):
+    powers = (x - x.max(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
 SAME = {
     "silu": (SWIGLU, lambda x, y: F.silu(x) * y),
     "swish": (SWIGLU, lambda x, y: y * F.swish(x)),
@@ -131,11 +138,7 @@ SAME = {
         lambda x, y, z: paddle.concat([-x[..., 4:], x[..., :4]], -1) * z + y * x,
         [(2, 3, 2, 8), (3, 1, 8), (3, 1, 8)],
     ),
-    "softmax": (SOFTMAX, lambda x, y: F.softmax(x / 3 + y), [(2, 3, 8), (3, 8)]),
-    "log_softmax": (
-        "s = x * y\nt = s - amax(s)\nout = t - log(sum(exp(t)))",
-        lambda x, y: F.log_softmax(x * y),
-    ),
+    "softmax written out": (SOFTMAX, lambda x, y: softmax(x / 3 + y), [(2, 3, 8), (3, 8)]),
     "square": (
         UNIT,
         lambda x, y: y * x * (x.square().sum(-1, keepdim=True) + 0.3).rsqrt(),
@@ -159,6 +162,24 @@ def test_the_same_computation_is_replaced_whole(case):
     report, left = fuse(*case)
     assert ([each.kind for each in report.fused], report.skipped) == (["mine"], [])
     assert set(left) <= LOSS
+
+
+@pytest.mark.parametrize(
+    ("text", "function"),
+    [
+        (SOFTMAX, lambda x, y: F.softmax(x / 3 + y)),
+        (
+            "s = x * alpha + y\nt = s - amax(s)\nout = t - log(sum(exp(t)))",
+            lambda x, y: F.log_softmax(x / 3 + y),
+        ),
+    ],
+    ids=["softmax", "log_softmax"],
+)
+def test_paddles_softmax_is_its_definition_only_on_a_gpu(text, function, monkeypatch):
+    monkeypatch.setattr(paddle, "get_device", lambda: "cpu")
+    assert "below the largest" in str(fuse(text, function)[0])
+    monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
+    assert set(fuse(text, function)[1]) <= LOSS
 
 
 def reused(x, y):
@@ -207,6 +228,48 @@ def test_a_formula_that_would_gain_nothing_is_no_pattern(text):
     assert not rules_of(f"out = {text}")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tanh(where(flag, mean(x), x)) * 2",
+        "mean(where(flag, 2, x) ** 2) * x",
+        "sum(exp(where(flag, x, x * y))) * y",
+    ],
+)
+def test_a_branch_that_the_op_would_broadcast_is_no_pattern(text):
+    assert len(rules_of(f"out = {text}")) == 1  # that for a flag that is off
+
+
+@pytest.mark.parametrize(("bound", "is_fused"), [(0.3, False), (0.25, True)])
+def test_halves_are_compared_only_with_a_number_that_they_hold(bound, is_fused):
+    with new_program() as program:
+        x, y = paddle.static.data("x", [3, 8], "bfloat16"), paddle.static.data("y", [3, 8])
+        paddle.where(x > bound, y, y.exp())
+        report = fusions.apply(program, rules_of(f"out = where(x > {bound}, y, exp(y))"))
+    assert (bool(report.fused), "bfloat16 has rounded" in str(report)) == (is_fused, not is_fused)
+
+
+def test_an_attribute_must_give_the_graphs_number_in_the_ops_own_precision():
+    def scalar(text):
+        return parse(f"out = x * ({text})", "x", {"a": "double"}, ["out"]).outputs["out"].args[1]
+
+    assert solve({scalar("1 - a"): 2**-30}, {"a": "double"}, "float64") == {"a": 1 - 2**-30}
+    with pytest.raises(Refusal, match="in float32 the op gets 0 from a"):
+        solve({scalar("1 - a"): 2**-30}, {"a": "double"}, "float32")
+    assert solve({scalar("1 / a"): 3}, {"a": "float"}, "float32") == {"a": np.float32(1 / 3)}
+    with pytest.raises(Refusal, match="no value of a"):
+        solve({scalar("1 / a"): 3}, {"a": "float"}, "float64")
+
+
+@pytest.mark.parametrize(("tiny", "is_fused"), [(1e-60, True), (1e-90, False)])
+def test_doubles_beyond_the_range_of_float32_are_told_apart(tiny, is_fused):
+    def function(x):
+        return paddle.maximum(x, paddle.full([], tiny, "float64")).log()
+
+    report, _ = fuse("out = log(maximum(x, 1e-60))", function, dtype="float64")
+    assert bool(report.fused) == is_fused
+
+
 def test_a_step_that_is_used_many_times_does_not_slow_the_search():
     lines = [f"t{i + 1} = t{i} * sigmoid(t{i}) + tanh(t{i})" for i in range(5)]
     text = "\n".join(["a, b = split(x)", "t0 = a * b", *lines, "out = t5"])
@@ -238,7 +301,7 @@ def test_many_short_rows_are_left(case, shapes, is_fused):
 
 
 def test_unknown_sizes_are_fused_only_where_the_op_takes_them_all():
-    assert fuse(*SAME["softmax"][:2], declared=[(-1, -1)] * 2)[0].fused
+    assert fuse(*SAME["softmax written out"][:2], declared=[(-1, -1)] * 2)[0].fused
     assert fuse(*SAME["where of a number"], declared=[(-1, 8)])[0].fused
     report, _ = fuse(*ALIKE["does not take these shapes"], declared=[(3, -1)] * 2)
     assert "the last axis of its x is unknown" in str(report)

@@ -165,7 +165,8 @@ def _rounds_to(wanted: Any, term: Term) -> bool:
     """Paddle stores many numbers as float32. One that float32 holds must be there exactly."""
     if type(wanted) is not float or type(term.details) is not float or _single(wanted) == wanted:
         return False
-    return _single(term.details) == _single(wanted) or (
+    is_near = math.isclose(term.details, wanted, rel_tol=2**-22)  # not so beyond float32's range
+    return (is_near and _single(term.details) == _single(wanted)) or (
         is_float(term.dtype) and term.details == rounded(wanted, term.dtype)
     )
 

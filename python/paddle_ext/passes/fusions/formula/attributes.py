@@ -44,9 +44,14 @@ def solve(numbers: Mapping[Node, float], types: Mapping[str, str], dtype: str) -
         names = " and ".join(sorted(_attributes(value)))
         if _attributes(value) - known.keys():
             raise Refusal(f"{names} cannot be worked out from the number {wanted:g}")
-        is_double = dtype == "float64" and rounded(wanted, "float32") != wanted
-        if not math.isclose(scalar(value, known), wanted, rel_tol=2 ** (-48 if is_double else -22)):
+        # Paddle stores some numbers as float32, but one with few digits has lost nothing by that.
+        is_rounded = rounded(wanted, "float32") == wanted != rounded(wanted, "float16")
+        tolerance = 2**-48 if dtype == "float64" and not is_rounded else 2**-22
+        if not math.isclose(scalar(value, known), wanted, rel_tol=tolerance):
             raise Refusal(f"no value of {names} gives the number {wanted:g} and all the others")
+        single = scalar(value, known, "float32")
+        if dtype != "float64" and not math.isclose(single, wanted, rel_tol=2**-20):
+            raise Refusal(f"in float32 the op gets {single:g} from {names}, and not {wanted:g}")
     return known
 
 

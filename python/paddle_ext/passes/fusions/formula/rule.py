@@ -14,7 +14,7 @@ from paddle_ext import _dispatch, _paddle, _pir
 from paddle_ext._dispatch.static import has_kernel
 from paddle_ext._pir.match.checks import Candidate, Refusal, fits
 from paddle_ext._pir.match.search import Rule
-from paddle_ext._pir.match.terms import Term
+from paddle_ext._pir.match.terms import Term, rounded
 from paddle_ext_codegen.formula import shapes
 from paddle_ext_codegen.formula.derivative import derivative
 from paddle_ext_codegen.formula.evaluate import scalar
@@ -35,7 +35,7 @@ _OURS = "ext_"
 _MOST_FLAGS = 3
 # A pattern is matched by recursion, and a step once for each of its uses.
 _MOST_DEPTH, _MOST_USES = 40, 2000
-_SELECTIONS = ("where", "minimum", "less_than", "less_equal", "greater_than", "greater_equal")
+_COMPARISONS = ("less_than", "less_equal", "greater_than", "greater_equal", "equal", "not_equal")
 _ATTRIBUTES, _COPIED = "all attributes", "copied inputs"  # no input can have these names
 
 Build = Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[_pir.Value]]
@@ -90,8 +90,17 @@ def _decided(flags: Mapping[str, bool], value: Node) -> Node:
         return all(leaf.op not in ("input", "attribute") for leaf in ordered([each]))
 
     if value.op == "where" and is_known(value.args[0]):
-        return value.args[1 if scalar(value.args[0], flags) else 2]
+        chosen = value.args[1 if scalar(value.args[0], flags) else 2]
+        # The op broadcasts it against the other branch, which a trace would not.
+        return chosen if _length_givers(chosen) == _length_givers(value) else value
     return number(scalar(value, flags)) if is_known(value) and not value.is_condition else value
+
+
+def _length_givers(value: Node) -> set[Node]:
+    """The rows whose last axes broadcast to its own."""
+    if value.op in ("input", "part", "concat"):
+        return {value}
+    return {row for arg in value.args if value.kind is Kind.ROW for row in _length_givers(arg)}
 
 
 def _is_worth_finding(formula: Formula) -> bool:
@@ -132,6 +141,8 @@ class _Fusion:
         self._check_last_axes({name: found.inputs[name].shape for name in self._whole.inputs})
         for step in found.data:
             _check_step(step, found)
+            if _pir.kind(step.op) in (*_COMPARISONS, "minimum", "maximum"):
+                self._check_bounds(step, found)
         for name in self._only_compared:
             if not found.inputs[name].value.stop_gradient:
                 raise Refusal(f"its {name} is only compared, but would get a gradient of zeros")
@@ -144,6 +155,14 @@ class _Fusion:
                 name for name in self._whole.inputs if _needs_copy(found.inputs[name], found)
             ],
         }
+
+    def _check_bounds(self, step: Term, found: Candidate) -> None:
+        """Many halves equal a rounded bound, and the op would put those on one side of its own."""
+        own = [each.value for each in self._formula.nodes if each.op == "number"]
+        exact = {rounded(each, "float32") for each in (*own, *found.constants.values())}
+        for bound in (each for each in step.operands if each.head == "constant"):
+            if bound.dtype.endswith("16") and bound.details not in exact:
+                raise Refusal(f"it compares with a number that {bound.dtype} has rounded")
 
     def _check_last_axes(self, given: Mapping[str, list[int]]) -> None:
         """The op must accept them, whatever an unknown one turns out to be."""
@@ -204,7 +223,10 @@ def _check_step(step: Term, found: Candidate) -> None:
             raise Refusal("clip passes the whole gradient at its bound, and maximum only half")
         if kind in ("maximum", "minimum", "max") and not _paddle.SHARES_TIES:
             raise Refusal(f"this Paddle's {kind} does not share the gradient of a tie")
-    if kind not in (*_SELECTIONS, "equal", "not_equal"):
+    if kind in ("softmax", "log_softmax") and paddle.get_device() == "cpu":
+        # So it is finite where the definition gives NaN or -inf, as for a row that is all masked.
+        raise Refusal(f"on the CPU, Paddle's {kind} limits how far a value is below the largest")
+    if kind not in (*_COMPARISONS, "minimum", "where"):
         return
     inside = [*found.inputs.values(), *found.steps]
     others = [each.shape for each in step.operands if each.head != "constant"]
