@@ -52,6 +52,8 @@ class KernelSource:
         self._defined: dict[str, list[_Definition]] = {}
         for path, text in self._texts.items():
             for found in _DEFINITION.finditer(text):
+                if not re.search("Tensor|Context", found[2]):  # a loop with its kernel's name
+                    continue
                 line = text.count("\n", 0, found.start()) + 1
                 definition = _Definition(f"{path}:{line}", _names_in(found[2]))
                 self._defined.setdefault(found[1], []).append(definition)

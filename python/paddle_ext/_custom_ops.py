@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from paddle.base.framework import OpProtoHolder
 
+from paddle_ext._custom_derivatives import limited
 from paddle_ext._to_static import as_op
 
 
@@ -34,6 +36,6 @@ def register(names: Sequence[str], library: Path, module: ModuleType) -> None:
         )
     extension_utils.load_op_meta_info_and_register_op(str(library))
     for name in names:
-        namespace = {"__name__": module.__name__}
+        namespace: dict[str, Any] = {"__name__": module.__name__}
         exec(extension_utils._custom_api_content(name), namespace)
-        vars(module)[name] = as_op(namespace[name])  # type: ignore[type-var]
+        vars(module)[name] = as_op(limited(namespace[name], name))

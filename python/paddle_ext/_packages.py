@@ -47,8 +47,9 @@ def load_ops(package: str) -> None:
             f"than '{found.prefix}' in its CMakeLists.txt and in its kernels' namespace."
         ) from None
     _custom_ops.register(custom, built.with_name(f"lib{found.prefix}_ops.so"), module)
-    registered = [*(schemas.keys() - known), *(f"custom_op.{each}" for each in custom)]
-    requirements.note_provider(package, registered)
+    # PIR adds an underscore to the name of a custom op that works in place.
+    in_pir = (f"custom_op.{each}{suffix}" for each in custom for suffix in ("", "_"))
+    requirements.note_provider(package, [*(schemas.keys() - known), *in_pir])
     vars(module)["__all__"] = [
         key
         for key, value in vars(module).items()

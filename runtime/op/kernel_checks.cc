@@ -43,8 +43,9 @@ void KernelChecks::RequireOutputs() const {
     const phi::DataType dtype = dtypes_[next++];
     if (dtype == phi::DataType::UNDEFINED) return;
     if (tensor->Holder() == nullptr) {
-      // Many of Paddle's kernels fill an intermediate output only when they train.
-      if (slot.Is(kIntermediate) || slot.Is(kView)) return;
+      // Many of Paddle's kernels fill an intermediate or optional output only when they train.
+      const bool is_optional = slot.Is(kOptional) && !slot.Is(kIfWanted);
+      if (is_optional || slot.Is(kIntermediate) || slot.Is(kView)) return;
       if (tensor->numel() != 0) FailUnallocated(slot.Label(index));
       context_->GetDeviceContext<phi::DeviceContext>().Alloc(tensor, dtype);
     } else if (tensor->dtype() != dtype) {

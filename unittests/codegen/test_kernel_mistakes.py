@@ -3,7 +3,9 @@
 import pytest
 
 from paddle_ext_codegen.builder import BuildError
+from paddle_ext_codegen.builder.kernel_source import KernelSource
 from paddle_ext_codegen.builder.package import ensure_package_built, find_package
+from paddle_ext_codegen.check.library import load_library
 from paddle_ext_codegen.cli import main
 
 SPEC = """
@@ -45,6 +47,15 @@ def test_attributes_in_another_order_are_refused(tmp_path, attributes):
     message = failure_of(tmp_path, {"clip": (attributes, True)})
     assert message.startswith("clip.cc:4: clip: ClipKernel has high where the spec passes low.")
     assert "float low,\n      float high," in message
+
+
+def test_loop_with_the_name_of_its_kernel_is_not_taken_for_it(tmp_path):
+    (spec := tmp_path / "clip.yaml").write_text(SPEC.format("clip"))
+    loop = "void ClipKernel(const T* x, T* out, float low, float high, int rows, int n) {}"
+    text = f"namespace loops {{ {loop} }}\n" + KERNEL.format("Clip", "float high, float low", "")
+    source = KernelSource(load_library([spec]), {tmp_path / "clip.cu": text.encode()}, "clip")
+    with pytest.raises(BuildError, match=r"clip\.cu:5: clip: ClipKernel has high where"):
+        source.check_order()
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from support.installing import finish, python
 from support.kernel_guides import create_package, philox
 from support.manual import KERNEL_GUIDES, name_of
 from support.manual_examples import run_page
-from support.modes import cpu_only, needs_paddle3
+from support.modes import Session, cpu_only, needs_paddle3
 
 import paddle_ext
 from paddle_ext.testing import CHECKS, check_op
@@ -90,6 +90,69 @@ def test_threads_report_the_first_failure(my_ops, monkeypatch):
         my_ops.row_median(paddle.to_tensor(x))
 
 
+def test_optional_output_may_stay_unallocated(my_ops, mode):
+    session, x = Session(mode), np.float32([1, 2])
+    with session.build():
+        out = my_ops.spare_double(session.input("x", x)).out
+    assert session.fetch([out], {"x": x})[0].tolist() == [2, 4]
+
+
+def derivative(y, x):
+    if paddle.in_dynamic_mode():
+        return paddle.grad([y], [x], create_graph=True)[0]
+    return paddle.static.gradients([y], [x])[0]
+
+
+def test_second_derivative_that_a_custom_op_lacks_raises(my_ops, mode):
+    session = Session(mode)
+    with session.build():
+        x = session.input("x", np.float32([-1, 2]), stop_gradient=False)
+        slope = derivative(my_ops.custom_leaky(x.square(), 0.5), x)
+        with pytest.raises(Exception, match=r"custom_leaky(_grad| has no second derivative)"):
+            derivative(slope.square(), x)
+
+
+def test_gradient_penalty_through_a_custom_op_raises(my_ops):
+    x, weight = (paddle.to_tensor([-1.0, 2.0], stop_gradient=False) for _ in range(2))
+    hidden = my_ops.custom_leaky(x, 0.5)
+    loss = (hidden * weight).sum()
+    (after_it,) = paddle.grad(loss, hidden, create_graph=True)
+    assert paddle.grad(after_it.square(), weight, retain_graph=True)[0].tolist() == [-2, 4]
+    (through_it,) = paddle.grad(loss, x, create_graph=True)
+    with pytest.raises(Exception, match="custom_leaky has no second derivative"):
+        paddle.grad(loss + through_it.square().sum(), weight, retain_graph=True)
+    with pytest.raises(Exception, match="custom_leaky has no second derivative"):
+        (loss + through_it.square().sum()).backward()
+
+
+@pytest.mark.parametrize("mode", ["dygraph", "old_ir"])
+def test_custom_op_with_a_double_gradient_has_a_second_derivative_and_no_third(my_ops, mode):
+    session, value = Session(mode), np.float32([2])
+    with session.build():
+        x = session.input("x", value, stop_gradient=False)
+        first = derivative(my_ops.custom_square(my_ops.custom_square(x)), x)
+        second = derivative(first, x)
+    assert [each.item() for each in session.fetch([first, second], {"x": value})] == [32, 48]
+    with session.build(), pytest.raises(Exception, match=r"no third derivative|GradOpMaker"):
+        derivative(second, x)
+
+
+def test_double_gradient_of_a_custom_op_is_refused_in_pir(my_ops):
+    with (session := Session("pir")).build():
+        x = session.input("x", np.float32([2]), stop_gradient=False)
+        first = derivative(my_ops.custom_square(x.square()), x)
+        with pytest.raises(NotImplementedError, match=r"custom_square has no second .* in PIR"):
+            derivative(first, x)
+
+
+def test_saved_program_names_the_package_of_an_in_place_custom_op(my_ops, tmp_path):
+    with (session := Session("pir")).build():
+        my_ops.custom_clear(session.input("x", np.float32([1])))
+        paddle.save(session.main, str(path := tmp_path / "m.json"))
+    record = json.loads(path.read_text())["import_before_loading"]
+    assert record == {"my_ops": ["custom_op.custom_clear_"]}
+
+
 class Block(paddle.nn.Layer):
     def __init__(self, ops):
         super().__init__()
@@ -141,13 +204,13 @@ def test_custom_op_has_a_hint_and_is_exported_by_name(my_ops, tmp_path):
 def test_package_of_only_a_custom_op_loads_unless_its_name_is_taken(my_ops, tmp_path):
     ops = shutil.copytree(my_ops.__path__[0], tmp_path / "plain_ops") / "ops"
     for file in ops.iterdir():
-        if file.name != "custom_leaky.cc":
+        if file.name != "custom.cc":
             file.unlink()
     call = "import paddle, plain_ops; print(plain_ops.custom_leaky(-paddle.ones([]), 0.5).item())"
     assert finish(python(call, tmp_path)).endswith("-0.5\n")
     sys.path.insert(0, str(tmp_path))
     try:
-        with pytest.raises(ImportError, match=r"PD_BUILD_OP\(custom_leaky\), but Paddle already"):
+        with pytest.raises(ImportError, match=r"PD_BUILD_OP\(custom_clear\), but Paddle already"):
             importlib.import_module("plain_ops")
     finally:
         sys.path.remove(str(tmp_path))

@@ -9,3 +9,5 @@ if(PADDLE_MAJOR GREATER 2)  # Paddle 2 has no float8
   list(APPEND sources keys.cc)
 endif()
 paddle_ext_add_ops(probe SPECS ${specs} SOURCES ${sources})
+# Paddle's headers take most of each file's time.
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP kernels)

@@ -1,9 +1,9 @@
-"""A package with the files of the guides on kernels, and an op that shows each kind of draw."""
+"""A package with the files of the guides on kernels, and some ops for their tests."""
 
 from paddle_ext_codegen.cli import main
 from support.manual import KERNEL_GUIDES, blocks
 
-DRAWS_SPEC = """
+MORE_SPECS = """
 - op : draws
   args : (Tensor x, int64_t seed = 0)
   output : &outputs Tensor(integers), Tensor(uniform), Tensor(normal)
@@ -16,9 +16,22 @@ DRAWS_SPEC = """
   output : *outputs
   infer_meta : *shapes
   kernel : {func : draws, param : [key], devices : [cpu, gpu]}
+
+- op : gpu_double
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta : {outputs : {out : like(x)}}
+  kernel : {func : gpu_double, dtypes : [float32], devices : [gpu]}
+
+- op : spare_double
+  args : (Tensor x)
+  output : Tensor(out), Tensor(spare)
+  infer_meta : {outputs : {out : like(x), spare : like(x)}}
+  kernel : {func : spare_double, dtypes : [float32], devices : [cpu, gpu]}
+  optional : spare
 """
 
-DRAWS_KERNEL = """
+MORE_KERNELS = """
 #include "generated/ops.h"
 #include "runtime/device/portable.h"
 
@@ -48,7 +61,53 @@ void DrawsKernel(const Context& dev_ctx, int64_t seed, phi::DenseTensor* integer
 }
 PADDLE_EXT_INSTANTIATE_PORTABLE(DrawsKernel);
 
+struct Double {
+  PADDLE_EXT_INLINE void operator()(float& out, float x) const { out = 2 * x; }
+};
+
+template <typename T, typename Context>
+void GpuDoubleKernel(const Context& dev_ctx, const phi::DenseTensor& x, phi::DenseTensor* out) {
+  using namespace paddle_ext;
+  ForEachElement(dev_ctx, x.numel(), Double{}, Output<T>(dev_ctx, out), Input<T>(x));
+}
+PADDLE_EXT_INSTANTIATE_PORTABLE(GpuDoubleKernel);
+
+template <typename T, typename Context>
+void SpareDoubleKernel(const Context& dev_ctx, const phi::DenseTensor& x, phi::DenseTensor* out,
+                       phi::DenseTensor* /*spare*/) {
+  GpuDoubleKernel<T>(dev_ctx, x, out);
+}
+PADDLE_EXT_INSTANTIATE_PORTABLE(SpareDoubleKernel);
+
 }  // namespace my_ops
+"""
+
+MORE_CUSTOM_OPS = """
+using Tensors = std::vector<paddle::Tensor>;
+
+Tensors Square(const paddle::Tensor& x) { return {x * x}; }
+Tensors SquareGrad(const paddle::Tensor& x, const paddle::Tensor& g) { return {x * g + x * g}; }
+Tensors SquareGradGrad(const paddle::Tensor& x, const paddle::Tensor& g, const paddle::Tensor& h) {
+  return {SquareGrad(g, h)[0], SquareGrad(x, h)[0]};
+}
+
+PD_BUILD_OP(custom_square).Inputs({"X"}).Outputs({"Out"}).SetKernelFn(PD_KERNEL(Square));
+PD_BUILD_GRAD_OP(custom_square)
+    .Inputs({"X", paddle::Grad("Out")})
+    .Outputs({paddle::Grad("X")})
+    .SetKernelFn(PD_KERNEL(SquareGrad));
+PD_BUILD_DOUBLE_GRAD_OP(custom_square)
+    .Inputs({"X", paddle::Grad("Out"), paddle::Grad(paddle::Grad("X"))})
+    .Outputs({paddle::Grad("X"), paddle::Grad(paddle::Grad("Out"))})
+    .SetKernelFn(PD_KERNEL(SquareGradGrad));
+
+void Clear(paddle::Tensor& x) { std::fill_n(x.data<float>(), x.numel(), 0.0f); }
+
+PD_BUILD_OP(custom_clear)
+    .Inputs({"X"})
+    .Outputs({"Out"})
+    .SetInplaceMap({{"X", "Out"}})
+    .SetKernelFn(PD_KERNEL(Clear));
 """
 
 
@@ -58,12 +117,19 @@ def create_package(home, pages=KERNEL_GUIDES):
     ops = project / "src" / "my_ops" / "ops"
     for file in [*ops.iterdir(), *(project / "tests").glob("*.py")]:
         file.unlink()
-    for page in pages:
-        for block in blocks(page):
-            if block.path and block.language in ("yaml", "cpp"):
-                (home / block.path).write_text(block.text)
-    (ops / "draws.yaml").write_text(DRAWS_SPEC)
-    (ops / "draws.cc").write_text(DRAWS_KERNEL)
+    # One file for each way of compiling, because Paddle's headers take most of a file's time.
+    sources = {"portable.cc": [], "host.cc": [], "custom.cc": []}
+    for block in (block for page in pages for block in blocks(page) if block.path):
+        if block.language == "yaml":
+            (home / block.path).write_text(block.text)
+        elif "PD_BUILD_OP" in block.text:
+            sources["custom.cc"] += [block.text, MORE_CUSTOM_OPS]
+        elif block.language == "cpp":
+            sources["portable.cc" if "_PORTABLE" in block.text else "host.cc"].append(block.text)
+    sources["portable.cc"].append(MORE_KERNELS)
+    for name, texts in sources.items():
+        (ops / name).write_text("\n".join(texts))
+    (ops / "more.yaml").write_text(MORE_SPECS)
     return project
 
 

@@ -172,9 +172,17 @@ def test_misuse_of_memory_is_found(plugin, fault, message):
         check_op(plugin.twice, lambda x, _: np.concatenate([x, x]), X, fault, skip=FAST)
 
 
-def test_overrun_of_an_op_that_works_in_place_is_found(plugin):
+def test_overrun_in_place_is_found_before_it_can_corrupt_memory(plugin):
+    survived = []
+
+    def op(x):
+        result = plugin.overrun_(x)
+        survived.append(paddle.in_dynamic_mode())
+        return result
+
     with pytest.raises(AssertionError, match=r"(?s)memory\n.*past the end of the output x_out"):
-        check_op(plugin.overrun_, lambda x: x, X, skip=["pir", "old_ir", "translated", *FAST])
+        check_op(op, lambda x: x, X)
+    assert survived == [False]  # one program was built, and every run raised
 
 
 def test_values_that_equal_the_fill_are_not_taken_for_unwritten():

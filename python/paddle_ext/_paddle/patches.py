@@ -208,6 +208,11 @@ PATCHES = [
         "Large CPU tensors come from a bounded arena, as glibc would keep many times their size.",
     ),
     Patch(
+        "From the first package with a `PD_BUILD_OP` source",
+        "eager.run_partial_grad libpaddle.call_vjp",
+        "Paddle would leave such an op out of a higher derivative.",
+    ),
+    Patch(
         "From the first `check_op`",
         "DeviceContext::SetAllocator",
         "While it runs, what our kernels allocate gets margins, in which an overrun shows.",

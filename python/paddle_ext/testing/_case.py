@@ -12,9 +12,10 @@ from unittest import mock
 import numpy as np
 import paddle
 
+from paddle_ext import _ext_ops
 from paddle_ext._dispatch import Op
 from paddle_ext._dispatch.schema import Schema
-from paddle_ext.testing._arrays import Array, MismatchError, widened
+from paddle_ext.testing._arrays import Array, MismatchError, dtype_of, widened
 
 SEED = 2024
 
@@ -41,7 +42,7 @@ class Case:
         self.is_random = "drawn" in _parameters(reference) and "drawn" not in kwargs
         if self.is_random:
             paddle.seed(SEED)
-            drawn = self._call(op, [paddle.to_tensor(array) for array in self.inputs])
+            drawn = self._call(op, self.tensors_with_margins())
             self._reference = partial(reference, drawn=_as_arrays(drawn))
         self.expected = self.reference(self.inputs)
         if not self.expected:
@@ -65,11 +66,18 @@ class Case:
             )
         return outputs
 
+    def tensors_with_margins(self) -> list[Any]:
+        """For an op that works in place. Only what a watched kernel allocates has margins."""
+        copied = _ext_ops._snapshot_op.schema.native.dtypes
+        tensors = ((paddle.to_tensor(array), dtype_of(array) in copied) for array in self.inputs)
+        return [_ext_ops.snapshot(tensor) if can_copy else tensor for tensor, can_copy in tensors]
+
     def schemas(self) -> list[Schema]:
         """Those of the generated ops that it calls in dygraph."""
+        tensors = self.tensors_with_margins()
         spying = mock.patch.object(Op, "__call__", autospec=True, side_effect=Op.__call__)
         with spying as spy, suppress(Exception):  # the check of values reports it
-            self.op([paddle.to_tensor(array) for array in self.inputs])
+            self.op(tensors)
         return [call.args[0].schema for call in spy.call_args_list]
 
     def _call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:

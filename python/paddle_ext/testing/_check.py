@@ -14,7 +14,7 @@ from paddle_ext._paddle import PADDLE2
 from paddle_ext.testing._arrays import Array, MismatchError, Tolerance
 from paddle_ext.testing._case import Case
 from paddle_ext.testing._formula import reference_of
-from paddle_ext.testing._forward import check_tags, check_unknown_dims, check_values
+from paddle_ext.testing._forward import check_shapes, check_tags, check_unknown_dims, check_values
 from paddle_ext.testing._gradients import Gradients
 from paddle_ext.testing._memory import check_memory, watching_memory
 from paddle_ext.testing._random import check_random, keeping_generators
@@ -114,15 +114,17 @@ def _check(
         if check_tags(case):
             done.append("tags")
 
+    # No kernel may run with a wrong InferMeta, nor overrun an input that has no margins.
+    run("values", programs[:1], partial(check_shapes, case))
+    schemas = case.schemas() if "dygraph" in modes else []
+    if schemas:
+        run("memory", ["dygraph"], lambda _: check_memory(case, "gradients" not in skip))
     wrong_values = None
     try:
         run("values", modes, partial(check_values, case, tolerance=tolerance))
     except AssertionError as failure:
         wrong_values = failure
-    # These explain wrong values, but no kernel may run with a wrong InferMeta.
-    if "dygraph" in modes and "InferMeta" not in str(wrong_values):
-        if schemas := case.schemas():
-            run("memory", ["dygraph"], lambda _: check_memory(case, "gradients" not in skip))
+    if "dygraph" in modes and "InferMeta" not in str(wrong_values):  # these explain wrong values
         if "tags" not in skip:
             _run(f"{name} fails the check of tags", ["dygraph"], tags)
         if case.is_random:

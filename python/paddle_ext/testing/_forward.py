@@ -18,6 +18,16 @@ Shapes = Sequence[Sequence[int]]
 _REPEATS = 3
 
 
+def check_shapes(case: Case, mode: str) -> None:
+    """Runs no kernel."""
+    try:
+        _build(case, Session(mode), [array.shape for array in case.inputs])
+    except MismatchError:
+        raise
+    except Exception:  # the check of values reports it, with every mode that has it
+        return
+
+
 def check_values(case: Case, mode: str, tolerance: Tolerance) -> None:
     if mode == "dygraph":
         _check_dygraph(case, tolerance)
@@ -57,17 +67,26 @@ def _check_dygraph(case: Case, tolerance: Tolerance) -> None:
             tolerance.require_close(f"after the call, the input {label}", tensor.numpy(), expected)
 
 
-def _check_program(case: Case, mode: str, shapes: Shapes, tolerance: Tolerance) -> None:
-    session, feed = Session(mode), {f"x{i}": array for i, array in enumerate(case.inputs)}
+def _feed(case: Case) -> dict[str, Array]:
+    return {f"x{i}": array for i, array in enumerate(case.inputs)}
+
+
+def _build(case: Case, session: Session, shapes: Shapes) -> tuple[dict[str, Any], list[str]]:
+    """The outputs, and their dtypes."""
     with session.build():
-        pairs = zip(feed.items(), shapes, strict=True)
+        pairs = zip(_feed(case).items(), shapes, strict=True)
         # Copies, so that an in-place op leaves the feed alone.
         outputs = case.op([paddle.assign(session.input(*item, shape)) for item, shape in pairs])
         dtypes = [dtype_name(tensor.dtype) for tensor in outputs.values()]
         # Before the kernel runs, which would overrun an output that is too small.
         for (label, tensor), expected in zip(outputs.items(), case.expected, strict=True):
             _require_shape(label, tensor, expected)
-    results = session.fetch(list(outputs.values()), feed)
+    return outputs, dtypes
+
+
+def _check_program(case: Case, mode: str, shapes: Shapes, tolerance: Tolerance) -> None:
+    outputs, dtypes = _build(case, session := Session(mode), shapes)
+    results = session.fetch(list(outputs.values()), _feed(case))
     for label, dtype, result, expected in zip(outputs, dtypes, results, case.expected, strict=True):
         if dtype != dtype_of(result):
             raise MismatchError(

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
-import paddle
 
-from paddle_ext import _ext_ops, _native
-from paddle_ext.testing._arrays import Array, MismatchError, dtype_of
+from paddle_ext import _native
+from paddle_ext.testing._arrays import MismatchError
 from paddle_ext.testing._case import Case
 from paddle_ext.testing._gradients import Gradients
 
@@ -47,7 +45,7 @@ def _still_filled(
 ) -> dict[tuple[int, str, str, tuple[int, ...]], set[int]]:
     _native.watch_memory(fill)
     try:
-        case.op([_with_margins(array) for array in case.inputs])
+        case.op(case.tensors_with_margins())
         if with_gradients:
             Gradients(case).exist(order=2)  # which runs both backward ops
     except Exception as failure:
@@ -56,10 +54,3 @@ def _still_filled(
     finally:
         found = _native.watch_memory(_FILLS[0])
     return {(run, op, output, tuple(shape)): set(at) for run, op, output, shape, at in found}
-
-
-def _with_margins(array: Array) -> Any:
-    """For an op that works in place. Only what a kernel allocates has them."""
-    tensor = paddle.to_tensor(array)
-    is_copied = dtype_of(array) in _ext_ops._snapshot_op.schema.native.dtypes
-    return _ext_ops.snapshot(tensor) if is_copied else tensor

@@ -21,6 +21,7 @@ EXAMPLES = """
 from support.emulated_gpu import counters
 from support.manual import KERNEL_GUIDES
 from support.manual_examples import run_page
+from paddle_ext.testing import check_op
 import numpy as np, paddle, my_ops
 
 def test_examples(tmp_path):
@@ -32,6 +33,11 @@ def test_each_loop_is_one_launch_and_draws_as_on_the_cpu():
     integers = my_ops.draws(x, seed=7).integers
     assert counters()["launches"] == before["launches"] + 3
     assert integers.numpy().view("uint64")[299, 3] == {}
+
+def test_op_for_the_gpu_only_runs_in_every_mode():
+    x, before = np.arange(6, dtype="f"), counters()
+    check_op(my_ops.gpu_double, lambda x: 2 * x, x, skip=["save"])
+    assert counters()["launches"] > before["launches"]
 """
 
 
@@ -64,6 +70,5 @@ def test_nvcc_compiles_them(package, tmp_path):
         "CMAKE_CUDA_COMPILER": require_program("nvcc"),
         "CMAKE_CUDA_FLAGS": "--Werror=cross-execution-space-call",
     }
-    for name in ("gated", "thin", "draws"):
-        target = f"CMakeFiles/my_ops.dir/portable/ops/{name}.cc.cu.o"
-        run_cmake(find_paddle(), package.folder, tmp_path / "work", settings, target)
+    target = "CMakeFiles/my_ops.dir/portable/ops/portable.cc.cu.o"
+    run_cmake(find_paddle(), package.folder, tmp_path / "work", settings, target)
