@@ -1,13 +1,22 @@
 # What two kinds of hand-written source need. The builder configures before every build, so an edit
 # that changes a file's kind is seen.
 
+# There are none in a source that the build has yet to generate.
+function(paddle_ext_find_lines result source pattern)
+  set(lines "")
+  if(EXISTS ${source})
+    file(STRINGS ${source} lines REGEX "${pattern}")
+  endif()
+  set(${result} "${lines}" PARENT_SCOPE)
+endfunction()
+
 # A .cc file with PADDLE_EXT_INSTANTIATE_PORTABLE serves both devices, so a build with GPU kernels
 # compiles it a second time, as CUDA.
 function(paddle_ext_add_portable_sources target)
   include(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../kernels/base/loops.cmake)
   foreach(source IN LISTS ARGN)
     cmake_path(ABSOLUTE_PATH source)
-    file(STRINGS ${source} uses REGEX "^[ \t]*PADDLE_EXT_INSTANTIATE_PORTABLE")
+    paddle_ext_find_lines(uses ${source} "^[ \t]*PADDLE_EXT_INSTANTIATE_PORTABLE")
     if(NOT uses OR source MATCHES "\\.cu$")
       continue()
     endif()
@@ -31,8 +40,8 @@ function(paddle_ext_add_custom_op_sources)
   set(found "")
   foreach(source IN LISTS ARGN)
     cmake_path(ABSOLUTE_PATH source)
-    file(STRINGS ${source} ours REGEX "PADDLE_EXT_INSTANTIATE|include \"generated/")
-    file(STRINGS ${source} ops REGEX "PD_BUILD_[A-Z_]*OP")
+    paddle_ext_find_lines(ours ${source} "PADDLE_EXT_INSTANTIATE|include \"generated/")
+    paddle_ext_find_lines(ops ${source} "PD_BUILD_[A-Z_]*OP")
     list(APPEND found ${ops})
     if(ops OR NOT ours)
       list(APPEND foreign ${source})

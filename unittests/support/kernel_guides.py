@@ -110,6 +110,11 @@ PD_BUILD_OP(custom_clear)
     .SetKernelFn(PD_KERNEL(Clear));
 """
 
+# A package may list a source that does not exist until it is built.
+GENERATED_SOURCE = """add_custom_command(OUTPUT made.cc COMMAND ${CMAKE_COMMAND} -E touch made.cc)
+list(APPEND sources ${CMAKE_CURRENT_BINARY_DIR}/made.cc)
+paddle_ext_add_ops("""
+
 
 def create_package(home, pages=KERNEL_GUIDES):
     project = home / "my_ops"
@@ -129,6 +134,8 @@ def create_package(home, pages=KERNEL_GUIDES):
     sources["portable.cc"].append(MORE_KERNELS)
     for name, texts in sources.items():
         (ops / name).write_text("\n".join(texts))
+    cmake = ops.with_name("CMakeLists.txt")
+    cmake.write_text(cmake.read_text().replace("paddle_ext_add_ops(", GENERATED_SOURCE))
     (ops / "more.yaml").write_text(MORE_SPECS)
     return project
 
