@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +69,10 @@ class FusedOptimizer(ChangeableOptimizer):
             raise ValueError(
                 "shard_gradients=True divides among all ranks; leave out nproc_per_node"
             )
+        if self._settings.shard_gradients:
+            # Paddle's alias is a cycle, in which a dropped optimizer would go on taking gradients.
+            proxy: Any = weakref.proxy(self)
+            self.clear_gradients = partial(type(self).clear_grad, proxy)
 
         self._scale: Any = None
         self._found_inf: Any = None

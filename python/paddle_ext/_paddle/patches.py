@@ -171,6 +171,11 @@ PATCHES = [
         "We average what it would spoil: master and sharded gradients, and float16 on the CPU.",
     ),
     Patch(
+        "From the first optimizer that shards its gradients",
+        "EagerParamBase.grad EagerParamBase.grad_ EagerParamBase.clear_gradient",
+        "Clipping or clearing a gradient that has been sent would do nothing, so it raises.",
+    ),
+    Patch(
         "From the first op that a pass erases",
         "Executor._run_pir_impl ir_backward.calc_gradient_helper ir_backward.append_backward "
         "pir_io.normalize_pir_program io.normalize_pir_program Program.clone Program._prune "

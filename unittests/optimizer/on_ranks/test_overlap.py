@@ -43,6 +43,7 @@ def over_tcp():
 @pytest.fixture
 def reduced(monkeypatch):
     """The index of each parameter whose reduction has ended."""
+    gc.collect()  # which ends the threads of earlier tests
     indices, stock = [], Stream._reduce
 
     def reduce(stream, these):
@@ -65,7 +66,7 @@ def wait_until(condition):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
-@pytest.mark.parametrize("cycle", [1, 2])
+@pytest.mark.parametrize("cycle", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_matches_paddle(rule, schedule, cycle):
     model, clip = Model(), {"grad_clip": paddle.nn.ClipGradByGlobalNorm(5.0)}
     options = {"gradient_accumulation_steps": cycle, **clip, **OPTIONS}
@@ -206,6 +207,19 @@ def test_ctrl_c_in_our_hook_ends_the_backward_pass_and_training_can_go_on(rule, 
         optimizer.clear_grad()
     train(model, optimizer, steps=range(2, 5))
     assert_trained_as_by_paddle(model, rule)
+
+
+def test_a_new_layout_while_copies_are_on_their_way():
+    def run(**options):
+        model = Model()
+        model.first.stop_gradient = True
+        optimizer = build(model, **options)
+        train(model, optimizer, steps=range(2))
+        model.first.stop_gradient = False
+        train(model, optimizer, SCHEDULES["unused on a rank"], range(2, 5))
+        return values_of(model.parameters())
+
+    assert_same(run(), run(overlap_allreduce=False))
 
 
 def test_the_thread_ends_with_the_optimizer():

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+from paddle.nn.utils import clip_grad_norm_, clip_grad_value_
 from support.early_reduction import (
     OPTIONS,
     SCHEDULES,
@@ -49,7 +50,7 @@ def assert_as_without_sharding(run, atol=3e-5):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
-@pytest.mark.parametrize("cycle", [1, 2])
+@pytest.mark.parametrize("cycle", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_matches_paddle(rule, schedule, cycle):
     model, clip = Model(), {"grad_clip": paddle.nn.ClipGradByGlobalNorm(5.0)}
     train(model, build(rule, model, gradient_accumulation_steps=cycle, **clip), schedule, range(6))
@@ -64,6 +65,7 @@ def test_the_other_clips(rule, clip):
 
 
 @ON_HOST
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
 def test_buckets_and_threads_do_not_change_a_bit(monkeypatch, schedule):
     """Without a thread, it runs as on GPUs."""
@@ -135,7 +137,7 @@ def test_gradients_are_freed_during_backward(monkeypatch, convert):
         seen.clear()
         before = allocated()
         model(paddle.ones([1, 512])).sum().backward()
-        assert all(param.grad is None for param in layers.parameters())
+        assert all(param._grad_ivar() is None for param in layers.parameters())
         optimizer.step()
     assert len(seen) == 24
     assert max(seen) - before < weights / 2
@@ -232,6 +234,67 @@ def test_resumes_within_an_accumulation(rule, by_dict):
         resume(shard_gradients=False)
     train(model, resume(), schedule, range(3, 6))
     assert_trained_as_by_paddle(model, rule, schedule, 6, 2)
+
+
+def test_a_gradient_that_autograd_also_passes_on_is_not_overwritten(monkeypatch):
+    class Add(paddle.autograd.PyLayer):
+        forward = staticmethod(lambda context, x, y: x + y)
+        backward = staticmethod(lambda context, gradient: (gradient, gradient))
+
+    def run(**options):
+        model = Model()
+        optimizer = adamw(model, **options)
+        Add.apply(paddle.tanh(model.twice * 9), model.last).square().sum().backward()
+        optimizer.step()
+        return model
+
+    monkeypatch.setattr(stream, "BUCKET_BYTES", 1 << 20)  # so that it waits until the step
+    assert_as_without_sharding(run)
+
+
+def test_what_would_miss_a_sent_gradient_raises_and_changes_nothing(rule):
+    model = Model()
+    older, stock = adamw(model, shard_gradients=False), rule.build_stock(parameters=[model.bias])
+    optimizer = build(rule, model)
+    backward(model, SCHEDULES["one pass"], 0)
+    for misuse in (
+        lambda: clip_grad_norm_(model.parameters(), 0.1),
+        lambda: clip_grad_value_(model.parameters(), 0.1),
+        lambda: setattr(model.bias, "grad", paddle.ones_like(model.bias)),
+        model.clear_gradients,
+        older.step,
+        stock.clear_grad,
+    ):
+        with pytest.raises(RuntimeError, match="has gone to an optimizer with shard_gradients"):
+            misuse()
+    optimizer.step()
+    assert model.bias.grad is None
+    assert_trained_as_by_paddle(model, rule, steps=1)
+
+
+def test_a_parameter_whose_gradient_the_model_removed_is_left_alone():
+    model = Model()
+    optimizer = adamw(model)
+    train(model, optimizer, steps=[0])
+    model.clear_gradients(set_to_zero=False)
+    before = values_of([model.optional])
+    train(model, optimizer, SCHEDULES["unused"], [0])
+    assert_same(values_of([model.optional]), before)
+
+
+def test_a_dropped_optimizer_leaves_the_gradients_alone():
+    model = Model()
+    gc.disable()
+    try:
+        optimizer = adamw(model)
+        train(model, optimizer, steps=[0])
+        model(data(RANK)).backward()
+        optimizer.clear_gradients()
+        del optimizer
+        model(data(RANK)).backward()
+    finally:
+        gc.enable()
+    assert all(param.grad is not None for param in model.parameters())
 
 
 def test_dropping_a_pass_on_one_rank_is_refused_on_all():

@@ -163,8 +163,11 @@ class DygraphMode:
 
     def clear_grad(self, set_to_zero: bool) -> None:
         if sharded := self.sharded_gradients:
-            sharded.clear(set_to_zero)
-            set_to_zero = False  # for what is still on the parameters
+            sharded.clear(set_to_zero, lambda: self._clear_params(set_to_zero=False))
+        else:
+            self._clear_params(set_to_zero)
+
+    def _clear_params(self, set_to_zero: bool) -> None:
         if self._is_stale or self._has_main_grad():
             _clear_main_grads(self._tensors, set_to_zero)
         others = self._frozen if set_to_zero else self._tensors

@@ -16,7 +16,7 @@ from paddle_ext import _arrivals, _devices, _host, _native
 from ..arguments.groups import ParamInfo, has_main_grad
 from ..buffers.config import StateConfig
 from ..buffers.shard import Shard
-from ..reduction import overlap
+from ..reduction import guards, overlap
 from ..reduction.sharded import ShardedGradients
 from ..rule import POWERS, Rule
 
@@ -32,9 +32,8 @@ class FlatState:
         self.sharded: ShardedGradients | None = None
         self._overlap: overlap.Overlap | None = None
         self._may_overlap = overlap.can_pay(config, self.handles)
-        if (
-            config.master_grad and not config.shards_gradients
-        ):  # whose buffer is another, which the op moves the gradients to
+        if config.master_grad and not config.shards_gradients:
+            # Their buffer is another, which the op moves the gradients to.
             pairs = zip(config.trained, self._grad_views, strict=True)
             self._grad_views = [None if param.half else view for param, view in pairs]
 
@@ -46,6 +45,7 @@ class FlatState:
         if self.config.shards_gradients:
             with beside(self.handles["step"]):
                 self.sharded = ShardedGradients(self.config, self.handles, kept)
+            guards.guard(self.sharded, self._params)
 
     def fits(self, config: StateConfig) -> bool:
         """Whether it differs only in settings, rates or decays, which leave the layout alone."""
@@ -60,6 +60,8 @@ class FlatState:
         if self.sharded:
             return self._update_from_shards(self.sharded, inputs)
         params, config, are_own = self._params, self.config, grads is None
+        if are_own:
+            guards.require_gradients(params)
         if config.has_main_grad:
             own = {p: p.main_grad if has_main_grad(p) else p._grad_ivar() for p in params}
             grads = own if grads is None else grads

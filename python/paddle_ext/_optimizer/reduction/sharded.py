@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class ShardedGradients:
     ) -> None:
         """Collective over the replicas. Parameters with an id in `kept` send only at the step."""
         self._params = [param.handle for param in config.trained]
+        self._indices = {id(param): index for index, param in enumerate(self._params)}
         self._dtypes = [param.dtype for param in self._params]
         self._handles = handles
         self._steps = config.settings.gradient_accumulation_steps
@@ -40,7 +41,7 @@ class ShardedGradients:
         weakref.finalize(self, self._stream.cancel)
 
         self._has_grad = np.zeros(len(self._params), bool)  # on any rank
-        self._is_dirty = False  # whether a backward pass has run since the last step
+        self._sent: set[int] = set()  # by id, whose gradients have left since the last step
         for index, param in enumerate(self._params):
             _arrivals.listen(param, None if id(param) in kept else self, index)
 
@@ -52,6 +53,13 @@ class ShardedGradients:
 
     def notice_from_trace(self, index: int, gradient: Any) -> None:
         self._send(index, gradient if gradient.is_contiguous() else gradient.contiguous())
+
+    def holds(self, param: Any) -> bool:
+        return id(param) in self._sent
+
+    def forget(self, param: Any) -> None:
+        """Until it has a gradient again, steps leave it alone."""
+        self._has_grad[self._indices[id(param)]] = False
 
     def settle(self, *, discards: bool = False) -> None:
         """Collective. Afterwards the shards hold the mean of all that has been sent."""
@@ -111,21 +119,21 @@ class ShardedGradients:
         """Each step ends so, because `Layer.clear_gradients` cannot reach the shards."""
         for sums in self._sums.values():
             sums.zero()
-        self._is_dirty = False
+        self._sent = set()
 
-    def clear(self, set_to_zero: bool) -> None:
+    def clear(self, set_to_zero: bool, empty_params: Callable[[], None]) -> None:
         """Collective if it drops the gradients of a backward pass."""
-        if self._is_dirty:
+        if self._sent:
             self.settle(discards=True)
             self.zero()
-        if not set_to_zero:
-            self._has_grad[:] = False
+        has_grad = self._has_grad & bool(set_to_zero)
+        empty_params()  # which calls `forget`
+        self._has_grad = has_grad
 
     def take_over(self, old: ShardedGradients, sum_over_shards: Any) -> None:
         """Collective. `old` has settled, and has other shards of some of the same parameters."""
-        indices = {id(param): index for index, param in enumerate(self._params)}
         for before in np.flatnonzero(old._has_grad).tolist():
-            index = indices[id(old._params[before])]
+            index = self._indices[id(old._params[before])]
             whole = np.zeros(old._params[before].size, np.float32)
             for leg in old._legs[before]:
                 if leg.total:
@@ -137,7 +145,7 @@ class ShardedGradients:
                         total = _view(leg.total)
                         total[:] = _host.narrow(whole[leg.begin :][: leg.size], total.dtype)
             self._has_grad[index] = True
-        self._is_dirty = old._is_dirty
+        self._sent = old._sent
 
     def _live(self) -> _host.Array:
         return self._has_grad & [not param.stop_gradient for param in self._params]
@@ -151,7 +159,7 @@ class ShardedGradients:
                 f"'{param.name}' has shape {param.shape}, but a {values.dtype} gradient of shape "
                 f"{gradient.shape}"
             )
-        self._is_dirty = True
+        self._sent.add(id(param))
         self._stream.make_room()
         self._stream.offer(index, values)
 
@@ -166,7 +174,12 @@ class ShardedGradients:
 
 
 def _take(param: Any) -> Any:
+    original = param._grad_ivar()
+    is_copied = original is None or not original.is_contiguous()
     gradient = _native.take_gradient(param)
+    if gradient is not None and not is_copied:
+        # Autograd may pass the same tensor on, and overwrites one that nobody else holds.
+        gradient.paddle_ext_original = original
     if has_main_grad(param):
         gradient, param.main_grad = param.main_grad, None
     return gradient if gradient is None or gradient.is_contiguous() else gradient.contiguous()
