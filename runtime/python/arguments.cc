@@ -14,6 +14,13 @@ const char* Expected() {
   return "a number";
 }
 
+// A Tensor of one element converts to a number, and would silently get no gradient.
+bool NeedsGradient(py::handle value) {
+  if (PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr())) return false;
+  return !py::getattr(value, "stop_gradient", py::bool_(true)).cast<bool>() &&
+         py::module_::import("paddle").attr("is_grad_enabled")().cast<bool>();
+}
+
 // `label` is called only on failure, since a list may have thousands of items.
 template <typename T, typename Label>
 T Read(py::handle value, const Label& label) {
@@ -33,6 +40,9 @@ T Read(py::handle value, const Label& label) {
     py::detail::make_caster<T> caster;
     if (!caster.load(value, convert)) {
       Fail<TypeError>(label(), " must be ", Expected<T>(), ", got ", Describe(value));
+    }
+    if (convert && NeedsGradient(value)) {
+      Fail(label(), " gets no gradient, but this Tensor needs one; detach it, or declare a Tensor");
     }
     return py::detail::cast_op<T>(caster);
   }

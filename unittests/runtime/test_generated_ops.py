@@ -205,3 +205,12 @@ def test_library_that_repeats_an_op_is_refused(plugin, tmp_path):
     copy = shutil.copy(Path(plugin.__file__).with_name("libprobe_ops.so"), tmp_path / "libcopy.so")
     with pytest.raises(ImportError, match=r"defines the op probe_\w+, which already exists"):
         _native.load_library(str(copy))
+
+
+def test_attribute_takes_a_tensor_only_if_no_gradient_is_lost(plugin):
+    x, factor = paddle.to_tensor(X), paddle.to_tensor(3.0, stop_gradient=False)
+    with pytest.raises(ValueError, match="factor gets no gradient"):
+        plugin.scaled_product(x, None, factor)
+    np.testing.assert_array_equal(plugin.scaled_product(x, None, factor.detach()), 3 * X)
+    with paddle.no_grad():
+        np.testing.assert_array_equal(plugin.scaled_product(x, None, factor), 3 * X)
