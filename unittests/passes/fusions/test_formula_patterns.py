@@ -343,3 +343,15 @@ def test_random_formulas_find_themselves(seeds):
         missed += [f"{case.text}{report}"] * (not report.fused)
     assert tried > len(seeds) / 4
     assert not missed, "\n\n".join(missed)
+
+
+@pytest.mark.parametrize(
+    ("text", "function"),
+    [
+        ("out = exp(1 - (x * y + x))", lambda x, y: (1 - (x * y + x)).exp()),
+        ("out = exp(alpha - (x * y - x))", lambda x, y: (0.5 - (x * y - x)).exp()),
+    ],
+)
+def test_sum_that_is_taken_from_a_number(text, function):
+    assert len(fuse(text, function)[0].fused) == 1
+    assert not fuse(text, lambda x, y: (1 + (x * y + x)).exp())[0].fused

@@ -74,6 +74,9 @@ class Spellings:
             if any(negated for _, negated in right):
                 flipped = self._sum(tuple((value, not negated) for value, negated in right))
                 choices.append(Step("-", (left, flipped)))
+                rest = [t for t, goes in zip(terms, on_right, strict=True) if not goes]
+                if len(right) > 1 and all(value.kind is Kind.SCALAR for value, _ in rest):
+                    choices.append(left + either(-flipped))  # Paddle's form of 1 - (x + y)
         return either(*choices)
 
     def _spell_factor(self, value: Node) -> Pattern:
