@@ -16,11 +16,15 @@ from .spec.errors import SpecError
 
 
 def _check(args: argparse.Namespace) -> int:
+    from .builder.package import find_package
     from .check.library import load_library
     from .spec.reader import read_specs
 
-    library = None if args.syntax_only else load_library(args.specs)
-    count = len(library.ops if library else read_specs(args.specs))
+    specs: list[Path] = []
+    for path in args.specs:
+        specs += find_package(path).specs() if path.is_dir() else [path]
+    library = None if args.syntax_only else load_library(specs)
+    count = len(library.ops if library else read_specs(specs))
     verdict = "no problems"
     if library and (warnings := library.warnings):
         print(*warnings, sep="\n", file=sys.stderr)
@@ -119,7 +123,9 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     check = command(_check, "report the mistakes in op specs")
-    check.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a YAML file of ops")
+    check.add_argument(
+        "specs", nargs="+", type=Path, metavar="SPEC", help="a YAML file of ops, or a package"
+    )
     check.add_argument(
         "--syntax-only", action="store_true", help="check grammar, keys and types; resolve no name"
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import io
 import itertools
+import keyword
 import math
 import operator
 import warnings
@@ -35,7 +36,14 @@ _SPELLINGS = {
     "gelu": "write 0.5 * x * (1 + erf(x / sqrt(2)))",
     "square": "write x * x",
     "chunk": "write `a, b = split(x)`",
+    **dict.fromkeys(("clip", "clamp"), "write where(x < low, low, where(x > high, high, x))"),
+    "amin": "write -amax(-x)",
+    "softplus": "write maximum(x, 0) + log1p(exp(-abs(x)))",
+    "sign": "write (x > 0) - (x < 0)",
+    "var": "write mean((x - mean(x)) ** 2)",
 }
+# Functions in their own right, for which one with a similar name would be a wrong guess.
+_LACKING = ("expm1", "exp2", "log2", "log10", "erfc", "tan", "sinh", "cosh", "cumsum", "detach")
 _ARITHMETIC: dict[type, tuple[str, Callable[[float, float], float]]] = {
     ast.Add: ("add", operator.add),
     ast.Sub: ("subtract", operator.sub),
@@ -77,6 +85,8 @@ def parse(
                 f"a formula cannot take '{kind} {name}'; use one of: {', '.join(ATTRIBUTE_TYPES)}",
             )
         reader.scope[name] = node("flag" if kind == "bool" else "attribute", value=name)
+    for name in filter(keyword.iskeyword, reader.scope):
+        raise error(reader.place(1, 0), f"'{name}' is a keyword of Python; rename the argument")
     for statement in reader.statements():
         reader.step(statement)
     results = {name: reader.output(name) for name in outputs}
@@ -124,9 +134,12 @@ class _Reader:
                 warnings.simplefilter("ignore")
                 return ast.parse(self._text).body
         except SyntaxError as failure:
+            fix = "under `compute : |`, write one `name = expression` on each line"
+            if "decimal literal" in failure.msg:
+                fix = "write a number without a suffix, and a product with *"
             raise error(
                 self.place(failure.lineno or 1, max((failure.offset or 1) - 1, 0)),
-                f"{failure.msg}; under `compute : |`, write one `name = expression` on each line",
+                f"{failure.msg}; {fix}",
             ) from None
         except (RecursionError, MemoryError):
             raise error(self.place(1, 0), _TOO_DEEP) from None
@@ -146,6 +159,10 @@ class _Reader:
                 for index, name in enumerate(targets):
                     part = node("part", whole, value=(index, len(targets)))
                     self._define(name, self._placed(part, call))
+            case ast.Assign([ast.Tuple()], ast.Call(ast.Name("split" | "chunk")) as call):
+                raise self._error(
+                    call, "write `a, b = split(x)`, which cuts the last axis into a part per name"
+                )
             case _:
                 raise self._error(
                     statement, "expected a step; write `name = expression` or `a, b = split(x)`"
@@ -247,6 +264,10 @@ class _Reader:
                 return node(_LOGIC[type(sign)], *both)
             case ast.BoolOp(word, operands):
                 return _joined(_LOGIC[type(word)], [self._condition(o, depth) for o in operands])
+            case ast.Compare(_, _, [ast.BinOp(_, ast.BitAnd() | ast.BitOr()) as middle, _, *_]):
+                raise self._error(
+                    middle, "& and | bind before comparisons; write (a < b) & (c < d)"
+                )
             case ast.Compare(left, signs, rest) if all(type(s) in _COMPARISONS for s in signs):
                 pairs = itertools.pairwise(self._number(o, depth) for o in (left, *rest))
                 links = zip((_COMPARISONS[type(s)] for s in signs), pairs, strict=True)
@@ -254,6 +275,8 @@ class _Reader:
                 return _joined("and", tests)
             case ast.Call(ast.Name(name)):
                 return self._call(name, tree, depth)
+            case ast.Subscript(ast.Attribute(_, "shape")):
+                raise self._error(tree, "a formula cannot read a size; use mean, or an attribute")
             case ast.Call(function):
                 tree = function
         fix = _INSTEAD.get(type(tree), "use numbers, names, arithmetic, comparisons and functions")
@@ -262,6 +285,8 @@ class _Reader:
     def _call(self, name: str, call: ast.Call, depth: int) -> Node:
         if name in _SPELLINGS:
             raise self._error(call, f"unknown function '{name}'; {_SPELLINGS[name]}")
+        if name in _LACKING:
+            raise self._error(call, f"a formula has no '{name}'; use others, or write a kernel")
         if name not in _USAGE:
             raise self._error(call, unknown("function", name, _USAGE))
         if name == "split":

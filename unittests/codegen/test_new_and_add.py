@@ -132,7 +132,9 @@ def test_add_never_overwrites(project, refused, file):
     assert f"{file} exists already" in refused("add", "shift(Tensor x) -> Tensor")
 
 
-@pytest.mark.parametrize("command", [["build"], ["reference"], ["add", "f(Tensor x)", "--package"]])
+@pytest.mark.parametrize(
+    "command", [["build"], ["check"], ["reference"], ["add", "f(Tensor x)", "--package"]]
+)
 def test_folder_that_is_no_package(tmp_path, refused, command):
     assert "is not a package of ops" in refused(*command, str(tmp_path))
 
@@ -141,6 +143,13 @@ def test_build_reports_mistakes_in_the_users_own_spec(project, refused):
     spec = project / "src" / "my_ops" / "ops" / "scaled_tanh.yaml"
     spec.write_text(spec.read_text().replace("tanh(x)", "tanh(y)"))
     assert f"{spec}:6: error: unknown name 'y'" in refused("build", ".")
+
+
+def test_check_takes_a_package(project, refused):
+    assert main(["check", "."]) == 0
+    spec = project / "src" / "my_ops" / "ops" / "scaled_tanh.yaml"
+    spec.write_text(spec.read_text().replace("tanh(x)", "tanh(y)"))
+    assert f"{spec}:6: error: unknown name 'y'" in refused("check", ".")
 
 
 def test_new_op_is_only_a_formula_which_its_docs_show(project, capsys):

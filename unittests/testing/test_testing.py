@@ -92,6 +92,17 @@ def test_op_that_remembers_its_batch_size_fails_once_loaded(plugin):
         check_op(plugin.twice, lambda x, _: np.concatenate([x, x]), X, "batch", skip=["to_static"])
 
 
+def test_input_that_is_left_out_of_the_batch_is_explained():
+    with pytest.raises(AssertionError, match=r"twice the rows of x .* in `batched`"):
+        check_op(
+            lambda x, y: x * y.unsqueeze(1),
+            lambda x, y: x * y[:, None],
+            X,
+            Y[:, 0],
+            skip=["to_static", "gradients", "unknown_dims"],
+        )
+
+
 def test_double_backward_is_checked_where_there_is_one(plugin):
     done = check_op(plugin.exp_times, lambda x, y: np.exp(x) * y, X, Y, skip=FAST)
     assert "second_gradients" in done

@@ -65,7 +65,14 @@ def check_saved(case: Case, batched: set[int], tolerance: Tolerance) -> None:
         # The same rows, because others might not be valid input.
         grows = index in batched and not case.is_random  # whose reference knows one draw
         inputs.append(np.concatenate([array[::-1], array]) if grows else array)
-    expected = case.reference(inputs)
+    try:
+        expected = case.reference(inputs)
+    except (IndexError, ValueError) as failure:
+        doubled = ", ".join(case.labels[index] for index in sorted(batched))
+        raise MismatchError(
+            f"the reference fails with twice the rows of {doubled} ({failure}); "
+            "name the inputs whose first dimension is the batch in `batched`"
+        ) from failure
     with tempfile.TemporaryDirectory() as folder:
         graph = paddle.jit.to_static(Graph(case), input_spec=[specs], full_graph=True)
         paddle.jit.save(graph, str(Path(folder, "op")))

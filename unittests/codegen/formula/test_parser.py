@@ -28,6 +28,10 @@ def problem(text, inputs="x", attributes=None, locate=None):
         ("out = x * @sigmod(x)", "did you mean 'sigmoid'?"),
         ("gate = x\nout = x * @gat", "did you mean 'gate'?"),
         ("out = @relu(x)", "write where(x > 0, x, 0)"),
+        ("out = @expm1(x)", "has no 'expm1'"),
+        ("a, b = @split(x, 2)", "a part per name"),
+        ("out = x > @0 & x < 1", "(a < b) & (c < d)"),
+        ("out = x / @x.shape[-1]", "cannot read a size"),
         ("out = @sum(x, axis=0)", "always takes the last axis"),
         ("out = @where(x > 0, x)", "write where(condition, x, y)"),
         ("out = where(@x, x, 0)", "'x' is not a condition"),
@@ -74,6 +78,27 @@ def test_a_named_constant_is_used_even_if_it_is_folded_away():
 def test_unused_and_unsuitable_arguments():
     assert "no output depends on 'y'" in problem("out = x", "xy").message
     assert "cannot take 'str mode'" in problem("out = x", "x", {"mode": "str"}).message
+    assert "rename the argument" in problem("out = x * lambda", "x", {"lambda": "float"}).message
+
+
+def test_a_number_as_a_default_spells_it():
+    assert "without a suffix" in problem("out = 0.5f * x").message
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("softplus", lambda x: np.logaddexp(x, 0)),
+        ("sign", np.sign),
+        ("var", np.var),
+        ("amin", np.amin),
+    ],
+)
+def test_the_suggested_spelling_is_the_function(name, expected):
+    spelling = problem(f"out = {name}(x)").message.partition("; write ")[2]
+    x = np.array([-1000.0, -1, 0, 2, 1000])
+    found = evaluate(parse(f"out = {spelling}", "x", {}, ["out"]), {"x": x})
+    np.testing.assert_allclose(found["out"], expected(x))
 
 
 @pytest.mark.parametrize(
