@@ -57,11 +57,18 @@ def assert_weights(run, weights, group=None):
     assert_ranks_agree(run.weights(), group)
 
 
+def visit_store(port):
+    """Paddle's store logs that a client has left. The first time takes a lock, and aborts at exit.
+
+    The tests' stores are never freed, so they may still be serving when a faster rank ends.
+    """
+    socket.create_connection(("127.0.0.1", port)).close()
+
+
 def own_store(port, serves, size=1):
-    """Paddle logs that a client has left. The first time takes a lock, which aborts at exit."""
     store = paddle.base.core.TCPStore("127.0.0.1", port, serves, size, 60)
-    if serves:  # it is never freed, so it may still be serving when a faster rank ends
-        socket.create_connection(("127.0.0.1", port)).close()
+    if serves:
+        visit_store(port)
     return store
 
 
