@@ -28,7 +28,7 @@ SOURCE = Path(__file__).with_name("formula_ops")
 FULL = (8, 512, 1024)
 TABLES = ("cosine", "sine")
 SHAPES = {"weight": (1024,), "bias": (1024,), **dict.fromkeys(TABLES, (512, 512))}
-FLOOR, KERNELS, OURS = "Memory floor", "Our two ops", "With paddle.grad"
+FLOOR, OURS = "Memory floor", "Our op"
 EAGER, PEER = "Paddle's ops", "torch.compile"
 Step = Callable[[], object]
 
@@ -72,6 +72,19 @@ def spelled_in(library: Any, spec: Op) -> Callable[..., Any]:
     return function
 
 
+class RestOfModel(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """Hands back gradients as a next layer would. Given to `paddle.grad`, they would be copied."""
+
+    @staticmethod
+    def forward(context: Any, gradients: Callable[[], list[Any]], *_outputs: Any) -> Any:
+        context.gradients = gradients
+        return paddle.zeros([])
+
+    @staticmethod
+    def backward(context: Any, _: Any) -> Any:
+        return tuple(context.gradients())
+
+
 def in_paddle(ops: Any, spec: Op) -> dict[str, Step]:
     values, given = arrays(spec)
     inputs = [paddle.to_tensor(a, stop_gradient=name in TABLES) for name, a in values.items()]
@@ -80,17 +93,13 @@ def in_paddle(ops: Any, spec: Op) -> dict[str, Step]:
     op = getattr(ops, spec.name)
 
     def train(function: Callable[..., Any]) -> Any:
-        return paddle.grad(function(*inputs), leaves, gradients)
-
-    def kernels() -> object:
-        """Without `paddle.grad`, which copies the gradients. The tables get theirs too."""
-        with paddle.no_grad():
-            return op(*inputs), getattr(ops, f"_{spec.name}_grad_op")((*inputs, *gradients), ())
+        outputs = paddle.utils.flatten(function(*inputs))
+        return paddle.grad(RestOfModel.apply(lambda: gradients, *outputs), leaves)
 
     eager = spelled_in(paddle, spec)
     for ours, theirs in zip(train(op), train(eager), strict=True):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-3, atol=1e-3)
-    return {KERNELS: kernels, OURS: partial(train, op), EAGER: partial(train, eager)}
+    return {OURS: partial(train, op), EAGER: partial(train, eager)}
 
 
 def in_torch(spec: Op) -> Step:
