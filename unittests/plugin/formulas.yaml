@@ -27,3 +27,11 @@
   args : (Tensor x, Tensor y)
   output : Tensor(out)
   compute : out = x + y * erf(y)
+
+# One output is a step of the other. No other test has this norm, so none of them is fused by it.
+- op : add_l1_norm
+  args : (Tensor x, Tensor y, Tensor weight)
+  output : Tensor(total), Tensor(out)
+  compute : |
+    total = x + y
+    out = total / mean(abs(total)) * weight

@@ -8,6 +8,7 @@ from support.amp import auto_cast
 from support.modes import Session, cpu_only, needs_paddle3, randoms
 
 from paddle_ext.testing import check_op
+from paddle_ext_codegen.formula.shapes import output_shapes
 
 
 def unit_length(x, weight, epsilon=1e-6):
@@ -61,6 +62,30 @@ def test_empty_and_0d_tensors(plugin, shapes, expected):
     gradients = paddle.grad([out], [x, weight], [paddle.ones_like(out)])
     assert [tuple(gradient.shape) for gradient in gradients] == shapes
     np.testing.assert_allclose(gradients[1].numpy().sum(), out.numpy().sum() / 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", ["unit_length", "packed_swiglu", "awkward", "residual", "add_l1_norm"]
+)
+def test_the_shape_rules_in_python_agree_with_the_compiled_op(plugin, name):
+    op, random, outcomes = getattr(plugin, name), np.random.default_rng(0), set()
+    formula = op._schema.formula
+    for _ in range(200):
+        shapes = {
+            x: random.choice([0, 1, 1, 2, 2, 2, 3], random.integers(4)).tolist()
+            for x in formula.inputs
+        }
+        inputs = [paddle.ones(shape) for shape in shapes.values()]
+        try:
+            expected = list(output_shapes(formula, shapes).values())
+        except ValueError:
+            outcomes.add("refused")
+            with pytest.raises(ValueError, match=name):
+                op(*inputs)
+        else:
+            outcomes.add("taken")
+            assert [tuple(x.shape) for x in paddle.utils.flatten(op(*inputs))] == expected, shapes
+    assert outcomes == {"refused", "taken"}
 
 
 def test_strided_inputs_and_gradients(plugin):

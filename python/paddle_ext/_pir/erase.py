@@ -23,10 +23,16 @@ _ERASED, _REPLACEMENTS = "_paddle_ext_erased", "_paddle_ext_replacements"
 
 # An erased value is never freed, so its key never comes back.
 _erased: set[int] = set()
+_steps: set[int] = set()
 
 
-def replace(old: Value, new: Value) -> None:
-    """Redirects every use. Once `old` is erased, a user who holds it gets `new`."""
+def replace(old: Value, new: Value, is_step: bool = False) -> None:
+    """Redirects every use. Once `old` is erased, a user who holds it gets `new`.
+
+    If it `is_step`, the op of `new` also uses it inside, so only part of its gradient reaches it.
+    """
+    if is_step:
+        _steps.add(key(old))
     old.replace_all_uses_with(new)
     new.block.program.__dict__.setdefault(_REPLACEMENTS, {})[key(old)] = new
 
@@ -91,11 +97,20 @@ def current(program: Program, value: Value) -> Value:
     return value
 
 
+def _require_whole_gradient(value: Value) -> None:
+    if key(value) in _steps:
+        raise ValueError(
+            f"this result of {kind(value.get_defining_op())} is now a step inside a fused op, so "
+            "its gradient cannot be taken or stopped. Name it in fuse(program, keep=[...])"
+        )
+
+
 def settle(program: Program) -> None:
     """Carries over what a user has since done with erased values. Every pass begins with this."""
     erased = getattr(program, _ERASED, [])
     for index, (value, was_stopped) in enumerate(erased):
         if value.stop_gradient != was_stopped:
+            _require_whole_gradient(value)
             current(program, value).stop_gradient = value.stop_gradient
             erased[index] = (value, value.stop_gradient)
         if not value.use_empty():
@@ -137,6 +152,8 @@ def _gradients(
     stock: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, no_grad_set: Any = None
 ) -> Any:
     settle(program := _being_built())
+    for value in (*paddle.autograd.ir_backward._as_list(inputs), *(no_grad_set or ())):
+        _require_whole_gradient(value)
     for value in [value for value in no_grad_set or () if _is_erased(value)]:
         no_grad_set.add(current(program, value))
     arguments = (_current_in(program, each) for each in (outputs, inputs, grad_outputs))

@@ -61,16 +61,17 @@ PADDLE = {
 
 
 @functools.cache
-def rules_of(text, output="out"):
+def rules_of(text):
+    outputs = ["out", *re.findall(r"^(also\w*) =", text, re.MULTILINE)]
     inputs = [name for name in "xyz" if re.search(rf"\b{name}\b", text)]
     types = {"alpha": "float", "beta": "float", "n": "int", "flag": "bool"}
     types = {name: kind for name, kind in types.items() if re.search(rf"\b{name}\b", text)}
 
     def build(values, attributes):
         arguments = dict(zip((*inputs, *types), (*values, *attributes), strict=True))
-        return [*run_as_python(text, arguments, [output], PADDLE).values()]
+        return [*run_as_python(text, arguments, outputs, PADDLE).values()]
 
-    return list(rules("mine", parse(text, inputs, types, [output]), build))
+    return list(rules("mine", parse(text, inputs, types, outputs), build))
 
 
 def fuse(text, function, shapes=None, others=(), declared=None, **options):
@@ -106,6 +107,12 @@ SOFTMAX = "s = x * alpha + y\ne = exp(s - amax(s))\nout = e / sum(e)"
 UNIT = "length = sqrt(sum(x * x) + alpha)\nout = x / length * y"
 RELU2 = "out = where(x > 0, x, 0) ** 2"
 CAPPED = "out = alpha * tanh(x / alpha)"
+
+ADD_NORM = "also = x + y\nout = also * rsqrt(mean(also * also) + alpha) * z"
+
+
+def add_norm(x, y, z):
+    return (total := y + x), rms(total) * z
 
 
 def packed(cut):
@@ -182,11 +189,67 @@ def test_paddles_softmax_is_its_definition_only_on_a_gpu(text, function, monkeyp
     assert set(fuse(text, function)[1]) <= LOSS
 
 
+@pytest.mark.parametrize(
+    ("text", "function", "used"),
+    [
+        (ADD_NORM, add_norm, 2),
+        (ADD_NORM, lambda x, y, z: rms(x + y) * z, 1),
+        (
+            "also = x * y\nalso2 = also * sigmoid(also)\nout = also2 * z",
+            lambda x, y, z: (a := x * y, b := F.silu(a), z * b),
+            3,
+        ),
+        (
+            "also = rsqrt(mean(x * x) + alpha)\nout = x * also",
+            lambda x: (a := (mean(x * x) + 0.5).rsqrt(), x * a),
+            2,
+        ),
+    ],
+    ids=["sum and norm", "unused sum", "factors", "one for each row"],
+)
+def test_outputs_that_are_steps_of_another_are_replaced_with_it(text, function, used):
+    report, left = fuse(text, function)
+    assert ([each.kind for each in report.fused], report.skipped) == (["mine"], [])
+    assert [kind for kind in left if kind not in LOSS] == ["add"] * (used - 1)  # of their losses
+
+
 def reused(x, y):
     return (gate := F.silu(x)) * y, gate
 
 
+def read_early(x, y, z):
+    early = (total := x + y).tanh()
+    return early, rms(total) * z
+
+
+def size_read_early(x, y, z):
+    size = paddle.shape(total := x + y)[-1].astype("float32")
+    early = x * size
+    return early, total * ((total * total).sum(-1, keepdim=True) / size + 0.5).rsqrt() * z
+
+
+def input_from_output(x, y):
+    return rms(total := x + y) * total.tanh()
+
+
 ALIKE = {
+    "tanh needs its also before": (ADD_NORM, read_early),
+    "needs its also before the rest": (ADD_NORM, size_read_early),
+    "needs its also": (ADD_NORM, input_from_output),
+    "is also its input": (ADD_NORM, lambda x, y: rms(total := x + y) * total),
+    "stopped inside it, at share_data": (
+        ADD_NORM,
+        lambda x, y, z: (a := x + y, rms(a.detach()) * z),
+    ),
+    "more rows than its also": (ADD_NORM, add_norm, [(8,), (8,), (3, 8)]),
+    "its also is float32": (
+        ADD_NORM,
+        lambda x, y, z: (a := x + y, rms(a.astype("float64")) * z.astype("float64")),
+    ),
+    "no op of its own": (
+        "also = x * alpha\nout = tanh(also + 1)",
+        lambda x: (x.scale(2, 1)).tanh(),
+    ),
     "different tensors": (SWIGLU, lambda x, y, z: x * F.sigmoid(z) * y),
     "needed elsewhere": (SWIGLU, reused),
     "gradient is stopped": (SWIGLU, lambda x, y: x * F.sigmoid(x).detach() * y),
@@ -318,6 +381,19 @@ def test_a_formula_takes_over_a_norm_inside_it(function, kinds):
     text = "out = x * rsqrt(mean(x * x) + alpha) * (y * sigmoid(y))"
     report, _ = fuse(text, function, others=fusions.RULES)
     assert [each.kind for each in report.fused] == kinds
+
+
+@pytest.mark.parametrize(("function", "kind"), [(add_norm, "mine"), (read_early, "rms_norm")])
+def test_a_sum_joins_its_norm_where_it_can(function, kind):
+    report, _ = fuse(ADD_NORM, function, [(3, 8), (3, 8), (8,)], others=fusions.RULES)
+    assert [each.kind for each in report.fused] == [kind]
+
+
+@pytest.mark.parametrize(
+    "text", ["also = exp(x)\nout = tanh(x) * y", "also = exp(x) * y\nout = also * 2 * 0.5"]
+)
+def test_outputs_that_are_no_steps_of_one_are_no_pattern(text):
+    assert not rules_of(text)
 
 
 def test_a_norm_keeps_its_own_op():

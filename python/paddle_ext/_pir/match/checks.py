@@ -39,8 +39,9 @@ class Candidate:
 
     def __init__(self, match: Match, keep: set[int]) -> None:
         self.output, self._match, self._keep = match.steps[-1], match, keep
-        self.inputs: dict[str, Term] = {}  # by name, as are the next two
+        self.inputs: dict[str, Term] = {}  # by name, as are the next three
         self.constants: dict[str, Any] = {}
+        self.results: dict[str, Term] = {}  # the steps that `result` declares
         self.tensors: list[str] = []  # those of the inputs that `tensor` declares
         self.steps = list(dict.fromkeys((*self._bind(), *match.steps)))
         self.ops = {step.op.id(): step.op for step in self.steps if step.op is not None}
@@ -72,6 +73,8 @@ class Candidate:
         if not broadcasts and len(self.tensors) > 1:
             self._check_same_shapes()
         self._check_users()
+        for name, term in self.results.items():
+            self._check_result(name, term)
         self._check_gradients()
         self.dtype = self._working_dtype()
         # A later write counts too: the new op's gradient may read an input where the old did not.
@@ -107,6 +110,11 @@ class Candidate:
                 if isinstance(value, Term):
                     raise Refusal(f"{variable.name} is not a constant")
                 self.constants[variable.name] = value
+                continue
+            if variable.kind == "result":
+                if value.op is None or value not in self._match.steps:
+                    raise Refusal(f"no op of its own computes its {variable.name}")
+                self.results[variable.name] = value
                 continue
             uses = {term: None for each, term in self._match.uses if each is variable}
             chains = [use.exact_copies() for use in uses]
@@ -176,9 +184,9 @@ class Candidate:
         return sources
 
     def _ends_of_arithmetic(self) -> list[dict[Term, bool]]:
-        """What shapes the result, and each operand of a step that is not elementwise."""
+        """What shapes each result, and each operand of a step that is not elementwise."""
         inner = [x for step in self.data if step.head not in _ELEMENTWISE for x in step.operands]
-        return [self._shaped_by(term) for term in (self.output, *inner)]
+        return [self._shaped_by(term) for term in (self.output, *self.results.values(), *inner)]
 
     def _check_same_shapes(self) -> None:
         others = [x.behind_copies() for name, x in self.inputs.items() if name not in self.tensors]
@@ -242,16 +250,38 @@ class Candidate:
 
     def _check_users(self) -> None:
         block = self.output.op.get_parent_block()
+        made = {_pir.key(each.value) for each in (self.output, *self.results.values())}
         for step in self.data:
             if step.op.get_parent_block() != block:
                 raise Refusal("its parts are in different blocks")
             if step.head == "copy" and step.op.has_attr(MARK):
                 raise Refusal("a value inside it has a sharding mark")
             for value in [step.value] if step.head in _ELEMENTWISE else _pir.outputs(step.op):
-                if not value.is_same(self.output.value) and (use := self._other_use(value)):
+                if _pir.key(value) not in made and (use := self._other_use(value)):
                     is_late = use.startswith("by") and any(map(is_gradient, value.all_used_ops()))
                     error = AfterBackward if is_late else Refusal
                     raise error(f"the result of {_pir.kind(step.op)} is needed elsewhere: {use}")
+
+    def _check_result(self, name: str, term: Term) -> None:
+        """The new op stands where the last step stood, as only there all inputs surely exist."""
+        if term.dtype != self.output.dtype:
+            raise Refusal(f"its {name} is {term.dtype}, but its result is {self.output.dtype}")
+        if self.output.value.stop_gradient and not term.value.stop_gradient:
+            raise Refusal(f"the gradient is stopped inside it, after its {name}")
+        if any(each in self.steps for each in self.inputs.values()):
+            raise Refusal("one of its steps is also its input")
+        index = term.terms.writes.index
+        for op in term.value.all_used_ops():
+            if index(op) < index(self.output.op) and not self._is_erased(op):
+                raise Refusal(f"{_pir.kind(op)} needs its {name} before the rest is computed")
+
+    def _is_erased(self, op: _pir.Operation) -> bool:
+        """A size or a constant stays if others share it."""
+        if any(step.op.id() == op.id() for step in self.data):
+            return True
+        if not self._is_ours(op) or _pir.key(op.result(0)) in self._keep:
+            return False
+        return all(map(self._is_erased, op.result(0).all_used_ops()))
 
     def _other_use(self, value: _pir.Value) -> str | None:
         if _pir.key(value) in self._keep:

@@ -55,7 +55,10 @@ class Matcher:
             same = term.details
         else:
             same = term.exact_copies()[-1] if term.head == "copy" else term
-        return (Match([], ((pattern, term),), {pattern: same}, (), ()),)
+        found = (Match([], ((pattern, term),), {pattern: same}, (), ()),)
+        if pattern.definition is None:
+            return found
+        return self._join(found, self.match(pattern.definition, term))
 
     def _choose(self, pattern: Pattern, term: Term) -> Sequence[Match]:
         core, steps = term, [term]

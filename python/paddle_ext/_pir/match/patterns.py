@@ -58,7 +58,8 @@ class Pattern:
 @dataclass(eq=False)
 class Variable(Pattern):
     name: str
-    kind: Literal["tensor", "operand", "constant", "unused"]
+    kind: Literal["tensor", "operand", "constant", "result", "unused"]
+    definition: Pattern | None = None  # of a result
 
 
 @dataclass(eq=False)
@@ -102,6 +103,11 @@ def operand(name: str) -> Pattern:
 def constant(name: str) -> Pattern:
     """A number or an attribute that the graph fixes. The replacement gets its value."""
     return Variable(name, "constant")
+
+
+def result(name: str, definition: Pattern) -> Pattern:
+    """A step that the replacement returns too, so that other ops may read it."""
+    return Variable(name, "result", definition)
 
 
 @functools.cache

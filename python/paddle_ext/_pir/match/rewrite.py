@@ -30,7 +30,7 @@ def _replace(program: _pir.Program, found: Found, candidate: Candidate, kept: se
         is_helper = op.id() in candidate.ops or _pir.kind(op) in CONSTANT_KINDS
         return is_helper and _pir.key(op.result(0)) not in kept
 
-    old, inputs = found.output.value, {}
+    inputs = {}
     paddle.pir.set_insertion_point(found.output.op)
     for name, term in candidate.inputs.items():
         inputs[name] = _pir.current(program, term.value)  # it may have been another fusion's result
@@ -39,12 +39,14 @@ def _replace(program: _pir.Program, found: Found, candidate: Candidate, kept: se
         )
         if is_cast and term.dtype != candidate.dtype:
             inputs[name] = paddle.cast(inputs[name], candidate.dtype)
-    new = found.rule.replace(**inputs, **found.settings)
-    new.get_defining_op().callstack = found.anchor.op.callstack
-    if dtype_of(new) != found.output.dtype:
-        new = paddle.cast(new, found.output.dtype)
-    new.stop_gradient = old.stop_gradient
-    if old.persistable:
-        new.persistable = True
-    _pir.replace(old, new)
-    _pir.erase_unused([old], may_erase)
+    built = found.rule.replace(**inputs, **found.settings)
+    last = built[0] if candidate.results else built
+    last.get_defining_op().callstack = found.anchor.op.callstack
+    made = {found.output: last, **{x: built[1][name] for name, x in candidate.results.items()}}
+    for term, value in made.items():
+        new = value if dtype_of(value) == term.dtype else paddle.cast(value, term.dtype)
+        new.stop_gradient = term.value.stop_gradient
+        if term.value.persistable:
+            new.persistable = True
+        _pir.replace(term.value, new, is_step=term is not found.output)
+    _pir.erase_unused([term.value for term in made], may_erase)

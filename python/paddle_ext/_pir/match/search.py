@@ -27,8 +27,9 @@ class Rule:
     name: str
     pattern: Pattern
     # Builds the new op, from the variables that matched and what `check` returned, all by name.
-    # It must compute halves in float32.
-    replace: Callable[..., _pir.Value]
+    # It must compute halves in float32. If the pattern has a `result`, it returns a pair: the last
+    # value, and the others by name.
+    replace: Callable[..., Any]
     # Raises `Refusal` for what only this rule forbids. It may return further arguments.
     check: Callable[[Candidate], Mapping[str, Any] | None] = lambda _: None
     broadcasts: bool = False  # whether arithmetic may combine `tensor`s of different shapes
@@ -53,8 +54,16 @@ class Found:
     note: str = ""
 
 
-def find(program: _pir.Program, rules: Sequence[Rule], keep: Iterable[_pir.Value]) -> list[Found]:
-    """In program order. Where two rules match the same ops, the earlier rule has them."""
+def find(
+    program: _pir.Program,
+    rules: Sequence[Rule],
+    keep: Iterable[_pir.Value],
+    only_read: bool = True,
+) -> list[Found]:
+    """In program order. Where two rules match the same ops, the earlier rule has them.
+
+    Unless the kept values are `only_read`, someone may yet want the gradient that reaches one.
+    """
     ops = list(_pir.walk(program.global_block()))
     terms, kept = Terms(Writes(ops)), set(map(_pir.key, keep))
     wanted: dict[str, set[int]] = defaultdict(set)  # the results of each kind of op
@@ -70,7 +79,7 @@ def find(program: _pir.Program, rules: Sequence[Rule], keep: Iterable[_pir.Value
                 continue
             if not (matches := _outline(rule.pattern).matches(anchor, lenient=False)):
                 continue
-            each = _choose(rule, anchor, matches, kept, claimed)
+            each = _choose(rule, anchor, matches, kept, only_read, claimed)
             if each.candidate:
                 for rival in _rivals(each.candidate, claimed):
                     for term in _steps_of(found.pop(rival.anchor)):
@@ -90,7 +99,12 @@ def find(program: _pir.Program, rules: Sequence[Rule], keep: Iterable[_pir.Value
 
 
 def _choose(
-    rule: Rule, anchor: Term, matches: list[Match], keep: set[int], claimed: Mapping[Term, Found]
+    rule: Rule,
+    anchor: Term,
+    matches: list[Match],
+    keep: set[int],
+    only_read: bool,
+    claimed: Mapping[Term, Found],
 ) -> Found:
     """The longest match that can be fused, or else the shortest with the reason why not."""
     refused: list[tuple[Match, Refusal]] = []
@@ -99,6 +113,9 @@ def _choose(
             continue
         try:
             candidate = Candidate(match, keep)
+            for name, term in candidate.results.items():
+                if not only_read and _pir.key(term.value) in keep:
+                    raise Refusal(f"its {name} is kept")
             settings = {**candidate.constants, **(rule.check(candidate) or {})}
             candidate.verify(rule.broadcasts)
             for rival in _rivals(candidate, claimed):

@@ -87,7 +87,7 @@ def _before_backward(
     _pir.require_program(program, name)
     _pir.settle(program)
     keep = _checked(name, program, keep) + fetched_by_plan(program)
-    found = find(program, rules, keep)
+    found = find(program, rules, keep, only_read=False)
     if late := [each.rule.name for each in found if isinstance(each.refusal, AfterBackward)]:
         raise ValueError(
             f"{name} must run before the backward pass is added, since that reads the values "

@@ -203,7 +203,9 @@ class _Blocks:
     def _block(
         self, x: Tensor, join: Node, above: list[Node], nested: dict[Node, _Block]
     ) -> _Block | None:
-        from_x, branch = {x}, []
+        # A formula's op may give a sum together with its norm.
+        from_x = set(x.producer.results) if x.producer and formula(x.producer.op) else {x}
+        branch = []
         for node in above:
             if node in self._by_join and node not in nested:
                 continue

@@ -53,7 +53,8 @@ def _check_passes(found: Candidate, given: Shapes) -> None:
     # Tensors of several dtypes are cast to a common one, and the result is cast back.
     dtypes = {found.output.dtype, *(found.inputs[name].dtype for name in given)}
     common = "float64" if "float64" in dtypes else "float32"
-    ends = [found.output, *(found.inputs[name] for name in given if _spans([given[name]], whole))]
+    others = (*found.results.values(), *(found.inputs[name] for name in given))
+    ends = [found.output, *(each for each in others if _spans([each.shape], whole))]
     casts = sum(each.dtype != common for each in ends) if len(dtypes) > 1 else 0
     if len(large) - casts < 2:
         raise Refusal("it would be no faster: the op saves no pass over the data")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from paddle_ext_codegen.formula.graph import (
     Formula,
     Kind,
     Node,
+    node,
     number,
     ordered,
     rebuilt,
@@ -54,7 +56,7 @@ def loaded_rules() -> list[Rule]:
 def _rules_of_op(name: str) -> list[Rule]:
     schema = _dispatch.schemas[name]
     assert schema.formula is not None
-    if schema.outputs[0].intermediate:
+    if any(each.intermediate for each in schema.outputs):
         return []
     return list(rules(schema.type.removeprefix(_OURS), schema.formula, _dispatch.Op(schema)))
 
@@ -62,16 +64,36 @@ def _rules_of_op(name: str) -> list[Rule]:
 def rules(name: str, formula: Formula, build: Build) -> Iterator[Rule]:
     """One for each setting of its bool attributes. `build` takes inputs and attributes."""
     flags = [key for key, kind in formula.attributes.items() if kind == "bool"]
-    if len(formula.outputs) > 1 or len(flags) > _MOST_FLAGS or _is_too_large(formula):
+    if len(flags) > _MOST_FLAGS or _is_too_large(formula):
         return
     for values in itertools.product((False, True), repeat=len(flags)):
         setting = dict(zip(flags, values, strict=True))
         decide = functools.partial(_decided, setting)
         results = {key: rebuilt(value, decide) for key, value in formula.outputs.items()}
-        if _is_worth_finding(decided := replace(formula, outputs=results)):
-            fusion = _Fusion(formula, decided, setting, build)
-            pattern = fusion.spellings.pattern
-            yield Rule(name, pattern, fusion.replace, fusion.check, broadcasts=True, competes=True)
+        decided = replace(formula, outputs=results)
+        if (last := _last_output(decided)) and _is_worth_finding(decided):
+            fusion = _Fusion(formula, decided, last, setting, build)
+            parts = fusion.spellings.pattern, fusion.replace, fusion.check
+            with contextlib.suppress(ValueError):  # the last output may only repeat another
+                yield Rule(name, *parts, broadcasts=True, competes=True)
+
+
+def _last_output(formula: Formula) -> str | None:
+    """The one of which all the others are steps."""
+    values = set(formula.outputs.values())
+    if len(values) < len(formula.outputs) or any(x.kind is Kind.SCALAR for x in values):
+        return None
+    return next((name for name, x in formula.outputs.items() if values <= {*ordered([x])}), None)
+
+
+def _with_results(formula: Formula, last: str) -> Node:
+    """That output, with a "result" node around each other one, which no regrouping crosses."""
+    names = {value: name for name, value in formula.outputs.items() if name != last}
+    new: dict[Node, Node] = {}
+    for each in formula.nodes:
+        step = node(each.op, *(new[arg] for arg in each.args), value=each.value)
+        new[each] = node("result", step, value=names[each]) if each in names else step
+    return new[formula.outputs[last]]
 
 
 def _is_too_large(formula: Formula) -> bool:
@@ -119,26 +141,31 @@ def _inputs_of(formula: Formula) -> set[str]:
 
 class _Fusion:
     def __init__(
-        self, whole: Formula, decided: Formula, flags: Mapping[str, bool], build: Build
+        self, whole: Formula, decided: Formula, last: str, flags: Mapping[str, bool], build: Build
     ) -> None:
         self._whole, self._formula, self._flags, self._build = whole, decided, flags, build
-        self.spellings = Spellings(*decided.outputs.values())
-        gradients = derivative(decided)
+        self._last, self.spellings = last, Spellings(_with_results(decided, last))
+        gradients = derivative(replace(decided, outputs={last: decided.outputs[last]}))
         self._only_compared = [
             name
             for name in decided.inputs
             if not _has_seed(gradients.outputs[f"{name}_grad"], whole)
         ]
 
-    def replace(self, /, **found: Any) -> _pir.Value:
+    def replace(self, /, **found: Any) -> Any:
         found |= {name: paddle.assign(found[name]) for name in found[_COPIED]}
-        return self._build(tuple(found[name] for name in self._whole.inputs), found[_ATTRIBUTES])[0]
+        built = self._build(tuple(found[name] for name in self._whole.inputs), found[_ATTRIBUTES])
+        others = dict(zip(self._whole.outputs, built, strict=True))
+        last = others.pop(self._last)
+        return (last, others) if others else last
 
     def check(self, found: Candidate) -> dict[str, Any]:
         for pattern, step in found.roles:
             if pattern in self.spellings.parts:
                 _check_part(step, *self.spellings.parts[pattern])
         self._check_last_axes({name: found.inputs[name].shape for name in self._whole.inputs})
+        for name, step in found.results.items():
+            self._check_rows(name, step, found)
         for step in found.data:
             _check_step(step, found)
             if _pir.kind(step.op) in (*_COMPARISONS, "minimum", "maximum"):
@@ -155,6 +182,13 @@ class _Fusion:
                 name for name in self._whole.inputs if _needs_copy(found.inputs[name], found)
             ],
         }
+
+    def _check_rows(self, output: str, step: Term, found: Candidate) -> None:
+        """All of the op's outputs have the same rows, whatever an unknown size turns out to be."""
+        own = self._formula.sources[self._formula.outputs[output]]
+        for name in (name for name in self._whole.inputs if name not in own):
+            if not fits(found.inputs[name].shape[:-1], step.shape[:-1]):
+                raise Refusal(f"its {name} may have more rows than its {output}")
 
     def _check_bounds(self, step: Term, found: Candidate) -> None:
         """Many halves equal a rounded bound, and the op would put those on one side of its own."""

@@ -82,6 +82,8 @@ class Spellings:
     def _spell_factor(self, value: Node) -> Pattern:
         if value.op == "input":
             return patterns.tensor(value.value)
+        if value.op == "result":
+            return patterns.result(value.value, self._of(*value.args))
         if value.op in ("add", "subtract"):
             return self._sum(algebra.terms(value))
         if power := algebra.as_power(value):
