@@ -31,7 +31,7 @@ def is_vector(param):
     return len(param.shape) == 1
 
 
-def test_lambs_signature_is_the_stock_one_plus_group():
+def test_lambs_signature_is_the_stock_one_plus_ours():
     def defaults(cls):
         return {name: p.default for name, p in inspect.signature(cls.__init__).parameters.items()}
 
@@ -39,6 +39,8 @@ def test_lambs_signature_is_the_stock_one_plus_group():
     assert list(defaults(paddle_ext.DistributedFusedLamb).items()) == [
         *expected.items(),
         ("group", None),
+        ("shard_gradients", False),
+        ("overlap_allreduce", True),
     ]
 
 

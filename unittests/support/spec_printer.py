@@ -54,6 +54,7 @@ def _entry(op: Op) -> dict[str, Any]:
         "inplace": _pairs(op.inplace),
         "view": _pairs(op.view),
         "invoke": _text(op.invoke),
+        "compute": _text(op.compute),
         "sharding": _text(op.sharding),
         "amp": _text(op.amp),
         "backward": _text(op.backward),

@@ -72,7 +72,8 @@ class Gradients:
         try:
             results = self._analytic("dygraph", order, self._inputs)
         except Exception as failure:  # autograd wraps it in a type of its own
-            return "no second derivative" not in str(failure)
+            refusals = ("no second derivative", "doesn't have any grad op")  # ours, and Paddle's
+            return not any(refusal in str(failure) for refusal in refusals)
         return any(result is not None for result in results)  # as for an op of PD_BUILD_OP's
 
     def check(self, mode: str, order: int, tolerance: Tolerance) -> None:

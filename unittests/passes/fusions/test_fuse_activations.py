@@ -10,6 +10,7 @@ from paddle import nn
 from support.amp import auto_cast
 from support.norm_graphs import compare, new_program
 from support.stand_in import Twins, loss_of, tensor
+from support.transformers import settled_bytes
 
 import paddle_ext
 from paddle_ext import _ext_ops, _pir, passes
@@ -194,9 +195,9 @@ def test_tables_that_do_not_broadcast_are_refused():
 def test_a_rotation_keeps_its_input_only_for_the_tables_gradients(trains_tables):
     pair = Twins(lambda: Rotated(turning(half_turn), 32, trains_tables), recompute=False)
     pair.step(x := tensor(64, 9, 3, 32))
-    before = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+    before = settled_bytes()
     result = pair.converted(x)
-    held = paddle.base.core.host_memory_stat_current_value("Allocated", 0) - before
+    held = settled_bytes() - before
     assert round(held / result.numpy().nbytes) == 1 + trains_tables
 
 

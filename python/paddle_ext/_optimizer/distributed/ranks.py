@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext import _devices, _ext_ops, _groups, _host, _native
+from paddle_ext import _devices, _ext_ops, _groups, _native
 from paddle_ext._host import Array
 
 from ..arguments.checks import integer
@@ -88,9 +88,8 @@ class Ranks:
         before = _native.call_for_optimizer(True)
         try:
             with dygraph():
-                tensor = paddle.empty(values.shape, values.dtype)  # to_tensor leaks in each call
-                with _host.editing():
-                    _host.view(tensor)[...] = values
+                tensor = paddle.empty([0], values.dtype)  # to_tensor leaks in each call
+                tensor.get_tensor().set(values, _devices.place_of(_devices.current_gpu()))
                 result = collective(tensor, how, self.ring_ids[0], self.size)
                 _native.finish_collectives(_devices.gpu_of(result.place))
                 return np.asarray(result)

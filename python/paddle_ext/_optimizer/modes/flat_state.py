@@ -175,9 +175,7 @@ def beside(tensor: Any) -> Any:
     gpu = _devices.gpu_of(tensor.place) if tensor._is_initialized() else _devices.current_gpu()
     if gpu == _devices.current_gpu():
         return nullcontext()
-    return framework._dygraph_place_guard(
-        paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
-    )
+    return framework._dygraph_place_guard(_devices.place_of(gpu))
 
 
 def _carry_over(before: Shard, after: Shard) -> None:
