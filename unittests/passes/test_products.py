@@ -68,6 +68,7 @@ CASES = {
     "linear": (lambda x, w, b: functional.linear(x, w, b), [True]),
     "bias first": (lambda x, w, b: b + paddle.matmul(x, w, transpose_y=True), [True]),
     "batched": (lambda x, w, b: paddle.bmm(paddle.matmul(x, x, True), (x @ w).mT), [False] * 3),
+    "many tiny matrices": (lambda x, w, b: (y := x.tile([128, 1, 1]) @ w) @ y.mT, [False]),
     "a broadcast bias": (lambda x, w, b: b[:1] + x @ w, [False]),
     "a residual": (lambda x, w, b: x + x @ w, [False]),
     "a vector": (lambda x, w, b: x @ b, []),

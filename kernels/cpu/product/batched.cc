@@ -46,7 +46,7 @@ std::vector<Term> ListTerms(const std::array<const Shape*, 3>& shapes) {
     terms = std::move(wider);
     for (size_t i = 0; i < 3; ++i) strides[i] *= sizes[i];
   }
-  std::sort(terms.begin(), terms.end());
+  if (!std::is_sorted(terms.begin(), terms.end())) std::sort(terms.begin(), terms.end());
   return terms;
 }
 

@@ -66,6 +66,9 @@ OneDnnGemm* OneDnn() {
 #endif
 }
 
+// A call of oneDNN costs as much as BLAS takes for this many multiplications.
+constexpr double kWorthOneDnn = 2048;
+
 // The libraries use the same OpenMP runtime as we do, whose limit belongs to the calling thread.
 class ThreadLimit {
  public:
@@ -108,7 +111,8 @@ void Multiply(int threads, ProductSizes sizes, Matrix<T> a, Matrix<T> b, T* out,
   const char a_form = a.transposed ? 'T' : 'N';
   const char b_form = b.transposed ? 'T' : 'N';
   if constexpr (std::is_same_v<T, float>) {
-    if (auto* const gemm = OneDnn()) {
+    const double work = static_cast<double>(rows * columns) * static_cast<double>(depth);
+    if (auto* const gemm = work < kWorthOneDnn ? nullptr : OneDnn()) {
       const int status = gemm(a_form, b_form, rows, columns, depth, alpha, a.data, a.stride, b.data,
                               b.stride, beta, out, out_stride);
       if (status != 0) Fail<std::runtime_error>("oneDNN's product failed with status ", status);

@@ -36,6 +36,11 @@ PATCHES = [
     ),
     Patch(
         IMPORT,
+        "ir_backward.inverse_sort_op backward_utils.get_real_op_inputs",
+        "Inside a branch, an op that leaves out an optional output would get no gradient.",
+    ),
+    Patch(
+        IMPORT,
         "RunnableProgram.clone RunnableProgram.apply_pir_program_pass pir_io.normalize_pir_program "
         "io.normalize_pir_program pir_io.pir_prune_with_input executor._add_pir_fetch_ops "
         "executor._add_feed_fetch_ops Program._prune_with_input",

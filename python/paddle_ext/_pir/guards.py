@@ -37,6 +37,7 @@ def install() -> None:
     from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer, RunnableProgram
 
     patches.wrap(paddle.autograd.ir_backward, "append_backward_ops", _append_backward_ops)
+    patches.wrap(paddle.autograd.ir_backward, "inverse_sort_op", _inverse_sort)
     if hasattr(program_translator, "show_op_callstack"):
         patches.wrap(program_translator, "show_op_callstack", _refuse_write_to_view)
     requirements.note_provider("paddle_ext", schemas)
@@ -164,6 +165,21 @@ def _append_backward_ops(
             return stock(op, inputs, grads, block, *args, **kwargs)
     finally:
         _differentiated.clear()
+
+
+def _inverse_sort(stock: Any, ops: Any) -> Any:
+    """A branch saves all its ops' results, also the absent ones, whose uses Paddle miscounts.
+
+    It would visit such an op before the ops that read it, and leave out its gradient.
+    """
+    module = paddle.autograd.backward_utils
+    operands = module.get_real_op_inputs
+
+    def present(op: Operation) -> list[Value]:
+        return [each for each in operands(op) if not paddle.pir.is_fake_value(each)]
+
+    with patches.replacing((module, "get_real_op_inputs", present)):
+        return stock(ops)
 
 
 def _call_vjp(stock: Any, op: Operation, inputs: Any, outputs: Any, *others: Any) -> Any:

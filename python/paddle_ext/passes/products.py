@@ -13,6 +13,7 @@ import paddle
 
 from paddle_ext import _ext_ops, _pir
 
+from ._tiny_products import are_many_and_tiny
 from .recompute.boundaries import inherit_mark
 
 _KINDS = ("matmul", "bmm", "linear_v2")
@@ -23,7 +24,7 @@ def replace_products(program: _pir.Program, keep: Sequence[_pir.Value]) -> None:
         return
     kept = set(map(_pir.key, keep))
     for op, following in itertools.pairwise([*_pir.walk(program.global_block()), None]):
-        if op is None or not _is_plain_product(op):
+        if op is None or not _is_plain_product(op) or _is_faster_in_paddle(op):
             continue
         (x, y, *own), attributes, last = op.operands_source(), op.attrs(), op
         bias = own[0] if own else None
@@ -59,6 +60,13 @@ def _is_plain_product(op: _pir.Operation) -> bool:
         and all(_is_row_of(each, out) for each in bias)
         and not out.persistable
     )
+
+
+def _is_faster_in_paddle(op: _pir.Operation) -> bool:
+    """A stack times one matrix is one large product."""
+    x, y, *_ = op.operands_source()
+    depth = x.shape[-2 if op.attrs().get("transpose_x") else -1]
+    return y.ndim > 2 and are_many_and_tiny(op.result(0).shape, depth)
 
 
 def _bias_added(product: _pir.Operation, following: _pir.Operation | None) -> _pir.Value | None:

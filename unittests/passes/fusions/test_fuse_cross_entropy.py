@@ -53,6 +53,12 @@ def selected(m, x, y):
     return losses[losses > 0].mean()
 
 
+def in_a_branch(m, x, y):
+    """Without a bias, the op leaves out an output."""
+    weight = m.head.weight * 1
+    return cross_entropy(x @ weight, y) if x.sum() < 1e9 else x.mean() * weight.mean()
+
+
 FUSED = {
     "plain": lambda m, x, y: cross_entropy(m.head(x), y),
     "counted": lambda m, x, y: cross_entropy(m.head(x), y.clip(0), ignore_index=0),
@@ -65,6 +71,7 @@ FUSED = {
     "measured": measured,
     "PaddleNLP": as_paddlenlp,
     "selected": selected,
+    "in a branch": in_a_branch,
 }
 if hasattr(paddle._C_ops, "linear_v2"):
     FUSED["linear_v2"] = lambda m, x, y: cross_entropy(
