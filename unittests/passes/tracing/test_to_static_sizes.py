@@ -132,6 +132,32 @@ def skips(model, x):
     return x
 
 
+def assigns_a_number(model, x):
+    y = model.spare(x)
+    y[0] = 1
+    return y
+
+
+def branches_twice(model, x):
+    x = model.spare(x)
+    if x.sum() < 1e9:
+        inner = x.tanh()
+        y = inner * inner if x.sum() < 1e9 else inner * 3
+    else:
+        y = x * 2
+    return y
+
+
+def reads_a_result_of_its_branch(model, x):
+    x = model.spare(x)
+    if x.sum() < 1e9:
+        y = x.tanh()
+        z = y * y
+    else:
+        y, z = x * 2, x * 3
+    return y + z
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -140,6 +166,9 @@ def skips(model, x):
         (clips, "in-place method"),
         (checks_the_mode, "differ from eager mode"),
         (skips, "whether some weights are used"),
+        (assigns_a_number, "assigns a number"),
+        (branches_twice, "lose the gradient"),
+        (reads_a_result_of_its_branch, "lose the gradient"),
     ],
 )
 def test_what_paddle_would_translate_to_something_else_runs_in_eager_mode(function, reason):

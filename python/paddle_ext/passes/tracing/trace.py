@@ -188,6 +188,11 @@ class Trace:
             is_sparse = op.name() == "pd_op.embedding" and op.attrs()["sparse"]
             if is_sparse and _needs_gradient(op.operand_source(1)):
                 raise UntraceableError("a sparse embedding would get a dense gradient")
+            # Paddle passes the gradient on to the elements that were overwritten.
+            if _pir.kind(op).rstrip("_") == "set_value" and _needs_gradient(op.operand_source(0)):
+                raise UntraceableError(
+                    f"it assigns a number to a tensor that needs a gradient (at {_pir.where(op)})"
+                )
             if op.name() not in ("pd_op.if", "pd_op.while"):
                 continue
             read = [x for each in _pir.nested(op) for x in _pir.inputs(each)]
@@ -200,6 +205,8 @@ class Trace:
             # Only results are compared with eager mode, so open sizes must leave gradients alone.
             if may_branch_on_sizes and any(map(_needs_gradient, (*read, *_pir.outputs(op)))):
                 raise UntraceableError("gradients would flow through a branch or a loop")
+            if any(map(_loses_gradient, (x for y in _pir.nested(op) for x in _pir.outputs(y)))):
+                raise UntraceableError("Paddle would lose the gradient of a tensor in a branch")
 
 
 def _is_view_of_given(result: _pir.Value) -> bool:
@@ -208,6 +215,16 @@ def _is_view_of_given(result: _pir.Value) -> bool:
     while facts.is_view(source := _pir.producer(base)):
         base = source.operand_source(0)  # type: ignore[union-attr]
     return base is not result and lasts(base)
+
+
+def _loses_gradient(value: _pir.Value) -> bool:
+    """Of a branch's value, if an inner branch reads it, or if it is a result with another use."""
+    if not _needs_gradient(value):
+        return False
+    block, users = value.get_defining_op().get_parent_block(), value.all_used_ops()
+    yields = [op for op in users if op.name() == "cf.yield"]
+    flows = yields + [op for op in users if any(map(_needs_gradient, _pir.outputs(op)))]
+    return any(op.get_parent_block() != block for op in flows) or (bool(yields) and len(flows) > 1)
 
 
 def _needs_gradient(value: _pir.Value) -> bool:
