@@ -618,7 +618,7 @@
     `paddle_ext.attention` and the fusion build this op. The arithmetic is in float32.
   args : (Tensor q, Tensor k, Tensor v, Tensor mask, Tensor kept, float scale = 1.0f,
     bool causal = false, float masked_score = -std::numeric_limits<float>::infinity(),
-    float keep = 1.0f, int[] head_axes = {2, 2, 2, 2})
+    float keep = 1.0f, int[] head_axes = {2, 2, 2, 2}, bool is_test = false)
   arg_docs :
     k : It may have fewer heads than `q`. Consecutive heads of `q` then share one.
     mask : It broadcasts to [batch, heads, queries, keys], and gets no gradient. One of float32 is
@@ -628,6 +628,7 @@
     keep : What the weights that survive the dropout are divided by.
     head_axes : For each of `q`, `k`, `v` and the result, 2 if it is [batch, length, heads, size],
       or 1 if it is [batch, heads, length, size].
+    is_test : It turns the dropout off. Paddle sets it when it makes a program for inference.
   output : Tensor(out)
   infer_meta :
     func : AttentionInferMeta
@@ -648,9 +649,9 @@
 
 - backward_op : attention_grad
   forward : attention (Tensor q, Tensor k, Tensor v, Tensor mask, Tensor kept, float scale,
-    bool causal, float masked_score, float keep, int[] head_axes) -> Tensor(out)
+    bool causal, float masked_score, float keep, int[] head_axes, bool is_test) -> Tensor(out)
   args : (Tensor q, Tensor k, Tensor v, Tensor mask, Tensor kept, Tensor out_grad, float scale,
-    bool causal, float masked_score, float keep, int[] head_axes)
+    bool causal, float masked_score, float keep, int[] head_axes, bool is_test)
   output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad)
   infer_meta :
     func : CheckAttentionGrad
@@ -673,10 +674,11 @@
 
     The result is [batch, heads, queries, (keys + 7) // 8]. Only the shapes of `q` and `k` are read.
   args : (Tensor q, Tensor k, Tensor seed_tensor, float rate = 0.5f,
-    int[] head_axes = {2, 2, 2, 2})
+    int[] head_axes = {2, 2, 2, 2}, bool is_test = false)
   arg_docs :
     seed_tensor : One int32. Unless it is absent or 0, Paddle's generator is left alone.
     head_axes : As for `attention`.
+    is_test : Nothing is drawn then, and all bits are 0.
   output : Tensor(kept)
   infer_meta :
     func : AttentionDropoutInferMeta

@@ -1,5 +1,6 @@
 #include "kernels/cpu/attention/attention.h"
 
+#include <algorithm>
 #include <array>
 
 #include "generated/ops.h"
@@ -57,7 +58,7 @@ attention::Problem DescribeAttention(const phi::CPUContext& dev_ctx, const Dense
                                      const DenseTensor& k, const DenseTensor& v,
                                      const OptionalTensor& mask, const OptionalTensor& kept,
                                      float scale, bool causal, float masked_score, float keep,
-                                     const std::vector<int>& head_axes) {
+                                     const std::vector<int>& head_axes, bool is_test) {
   return {q.dims()[0],
           HeadsOf(&q, head_axes[0]),
           HeadsOf(&k, head_axes[1]),
@@ -66,7 +67,7 @@ attention::Problem DescribeAttention(const phi::CPUContext& dev_ctx, const Dense
           MaskOf(mask),
           causal,
           masked_score,
-          kept && kept->numel() > 0 ? kept->data<uint8_t>() : nullptr,
+          kept && !is_test && kept->numel() > 0 ? kept->data<uint8_t>() : nullptr,
           keep,
           [&dev_ctx](float* row, int64_t size) { PaddleSoftmax(dev_ctx, row, size); }};
 }
@@ -85,10 +86,10 @@ template <typename T, typename Context>
 void AttentionKernel(const Context& dev_ctx, const DenseTensor& q, const DenseTensor& k,
                      const DenseTensor& v, const OptionalTensor& mask, const OptionalTensor& kept,
                      float scale, bool causal, float masked_score, float keep,
-                     const std::vector<int>& head_axes, DenseTensor* out) {
-  const attention::Forward problem{
-      DescribeAttention(dev_ctx, q, k, v, mask, kept, scale, causal, masked_score, keep, head_axes),
-      AllocatedHeads(dev_ctx, out, head_axes[3])};
+                     const std::vector<int>& head_axes, bool is_test, DenseTensor* out) {
+  const attention::Forward problem{DescribeAttention(dev_ctx, q, k, v, mask, kept, scale, causal,
+                                                     masked_score, keep, head_axes, is_test),
+                                   AllocatedHeads(dev_ctx, out, head_axes[3])};
   if (IsEmpty(problem)) {
     ZeroHeads(dev_ctx, problem.out);
   } else {
@@ -101,10 +102,11 @@ void AttentionGradKernel(const Context& dev_ctx, const DenseTensor& q, const Den
                          const DenseTensor& v, const OptionalTensor& mask,
                          const OptionalTensor& kept, const DenseTensor& out_grad, float scale,
                          bool causal, float masked_score, float keep,
-                         const std::vector<int>& head_axes, DenseTensor* q_grad,
+                         const std::vector<int>& head_axes, bool is_test, DenseTensor* q_grad,
                          DenseTensor* k_grad, DenseTensor* v_grad) {
   const attention::Backward problem{
-      DescribeAttention(dev_ctx, q, k, v, mask, kept, scale, causal, masked_score, keep, head_axes),
+      DescribeAttention(dev_ctx, q, k, v, mask, kept, scale, causal, masked_score, keep, head_axes,
+                        is_test),
       HeadsOf(&out_grad, head_axes[3]), AllocatedHeads(dev_ctx, q_grad, head_axes[0]),
       AllocatedHeads(dev_ctx, k_grad, head_axes[1]), AllocatedHeads(dev_ctx, v_grad, head_axes[2])};
   if (IsEmpty(problem)) {
@@ -118,9 +120,13 @@ void AttentionGradKernel(const Context& dev_ctx, const DenseTensor& q, const Den
 template <typename T, typename Context>
 void AttentionDropoutKernel(const Context& dev_ctx, const DenseTensor& /*q*/, const DenseTensor& k,
                             const OptionalTensor& seed_tensor, float rate,
-                            const std::vector<int>& head_axes, DenseTensor* kept) {
+                            const std::vector<int>& head_axes, bool is_test, DenseTensor* kept) {
   auto* bits = dev_ctx.template Alloc<uint8_t>(kept);
   if (kept->numel() == 0) return;
+  if (is_test) {
+    std::fill_n(bits, kept->numel(), 0);
+    return;
+  }
   const int seed = seed_tensor ? *seed_tensor->data<int>() : 0;
   const auto engine =
       seed != 0 ? std::make_shared<std::mt19937_64>(seed) : dev_ctx.GetGenerator()->GetCPUEngine();

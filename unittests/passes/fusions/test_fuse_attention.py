@@ -251,6 +251,7 @@ LOOK_ALIKES = [
         lambda t: F.softmax(paddle.einsum("bid,bje->bij", t(2, 5, 3), t(2, 7, 3))) @ t(2, 7, 3),
         "other axes",
     ),
+    (lambda t: F.softmax(product(t(256, 2, 3), t(256, 2, 3))) @ t(256, 2, 3), "slower"),
     (lambda t: F.softmax(t(2, 5, 3) @ t(3, 7)) @ t(7, 3), "dimensions"),
     (
         lambda t: (
@@ -356,6 +357,17 @@ def test_all_layers_share_one_copy_of_the_mask():
         TwoLayers()(paddle.ones([2, 5, 3]), paddle.static.data("mask", [5, 5]))
         assert len(passes.fuse(program).fused) == 2
     assert kinds(program).count("assign") == 1
+
+
+def test_a_program_that_is_saved_for_inference_drops_nothing(tmp_path):
+    path, ones = str(tmp_path / "model"), np.ones([2, 5, 3], "f")
+    with new_program() as program:
+        x, executor = paddle.static.data("x", ones.shape), paddle.static.Executor()
+        out = F.dropout(F.softmax(product(x, x)), 0.5) @ x * 2
+        assert passes.fuse(program).fused
+        paddle.static.save_inference_model(path, [x], [out], executor, program=program)
+        loaded, _, results = paddle.static.load_inference_model(path, executor)
+        np.testing.assert_allclose(executor.run(loaded, {"x": ones}, results)[0], 2, 1e-6)
 
 
 def test_the_examples_gpt2_is_fused_but_not_in_its_export(tmp_path):

@@ -14,6 +14,7 @@ from paddle_ext._pir.match.checks import Candidate, Refusal, may_be_equal
 from paddle_ext._pir.match.search import Rule
 from paddle_ext._pir.match.terms import SHAPES, Term
 
+from ..._tiny_products import are_many_and_tiny
 from . import routes
 from .pattern import PATTERN
 
@@ -43,6 +44,8 @@ def _check(found: Candidate) -> dict[str, Any]:
         raise Refusal("its keys and its values are not repeated alike")
     if 0 in q.shape:
         raise Refusal("its queries are empty")
+    if are_many_and_tiny(first.shape, q.shape[-1]):
+        raise Refusal("it would be slower: it has many heads, each with very little to compute")
     if order not in _HEAD_AXES:
         raise Refusal("its result is transposed in another way")
     factors = [routes.factor_of(step) for step in found.steps if routes.scales(step, first)]
