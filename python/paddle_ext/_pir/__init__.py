@@ -1,7 +1,8 @@
 """What every pass needs to read and rewrite a PIR program.
 
 To read: `graph` (ops, values and constants), `lists`, `facts` (what an op does), `views` and
-`writes` (which values share memory), and `dataflow` (a whole block as plain Python objects).
+`writes` (which values share memory), `reach` (where gradients come from), and `dataflow`
+(a whole block as plain Python objects).
 To rewrite: `edit` adds ops, and `erase` replaces and removes them.
 `match` finds a formula and replaces it.
 `guards` keeps Paddle from getting our in-place ops wrong, with `isolate`, `export` and `arguments`.

@@ -139,6 +139,18 @@ def test_a_returned_sum_that_is_written_in_place(when):
     assert bool(traced.reports[0].fuse.fused) == (when != "between")
 
 
+def test_a_weight_gets_no_gradient_from_a_loss_of_the_sum_alone():
+    def function(x, y, weight):
+        return (total := x + y), l1_norm(total, weight)
+
+    traced, given = paddle_ext.to_static(function), [paddle.randn(x) for x in ([3, 8], [3, 8], [8])]
+    for each in given:
+        each.stop_gradient = False
+    traced(*given)[0].sum().backward()
+    assert [each.grad is None for each in given] == [False, False, True]
+    assert "not on its weight" in str(traced.reports[0].fuse)
+
+
 class PreNorm(Layer):
     def __init__(self):
         super().__init__()

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from paddle_ext import _pir
+from paddle_ext._pir.reach import results_reached
 
 from .. import lists
 from ..writes import Writes
@@ -57,7 +58,7 @@ class Found:
 def find(
     program: _pir.Program,
     rules: Sequence[Rule],
-    keep: Iterable[_pir.Value],
+    keep: Sequence[_pir.Value],
     only_read: bool = True,
 ) -> list[Found]:
     """In program order. Where two rules match the same ops, the earlier rule has them.
@@ -66,6 +67,19 @@ def find(
     """
     ops = list(_pir.walk(program.global_block()))
     terms, kept = Terms(Writes(ops)), set(map(_pir.key, keep))
+    reached = functools.cache(lambda: results_reached(program, keep))
+
+    def check_results(candidate: Candidate) -> None:
+        """An op's inputs all get gradients, if only zeros, as soon as one of its results does."""
+        for name, term in candidate.results.items():
+            if not only_read and _pir.key(term.value) in kept:
+                raise Refusal(f"its {name} is kept")
+            for input_name, each in candidate.inputs.items():
+                if (own := reached()[_pir.key(each.value)]) and reached()[
+                    _pir.key(term.value)
+                ] & ~own:
+                    raise Refusal(f"a loss could depend on its {name}, and not on its {input_name}")
+
     wanted: dict[str, set[int]] = defaultdict(set)  # the results of each kind of op
     for step in (step for rule in rules for step in _anchors(rule.pattern)[1]):
         for kind in KINDS.get(step.head, [step.kind]):
@@ -79,7 +93,7 @@ def find(
                 continue
             if not (matches := _outline(rule.pattern).matches(anchor, lenient=False)):
                 continue
-            each = _choose(rule, anchor, matches, kept, only_read, claimed)
+            each = _choose(rule, anchor, matches, kept, check_results, claimed)
             if each.candidate:
                 for rival in _rivals(each.candidate, claimed):
                     for term in _steps_of(found.pop(rival.anchor)):
@@ -103,7 +117,7 @@ def _choose(
     anchor: Term,
     matches: list[Match],
     keep: set[int],
-    only_read: bool,
+    check_results: Callable[[Candidate], None],
     claimed: Mapping[Term, Found],
 ) -> Found:
     """The longest match that can be fused, or else the shortest with the reason why not."""
@@ -113,9 +127,7 @@ def _choose(
             continue
         try:
             candidate = Candidate(match, keep)
-            for name, term in candidate.results.items():
-                if not only_read and _pir.key(term.value) in keep:
-                    raise Refusal(f"its {name} is kept")
+            check_results(candidate)
             settings = {**candidate.constants, **(rule.check(candidate) or {})}
             candidate.verify(rule.broadcasts)
             for rival in _rivals(candidate, claimed):

@@ -20,6 +20,7 @@ from paddle.jit.dy2static.function_spec import FunctionSpec
 from paddle_ext import _paddle, _pir
 from paddle_ext._paddle import patches
 from paddle_ext._pir.isolate import copy_detached
+from paddle_ext._pir.reach import results_reached
 
 from .. import _host_memory, fusions, pipeline
 from . import backward, cinn, strict, unused
@@ -111,7 +112,7 @@ class Program:
         return list(self._runner._outputs.var_list)
 
     def _follow_gradients(self) -> None:
-        reached = unused.results_reached(self.graph, self.results)
+        reached = results_reached(self.graph, self.results)
         self._reached = [reached[_pir.key(x)] for x in (*self.inputs, *self.captured_values)]
         self._leaves = LeafGradients(self._reached)
         self._used_inside = {
