@@ -22,12 +22,12 @@ class Rank:
 
     def pytest_sessionstart(self):
         # Not sooner: these note the device, which init_parallel_env and the plugins choose.
-        from support.ranks import RANK, TIMEOUT, visit_store
+        from support.ranks import RANK, SIZE, TIMEOUT, visit_store
 
         from paddle_ext import collectives
 
         collectives.set_timeout(TIMEOUT)
-        if RANK == 0:
+        if RANK == 0 and SIZE > 1:
             first = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
             visit_store(int(first.split(",")[0].split(":")[1]))
 
