@@ -82,8 +82,9 @@ struct Row {
   }
 };
 
+// Unless it is told that two blocks are enough, the compiler spills registers to fit more.
 template <typename Function>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     RowsKernel(int64_t rows, int64_t width, Team team, Function function) {
   const int64_t index = int64_t{BlockIndex()} * team.count_in_block() + team.index_in_block();
   function(index < rows ? Row{index, index * width, width, team, team.member() == 0}

@@ -18,10 +18,6 @@ def gpu_of(place: Any) -> int | None:
     return int(place.gpu_device_id())
 
 
-def place_of(gpu: int | None) -> Any:
-    return paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
-
-
 def unpinned(x: Any) -> Any:
     """A DataLoader leaves its batches in pinned memory, and Paddle's ops copy them to the GPU."""
     is_pinned = _HAS_CUDA and isinstance(x, core.eager.Tensor) and x.place.is_cuda_pinned_place()

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext import _devices, _ext_ops, _groups, _native
+from paddle_ext import _devices, _ext_ops, _groups, _native, _paddle
 from paddle_ext._host import Array
 
 from ..arguments.checks import integer
@@ -89,7 +89,7 @@ class Ranks:
         try:
             with dygraph():
                 tensor = paddle.empty([0], values.dtype)  # to_tensor leaks in each call
-                tensor.get_tensor().set(values, _devices.place_of(_devices.current_gpu()))
+                tensor.get_tensor().set(values, _paddle.default_place())
                 result = collective(tensor, how, self.ring_ids[0], self.size)
                 _native.finish_collectives(_devices.gpu_of(result.place))
                 return np.asarray(result)

@@ -175,7 +175,9 @@ def beside(tensor: Any) -> Any:
     gpu = _devices.gpu_of(tensor.place) if tensor._is_initialized() else _devices.current_gpu()
     if gpu == _devices.current_gpu():
         return nullcontext()
-    return framework._dygraph_place_guard(_devices.place_of(gpu))
+    return framework._dygraph_place_guard(
+        paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
+    )
 
 
 def _carry_over(before: Shard, after: Shard) -> None:
