@@ -89,7 +89,8 @@ class Ranks:
         try:
             with dygraph():
                 tensor = paddle.empty([0], values.dtype)  # to_tensor leaks in each call
-                tensor.get_tensor().set(values, _paddle.default_place())
+                tensor.get_tensor().set(values, paddle.CPUPlace())
+                tensor = tensor._copy_to(_paddle.default_place(), True)
                 result = collective(tensor, how, self.ring_ids[0], self.size)
                 _native.finish_collectives(_devices.gpu_of(result.place))
                 return np.asarray(result)
