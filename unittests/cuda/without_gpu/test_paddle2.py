@@ -38,6 +38,7 @@ def python():
 
 REGISTERED = """
 import paddle, paddle_ext, yaml
+FORMULA = {"devices": "cpu, gpu", "dtypes": "float32, float64, float16, bfloat16"}
 kernels = paddle.base.core._get_all_register_op_kernels("phi")
 for entry in yaml.safe_load(open("../ops.yaml")):
     if "invoke" in entry:  # it runs another entry's kernel
@@ -45,7 +46,9 @@ for entry in yaml.safe_load(open("../ops.yaml")):
     name = entry.get("op") or entry["backward_op"]
     keys = kernels["ext_" + name.removesuffix("_")]
     gpu, cpu = ([key for key in keys if f"Place({place}" in key] for place in ("gpu", "cpu"))
-    assert len(gpu) == len(cpu) > len(entry["kernel"]["dtypes"].split(",")), (name, keys)
+    kernel = FORMULA if "compute" in entry else entry["kernel"]
+    assert len(cpu) > len(kernel.get("dtypes", "float32").split(",")), (name, keys)
+    assert len(gpu) == len(cpu) * ("gpu" in kernel.get("devices", "cpu")), (name, keys)
 """
 
 
