@@ -44,7 +44,9 @@ if(WITH_NVCC)
       "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage;--Werror=all-warnings>")
   endif()
   add_harness(gpu paddle_ext_gpu)
-  add_library(gpu_formulas STATIC EXCLUDE_FROM_ALL formulas.cu)
+  # A copy, since for the emulator this folder compiles formulas.cu itself as C++.
+  configure_file(formulas.cu gpu_formulas.cu COPYONLY)
+  add_library(gpu_formulas STATIC EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/gpu_formulas.cu)
   foreach(property COMPILE_OPTIONS CUDA_ARCHITECTURES CUDA_RUNTIME_LIBRARY CUDA_STANDARD
       POSITION_INDEPENDENT_CODE)
     get_target_property(value paddle_ext_gpu ${property})
