@@ -43,7 +43,8 @@ class Model(nn.Layer):
         x = self.drop(self.embed(x)) * self.gain
         first, second = x.chunk(2, -1)
         turned = x * self.cosine + paddle.concat([-second, first], -1) * self.sine
-        x = nn.functional.silu(turned) * x
+        # Bounded, or the softmax gets so sharp that eager mode's own rounding fills the tolerance.
+        x = (nn.functional.silu(turned) * x).tanh()
         if not self.traces_whole:
             x = x / x.abs().max().item()
         ramp = paddle.arange(x.shape[1]).astype("float32")
