@@ -7,12 +7,14 @@ from pathlib import Path
 
 from support.gpu.device import emulator
 
-from . import all_reduce, lamb, masks, norms
+from . import all_reduce, formulas, lamb, loss, masks, norms
 from .timing import usable_torch
 
 FAMILIES = {
     "lamb": lamb.timings,
     "norms": norms.timings,
+    "formulas": formulas.timings,
+    "loss": loss.timings,
     "masks": masks.timings,
     "all_reduce": all_reduce.timings,
 }

@@ -68,4 +68,7 @@ def usable_torch() -> Any:
     if not (emulator or torch.cuda.is_available()):
         print("This PyTorch cannot use the GPU, so it is not compared.")
         return None
+    import torch._functorch.config
+
+    torch._functorch.config.donated_buffer = False  # or a compiled backward pass runs only once
     return torch

@@ -1,10 +1,13 @@
 """Generates formulas' kernels and runs them with no Paddle, on the CPU or through a GPU harness."""
 
 import ctypes
+import functools
 import importlib
+import re
 import sys
 
 import numpy as np
+import yaml
 
 from support import ROOT, reference
 
@@ -77,7 +80,23 @@ def randoms(seeds):
     return {f"random{seed}": random_formula(seed) for seed in seeds}
 
 
-ON_GPU = NAMED | randoms(range(100, 106))
+def shipped(*names):
+    entries = yaml.safe_load((ROOT / "ops.yaml").read_text(encoding="utf-8"))
+    return {
+        entry["op"]: RandomFormula(
+            entry["compute"].strip() + "\n",
+            tuple(re.findall(r"Tensor (\w+)", entry["args"])),
+            {},
+            ("out",),
+        )
+        for entry in entries
+        if entry.get("op") in names
+    }
+
+
+SHIPPED = shipped("gelu", "gelu_tanh", "swiglu", "rotary")
+RANDOM_ON_GPU = randoms(range(100, 106))
+ON_GPU = NAMED | SHIPPED | RANDOM_ON_GPU
 
 
 def write_sources(formulas, work):
@@ -111,6 +130,8 @@ class OnCpu:
 class OnGpu:
     def __init__(self, library, device, offset=0):
         self.library, self.device, self.offset = library, device, offset
+        lend = functools.cache(lambda size: device.empty(size, "uint8").address)
+        self.lend = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(lend)
 
     def put(self, array):
         stored = self.device.put(array.ravel(), self.offset)
@@ -119,7 +140,8 @@ class OnGpu:
     def run(self, name, numbers, attributes):
         parameters = "RKN10paddle_ext7formula4PlanEiP11CUstream_st"
         launch = getattr(self.library, symbol("gpu", f"Launch{camel(name)}") + parameters)
-        self.library.run_on_gpu(launch, numbers, attributes, ctypes.c_void_p(self.device.stream))
+        stream = ctypes.c_void_p(self.device.stream)
+        self.library.run_on_gpu(launch, numbers, attributes, self.lend, stream)
 
 
 def launch(where, name, formula, inputs, outputs, attributes=()):

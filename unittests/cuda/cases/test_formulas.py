@@ -4,7 +4,8 @@ import harness
 import numpy as np
 import pytest
 from support import formula_kernels as kernels
-from support.formula_kernels import NAMED, ON_GPU, OnGpu, check, normal
+from support.formula_kernels import NAMED, RANDOM_ON_GPU, SHIPPED, OnGpu, check, normal
+from support.gpu.device import emulator
 
 LIBRARY = ctypes.CDLL(harness.__file__)
 
@@ -40,6 +41,17 @@ def test_gradients_are_right_at_the_edges(device):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("name", sorted(ON_GPU.keys() - NAMED.keys()))
+@pytest.mark.parametrize("name", RANDOM_ON_GPU)
 def test_a_random_formula_matches_float64_and_finite_differences(device, name):
-    kernels.check_random(OnGpu(LIBRARY, device), name, ON_GPU[name])
+    kernels.check_random(OnGpu(LIBRARY, device), name, RANDOM_ON_GPU[name])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", SHIPPED)
+def test_the_formulas_of_the_fusions(device, name, dtype):
+    formula = SHIPPED[name]
+    x = (2, 3, 5, 32) if emulator else (3, 333, 12, 128)
+    others = (x[1], 1, x[3]) if name == "rotary" else x
+    shapes = [x, others, others][: len(formula.inputs)]
+    check(OnGpu(LIBRARY, device), name, formula, normal(formula, shapes), dtype)

@@ -6,12 +6,7 @@
 using namespace paddle_ext;
 
 extern "C" void run_on_gpu(gpu::FormulaLauncher launch, const int64_t* numbers,
-                           const double* attributes, gpu::Stream stream) {
-  gpu::DeviceMemory memory;
-  const auto lend = [&](int64_t bytes) {
-    memory = gpu::AllocateDevice(bytes);
-    return Span{memory.get(), bytes, Element::kByte};
-  };
-  gpu::RunFormula(launch, CallOf(numbers, attributes), lend, stream);
-  gpu::Synchronize(stream);
+                           const double* attributes, void* (*lend)(int64_t), gpu::Stream stream) {
+  const auto scratch = [&](int64_t bytes) { return Span{lend(bytes), bytes, Element::kByte}; };
+  gpu::RunFormula(launch, CallOf(numbers, attributes), scratch, stream);
 }
