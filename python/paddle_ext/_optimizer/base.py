@@ -29,6 +29,7 @@ from .checkpoint import load, save
 from .checkpoint import state_dict as dicts
 from .checkpoint.run import Run
 from .distributed import grid, ranks
+from .distributed.layout import layout_of
 from .distributed.placement import Part
 from .integrations import trainers, wrappers
 from .modes.dygraph import DygraphMode
@@ -86,6 +87,8 @@ class FusedOptimizer(ChangeableOptimizer):
                 wrappers.patch_fleet(FusedOptimizer)
             if len(self._grid.replicas) > 1:
                 wrappers.take_over_data_parallel(self._current_groups, self._grid.replicas)
+                for layout in filter(None, map(layout_of, self._groups.parameters or ())):
+                    layout.is_averaged_in_step = True
 
     @property
     def grad_norm(self) -> float:

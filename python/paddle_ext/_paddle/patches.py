@@ -203,6 +203,28 @@ PATCHES = [
         "Paddle would run a whole program on one rank's pieces of the weights.",
     ),
     Patch(
+        "While `sharding.parallelize` traces",
+        "ir_backward.inverse_sort_op",
+        "Gradients are built in the reverse of the written order, which is the same on all ranks.",
+    ),
+    Patch(
+        "While `sharding.parallelize` compares a trace with eager mode",
+        "Layer.__getattr__ ParameterList.__getitem__ ParameterList.__iter__",
+        "A layer gathers a weight whenever it reads one, so no rank holds them all.",
+    ),
+    Patch(
+        "From the first `sharding.parallelize` on several ranks",
+        "ClipGradByGlobalNorm._dygraph_clip AmpScaler._unscale",
+        "The norm, and whether a gradient is finite, must cover the pieces on other ranks.",
+    ),
+    Patch(
+        "From the first `sharding.parallelize` on several ranks",
+        "Optimizer.__init__ Optimizer._create_optimization_pass ClipGradByNorm._dygraph_clip "
+        "EagerParamBase.grad_ DataParallel.__init__ MetaParallelBase.__init__ "
+        "HybridParallelOptimizer.__init__ io._build_saved_state_dict",
+        "These raise where they would take one rank's piece or gradient for the whole.",
+    ),
+    Patch(
         "From the first trace that trains",
         "eager.run_partial_grad",
         "A trace has no second derivative, and no gradient for its inner tensors, so these raise.",

@@ -11,7 +11,7 @@ Paddle's PIR is touched only when a function is called, so this imports on Paddl
 """
 
 from .edit import clone, inserting_after, inserting_before
-from .erase import current, erase_unused, replace, settle
+from .erase import current, erase_all, erase_unused, replace, settle
 from .facts import has_backward
 from .graph import *
 from .partitioned import own_value, warn_if_partitioned

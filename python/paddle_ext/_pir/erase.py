@@ -56,6 +56,12 @@ def erase_unused(values: Iterable[Value], may_erase: Callable[[Operation], bool]
             _move_out(op, program)
 
 
+def erase_all(ops: Iterable[Operation], program: Program) -> None:
+    """Only they themselves may use their results."""
+    for op in ops:
+        _move_out(op, program)
+
+
 def _move_out(op: Operation, program: Program) -> None:
     stand_in = _stand_in()
     for each in with_nested(op):

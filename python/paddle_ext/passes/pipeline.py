@@ -21,8 +21,12 @@ class Target:
 
     program: _pir.Program
     results: Sequence[_pir.Value]
+    inputs: Sequence[_pir.Value] = ()  # the call's, and then one for each of `captured`
+    captured: Sequence[Any] = ()  # the weights and the other tensors that the function reaches
+    trains: bool = False
     forward_end: int = 0  # this and the rest belong to the backward stage
     result_gradients: Sequence[_pir.Value] = ()
+    gradients: list[Any] = field(default_factory=list)  # of `inputs`, each of which may be None
     read_again: set[str] = field(default_factory=set)  # inputs that must not change until then
 
 
@@ -35,10 +39,14 @@ class Pass(NamedTuple):
 def _fuse(target: Target, choice: fusions.Choice) -> fusions.FusionReport:
     report = fusions.apply(target.program, choice.rules(for_trace=True), target.results)
     target.results = [_pir.current(target.program, result) for result in target.results]
-    if choice.others:  # last, so that the patterns need to know only Paddle's products
+    return report
+
+
+def _replace_products(target: Target, choice: fusions.Choice) -> None:
+    """Late, so that the patterns and the sharding rules need to know only Paddle's products."""
+    if choice.others:
         products.replace_products(target.program, target.results)
         target.results = [_pir.current(target.program, result) for result in target.results]
-    return report
 
 
 def _trim_gradients(target: Target, choice: fusions.Choice) -> None:
@@ -57,6 +65,9 @@ def _recompute(target: Target, settings: recomputing.Settings) -> recomputing.Re
 
 PASSES = (
     Pass("fuse", "forward", _fuse),
+    Pass("partition", "forward", lambda target, partitioner: partitioner.forward(target)),
+    Pass("fuse", "forward", _replace_products),
+    Pass("partition", "backward", lambda target, partitioner: partitioner.backward(target)),
     Pass("fuse", "backward", _trim_gradients),
     Pass("recompute", "backward", _recompute),
 )

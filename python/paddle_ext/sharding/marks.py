@@ -2,43 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from paddle.base import core
+from paddle.base import core, framework
 
 from paddle_ext import _pir
+from paddle_ext._optimizer.distributed.layout import layout_of
 from paddle_ext._pir import facts
 from paddle_ext._pir.partitioned import MARK
 from paddle_ext._to_static import as_op
 
 from .mesh import Axes, Mesh, Shape, Sharding, axes_of
 
+# None unless `parallelize` is tracing.
+_keeps_uses: ContextVar[bool | None] = ContextVar("keeps_uses", default=None)
+
 
 @as_op
 def constrain(x: paddle.Tensor, spec: Sequence[Any]) -> paddle.Tensor:
-    """Marks how `partition` must spread `x` over the mesh, and returns a tensor of the same value.
+    """Marks how `x` must be spread over the mesh, and returns a tensor of the same value.
 
     `spec` has, for each dimension, None, a mesh axis or a tuple of axes, major first. Or it has a
     `Shard` or `Replicate` placement for each axis of the mesh.
 
-    The first mark on a parameter or a feed says how it is stored, and returns `x` itself. Without
-    `partition`, and in dygraph, a mark changes nothing.
+    In a static graph, the first mark on a parameter or a feed says how it is stored, and returns
+    `x` itself. In dygraph, a parameter keeps its latest mark for `parallelize`. Without that or
+    `partition`, a mark changes nothing.
     """
     _pir.require_paddle_3("constrain")
     if isinstance(x, core.eager.Tensor):
-        _encode(spec, f"'{x.name}'", len(x.shape))
+        text = _encode(spec, f"'{x.name}'", len(x.shape))
+        if isinstance(x, framework.EagerParamBase):
+            if layout_of(x) and getattr(x, MARK, None) != text:
+                raise RuntimeError(f"'{x.name}' is parallelized already. Mark it before that")
+            setattr(x, MARK, text)
         return x
     if not isinstance(x, paddle.pir.Value) or not x.is_dense_tensor_type():
         raise TypeError(f"x must be a dense tensor of dygraph or PIR, got a {type(x).__name__}")
     x = _pir.current(paddle.pir.core.default_main_program(), x)
     text = _encode(spec, describe(x), len(x.shape))
     _pir.warn_if_partitioned(x.block.program, "constrain", "Mark tensors before partition")
+    if (keeps_uses := _keeps_uses.get()) is False:
+        return x
     op = _pir.producer(x)
-    if op is None or _pir.kind(op) not in facts.INPUTS or holder(op) is not None:
+    if keeps_uses or op is None or _pir.kind(op) not in facts.INPUTS or holder(op) is not None:
         x = paddle.assign(x)
         op = x.get_defining_op()
     elif op.name() == facts.PARAMETER:
@@ -47,6 +60,16 @@ def constrain(x: paddle.Tensor, spec: Sequence[Any]) -> paddle.Tensor:
             op = paddle._C_ops.numel(x).get_defining_op()
     op.set_str_attr(MARK, text)
     return x
+
+
+@contextlib.contextmanager
+def on_uses(are_kept: bool) -> Iterator[None]:
+    """For a trace whose inputs are stored already: a mark holds only for what reads its result."""
+    token = _keeps_uses.set(are_kept)
+    try:
+        yield
+    finally:
+        _keeps_uses.reset(token)
 
 
 def holder(op: _pir.Operation) -> _pir.Operation | None:
@@ -72,13 +95,17 @@ def describe(value: _pir.Value) -> str:
 
 
 def resolve(op: _pir.Operation, shape: Shape, mesh: Mesh) -> tuple[Sharding, str]:
-    """The mark that `op` holds, and a note if the mesh is too large to honour all of it."""
-    mark = json.loads(op.str_attr(MARK))
+    return decode(op.str_attr(MARK), describe(op.result(0)), shape, mesh)
+
+
+def decode(text: str, name: str, shape: Shape, mesh: Mesh) -> tuple[Sharding, str]:
+    """A mark, and a note if the mesh is too large to honour all of it."""
+    mark = json.loads(text)
     dimensions = mark.get("dimensions")
     if dimensions is None:
         if len(mark["placements"]) != len(mesh.sizes):
             raise ValueError(
-                f"{describe(op.result(0))} has {len(mark['placements'])} placements, "
+                f"{name} has {len(mark['placements'])} placements, "
                 f"but the mesh ({mesh}) needs one for each of its {len(mesh.sizes)} axes"
             )
         cuts = list(zip(mesh.sizes, mark["placements"], strict=True))
@@ -86,16 +113,14 @@ def resolve(op: _pir.Operation, shape: Shape, mesh: Mesh) -> tuple[Sharding, str
     for axis in axes_of(dimensions):
         if axis not in mesh.sizes:
             raise ValueError(
-                f"{describe(op.result(0))} is marked with the unknown axis '{axis}'; "
-                f"the mesh has {mesh}"
+                f"{name} is marked with the unknown axis '{axis}'; the mesh has {mesh}"
             )
     sharding, note = [], ""
     for dim, (size, marked) in enumerate(zip(shape, dimensions, strict=True)):
         axes: Axes = tuple(axis for axis in marked if mesh.sizes[axis] > 1)
         while axes and 0 <= size < mesh.count(axes):  # Paddle's kernels mishandle empty tensors
             note = (
-                f"{describe(op.result(0))} is repeated along '{axes[-1]}': "
-                f"dimension {dim} has only {size} elements"
+                f"{name} is repeated along '{axes[-1]}': dimension {dim} has only {size} elements"
             )
             axes = axes[:-1]
         sharding.append(axes)

@@ -37,6 +37,8 @@ def partition(
         startup_program: What initialises the parameters. By default, Paddle's default one.
         optimizer: Makes each run a training step. Do not call its `minimize` as well.
     """
+    if isinstance(program, paddle.nn.Layer):
+        raise TypeError("partition takes a static program. For a Layer, use sharding.parallelize")
     _pir.require_program(program, "partition")
     grid = Mesh.of(mesh)
     default = paddle.pir.core.default_startup_program

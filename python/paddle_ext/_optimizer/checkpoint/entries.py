@@ -17,7 +17,8 @@ from ..arguments.groups import STATISTICS, is_distributed, is_expert
 from ..buffers.shard import Piece, Shard
 from ..distributed import placement
 from ..distributed.grid import Grid
-from ..distributed.placement import Box, Region, whole_box
+from ..distributed.layout import Box
+from ..distributed.placement import Region, whole_box
 from .hyperparameters import Values
 from .run import Run
 
@@ -89,10 +90,14 @@ def take_inventory(run: Run, model: object) -> Inventory:
     if everyone.size == 1 or (part and run.shard.in_graph):  # the partitioner has placed them all
         return Inventory(entries, part is not None, part.layout if part else None)
 
+    if part and grid.division:
+        placed = [e if e.region else e.within(placement.region_by_mesh(e.tensor)) for e in entries]
+        return Inventory(placed, True, part.layout)
+
     outside = [entry for entry in entries if entry.group is None]
     claims = everyone.together(lambda: [claim for e in outside if (claim := _claim(e, grid))])
     holders = placement.gather_holders(everyone, grid, claims)
-    layout = part.layout if part else placement.layout_of(holders)
+    layout = part.layout if part else placement.describe_layout(holders)
     if part is None and not any(claim.expert for holder in holders for claim in holder.claims):
         return Inventory(entries, False, layout)
 

@@ -17,7 +17,8 @@ from paddle_ext import _host
 from paddle_ext._host import Array
 
 from ..buffers.shard import Piece
-from ..distributed.placement import Box, whole_box
+from ..distributed.layout import Box
+from ..distributed.placement import whole_box
 from . import folders, generators, manifest
 from .entries import Entry, Inventory, match, take_inventory
 from .recut import Stretch, copy_shared, count_shared

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from paddle_ext._host import Array
 
-from ..distributed.placement import Box
+from ..distributed.layout import Box
 
 
 class Stretch(NamedTuple):

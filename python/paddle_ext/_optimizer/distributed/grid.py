@@ -1,4 +1,4 @@
-"""How `paddle.distributed.fleet` has divided the job."""
+"""How `paddle.distributed.fleet` or `sharding.parallelize` has divided the job."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from paddle.distributed.fleet.base import topology
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from ..arguments.groups import is_distributed
+from .layout import Division, division_of
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,22 @@ class Grid:
     pieces: int = 1
     by_fleet: bool = False
     experts_may_differ: bool = False  # fleet does not give an expert's replicas the same weights
+    division: Division | None = None  # by `sharding.parallelize`, if that has cut the model
 
     @property
     def cuts_model(self) -> bool:
-        return self.stages * self.pieces > 1
+        return self.stages * self.pieces > 1 or self.division is not None
 
 
 def find(group: Any, params: Sequence[Any] = ()) -> Grid:
     """A `group` trains a model of its own, unless it is this rank's replicas of a divided one."""
     rank, groups = dist.get_rank(), topology._HYBRID_PARALLEL_GROUP
     members = tuple(range(dist.get_world_size()) if group is None else group.ranks)
+    if division := division_of(params):
+        if group is not None:
+            raise ValueError("the mesh decides which ranks train together, so leave out group=")
+        cut = division if division.parts.size > 1 else None
+        return Grid(division.replica_ranks, (rank,), rank, division=cut)
     if not isinstance(groups, topology.HybridCommunicateGroup):
         return Grid(members, (rank,), rank)
     places = [groups.topology().get_coord(other) for other in range(dist.get_world_size())]

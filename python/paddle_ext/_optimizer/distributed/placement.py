@@ -1,7 +1,7 @@
 """Who holds what of a model, which the partitioner and fleet's parallelism both say as a `Part`.
 
-In dygraph it follows from fleet's grid and the marks on parameters. Every rank describes its
-parameters, and all draw the same conclusions from all descriptions.
+In dygraph it follows from a mesh, or from fleet's grid and the marks on parameters. With fleet,
+every rank describes its parameters, and all draw the same conclusions from all descriptions.
 """
 
 from __future__ import annotations
@@ -19,9 +19,8 @@ from paddle_ext import _groups, _host
 from ..arguments.groups import ParamInfo, is_distributed
 from ..arguments.settings import Settings
 from .grid import Grid, shared_between_stages
+from .layout import Box, Division, layout_of
 from .ranks import Ranks
-
-Box = tuple[tuple[int, int], ...]  # the start and the end in each dimension
 
 
 @dataclass(frozen=True)
@@ -93,6 +92,8 @@ def divide(
     """Collective. The replicas and the part of this rank's parameters, and those of its experts."""
     if everyone.size == 1:
         return [(everyone, None)]
+    if grid.division:
+        return [_by_mesh(settings, everyone, grid.division, params)]
     claims = everyone.together(lambda: _claims(grid, params))
     if not any(everyone.gather(grid.cuts_model or any(claim.expert for claim in claims))):
         return [(everyone, None)]
@@ -121,9 +122,28 @@ def divide(
         ]
         others = group_of(parts) if len(parts) > 1 and everyone.rank in parts else None
         result.append(
-            (same, Part(everyone, others, regions, layout_of(holders), sizes[expert], expert))
+            (same, Part(everyone, others, regions, describe_layout(holders), sizes[expert], expert))
         )
     return result
+
+
+def region_by_mesh(tensor: Any, index: int = 0) -> Region | None:
+    """None unless `sharding.parallelize` has placed it."""
+    layout = layout_of(tensor)
+    return Region(layout.whole, layout.box, layout.is_copy, index) if layout else None
+
+
+def _by_mesh(
+    settings: Settings, everyone: Ranks, division: Division, params: Sequence[ParamInfo]
+) -> tuple[Ranks, Part]:
+    everyone.together(lambda: _require_divisible(settings, everyone, params))
+    regions = {p.name: r for i, p in enumerate(params) if (r := region_by_mesh(p.handle, i))}
+    own = [f"a {p.dtype}{list(regions[p.name].whole)} parameter ({p.role})" for p in params]
+    described = everyone.gather([*settings.describe(), *own])
+    for rank, theirs in enumerate(described):
+        _require_equal(rank, theirs, 0, described[0])
+    part = Part(everyone, division.parts.ring_ids[0], regions, division.description, len(params))
+    return division.replicas, part
 
 
 def gather_holders(
@@ -141,7 +161,7 @@ def gather_holders(
     ]
 
 
-def layout_of(holders: Sequence[Holder]) -> str:
+def describe_layout(holders: Sequence[Holder]) -> str:
     return f"fleet {[(holder.piece, holder.replicas) for holder in holders]}"
 
 

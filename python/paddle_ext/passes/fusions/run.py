@@ -38,13 +38,15 @@ class Choice:
 
     norms: bool = True
     others: bool = True
+    before_partition: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.norms or self.others)
 
     def rules(self, for_trace: bool = False) -> list[Rule]:
         rules = [*RULES, *formula.loaded_rules(), *activations.rules()]
-        rules += _FOR_CPU_TRACES if for_trace and paddle.get_device() == "cpu" else ()
+        if for_trace and not self.before_partition and paddle.get_device() == "cpu":
+            rules += _FOR_CPU_TRACES
         return [rule for rule in rules if (self.norms if rule in NORMS else self.others)]
 
 

@@ -7,6 +7,7 @@ that it is not in dygraph. Python may then compute something else without raisin
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,14 @@ from .trace import Trace
 from .watch import Watch
 
 
-def run(trace: Trace, function: Any, call: Call, captured: list[Any]) -> tuple[Any, Any]:
+def run(
+    trace: Trace, function: Any, call: Call, captured: list[Any], around_eager: Any = nullcontext
+) -> tuple[Any, Any]:
     """As `trace.run`. If the results differ, it raises and leaves everything as it was."""
     changeable = _changeable(trace, call, captured)
     restore = rollback.prepare(changeable)
-    expected = _eagerly(function, call)
+    with around_eager():
+        expected = _eagerly(function, call)
     afterwards = restore()
     try:
         found = trace.run(call, captured)

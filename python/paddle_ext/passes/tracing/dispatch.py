@@ -30,7 +30,7 @@ MAX_FIXED = 4  # traces that differ only in sizes which could not be left open
 MAX_WAITING = 8  # calls of one part before their backward pass, as of a cell in a loop
 
 
-class _Openness(enum.IntEnum):
+class Openness(enum.IntEnum):
     """What traces leave open. Each failure leads to the next lower one."""
 
     NOTHING = 0
@@ -44,7 +44,7 @@ class _Family:
     """The traces for calls that differ only in sizes, in ints and in the state that they read."""
 
     traces: list[Trace] = field(default_factory=list)
-    openness: _Openness = _Openness.WITH_BRANCHES
+    openness: Openness = Openness.WITH_BRANCHES
     refusal: str | None = None
 
 
@@ -82,14 +82,14 @@ class Dispatcher:
         notes: list[str] = []
         tried = False
         while not (refusal := family.refusal or self._limit(family, call)):
-            sizes, tried = _sizes_to_trace(call, seen, family.openness), True
-            assume = family.openness < _Openness.WITH_BRANCHES
+            sizes, tried = sizes_to_trace(call, seen, family.openness), True
+            assume = family.openness < Openness.WITH_BRANCHES
             try:
                 trace = Trace(function, call, sizes, self._options, self._part, assume)
                 if trace.can_run_twice:
                     result = comparison.run(trace, function, call, trace.program.captured)
                 elif trace.guesses:
-                    family.openness = _Openness.NOTHING
+                    family.openness = Openness.NOTHING
                     notes.append("with open sizes, it cannot be compared with eager mode")
                     continue
                 else:
@@ -98,11 +98,11 @@ class Dispatcher:
                 if not is_open(sizes):
                     family.refusal = str(error)
                     continue
-                family.openness = _Openness(family.openness - 1)
+                family.openness = Openness(family.openness - 1)
                 if assume:
                     notes.append(f"with open sizes, {error}")
-                    if sizes == _sizes_to_trace(call, seen, family.openness):
-                        family.openness = _Openness.NOTHING
+                    if sizes == sizes_to_trace(call, seen, family.openness):
+                        family.openness = Openness.NOTHING
             else:
                 # Fixed sizes run best. Among the others, the newest is the likeliest to fit.
                 family.traces = sorted([trace, *family.traces], key=lambda x: is_open(x.sizes))
@@ -146,7 +146,7 @@ class Dispatcher:
             return f"it has been traced {MAX_TRACES} times"
         if self._in_a_row >= MAX_IN_A_ROW:
             return f"an argument or an attribute was new in each of {MAX_IN_A_ROW} calls in a row"
-        if family.openness < _Openness.SHAPES_AND_INTS and len(family.traces) >= MAX_FIXED:
+        if family.openness < Openness.SHAPES_AND_INTS and len(family.traces) >= MAX_FIXED:
             valid = sum(trace.captures(call) is not None for trace in family.traces)
             if valid >= MAX_FIXED:
                 return f"it traces only for fixed sizes, and has met more than {MAX_FIXED}"
@@ -187,8 +187,8 @@ class Dispatcher:
         return part
 
 
-def _sizes_to_trace(call: Call, seen: Sizes, openness: _Openness) -> Sizes:
-    return call.opened(seen, ints=openness > _Openness.SHAPES) if openness else call.sizes
+def sizes_to_trace(call: Call, seen: Sizes, openness: Openness) -> Sizes:
+    return call.opened(seen, ints=openness > Openness.SHAPES) if openness else call.sizes
 
 
 def is_inside_trace() -> bool:

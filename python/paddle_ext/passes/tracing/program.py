@@ -44,7 +44,8 @@ class Program:
     ) -> None:
         require_pir()
         _host_memory.keep_compact()
-        self._traced, self._runner = _trace(function, specs, options)
+        with options.partition.tracing() if options.partition else contextlib.nullcontext():
+            self._traced, self._runner = _trace(function, specs, options)
         self.graph: _pir.Program = self._traced.main_program
         self.inputs: list[_pir.Value] = list(self._traced.inputs[0])
         # Parameters, buffers and the other tensors that the function reaches by itself.
@@ -62,10 +63,12 @@ class Program:
     def finish(self, options: Options, trains: bool, reports: Reports) -> None:
         """Runs the passes, and adds the backward pass if it trains."""
         names = [value.name for value in (*self.inputs, *self.captured_values)]
-        run_forward_passes(self._traced, self._runner, options, reports)
+        inputs = [*self.inputs, *self.captured_values]
+        target = pipeline.Target(self.graph, self.results, inputs, self.captured, trains)
+        run_forward_passes(self._traced, self._runner, options, reports, target)
         if trains:
             self._follow_gradients()
-        hook = _AfterBackward(options, reports, self._leaves)
+        hook = _AfterBackward(options, reports, self._leaves, self.captured)
         self._runner.training = trains
         try:
             with (
@@ -145,10 +148,13 @@ def require_pir() -> None:
         raise RuntimeError("paddle_ext.to_static needs PIR, but FLAGS_enable_pir_api is off")
 
 
-def run_forward_passes(traced: Any, runner: Any, options: Options, reports: Reports) -> None:
+def run_forward_passes(
+    traced: Any, runner: Any, options: Options, reports: Reports, target: Any = None
+) -> None:
     """On the trace itself, from which Paddle derives what it trains, infers and saves."""
     program = traced.main_program
-    pipeline.run("forward", pipeline.Target(program, runner._outputs.var_list), options, reports)
+    target = target or pipeline.Target(program, runner._outputs.var_list)
+    pipeline.run("forward", target, options, reports)
     if reports.fuse and options.fuse.norms:
         reports.fuse_norms = fusions.only_norms(reports.fuse)
     replace_results(traced, runner, lambda each: _pir.current(program, each))
@@ -207,6 +213,23 @@ def _trace(function: Callable[..., Any], specs: list[Any], options: Options) -> 
     raise UntraceableError(reasons[0])
 
 
+def _in_written_order() -> contextlib.AbstractContextManager[None]:
+    """Paddle's own order of gradients depends on ops that only some ranks have, such as padding."""
+    builder, block = (
+        paddle.autograd.ir_backward,
+        paddle.static.default_main_program().global_block(),
+    )
+    stock_sort = builder.inverse_sort_op
+    positions = {op.id(): position for position, op in enumerate(block.ops)}
+
+    def sort(ops: list[Any]) -> Any:
+        if not all(op.id() in positions for op in ops):
+            return stock_sort(ops)
+        return sorted(set(ops), key=lambda op: -positions[op.id()])
+
+    return patches.replacing((builder, "inverse_sort_op", sort))
+
+
 @dataclass
 class _AfterBackward:
     """A `PartialProgramLayerHook`. Paddle calls it on a copy of the trace."""
@@ -214,12 +237,15 @@ class _AfterBackward:
     options: Options
     reports: Reports
     leaves: LeafGradients
+    captured: list[Any]
     gradients: list[Any] = field(default_factory=list)  # Paddle reads this list after the hook
     read_again: set[str] = field(default_factory=set)
     is_running: bool = False
 
     def differentiate(self, **arguments: Any) -> list[Any]:
-        self.gradients = paddle.autograd.ir_backward.grad(**arguments)
+        in_order = _in_written_order() if self.options.partition else contextlib.nullcontext()
+        with in_order:
+            self.gradients = paddle.autograd.ir_backward.grad(**arguments)
         return self.gradients
 
     def before_append_backward(self, program: _pir.Program, outputs: Any) -> tuple[Any, Any]:
@@ -236,9 +262,10 @@ class _AfterBackward:
     ) -> tuple[Any, int, Any]:
         seeds = backward_start - forward_end
         unused.mask_zeros(program.global_block().ops[backward_start:], output_gradients)
-        forward_end = self._run_passes(
-            pipeline.Target(program, outputs, forward_end, output_gradients)
-        )
+        target = pipeline.Target(program, outputs, inputs, self.captured, trains=True)
+        target.forward_end, target.result_gradients = forward_end, output_gradients
+        target.gradients = self.gradients
+        forward_end = self._run_passes(target)
         if ops := program.global_block().ops[forward_end + seeds :]:
             self.leaves.insert(self.gradients, ops)
         return program, forward_end, outputs

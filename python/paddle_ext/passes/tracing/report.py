@@ -21,6 +21,7 @@ class Options:
     fuse: fusions.Choice
     recompute: recomputing.Settings | None
     stock: dict[str, Any]  # what Paddle's own `to_static` made of its arguments
+    partition: Any = None  # the `Partitioner` of `sharding.parallelize`
 
     def without_budget(self, feed_shapes: dict[str, Any] | None = None) -> Options:
         """For a trace of other sizes, or of less of the model, than the user has described."""
@@ -41,10 +42,13 @@ class Reports:
     part: str = ""  # the sublayer's name, if the model runs in parts
     not_traced: str | None = None  # why there is no program
     fuse: fusions.FusionReport | None = None  # every fusion, the norms included
+    partition: Any = None  # the plan, under `sharding.parallelize`
 
     def __str__(self) -> str:
         if self.not_traced:
             return f"{self.part or 'The whole'} was not traced: {self.not_traced}"
-        done = [report for report in (self.fuse, self.recompute) if report is not None]
+        done = [
+            report for report in (self.partition, self.fuse, self.recompute) if report is not None
+        ]
         heading = f"{self.part}:\n" if self.part else ""
         return heading + ("\n".join(map(str, done)) or "No pass has run.")

@@ -64,6 +64,8 @@ def to_static(
             raise TypeError(
                 f"paddle_ext.to_static needs a Layer or a function, got a {type(target).__name__}"
             )
+        if hasattr(getattr(target, "forward", None), "whole_state_dict"):
+            raise ValueError("this model is parallelized. Call to_static before parallelize")
         result = paddle.jit.to_static(
             target, input_spec, build_strategy, backend, full_graph=full_graph, **options
         )
@@ -102,13 +104,16 @@ class _StaticFunction(stock.ASTStaticFunction):  # type: ignore[misc]
             return dispatch.inline(self.dygraph_function)(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
-    def _perform_call(self, *args: Any, **kwargs: Any) -> Any:
-        function, specs = self.dygraph_function, None
+    def describe_call(self, args: Any, kwargs: Any) -> Call:
+        specs = None
         if self._input_spec is not None:
-            bound = inspect.signature(function).bind(*args, **kwargs)
+            bound = inspect.signature(self.dygraph_function).bind(*args, **kwargs)
             bound.apply_defaults()
             specs = zip(bound.args, self._input_spec, strict=False)
-        call = Call(args, kwargs, specs)
+        return Call(args, kwargs, specs)
+
+    def _perform_call(self, *args: Any, **kwargs: Any) -> Any:
+        function, call = self.dygraph_function, self.describe_call(args, kwargs)
         outline = [
             InputSpec(x.shape, x.dtype, stop_gradient=x.stop_gradient) if is_tensor(x) else x
             for x in call.leaves

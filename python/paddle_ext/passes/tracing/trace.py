@@ -31,7 +31,7 @@ class Trace:
     def __init__(
         self, function: Any, call: Call, sizes: Sizes, options: Options, part: str, assume: bool
     ) -> None:
-        self.sizes, self.reports = sizes, Reports(part=part)
+        self.sizes, self.assume, self.reports = sizes, assume, Reports(part=part)
         # For each set of open sizes that were 1 in a call, whether it agreed with eager mode.
         self.agrees: dict[frozenset[tuple[int, int]], bool] = {}
         self._misfits: set[Sizes] = set()
@@ -68,6 +68,11 @@ class Trace:
             self._state.add(tensor)
         places = {id(tensor): index for index, tensor in enumerate(self._state.tensors)}
         self._places = [places[id(tensor)] for tensor in captured]
+
+    def may_serve(self, call: Call) -> bool:
+        """Whether the call's sizes fit, and no earlier run has shown otherwise."""
+        is_refuted = call.sizes in self._misfits or not self.agrees.get(call.ones(self.sizes), True)
+        return call.fits(self.sizes) and not is_refuted
 
     def captures(self, call: Call) -> list[Any] | None:
         """The tensors to run with, or None if something that the function read has changed."""

@@ -27,16 +27,22 @@ MAX_SEED = 1 << 30
 
 class RankProgram:
     def __init__(
-        self, graph: MarkedGraph, steps: Steps, mesh: Mesh, rank: int, group_id: GroupIds
+        self,
+        graph: MarkedGraph,
+        steps: Steps,
+        mesh: Mesh,
+        rank: int,
+        group_id: GroupIds,
+        program: _pir.Program | None = None,
     ) -> None:
-        self._mesh, self._place = mesh, mesh.place(rank)
+        self._mesh, self._place, self._group_id = mesh, mesh.place(rank), group_id
         self.steps, self._anchor = steps, graph.nodes[-1].op
         self.values: dict[Piece, Value] = {}
         self._seeds = 0  # how many have been handed out
         self.seed: Value | None = None
         self.sources: dict[str, Value] = {}
         self._checks: list[str] = []  # what to say if one of them fails a run
-        self.program = paddle.pir.Program()
+        self.program = paddle.pir.Program() if program is None else program
         uncertain = _unsure_of_ndim(steps)
         with self.building():
             for step in steps.steps:
@@ -101,7 +107,7 @@ class RankProgram:
             return special(self, step, operands)
         results = self._clone(step, operands)
         if step.rule.drawn and any(self._place.values()):
-            return [paddle.zeros_like(value) for value in results]
+            return list(map(_zeroed, results))
         return results
 
     def _source(self, step: Compute) -> Value:
@@ -147,10 +153,13 @@ class RankProgram:
             return piece.tensor.type
         return pir.create_shaped_type(piece.tensor.type, self._shape(piece))
 
+    def _shared_seed(self) -> Value:
+        return paddle._pir_ops.data(SEED, [1], paddle.int32, paddle.base.core.Place())
+
     def _next_seed(self, step: Compute) -> Value:
         """One for each piece of each dropout, so replicas agree and other ranks are independent."""
         if self.seed is None:
-            self.seed = paddle._pir_ops.data(SEED, [1], paddle.int32, paddle.base.core.Place())
+            self.seed = self._shared_seed()
         axes = axes_of(step.axes.values())
         offset = self._seeds + self._mesh.index(self._place, axes)
         self._seeds += self._mesh.count(axes)
@@ -184,7 +193,7 @@ class RankProgram:
         """Of the ranks whose products are summed, only the first adds the bias."""
         if self._mesh.index(self._place, step.axes.get("k", ())) == 0:
             return self._clone(step, operands)
-        return self._clone(step, operands, {"bias": paddle.zeros_like(operands[2])})
+        return self._clone(step, operands, {"bias": _zeroed(operands[2])})
 
     def _embedding(self, step: Compute, operands: list[Value]) -> list[Value]:
         """With the rows sharded, each rank looks up the ids that it has, and zeros for the rest."""
@@ -251,7 +260,16 @@ def scaled(value: Value, factor: float) -> Value:
         return value
     if value.dtype == paddle.float64:  # `scale` takes its factor as a float32
         return value * paddle.full([], factor, "float64")
+    if value.is_complex():
+        return paddle.scale(value, factor)
     return paddle.scale(value.astype("float32"), factor).astype(value.dtype)
+
+
+def _zeroed(value: Value) -> Value:
+    """With a gradient, so that a backward pass has the same collectives on every rank."""
+    if value.stop_gradient or not _pir.holds_floats(value):
+        return paddle.zeros_like(value)
+    return _masked(value, paddle.full([], False, "bool"))
 
 
 def _masked(value: Value, keep: Value) -> Value:

@@ -133,28 +133,11 @@ class Plan:
         return "\n".join(lines[name])
 
     def __str__(self) -> str:
-        total = sum(call.bytes for call in self.collectives)
         lines = [f"Plan for the mesh {self._mesh}"]
         cut = {t: sharding for t, sharding in (self._feeds | self._state).items() if any(sharding)}
         rows = [(t.name, str(list(t.shape)), show(sharding)) for t, sharding in cut.items()]
-        lines += _table(f"{len(rows)} sharded feeds and parameters", rows)
-        calls = [
-            (call.kind, "*".join(call.axes), f"{call.bytes:,} bytes", call.cause)
-            for call in self.collectives
-        ]
-        noun = "collective" if len(calls) == 1 else "collectives"
-        lines += _table(f"{len(calls)} {noun} of {total:,} bytes in all", calls)
-        reasons = Counter(
-            (n.kind, rule.note) for n, rule in self._stages.rules.items() if rule.note
-        )
-        notes = [
-            f"{kind} runs replicated{f' {count} times' * (count > 1)}: {reason}"
-            for (kind, reason), count in reasons.items()
-        ]
-        notes += self._stages.graph.notes
-        if any(-1 in tensor.shape for tensor in self._feeds):
-            notes.append(f"In the bytes, an unknown size counts as {NOMINAL_SIZE}")
-        return "\n".join(lines + notes)
+        lines += table(f"{len(rows)} sharded feeds and parameters", rows)
+        return "\n".join(lines + tell_of(self.collectives, self._stages.rules, self._stages.graph))
 
     def _require_ranks(self) -> None:
         if not self._is_running:
@@ -196,7 +179,26 @@ class Plan:
         return values
 
 
-def _table(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
+def tell_of(
+    collectives: Sequence[lower.Collective], rules: Rules, graph: MarkedGraph, when: str = " in all"
+) -> list[str]:
+    """The lines of a plan that say what is sent, and what could not be divided."""
+    total = sum(call.bytes for call in collectives)
+    calls = [(c.kind, "*".join(c.axes), f"{c.bytes:,} bytes", c.cause) for c in collectives]
+    noun = "collective" if len(calls) == 1 else "collectives"
+    lines = table(f"{len(calls)} {noun} of {total:,} bytes{when}", calls)
+    reasons = Counter((node.kind, rule.note) for node, rule in rules.items() if rule.note)
+    lines += [
+        f"{kind} runs replicated{f' {count} times' * (count > 1)}: {reason}"
+        for (kind, reason), count in reasons.items()
+    ]
+    lines += graph.notes
+    if any(-1 in tensor.shape for tensor in graph.inputs):
+        lines.append(f"In the bytes, an unknown size counts as {NOMINAL_SIZE}")
+    return lines
+
+
+def table(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     body = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return [title + ":" * bool(rows), *body]

@@ -13,7 +13,7 @@ from typing import cast
 
 from paddle_ext._pir.dataflow import Node, Tensor
 
-from ..mesh import Axes, Mesh, Sharding, axes_of
+from ..mesh import Axes, Mesh, Sharding, axes_of, whole
 from ..rules import Rules
 from ..rules.factors import Dims, FittedRule, replicated
 from ..steps import AllReduce, Compute, Piece, Reshard, Step, Steps, Store
@@ -29,7 +29,10 @@ def make_explicit(graph: MarkedGraph, rules: Rules, shardings: Shardings, mesh: 
     builder = _Builder(graph, shardings, mesh)
     for node in graph.nodes:
         builder.add(node, rules.get(node) or replicated(node))
-    fetches = [builder.piece(t, shardings[t]) for t in graph.fetches]
+    fetches = [
+        builder.piece(t, whole(len(t.shape)) if graph.fetches_whole else shardings[t])
+        for t in graph.fetches
+    ]
     gradients = {p: builder.piece(g, shardings[p]) for p, g in graph.gradients.items()}
     return Steps(builder.steps, fetches, gradients).pruned()
 

@@ -39,6 +39,7 @@ class MarkedGraph(Graph):
             self._note_writes(node)
             self._note_marks(node, mesh)
         self.fetches = list(map(self._final, fetches))
+        self.fetches_whole = False  # whether the program itself must gather them
         # By parameter: what our optimizer is to be given.
         self.gradients = {self.leader(self._final(p)): self._final(g) for p, g in gradients}
         for param, grad in self.gradients.items():

@@ -1,0 +1,9 @@
+"""Shards a dygraph Layer, by partitioning the forward pass of each of its traces.
+
+parallelize.py  the call, which puts the rest together
+weights.py      this rank's pieces of the parameters
+partition.py    the passes that turn a trace into this rank's
+dispatch.py     chooses or makes a trace, together with the other ranks
+averaging.py    averages gradients along the data axis
+guards.py       fits Paddle's optimizers and wrappers to pieces, or refuses them
+"""

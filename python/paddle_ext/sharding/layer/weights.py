@@ -1,0 +1,190 @@
+"""A Layer's parameters, each of which becomes this rank's piece."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+
+from paddle_ext import _host, _paddle
+from paddle_ext._host import Array
+from paddle_ext._optimizer.distributed import layout
+from paddle_ext._paddle import patches
+from paddle_ext._pir.partitioned import MARK
+
+from .. import marks
+from ..mesh import Axes, Mesh, Shape, Sharding, axes_of, show, whole
+from ..run.job import Job
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    name: str  # the first of its structured names
+    tensor: Any
+    shape: Shape  # of the whole
+    compute: Sharding  # as a trace's ops take it
+    stored: Sharding  # as the parameter holds it
+
+
+class Weights:
+    def __init__(
+        self, model: nn.Layer, mesh: Mesh, data_axis: str | None, shard_parameters: bool
+    ) -> None:
+        """Changes and communicates nothing."""
+        self.job, self.data_axis, self._model = Job(mesh), data_axis, model
+        self.model_axes = mesh.ordered(mesh.sizes.keys() - {data_axis})
+        # Along these, ranks hold the same pieces and have yet to average their gradients.
+        self.replicas: Axes = () if shard_parameters or not data_axis else mesh.ordered([data_axis])
+        # Along these, ranks need each other to run the model.
+        self.parts = mesh.ordered(mesh.sizes.keys() - set(self.replicas))
+        self.notes: list[str] = []
+        self.seem_whole = False  # to the model's code
+        self._by_id: dict[int, Weight] = {}
+        for name, tensor in model.named_parameters():
+            compute = self._marked(name, tensor)
+            weight = Weight(name, tensor, tuple(tensor.shape), compute, stored=compute)
+            self._by_id[id(tensor)] = weight
+
+    def __iter__(self) -> Iterator[Weight]:
+        return iter(self._by_id.values())
+
+    def of(self, tensor: Any) -> Weight | None:
+        return self._by_id.get(id(tensor))
+
+    def cut(self) -> None:
+        """Collective. Keeps this rank's piece of the first rank's values, one tensor at a time."""
+        job = self.job
+        buffers = [tensor for tensor in self._model.buffers() if tensor._is_initialized()]
+        self._require_same_model(buffers)
+        for weight in self:
+            weight.tensor.clear_gradient(False)
+            self._keep(weight.tensor, weight.stored)
+        for tensor in buffers:
+            self._keep(tensor, whole(tensor.ndim))
+
+        division = layout.Division(
+            job.along(self.replicas),
+            tuple(job.mesh.members(job.place, self.replicas)),
+            job.along(self.parts),
+            f"{job.mesh} {job.mesh.ranks} " + " ".join(show(weight.stored) for weight in self),
+        )
+        for weight in self:
+            box = job.mesh.box(weight.shape, weight.stored, job.place)
+            is_copy = any(job.place[a] for a in self.parts if a not in axes_of(weight.stored))
+            edges = tuple((cut.start, cut.stop) for cut in box)
+            placed = layout.Layout(division, weight.shape, edges, is_copy)
+            setattr(weight.tensor, layout.ATTRIBUTE, placed)
+
+    def whole(self, tensor: Any) -> Any:
+        """Collective. A new tensor, unless this one is whole."""
+        if (weight := self.of(tensor)) is None or not any(weight.stored):
+            return tensor
+        result = paddle.empty([0], tensor.dtype)
+        _fill(result, self.job.joined(_host.view(tensor), weight.shape, weight.stored))
+        return result
+
+    def whole_state_dict(self) -> dict[str, Any]:
+        """Collective. Tied weights are gathered once."""
+        tensors = self._model.state_dict(use_hook=False)
+        distinct = {id(tensor): tensor for tensor in tensors.values()}
+        gathered = {key: self.whole(tensor).detach().cpu() for key, tensor in distinct.items()}
+        return {name: gathered[id(tensor)] for name, tensor in tensors.items()}
+
+    def set_state_dict(
+        self, state_dict: Mapping[str, Any], use_structured_name: bool = True
+    ) -> Any:
+        """As `Layer.set_state_dict`, from whole tensors."""
+        pieces = dict(state_dict)
+        for name, tensor in self._model.state_dict(use_hook=False).items():
+            key, weight = name if use_structured_name else tensor.name, self.of(tensor)
+            if key not in pieces or weight is None or not any(weight.stored):
+                continue
+            if (values := np.asarray(pieces[key])).shape != weight.shape:
+                raise ValueError(
+                    f"'{key}' has shape {list(weight.shape)}, but was given as "
+                    f"{list(values.shape)}. A parallelized model takes whole tensors, such as "
+                    "those of sharding.whole_state_dict"
+                )
+            pieces[key] = self.job.piece_of(values, weight.stored)
+        return type(self._model).set_state_dict(self._model, pieces, use_structured_name)
+
+    @contextlib.contextmanager
+    def looking_whole(self) -> Iterator[None]:
+        """For tracing: each cut parameter has its whole shape, and no values."""
+        with self._seeming_whole() as stack:
+            for weight in filter(lambda each: any(each.stored), self):
+                dense = weight.tensor.get_tensor()
+                stack.callback(dense._share_data_with, _paddle.alias(dense))
+                dense._clear()
+                dense._set_dims(list(weight.shape))
+            yield
+
+    @contextlib.contextmanager
+    def gathering(self) -> Iterator[None]:
+        """For eager mode with no gradients: a layer gathers a parameter whenever it reads one."""
+        attribute, listed = nn.Layer.__getattr__, nn.ParameterList
+        item, items = listed.__getitem__, listed.__iter__
+        changes = (
+            (nn.Layer, "__getattr__", lambda layer, name: self.whole(attribute(layer, name))),
+            (listed, "__getitem__", lambda layer, index: self.whole(item(layer, index))),
+            (listed, "__iter__", lambda layer: map(self.whole, items(layer))),
+        )
+        with self._seeming_whole(), patches.replacing(*changes):
+            yield
+
+    @contextlib.contextmanager
+    def _seeming_whole(self) -> Iterator[contextlib.ExitStack]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "seem_whole", self.seem_whole)
+            self.seem_whole = True
+            yield stack
+
+    def _marked(self, name: str, tensor: Any) -> Sharding:
+        if (mark := getattr(tensor, MARK, None)) is None:
+            return whole(tensor.ndim)
+        sharding, note = marks.decode(mark, f"'{name}'", tuple(tensor.shape), self.job.mesh)
+        if self.data_axis in axes_of(sharding):
+            raise ValueError(
+                f"'{name}' is marked with the data axis '{self.data_axis}'. To store weights in "
+                "pieces along that axis, pass shard_parameters=True"
+            )
+        if tensor.is_complex() and any(sharding):
+            raise TypeError(f"'{name}' is complex, and cannot be sharded")
+        self.notes += [note] * bool(note)
+        return sharding
+
+    def _require_same_model(self, buffers: list[Any]) -> None:
+        own = [f"the mesh {self.job.mesh} {self.job.mesh.ranks} and data_axis={self.data_axis!r}"]
+        own += [
+            f"'{w.name}' as {_host.dtype_name(w.tensor.dtype)}{list(w.shape)} {show(w.stored)}"
+            for w in self
+        ]
+        own += [f"a buffer of shape {tensor.shape}" for tensor in buffers]
+        first, *others = self.job.everyone.gather([*own, "no more tensors"])
+        for rank, theirs in enumerate(others, 1):
+            for one, other in zip(first, theirs, strict=False):
+                if one != other:
+                    raise ValueError(
+                        f"the ranks built different models: rank 0 has {one}, but rank {rank} "
+                        f"has {other}"
+                    )
+
+    def _keep(self, tensor: Any, sharding: Sharding) -> None:
+        everyone = self.job.everyone
+        differs = len(set(everyone.gather(_host.checksum(tensor)))) > 1
+        if differs or any(sharding):
+            values = _host.view(tensor)
+            values = everyone.from_first(values) if differs else values
+            _fill(tensor, self.job.piece_of(values, sharding))
+
+
+def _fill(tensor: Any, values: Array) -> None:
+    """Gives it new memory, so that a piece does not keep that of the whole."""
+    dense = tensor.get_tensor()
+    dense._clear()
+    dense.set(values, _paddle.default_place())
