@@ -81,7 +81,7 @@ class Program:
                 raise
             reason = describe(error)
         else:
-            _keep_results(self._runner.program.program_name_attr)
+            _keep_elements(self._runner.program)
             self._leaves.unshare(self._runner.program.backward_program)
             self._read_again = [name in hook.read_again for name in names]
             if not (lost := trains and self._without_gradient()):
@@ -138,9 +138,15 @@ class Program:
         ]
 
 
-def _keep_results(names: dict[str, list[str]]) -> None:
-    """Paddle would overwrite a result of which the backward pass needs only the shape."""
-    names["no_need_buffers"] = [x for x in names["no_need_buffers"] if x not in names["fo"]]
+def _keep_elements(traced: Any) -> None:
+    """Paddle frees a tensor if it thinks that the backward pass needs only the shape.
+
+    It would do so to a result, and it overlooks the ops inside a branch.
+    """
+    names, block = traced.program_name_attr, traced.backward_program.global_block()
+    inside = {_pir.key(x) for op in block.ops for x in _pir.captured(op)}
+    needed = {*names["fo"], *(name for name, x in block.kwargs().items() if _pir.key(x) in inside)}
+    names["no_need_buffers"] = [x for x in names["no_need_buffers"] if x not in needed]
 
 
 def require_pir() -> None:
