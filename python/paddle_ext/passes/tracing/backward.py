@@ -8,18 +8,24 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import threading
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import paddle
 import xxhash
-from paddle.base import core
 
-from paddle_ext import _paddle
-from paddle_ext._paddle import patches
+from paddle_ext import _paddle, _paddle_grad
 
-_current = threading.local()
+_NO_SECOND = _paddle_grad.Limit(
+    0,
+    "a call through paddle_ext.to_static has no second derivative. Use create_graph=True only on a "
+    "model that is not converted",
+)
+_NO_INNER = _paddle_grad.Withheld(
+    "the model computes other results from this one, and paddle_ext.to_static does not expose "
+    "that part of its gradient. For register_hook, retain_grads or paddle.grad on it, call the "
+    "model after paddle.jit.enable_to_static(False)"
+)
 
 
 def watch(
@@ -32,7 +38,7 @@ def watch(
     unchanged = list(zip(read_again, _digests(read_again), strict=True)) if read_again else []
 
     def start(index: int, gradient: Any) -> None:
-        _current.passes = getattr(_current, "passes", 0) + 1
+        _paddle_grad.note("", _NO_SECOND)
         if unchanged:
             _require_unchanged(unchanged)
             unchanged.clear()
@@ -41,46 +47,10 @@ def watch(
 
     for index, result in enumerate(results):
         if not result.stop_gradient:
-            _watch_paddle_grad()
+            _paddle_grad.watch()
             result.register_hook(functools.partial(start, index))
             if index in used_inside:
-                result.register_hook = result.retain_grads = _refuse_inner_gradient
-
-
-def is_in_paddle_grad() -> bool:
-    return getattr(_current, "is_in_grad", False)
-
-
-def _refuse_inner_gradient(*_: Any, **__: Any) -> None:
-    raise NotImplementedError(
-        "the model computes other results from this one, and paddle_ext.to_static does not expose "
-        "that part of its gradient. For register_hook, retain_grads or paddle.grad on it, call the "
-        "model after paddle.jit.enable_to_static(False)"
-    )
-
-
-@functools.cache
-def _watch_paddle_grad() -> None:
-    stock = core.eager.run_partial_grad
-
-    def run(outputs: Any, inputs: Any, grads: Any, retain: bool, create: bool, *rest: Any) -> Any:
-        if any(each.retain_grads is _refuse_inner_gradient for each in inputs):
-            _refuse_inner_gradient()
-        before, was_in_grad = getattr(_current, "passes", 0), is_in_paddle_grad()
-        _current.is_in_grad = True
-        try:
-            gradients = stock(outputs, inputs, grads, retain, create, *rest)
-        finally:
-            _current.is_in_grad = was_in_grad
-        # Not from the hook: an error inside `paddle.grad` would break the trace's later calls.
-        if create and getattr(_current, "passes", 0) != before:
-            raise NotImplementedError(
-                "a call through paddle_ext.to_static has no second derivative. Use "
-                "create_graph=True only on a model that is not converted"
-            )
-        return gradients
-
-    patches.replace(core.eager, "run_partial_grad", run)
+                result.register_hook = result.retain_grads = _NO_INNER
 
 
 def _require_unchanged(tensors: Sequence[tuple[Any, int]]) -> None:

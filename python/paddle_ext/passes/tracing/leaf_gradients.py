@@ -18,10 +18,9 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _arrivals, _ext_ops, _native, _paddle, _pir
+from paddle_ext import _arrivals, _ext_ops, _native, _paddle, _paddle_grad, _pir
 from paddle_ext._pir.lists import PACK, items
 
-from .backward import is_in_paddle_grad
 from .gradient_parts import add_parts
 from .report import UntraceableError
 
@@ -108,7 +107,7 @@ class Pass:
     def receive(self, result: int) -> None:
         if self.slots and not self.used:
             sums: dict[int, tuple[Any, Any]] = dict.fromkeys(self.slots.values(), (None, None))
-            for index, leaf in () if is_in_paddle_grad() else self.summed.items():
+            for index, leaf in () if _paddle_grad.is_running() else self.summed.items():
                 if not _can_take_sums(leaf):
                     continue
                 if _is_sent_away(leaf):
