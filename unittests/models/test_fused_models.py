@@ -1,7 +1,8 @@
 import numpy as np
 import paddle
+import pytest
 from support.norm_graphs import kinds
-from support.paddlenlp_models import token_ids
+from support.paddlenlp_models import FAMILIES, token_ids
 
 import paddle_ext
 
@@ -43,3 +44,21 @@ def test_attention_is_fused_at_any_length_and_keeps_its_dropout(family):
             assert reasons == {"its mask needs a gradient"}
         else:
             assert (fused, reasons) == (family.layers, set())
+
+
+@pytest.mark.parametrize("name", ["Llama", "Qwen2"])
+def test_a_language_model_is_traced_whole_and_its_loss_fused_at_any_shape(name):
+    (family,) = (each for each in FAMILIES if each.name == name)
+    model, reference = family.language_model(), family.language_model()
+    loss_of = paddle_ext.to_static(lambda ids, labels: model(ids, labels=labels)[0])
+    for shape, ignored in [((2, 8), 3), ((3, 9), 3), ((2, 5), 5)]:
+        ids, labels = token_ids(*shape), token_ids(*shape).flip(1)
+        labels[:, :ignored] = -100
+        losses = [loss_of(ids, labels), reference(ids, labels=labels)[0]]
+        np.testing.assert_allclose(*losses, atol=1e-6)
+        paddle.autograd.backward(losses)
+    for got, want in zip(model.parameters(), reference.parameters(), strict=True):
+        np.testing.assert_allclose(got.grad, want.grad, rtol=1e-3, atol=1e-6, err_msg=got.name)
+    assert [(each.part, each.not_traced) for each in loss_of.reports] == [("", None)] * 2
+    for report in loss_of.reports:
+        assert "linear_cross_entropy" in [each.kind for each in report.fuse.fused]

@@ -35,11 +35,7 @@ class Family:
 
     def build(self, **config):
         """The same weights at every call. The model maps token ids to a scalar loss."""
-        package = f"{_transformers().__name__}.{self.name.lower()}"
-        settings = getattr(
-            importlib.import_module(f"{package}.configuration"), f"{self.name}Config"
-        )
-        body = getattr(importlib.import_module(f"{package}.modeling"), f"{self.name}Model")
+        settings, body = self._classes("Model")
         paddle.seed(0)
         model = _WithLoss(body(settings(**{**self.config, **config})), self.name == "T5")
         # Norms start at one and zero, which would hide a scale or a bias that went missing.
@@ -48,6 +44,18 @@ class Family:
             if weight.ndim == 1:
                 weight.set_value(weight.numpy() + random.normal(0, 0.2, weight.shape).astype("f"))
         return model
+
+    def language_model(self):
+        settings, model = self._classes("ForCausalLM")
+        paddle.seed(0)
+        return model(settings(**self.config))
+
+    def _classes(self, task):
+        package = f"{_transformers().__name__}.{self.name.lower()}"
+        return (
+            getattr(importlib.import_module(f"{package}.configuration"), f"{self.name}Config"),
+            getattr(importlib.import_module(f"{package}.modeling"), f"{self.name}{task}"),
+        )
 
     def trace(self, **config):
         """The forward pass as a `ConcreteProgram`. Hold on to it while using its `main_program`."""

@@ -121,6 +121,11 @@ PATCHES = [
     ),
     Patch(
         TRACING,
+        "Layer.__call__",
+        "A layer is translated even if a lambda, or code that has no source, calls it.",
+    ),
+    Patch(
+        TRACING,
         "Value.stop_gradient paddle.grad autograd.grad",
         "Gradients must stop where they do in eager mode.",
     ),

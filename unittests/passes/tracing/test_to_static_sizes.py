@@ -132,6 +132,11 @@ def skips(model, x):
     return x
 
 
+def discards(model, x):
+    extra = model.spare(x)
+    return x + extra if x.abs().sum() < 0 else x * 2
+
+
 def assigns_a_number(model, x):
     y = model.spare(x)
     y[0] = 1
@@ -166,6 +171,7 @@ def reads_a_result_of_its_branch(model, x):
         (clips, "in-place method"),
         (checks_the_mode, "differ from eager mode"),
         (skips, "whether some weights are used"),
+        (discards, "whether some weights are used"),
         (assigns_a_number, "assigns a number"),
         (branches_twice, "lose the gradient"),
         (reads_a_result_of_its_branch, "lose the gradient"),
@@ -174,6 +180,34 @@ def reads_a_result_of_its_branch(model, x):
 def test_what_paddle_would_translate_to_something_else_runs_in_eager_mode(function, reason):
     with pytest.warns(UserWarning, match=reason):
         Twins(lambda: Small(function), recompute=False).step(tensor(2, 8))
+
+
+def measures_outside_its_branch(model, x):
+    x = model.spare(x)
+    y = x.sin() if x.sum() < 1e9 else x.cos()
+    return y + x  # whose gradient needs only the shape of x
+
+
+def test_a_tensor_that_only_a_branch_reads_lasts_until_the_backward_pass():
+    Twins(lambda: Small(measures_outside_its_branch), recompute=False).step(tensor(2, 8))
+
+
+class Counts(nn.Layer):
+    def forward(self, x):
+        count = (x > 0).astype("float32").sum()
+        return x.sum() if count == 0 else x.sum() / count
+
+
+def test_a_layer_that_a_lambda_calls_is_translated():
+    def build():
+        model = Small(lambda model, x: x * model.counts(model.spare(x)))
+        model.counts = Counts()
+        return model
+
+    pair = Twins(build, recompute=False)
+    for rows in (2, 3, 4):
+        pair.step(tensor(rows, 8))
+    assert [(each.part, each.not_traced) for each in pair.reports] == [("", None)] * 2
 
 
 @paddle.jit.not_to_static

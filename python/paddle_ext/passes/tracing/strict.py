@@ -30,6 +30,7 @@ from paddle_ext._pir.writes import Writes, lasts, targets
 from . import cinn, open_sizes
 from .intercept import is_called_by_model, refuse, refusing, replacing
 from .snapshot import DRAWS
+from .watch import is_watching
 
 # Paddle's own cache of translated source must neither serve ours nor get them.
 _syntax_trees: dict[str, Any] = {}
@@ -59,8 +60,22 @@ def translating(ints: Iterable[_pir.Value]) -> Iterator[None]:
         (value, "numpy", refusing("numpy()")),
         (value, "register_hook", refusing("register_hook()")),
     )
-    with replacing(*changes), _gradients(), keeping_values(ints):
+    with replacing(*changes), _every_layer(), _gradients(), keeping_values(ints):
         yield
+
+
+def _every_layer() -> contextlib.AbstractContextManager[None]:
+    """Paddle translates only what translated code calls, and a lambda is never translated."""
+    stock_call = paddle.nn.Layer.__call__
+
+    def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The translation calls the layer anew, which would repeat a subclass's own `__call__`.
+        is_plain = is_watching() and type(layer).__call__ is call and is_called_by_model()
+        if is_plain and (converted := dy2static.Call(layer)) is not layer:
+            return converted(*args, **kwargs)
+        return stock_call(layer, *args, **kwargs)
+
+    return replacing((paddle.nn.Layer, "__call__", call))
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from paddle.static import InputSpec
 
 from paddle_ext import _pir
 from paddle_ext._pir import facts
+from paddle_ext._pir.reach import depends_on_a_branch
 from paddle_ext._pir.writes import lasts
 
 from ..recompute import traced as recomputing
@@ -212,6 +213,10 @@ class Trace:
                 raise UntraceableError("gradients would flow through a branch or a loop")
             if any(map(_loses_gradient, (x for y in _pir.nested(op) for x in _pir.outputs(y)))):
                 raise UntraceableError("Paddle would lose the gradient of a tensor in a branch")
+        graph, leaves = self.program.graph, [*self.program.inputs, *self.program.captured_values]
+        has_branch = _pir.holds(graph, lambda op: _pir.kind(op) == "if")
+        if has_branch and depends_on_a_branch(graph, leaves, self.program.results):
+            raise UntraceableError("a tensor decides whether some weights are used")
 
 
 def _is_view_of_given(result: _pir.Value) -> bool:
