@@ -9,6 +9,7 @@ add_subdirectory(kernels)
 add_library(paddle_ext_runtime SHARED
   runtime/op/attributes.cc
   runtime/op/call.cc
+  runtime/distributed/background.cc
   runtime/distributed/caller.cc
   runtime/device/cpu_device.cc
   runtime/op/formula_run.cc
@@ -80,6 +81,7 @@ set(op_sources
   infermeta/attention.cc
   infermeta/collectives.cc
   infermeta/cross_entropy.cc
+  infermeta/layer_weights.cc
   infermeta/norms.cc
   infermeta/optim.cc
   ops/accumulate_gradient.cc
@@ -88,6 +90,7 @@ set(op_sources
   ops/collectives.cc
   ops/cross_entropy.cc
   ops/dropout.cc
+  ops/layer_weights.cc
   ops/norms.cc
   ops/optim/broadcast_parameters.cc
   ops/optim/buffer_tail.cc

@@ -996,6 +996,76 @@
     host : mark
   traits : pir::SideEffectTrait, paddle_ext::CollectiveTrait
 
+# What `sharding.parallelize` adds to a program with `shard_parameters=True`.
+
+- op : fetch_weights
+  doc : |
+    Start gathering a layer's weights from every rank's pieces, in one collective.
+
+    On the CPU it goes on in the background. Only `receive_weights` may read `buffer`.
+  args : (Tensor[] pieces, int[] axes, int64_t[] lengths, int group_id, int nranks)
+  arg_docs :
+    pieces : They have one dtype, and are cut as `numpy.array_split` cuts.
+    axes : For each weight, the axis along which it is cut.
+    lengths : For each weight, the whole length of that axis.
+    group_id : On the CPU, a background group that nothing else uses.
+  output : Tensor(buffer)
+  infer_meta :
+    func : FetchWeightsInferMeta
+    param : [pieces, axes, lengths, nranks]
+  kernel :
+    func : fetch_weights
+    data_type : pieces
+    dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+  traits : &layer_traits
+    pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait, paddle_ext::CollectiveTrait
+
+- op : receive_weights
+  doc : Wait for `fetch_weights`, which was given the same arguments, and return the whole weights.
+  args : (Tensor buffer, Tensor[] pieces, int[] axes, int64_t[] lengths, int group_id, int nranks)
+  output : Tensor[](weights){pieces.size()}
+  infer_meta :
+    func : ReceiveWeightsInferMeta
+    param : [buffer, pieces, axes, lengths, nranks]
+  kernel :
+    func : receive_weights
+    data_type : pieces
+    dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+  traits : *layer_traits
+
+- op : send_gradients
+  doc : |
+    Start averaging the gradients of a layer's weights, of which each rank is to get its pieces.
+
+    It is the reverse of `fetch_weights`. Only `receive_gradients` may read `buffer`.
+  args : (Tensor[] gradients, int[] axes, int64_t[] lengths, int group_id, int nranks)
+  output : Tensor(buffer)
+  infer_meta :
+    func : SendGradientsInferMeta
+    param : [gradients, axes, lengths, nranks]
+  kernel :
+    func : send_gradients
+    data_type : gradients
+    dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+  traits : *layer_traits
+
+- op : receive_gradients
+  doc : Wait for `send_gradients`, and return a mean gradient for each of this rank's `pieces`.
+  args : (Tensor buffer, Tensor[] pieces, int[] axes, int64_t[] lengths, int group_id, int nranks)
+  output : Tensor[](gradients){pieces.size()}
+  infer_meta :
+    func : ReceiveGradientsInferMeta
+    param : [buffer, pieces, axes, lengths, nranks]
+  kernel :
+    func : receive_gradients
+    data_type : pieces
+    dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+  traits : *layer_traits
+
 # What keeps the memory that in-place ops change out of the reach of Paddle's passes. None is tagged
 # pure, as each depends on when it runs.
 

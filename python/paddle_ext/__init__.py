@@ -9,7 +9,7 @@ from paddle_ext_codegen.builder import ensure_built as _ensure_built
 # own, which is compiled now if need be.
 __path__.append(str(_ensure_built()))
 
-from paddle_ext import collectives
+from paddle_ext import _lazy, collectives
 from paddle_ext._attention import attention
 from paddle_ext._cross_entropy import linear_cross_entropy
 from paddle_ext._ext_ops import (
@@ -28,10 +28,11 @@ from paddle_ext._optimizer.paddle_lamb import ops as _paddle_ops
 from paddle_ext._packages import load_ops
 from paddle_ext._pir import guards as _guards
 
-# Each mends something in Paddle that could only raise, or that concerns only our ops.
+# Each mends something in Paddle that could only raise or concerns only our ops, or takes notes.
 _guards.install()
 _hapi.patch(_FusedOptimizer)
 _static.patch()
+_lazy.patch()
 _incubate.patch()
 _paddle_ops.patch()  # last, so that the others see our ops in place of Paddle's
 

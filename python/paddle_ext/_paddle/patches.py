@@ -72,6 +72,11 @@ PATCHES = [
         "inference.create_predictor",
         "A saved program names the packages of its ops, and a load says which one to import.",
     ),
+    Patch(
+        IMPORT,
+        "LazyGuard.__enter__ LazyGuard.__exit__ Initializer._lazy_init",
+        "They leave no record of the order in which eager mode would draw the weights.",
+    ),
     Patch(IMPORT, "Value.contiguous", "It leaves no sign in a graph that a view has ended."),
     Patch(
         IMPORT,

@@ -57,7 +57,7 @@ class Stream:
     def __init__(self, ranks: Ranks, legs: Sequence[Sequence[Leg]], *, is_threaded: bool) -> None:
         """Collective. `legs` has a list for each parameter. Buffers go to the current device."""
         self._ranks, self._legs, self._is_threaded = ranks, legs, is_threaded
-        self._group = _background_group(ranks) if is_threaded else ranks.ring_ids[0]
+        self._group = background_group(ranks) if is_threaded else ranks.ring_ids[0]
         factor = 1 if is_threaded else _GPU_FACTOR
         self._bucket, self._window = BUCKET_BYTES * factor, WINDOW_BYTES
         self._staging = Memory.of(paddle.empty([STAGING_BYTES * factor // 4], "float32"))
@@ -259,7 +259,7 @@ def _largest(group: int, buffer: Memory, values: Any) -> Array:
     return numbers
 
 
-def _background_group(ranks: Ranks) -> int:
+def background_group(ranks: Ranks) -> int:
     """Collective. Its id is new to every member."""
     global _next_group_id
     group_id = int(max(ranks.gather(_next_group_id)))

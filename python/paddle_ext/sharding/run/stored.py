@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from paddle_ext._pir.partitioned import ORIGIN
 
 from ..mesh import Mesh, Sharding
 from .job import Job
+from .startup import created_by, parts
 
 _PARAMETERS = "_paddle_ext_parameters"
 
@@ -36,35 +37,37 @@ class Stored:
         self._cuts = {t.name: (job.mesh if any(cut) else None, cut) for t, cut in state.items()}
 
     def initialize(self, executor: Any, startup: _pir.Program) -> None:
-        """The startup program runs unchanged: only then does it draw what one process would."""
-        everyone = self._job.everyone
-        sums = everyone.gather(everyone.together(lambda: self._create_whole(executor, startup)))
-        for index, (tensor, sharding) in enumerate(self._state.items()):
-            differs = len({checksums[index] for checksums in sums}) > 1
-            if differs or any(sharding):
-                values = _host.view(tensor.name)
-                values = everyone.from_first(values) if differs else values
-                piece = self._job.piece_of(values, sharding)
-                dense = _variable(tensor.name).get_tensor()
-                dense._clear()  # or the piece would keep the memory of the whole
-                dense.set(piece, executor.place)
+        """Creates a large tensor only once the one before it has been cut."""
+        everyone, created = self._job.everyone, created_by(startup)
+        waiting = {tensor.name: tensor for tensor in self._state}
+        given = [tensor for tensor in self._state if tensor.name not in created]
+        everyone.together(lambda: _require_in_scope(given))
+        names = created.intersection(waiting)
+        for variable in filter(None, map(_variable, names)):
+            variable.get_tensor()._clear()  # it may be a view of an optimizer's flat buffer
+        for part in parts(startup) if names else ():
+            everyone.together(functools.partial(executor.run, part))
+            self._cut([waiting[name] for name in sorted(created_by(part) & names)], executor.place)
+        self._cut(given, executor.place)
         _cuts.setdefault(paddle.static.global_scope().raw_address(), {}).update(self._cuts)
         if any(map(any, self._state.values())):
             _guard_executor()
 
-    def _create_whole(self, executor: Any, startup: _pir.Program) -> list[str]:
-        created = _created_by(startup)
-        if names := created.intersection(tensor.name for tensor in self._state):
-            for variable in filter(None, map(_variable, names)):
-                variable.get_tensor()._clear()  # it may be a view of an optimizer's flat buffer
-            executor.run(startup)
-        for tensor in self._state:
-            if tensor.name not in created and not _has_shape(tensor.name, tensor.shape):
-                raise ValueError(
-                    f"the startup program does not initialise '{tensor.name}', and the scope does "
-                    "not have all of it. Pass the model's startup_program to partition"
-                )
-        return [xxhash.xxh3_64_hexdigest(_host.view(t.name).reshape(-1).data) for t in self._state]
+    def _cut(self, tensors: Sequence[Tensor], place: Any) -> None:
+        """Keeps this rank's piece of the first rank's values."""
+        everyone = self._job.everyone
+        sums = everyone.gather(
+            [xxhash.xxh3_64_hexdigest(_host.view(t.name).reshape(-1).data) for t in tensors]
+        )
+        for index, tensor in enumerate(tensors):
+            differs = len({checksums[index] for checksums in sums}) > 1
+            if differs or any(self._state[tensor]):
+                values = _host.view(tensor.name)
+                values = everyone.from_first(values) if differs else values
+                piece = self._job.piece_of(values, self._state[tensor])
+                dense = _variable(tensor.name).get_tensor()
+                dense._clear()  # or the piece would keep the memory of the whole
+                dense.set(piece, place)
 
     def require_pieces(self) -> None:
         cuts = _cuts.get(paddle.static.global_scope().raw_address(), {})
@@ -96,15 +99,20 @@ class Stored:
                     f"'{name}' is {tensor.dtype}{list(tensor.shape)}, "
                     f"but was given as {values.dtype}{list(values.shape)}"
                 )
-            pieces[name] = self._job.piece_of(values, self._state[tensor])
+            # A copy, so that a mapping that reads from a file holds one whole array at a time.
+            pieces[name] = self._job.piece_of(values, self._state[tensor]).copy()
         with _host.editing():
             for name, piece in pieces.items():
                 _host.view(name)[...] = piece
 
 
-def _created_by(program: _pir.Program) -> set[str]:
-    ops = [op for op in program.global_block().ops if op.name() in facts.STORES]
-    return {op.str_attr(facts.STORES[op.name()]) for op in ops}
+def _require_in_scope(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if not _has_shape(tensor.name, tensor.shape):
+            raise ValueError(
+                f"the startup program does not initialise '{tensor.name}', and the scope does "
+                "not have all of it. Pass the model's startup_program to partition"
+            )
 
 
 @functools.cache
@@ -138,7 +146,7 @@ def _parameters_read_by(program: _pir.Program) -> dict[str, list[int]]:
     """Their shapes. Kept with the program, as reading its ops may take longer than running them."""
     size, shapes = getattr(program, _PARAMETERS, (None, {}))
     if size != program.num_ops():
-        created = _created_by(program)
+        created = created_by(program)
         shapes = {
             name: list(op.result(0).shape)
             for op in program.global_block().ops
