@@ -16,6 +16,9 @@ from support.modes import (
 from support.ranks import RANK, SIZE, meet
 from support.trainer_libraries import import_library
 
+import paddle_ext
+from paddle_ext import sharding
+
 
 def on_ranks(sizes=(1, 2), libraries=("paddlenlp", "paddleformers")):
     """A process can import only one of the libraries."""
@@ -52,7 +55,13 @@ def format_options(name):
     return {**formats, "save_to_hf": False, "convert_from_hf": False}
 
 
-def build(rule, folder, checkpoint_format, *, seed=0, cls=None, **options):
+def add_dropout(model):
+    dropout = paddle.nn.Dropout(0.2)
+    embedding = next(layer for layer in model.sublayers() if isinstance(layer, paddle.nn.Embedding))
+    embedding.register_forward_post_hook(lambda layer, inputs, output: dropout(output))
+
+
+def build(rule, folder, checkpoint_format, *, seed=0, cls=None, prepare=None, **options):
     arguments = trainers.TrainingArguments(
         output_dir=str(folder),
         max_steps=5,
@@ -76,9 +85,7 @@ def build(rule, folder, checkpoint_format, *, seed=0, cls=None, **options):
             vocab_size=48, num_hidden_layers=1, num_key_value_heads=2, **sizes, **eager
         )
         model = models.LlamaForCausalLM(config)
-    dropout = paddle.nn.Dropout(0.2)
-    embedding = next(layer for layer in model.sublayers() if isinstance(layer, paddle.nn.Embedding))
-    embedding.register_forward_post_hook(lambda layer, inputs, output: dropout(output))
+    (prepare or add_dropout)(model)
     rate = paddle.optimizer.lr.StepDecay(0.05, 1, 0.8)
     return trainers.Trainer(
         model=model,
@@ -235,3 +242,32 @@ def test_experts_resume(rule, frozen, folder):
 
     unbroken = train(start("first", 0))
     assert_same(train(start("second", 9), folder / "first/checkpoint-2"), unbroken)
+
+
+@on_ranks(sizes=[2])
+def test_a_parallelized_model_trains_as_on_one_device_and_resumes(folder):
+    def start(name, seed=0):
+        def mark_and_parallelize(model):
+            for name, param in model.named_parameters():
+                if param.ndim == 2:
+                    by_rows = any(each in name for each in ("o_proj", "down_proj", "embed"))
+                    sharding.constrain(param, ("mp", None) if by_rows else (None, "mp"))
+            mesh = paddle.distributed.ProcessMesh([0, 1], dim_names=["mp"])
+            sharding.parallelize(model, mesh)
+
+        options = {"cls": paddle_ext.DistributedFusedAdamW, "prepare": mark_and_parallelize}
+        return build(None, folder / name, "plain", seed=seed, **options)
+
+    first, seen = start("first"), []
+    first.model.register_forward_pre_hook(
+        lambda layer, args, options: seen.append(options), with_kwargs=True
+    )
+    unbroken = train(first, steps=(1, 2, 3, 4, 5))
+    alone = build(None, folder / "alone", "plain", cls=paddle.optimizer.AdamW, prepare=lambda _: 0)
+    for inputs, expected in zip(seen, unbroken[0], strict=True):
+        loss = alone.model(**inputs)[0]
+        np.testing.assert_allclose(loss.item(), expected, rtol=1e-3)
+        loss.backward()
+        alone.optimizer.step(), alone.optimizer.clear_grad(), alone.lr_scheduler.step()
+    resumed = train(start("second", seed=9), folder / "first/checkpoint-2")
+    assert_same(resumed, [unbroken[0][2:], *unbroken[1:]])

@@ -21,6 +21,7 @@ class Division:
     replica_ranks: tuple[int, ...]  # numbered as in the job
     parts: Ranks  # one from each set of replicas, so they hold the whole model between them
     description: str  # equal for two jobs that divide a model alike
+    batches: tuple[int, int]  # this rank's place along the data axis, and the size of that
 
 
 @dataclass

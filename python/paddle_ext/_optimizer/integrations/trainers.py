@@ -15,7 +15,9 @@ from paddle.distributed import fleet
 
 from ..arguments.groups import is_expert
 from ..checkpoint import generators, manifest
+from ..distributed.layout import division_of
 from ..distributed.ranks import Ranks
+from . import mesh_trainers
 
 _FOLDER = "paddle_ext"  # within a Trainer's checkpoint
 _STOCK_FILE = "scheduler.pdparams"  # which a Trainer writes whenever it saves an optimizer itself
@@ -38,6 +40,8 @@ class Attachment:
         self._optimizer, self._trainer, self._args = optimizer, trainer, trainer.args
         self._everyone = everyone
         self._is_flex = getattr(self._args, "save_checkpoint_format", None) == "flex_checkpoint"
+        if division := division_of(optimizer._parameter_list):
+            mesh_trainers.adapt(trainer, division)
         everyone.together(self._refuse_lost_experts)
         if self._is_flex and paddle.get_device() == "cpu":
             # Paddle needs a GPU to load what another rank has saved.

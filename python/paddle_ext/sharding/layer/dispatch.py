@@ -75,8 +75,7 @@ class Dispatcher:
             ones = call.ones(trace.sizes)
             own.append([number, bool(ones) and ones not in trace.agrees, is_open(trace.sizes)])
         weights = self._weights
-        batch = weights.job.place.get(weights.data_axis or "", 0)
-        said = self._peers.gather([weights.job.rank, batch, self._digest(call), own])
+        said = self._peers.gather([weights.job.rank, weights.batches[0], self._digest(call), own])
         _require_same_batches(said)
         tables = [{number: flags for number, *flags in listed} for *_, listed in said]
         found = [

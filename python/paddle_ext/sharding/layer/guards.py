@@ -13,6 +13,7 @@ from paddle import nn
 from paddle.base import framework
 from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.distributed.fleet.utils import hybrid_parallel_util
 from paddle.optimizer import Optimizer
 
 from paddle_ext import _ext_ops
@@ -70,6 +71,9 @@ def guard_paddle() -> None:
     patches.wrap(paddle.amp.AmpScaler, "_unscale", _unscale)
     patches.wrap(HybridParallelOptimizer, "__init__", _wrap_optimizer)
     patches.wrap(paddle.framework.io, "_build_saved_state_dict", _save)
+    patches.wrap(hybrid_parallel_util, "fused_allreduce_gradients_with_group", _all_reduce)
+    for name in ("set_state_dict", "set_dict", "load_dict"):
+        patches.wrap(nn.Layer, name, _load)
     for wrapper in WRAPPERS:
         patches.wrap(wrapper, "__init__", _wrap_model)
     kind = framework.EagerParamBase
@@ -195,6 +199,29 @@ def _wrap_optimizer(stock: Any, wrapper: Any, optimizer: Any, *args: Any, **opti
     if any(map(layout_of, _parameters(optimizer))):
         raise TypeError("fleet cannot wrap the optimizer of a parallelized model; use it as it is")
     stock(wrapper, optimizer, *args, **options)
+
+
+def _all_reduce(stock: Any, params: Sequence[Any], *args: Any, **options: Any) -> Any:
+    """As a Trainer calls it after `no_sync`. It would mix up the pieces."""
+    for layout in filter(None, (layout_of(param) for param in params if not param.stop_gradient)):
+        if layout.division.replicas.size > 1 and not layout.is_averaged_in_step:
+            raise RuntimeError(
+                "fused_allreduce_gradients does not know the mesh. To average a parallelized "
+                "model's gradients, make its last call outside no_sync"
+            )
+    return stock([param for param in params if not layout_of(param)], *args, **options)
+
+
+def _load(stock: Any, layer: Any, state_dict: Any, *args: Any, **options: Any) -> Any:
+    """Paddle would skip a whole tensor with a warning, as it does not fit the piece."""
+    for name, tensor in layer.state_dict(use_hook=False).items():
+        given = state_dict.get(name) if is_cut(tensor) else None
+        if given is not None and list(given.shape) != tensor.shape:
+            raise ValueError(
+                f"this rank holds only a piece of '{name}'. Call set_state_dict on the model that "
+                "parallelize was given"
+            )
+    return stock(layer, state_dict, *args, **options)
 
 
 def _save(stock: Any, state_dict: Any) -> Any:

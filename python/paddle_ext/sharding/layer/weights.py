@@ -56,6 +56,12 @@ class Weights:
     def of(self, tensor: Any) -> Weight | None:
         return self._by_id.get(id(tensor))
 
+    @property
+    def batches(self) -> tuple[int, int]:
+        """This rank's place along the data axis, and the size of that."""
+        axis = self.data_axis
+        return (0, 1) if axis is None else (self.job.place[axis], self.job.mesh.sizes[axis])
+
     def cut(self) -> None:
         """Collective. Keeps this rank's piece of the first rank's values, one tensor at a time."""
         job = self.job
@@ -72,6 +78,7 @@ class Weights:
             tuple(job.mesh.members(job.place, self.replicas)),
             job.along(self.parts),
             f"{job.mesh} {job.mesh.ranks} " + " ".join(show(weight.stored) for weight in self),
+            self.batches,
         )
         for weight in self:
             box = job.mesh.box(weight.shape, weight.stored, job.place)
@@ -88,12 +95,13 @@ class Weights:
         _fill(result, self.job.joined(_host.view(tensor), weight.shape, weight.stored))
         return result
 
-    def whole_state_dict(self) -> dict[str, Any]:
-        """Collective. Tied weights are gathered once."""
+    def whole_state_dict(self, keep: bool = True) -> dict[str, Any]:
+        """Collective. A rank that does not `keep` the tensors only helps the others."""
         tensors = self._model.state_dict(use_hook=False)
         distinct = {id(tensor): tensor for tensor in tensors.values()}
-        gathered = {key: self.whole(tensor).detach().cpu() for key, tensor in distinct.items()}
-        return {name: gathered[id(tensor)] for name, tensor in tensors.items()}
+        wholes = zip(distinct, map(self.whole, distinct.values()), strict=True)
+        gathered = {key: tensor.detach().cpu() for key, tensor in wholes if keep}
+        return {name: gathered[id(tensor)] for name, tensor in tensors.items() if keep}
 
     def set_state_dict(
         self, state_dict: Mapping[str, Any], use_structured_name: bool = True
