@@ -81,6 +81,8 @@ bench: build $(VENV)/.has-test $(VENV)/.has-finetune
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/all_reduce.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/sharded_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/slow_link.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/sharded_model.py
+	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/many_ranks.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/passes.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/recompute.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/depth.py

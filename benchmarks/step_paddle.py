@@ -91,7 +91,10 @@ def training_step(workload: Workload, options: dict[str, Any] | None) -> Callabl
     optimizer = adamw(RATE, parameters=model.parameters(), weight_decay=DECAY)
     if options is not None:
         model = paddle_ext.to_static(model, **options)
+    return stepping(model, optimizer)
 
+
+def stepping(model: nn.Layer, optimizer: Any) -> Callable[..., float]:
     def step(tokens: Any, following: Any) -> float:
         loss = model(paddle.to_tensor(tokens), paddle.to_tensor(following))
         loss.backward()

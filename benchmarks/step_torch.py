@@ -82,14 +82,22 @@ class Model(nn.Module):  # type: ignore[misc]
         return functional.cross_entropy(logits.flatten(0, 1), following.flatten())
 
 
-def training_step(workload: Workload, compiles: bool) -> Callable[..., float]:
+def build(workload: Workload) -> Model:
     model = Model(workload)
     for name, parameter in model.named_parameters():
         is_transposed = parameter.ndim == 2 and not name.startswith(("wte", "wpe"))
         values = parameter.data.T if is_transposed else parameter.data
         values.copy_(torch.from_numpy(initial_weight(name, values.shape)))
+    return model
+
+
+def training_step(workload: Workload, compiles: bool) -> Callable[..., float]:
+    model = build(workload)
+    return stepping(model, torch.compile(model) if compiles else model)
+
+
+def stepping(model: Model, run: Callable[..., Tensor]) -> Callable[..., float]:
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
-    run = torch.compile(model) if compiles else model
 
     def step(tokens: Any, following: Any) -> float:
         loss = run(torch.from_numpy(tokens), torch.from_numpy(following))

@@ -67,9 +67,12 @@ PASSES = (
     Pass("fuse", "forward", _fuse),
     Pass("partition", "forward", lambda target, partitioner: partitioner.forward(target)),
     Pass("fuse", "forward", _replace_products),
+    Pass("gather", "forward", lambda target, gatherer: gatherer.forward(target)),
     Pass("partition", "backward", lambda target, partitioner: partitioner.backward(target)),
     Pass("fuse", "backward", _trim_gradients),
     Pass("recompute", "backward", _recompute),
+    Pass("gather", "backward", lambda target, gatherer: gatherer.backward(target)),
+    Pass("partition", "backward", lambda target, partitioner: partitioner.sum_gradients(target)),
 )
 
 

@@ -6,6 +6,7 @@
     stages/  from the user's program to steps, which are the same for all ranks
     emit/    from those steps to one rank's program
     run/     the plan, which runs that program and stores the rank's part of the weights
+    zero/    the pass that gathers weights which are stored in pieces along the data axis
     layer/   `parallelize`, which does the same to each trace of a dygraph Layer
 
 The other files are what they share: the `mesh`, the user's `marks` and the `steps`.

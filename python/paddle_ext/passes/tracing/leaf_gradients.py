@@ -25,13 +25,14 @@ from .gradient_parts import add_parts
 from .report import UntraceableError
 
 _LARGE = 1 << 18  # elements. A gate costs about as much time as adding this many.
+_LARGE_PIECE = 1 << 12  # of a sharded parameter, where memory matters more
 _slots = itertools.count()
 
 
 class LeafGradients:
-    def __init__(self, reached: Sequence[int] = ()) -> None:
+    def __init__(self, reached: Sequence[int] = (), *, are_pieces: bool = False) -> None:
         """`reached` has the results behind each input and capture, as `unused` gives them."""
-        self._reached = reached
+        self._reached, self._large = reached, _LARGE_PIECE if are_pieces else _LARGE
         everything = functools.reduce(int.__or__, reached, 0)
         self._partly = {i for i, behind in enumerate(reached) if behind not in (0, everything)}
         self._slots: dict[int, int] = {}  # by position in `reached`
@@ -44,7 +45,7 @@ class LeafGradients:
         for index, gradient in enumerate(gradients):
             if gradient is None or not _pir.holds_floats(gradient):
                 continue
-            if min(gradient.shape, default=0) > 0 and math.prod(gradient.shape) >= _LARGE:
+            if min(gradient.shape, default=0) > 0 and math.prod(gradient.shape) >= self._large:
                 self._slots[index] = slot = next(_slots)
                 if parts := add_parts(gradient, positions, _slots):
                     gradient, self._part_slots[index] = parts

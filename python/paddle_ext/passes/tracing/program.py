@@ -67,7 +67,7 @@ class Program:
         target = pipeline.Target(self.graph, self.results, inputs, self.captured, trains)
         run_forward_passes(self._traced, self._runner, options, reports, target)
         if trains:
-            self._follow_gradients()
+            self._follow_gradients(options)
         hook = _AfterBackward(options, reports, self._leaves, self.captured)
         self._runner.training = trains
         try:
@@ -114,10 +114,10 @@ class Program:
     def results(self) -> list[_pir.Value]:
         return list(self._runner._outputs.var_list)
 
-    def _follow_gradients(self) -> None:
+    def _follow_gradients(self, options: Options) -> None:
         reached = results_reached(self.graph, self.results)
         self._reached = [reached[_pir.key(x)] for x in (*self.inputs, *self.captured_values)]
-        self._leaves = LeafGradients(self._reached)
+        self._leaves = LeafGradients(self._reached, are_pieces=bool(options.gather))
         self._used_inside = {
             index for index, x in enumerate(self.results) if reached[_pir.key(x)].bit_count() > 1
         }

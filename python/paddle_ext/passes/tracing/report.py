@@ -22,6 +22,7 @@ class Options:
     recompute: recomputing.Settings | None
     stock: dict[str, Any]  # what Paddle's own `to_static` made of its arguments
     partition: Any = None  # the `Partitioner` of `sharding.parallelize`
+    gather: Any = None  # and its `Gatherer`, if it shards the parameters
 
     def without_budget(self, feed_shapes: dict[str, Any] | None = None) -> Options:
         """For a trace of other sizes, or of less of the model, than the user has described."""
@@ -43,12 +44,15 @@ class Reports:
     not_traced: str | None = None  # why there is no program
     fuse: fusions.FusionReport | None = None  # every fusion, the norms included
     partition: Any = None  # the plan, under `sharding.parallelize`
+    gather: Any = None  # what its `shard_parameters=True` sends
 
     def __str__(self) -> str:
         if self.not_traced:
             return f"{self.part or 'The whole'} was not traced: {self.not_traced}"
         done = [
-            report for report in (self.partition, self.fuse, self.recompute) if report is not None
+            report
+            for report in (self.partition, self.gather, self.fuse, self.recompute)
+            if report is not None
         ]
         heading = f"{self.part}:\n" if self.part else ""
         return heading + ("\n".join(map(str, done)) or "No pass has run.")

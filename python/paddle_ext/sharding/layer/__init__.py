@@ -3,6 +3,7 @@
 parallelize.py  the call, which puts the rest together
 weights.py      this rank's pieces of the parameters
 partition.py    the passes that turn a trace into this rank's
+gather.py       the passes of `shard_parameters=True`
 dispatch.py     chooses or makes a trace, together with the other ranks
 averaging.py    averages gradients along the data axis
 guards.py       fits Paddle's optimizers and wrappers to pieces, or refuses them

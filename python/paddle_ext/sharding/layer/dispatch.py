@@ -118,7 +118,11 @@ class Dispatcher:
         return trace.assign(*result)
 
     def _trace(self, call: Call, sizes: Sizes, assume: bool) -> Trace:
-        return self._together(lambda: Trace(self._function, call, sizes, self._options, "", assume))
+        options = self._options
+        trace = self._together(lambda: Trace(self._function, call, sizes, options, "", assume))
+        if options.gather:
+            options.gather.require_same_order(trace.reports.gather)
+        return trace
 
     def _compared(self, trace: Trace, call: Call, captured: list[Any]) -> tuple[Any, Any]:
         """Runs it, after a comparison with eager mode as far as there can be one."""
@@ -159,6 +163,8 @@ class Dispatcher:
             result, reason = action(), ""
         except UntraceableError as error:
             reason = str(error)
+        if self._options.gather:
+            self._options.gather.meet(reason)
         if reason := next(filter(None, self._peers.gather(reason)), ""):
             raise UntraceableError(reason)
         return result

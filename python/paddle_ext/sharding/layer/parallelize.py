@@ -13,7 +13,7 @@ import paddle.distributed as dist
 from paddle import nn
 from paddle.jit.dy2static.program_translator import StaticFunction
 
-from paddle_ext import _pir
+from paddle_ext import _lazy, _pir
 from paddle_ext._optimizer.arguments import checks
 from paddle_ext._optimizer.arguments.groups import is_distributed, is_expert
 from paddle_ext._optimizer.distributed.layout import layout_of
@@ -25,6 +25,7 @@ from ..mesh import Mesh
 from . import guards
 from .averaging import Averaging
 from .dispatch import Dispatcher
+from .gather import Gatherer
 from .partition import Partitioner
 from .weights import Weights
 
@@ -38,8 +39,9 @@ def parallelize(
     """Shards a dygraph Layer by its `constrain` marks, in place, and returns it.
 
     Every rank calls this, before it builds the optimizer. Each parameter becomes this rank's piece
-    of the first rank's values. The model is traced as by `paddle_ext.to_static`, and with the
-    options of that if it has been converted already. `forward.reports` has each trace's plan.
+    of the first rank's values. Those from `paddle.LazyGuard` are created one at a time. The model
+    is traced as by `paddle_ext.to_static`, and with the options of that if it has been converted
+    already. `forward.reports` has each trace's plan.
 
     Args:
         model: A model for a single device.
@@ -51,10 +53,8 @@ def parallelize(
     _pir.require_paddle_3("parallelize")
     grid = Mesh.of(mesh)
     _require_usable(model, grid, data_axis)
-    if checks.flag("shard_parameters", shard_parameters):
-        if data_axis is None:
-            raise ValueError("shard_parameters=True needs the data_axis to shard them along")
-        raise NotImplementedError("shard_parameters=True")
+    if checks.flag("shard_parameters", shard_parameters) and data_axis is None:
+        raise ValueError("shard_parameters=True needs the data_axis to shard them along")
     weights = Weights(model, grid, data_axis, shard_parameters)
     if len(grid.ranks) > 1:
         weights.job.everyone.together(lambda: guards.require_no_earlier_optimizer(weights))
@@ -62,6 +62,8 @@ def parallelize(
         guards.guard_paddle()
         guards.guard_sublayers(model, weights)
         model.set_state_dict = model.set_dict = model.load_dict = weights.set_state_dict
+    else:
+        list(_lazy.created(model.parameters()))
     if not isinstance(model.forward, StaticFunction):
         to_static(model)
     averaging = Averaging(model, weights.job.along(weights.replicas))
@@ -91,6 +93,8 @@ class _Forward(functools.partial[Any]):
             options = converted._kwargs[OPTIONS]
             fuse = replace(options.fuse, before_partition=bool(weights.model_axes))
             options = replace(options, fuse=fuse, partition=Partitioner(weights))
+            if (axis := weights.data_axis) in weights.parts:
+                options = replace(options, gather=Gatherer(model, weights, axis))
             dispatcher = Dispatcher(model, converted.dygraph_function, weights, options)
             run, reports = functools.partial(_dispatch, dispatcher, converted), dispatcher.reports
         self = super().__new__(cls, _call, averaging, run)

@@ -101,15 +101,19 @@ class Partitioner:
         exports = (op for op in block.ops[target.forward_end :] if op.name() in facts.STORES)
         with _pir.inserting_after([*exports][-1]):
             shares = {_pir.key(seed): _share_of(seed, mesh.count(axes)) for seed in seeds}
-        for index, sharding in enumerate(self._shardings(target)):
-            if (gradient := target.gradients[index]) is None:
-                continue
-            gradient = shares.get(_pir.key(gradient), gradient)
-            if holders := mesh.replicating([sharding]):
+        for index, gradient in enumerate(target.gradients):
+            if gradient is not None:
+                target.gradients[index] = shares.get(_pir.key(gradient), gradient)
+
+    def sum_gradients(self, target: Target) -> None:
+        """Last, so that only the stored piece of a weight's gradient travels."""
+        mesh = self._mesh
+        for index, sharding in enumerate(self._shardings(target) if target.gradients else ()):
+            gradient, holders = target.gradients[index], mesh.replicating([sharding])
+            if gradient is not None and holders:
                 with _pir.inserting_after(gradient.get_defining_op()):
-                    group = self._job.group_id(holders)
-                    gradient = _ext_ops.all_reduced(gradient, "sum", group, mesh.count(holders))
-            target.gradients[index] = gradient
+                    group, size = self._job.group_id(holders), mesh.count(holders)
+                    target.gradients[index] = _ext_ops.all_reduced(gradient, "sum", group, size)
 
     def _shardings(self, target: Target) -> list[Sharding]:
         """Of the inputs."""

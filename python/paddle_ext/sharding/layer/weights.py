@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,13 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from paddle_ext import _host, _paddle
+from paddle_ext import _host, _lazy, _paddle
 from paddle_ext._host import Array
 from paddle_ext._optimizer.distributed import layout
 from paddle_ext._paddle import patches
 from paddle_ext._pir.partitioned import MARK
 
-from .. import marks
+from .. import marks, zero
 from ..mesh import Axes, Mesh, Shape, Sharding, axes_of, show, whole
 from ..run.job import Job
 
@@ -45,10 +45,14 @@ class Weights:
         self.notes: list[str] = []
         self.seem_whole = False  # to the model's code
         self._by_id: dict[int, Weight] = {}
+        statistics = zero.statistics_of(model)
         for name, tensor in model.named_parameters():
-            compute = self._marked(name, tensor)
-            weight = Weight(name, tensor, tuple(tensor.shape), compute, stored=compute)
-            self._by_id[id(tensor)] = weight
+            shape = tuple(tensor.shape)
+            stored = compute = self._marked(name, tensor)
+            is_plain = "float" in _host.dtype_name(tensor.dtype) and id(tensor) not in statistics
+            if shard_parameters and data_axis and is_plain:
+                stored = zero.stored_sharding(shape, compute, mesh, data_axis)
+            self._by_id[id(tensor)] = Weight(name, tensor, shape, compute, stored)
 
     def __iter__(self) -> Iterator[Weight]:
         return iter(self._by_id.values())
@@ -67,9 +71,9 @@ class Weights:
         job = self.job
         buffers = [tensor for tensor in self._model.buffers() if tensor._is_initialized()]
         self._require_same_model(buffers)
-        for weight in self:
-            weight.tensor.clear_gradient(False)
-            self._keep(weight.tensor, weight.stored)
+        for tensor in _lazy.created([weight.tensor for weight in self]):
+            tensor.clear_gradient(False)
+            self._keep(tensor, self._by_id[id(tensor)].stored)
         for tensor in buffers:
             self._keep(tensor, whole(tensor.ndim))
 
@@ -104,21 +108,27 @@ class Weights:
         return {name: gathered[id(tensor)] for name, tensor in tensors.items() if keep}
 
     def set_state_dict(
-        self, state_dict: Mapping[str, Any], use_structured_name: bool = True
+        self,
+        state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]],
+        use_structured_name: bool = True,
     ) -> Any:
-        """As `Layer.set_state_dict`, from whole tensors."""
-        pieces = dict(state_dict)
-        for name, tensor in self._model.state_dict(use_hook=False).items():
-            key, weight = name if use_structured_name else tensor.name, self.of(tensor)
-            if key not in pieces or weight is None or not any(weight.stored):
-                continue
-            if (values := np.asarray(pieces[key])).shape != weight.shape:
+        """As `Layer.set_state_dict`, from whole tensors, of which it holds one at a time."""
+        weights = {
+            name if use_structured_name else tensor.name: self.of(tensor)
+            for name, tensor in self._model.state_dict(use_hook=False).items()
+        }
+        pieces = {}
+        for key, given in state_dict.items() if hasattr(state_dict, "items") else state_dict:
+            if (weight := weights.get(key)) is None or not any(weight.stored):
+                pieces[key] = given if key in weights else None
+            elif (shape := (values := np.asarray(given)).shape) == weight.shape:
+                pieces[key] = self.job.piece_of(values, weight.stored).copy()
+            else:
                 raise ValueError(
-                    f"'{key}' has shape {list(weight.shape)}, but was given as "
-                    f"{list(values.shape)}. A parallelized model takes whole tensors, such as "
-                    "those of sharding.whole_state_dict"
+                    f"'{key}' has shape {list(weight.shape)}, but was given as {list(shape)}. A "
+                    "parallelized model takes whole tensors, such as those of "
+                    "sharding.whole_state_dict"
                 )
-            pieces[key] = self.job.piece_of(values, weight.stored)
         return type(self._model).set_state_dict(self._model, pieces, use_structured_name)
 
     @contextlib.contextmanager

@@ -27,9 +27,18 @@ class Piece(NamedTuple):
     """What this rank stores of a weight."""
 
     number: int  # of the weight in the model
-    layer: int
+    layer: str
     shape: Sequence[int]
     axis: int | None  # along which it is cut. None if all ranks of the data axis store all of it
+
+
+class Call(NamedTuple):
+    """A collective that the pass has added."""
+
+    kind: str
+    layer: str
+    weights: list[int]  # their numbers
+    bytes: int  # of those weights, whole along the data axis
 
 
 @dataclass(frozen=True)
@@ -45,11 +54,10 @@ class Gathering:
         pieces: Mapping[int, Piece],
         forward_end: int,
         gradients: list[Any],
-    ) -> tuple[int, list[Any]]:
+    ) -> tuple[int, list[Call]]:
         """`pieces` are by position in `inputs`, and `gradients` are replaced at those positions.
 
-        Returns where the forward pass ends now, and the order of the collectives, which ranks with
-        traces of their own must compare.
+        Returns where the forward pass ends now, and the collectives in their order.
         """
         block = program.global_block()
         ops = block.ops
@@ -65,16 +73,16 @@ class Gathering:
         whole = sorted(pieces.keys() - cut.keys(), key=pieces.__getitem__) if gradients else []
         whole = [index for index in whole if _is_present(gradients[index])]
         for same in _by_dtype(whole, inputs):
+            terms = [gradients[index] for index in same]
             with _pir.inserting_after(block.back()):
-                for index, mean in zip(
-                    same, self._average([gradients[i] for i in same]), strict=True
-                ):
+                for index, mean in zip(same, self._average(terms), strict=True):
                     gradients[index] = mean
+            numbers, size = [pieces[index].number for index in same], sum(map(_bytes, terms))
+            rewrite.calls[block.back().id()] = Call("all_reduce", "whole weights", numbers, size)
         ops, forward_end = block.ops, end_of_forward()
         for part in (ops[:forward_end], ops[forward_end:]):  # `to_static` makes a program of each
             _host_memory.run_in_order(reversed(part))
-        order = [rewrite.calls[op.id()] for op in ops if op.id() in rewrite.calls]
-        return forward_end, [*order, [pieces[index].number for index in whole]]
+        return forward_end, [rewrite.calls[op.id()] for op in ops if op.id() in rewrite.calls]
 
     def _average(self, gradients: Sequence[_pir.Value]) -> list[_pir.Value]:
         flat = paddle._C_ops.concat([paddle._C_ops.reshape(each, [-1]) for each in gradients], 0)
@@ -108,7 +116,8 @@ class _Rewrite:
         self._shapes = {index: list(inputs[index].shape) for index in pieces}
         self._indices = {_pir.key(inputs[index]): index for index in pieces}
         self._operands: dict[Touch, list[Any]] = defaultdict(list)
-        self.calls: dict[int, Any] = {}  # what each new collective carries, by its op's id
+        self._bytes = {index: _bytes(inputs[index]) for index in pieces}
+        self.calls: dict[int, Call] = {}  # by the id of an op
 
     def run(self, gradients: list[Any]) -> None:
         sums = [gradients[i] for i in self._pieces if gradients and _is_present(gradients[i])]
@@ -217,7 +226,9 @@ class _Rewrite:
     def _start(self, name: str, weights: list[int], tensors: Sequence[_pir.Value]) -> _Message:
         buffer = getattr(_ext_ops, name)(tensors, *self._attributes(weights))
         numbers = [self._pieces[index].number for index in weights]
-        self.calls[buffer.get_defining_op().id()] = [name, numbers]
+        kind = "all_gather" if name == "fetch_weights" else "reduce_scatter"
+        layer, size = self._pieces[weights[0]].layer, sum(self._bytes[i] for i in weights)
+        self.calls[buffer.get_defining_op().id()] = Call(kind, layer, numbers, size)
         return _Message(weights, buffer)
 
     def _finish(self, name: str, messages: Iterable[_Message]) -> Iterator[tuple[int, _pir.Value]]:
@@ -230,6 +241,10 @@ class _Rewrite:
 
 def _is_present(gradient: Any) -> bool:
     return gradient is not None and not paddle.pir.is_fake_value(gradient)
+
+
+def _bytes(value: _pir.Value) -> int:
+    return int(math.prod(value.shape) * paddle.base.core.size_of_dtype(value.dtype))
 
 
 def _by_dtype(indices: Iterable[int], values: Sequence[_pir.Value]) -> list[list[int]]:

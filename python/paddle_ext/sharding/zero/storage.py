@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from typing import Any
 
@@ -28,26 +27,24 @@ def stored_sharding(shape: Shape, sharding: Sharding, mesh: Mesh, data_axis: str
     return with_axes(sharding, dim, (*sharding[dim], data_axis))
 
 
-def layers_of(model: Any) -> dict[int, int]:
-    """A number for each parameter's layer, by the parameter's id. A tied one is its first owner's.
+def layers_of(model: Any) -> dict[int, str]:
+    """The name of each parameter's layer, by the parameter's id. A tied one is its first owner's.
 
     A layer is an item of a list that has others of its class, with all that is inside it. Outside
     those, the parameters that one sublayer owns itself are a layer.
     """
-    found: dict[int, int] = {}
-    numbers = itertools.count()
+    found: dict[int, str] = {}
 
-    def add(layer: Any, *, is_repeated: bool) -> None:
-        number = next(numbers)
+    def add(layer: Any, path: tuple[str, ...], *, is_repeated: bool) -> None:
         for param in layer.parameters(include_sublayers=is_repeated):
-            found.setdefault(id(param), number)
-        children = [] if is_repeated else list(layer.children())
+            found.setdefault(id(param), ".".join(path) or "the model's own")
+        children = {} if is_repeated else dict(layer.named_children())
         is_list = isinstance(layer, (nn.LayerList, nn.Sequential, nn.LayerDict))
-        classes = Counter(map(type, children))
-        for child in children:
-            add(child, is_repeated=is_list and classes[type(child)] > 1)
+        classes = Counter(map(type, children.values()))
+        for name, child in children.items():
+            add(child, (*path, name), is_repeated=is_list and classes[type(child)] > 1)
 
-    add(model, is_repeated=False)
+    add(model, (), is_repeated=False)
     return found
 
 

@@ -13,7 +13,7 @@ class Touch(NamedTuple):
     """An op reads a weight, or has computed a term of its gradient."""
 
     position: int
-    layer: int
+    layer: str
     weight: int
     term: _pir.Value | None = None
     recomputes: bool = False  # so a gradient op is going to need the weight too
@@ -21,7 +21,7 @@ class Touch(NamedTuple):
 
 @dataclass
 class Visit:
-    layer: int
+    layer: str
     touches: list[Touch] = field(default_factory=list)
 
     @property
@@ -39,7 +39,7 @@ def find_visits(touches: Iterable[Touch]) -> list[Visit]:
     One is no sign of an end, since a fused op may join the work of two neighbours.
     """
     visits: list[Visit] = []
-    current: dict[int, tuple[Visit, set[int]]] = {}  # with the layers touched since, by layer
+    current: dict[str, tuple[Visit, set[str]]] = {}  # with the layers touched since, by layer
     for touch in sorted(touches, key=lambda touch: touch[:3]):
         if touch.layer not in current:
             visits.append(visit := Visit(touch.layer))
