@@ -52,6 +52,7 @@ nav:
       - reference/fusions.md
       - reference/recompute.md
       - reference/sharding.md
+      - reference/sharded-parameters.md
       - reference/collectives.md
       - reference/formulas.md
       - reference/op-spec.md

@@ -1,4 +1,4 @@
-"""Tells an optimizer when a backward pass has produced a parameter's gradient."""
+"""Tells an optimizer that a backward pass has produced a gradient, and the pass where to put it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
+
+import paddle
 
 from paddle_ext import _native
 
@@ -27,6 +29,8 @@ class _Entry(NamedTuple):
 
 
 _entries: dict[int, _Entry] = {}  # by id, for each parameter that has our hook
+# By a parameter's id, the room that an optimizer has for its gradient.
+homes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def listen(param: Any, listener: Listener | None, index: int = 0) -> None:
@@ -55,6 +59,14 @@ def receiver_in_trace(param: Any) -> Callable[[Any], None] | None:
     if (listener := listener_of(param)) is None or not param.place.is_cpu_place():
         return None
     return functools.partial(listener.notice_from_trace, _entries[id(param)].position)
+
+
+def move_in(param: Any, home: Any) -> None:
+    """Makes `home` the gradient, with the values that it has now."""
+    # A tensor of its own, because clear_gradient takes the memory from the one it gets.
+    fresh = paddle.empty([0], home.dtype)
+    fresh.get_tensor()._share_data_with(home.get_tensor())
+    param._copy_gradient_from(fresh)
 
 
 def _listener(key: int) -> Listener | None:

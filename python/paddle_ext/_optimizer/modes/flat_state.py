@@ -46,6 +46,9 @@ class FlatState:
             with beside(self.handles["step"]):
                 self.sharded = ShardedGradients(self.config, self.handles, kept)
             guards.guard(self.sharded, self._params)
+        else:
+            pairs = zip(self._params, self._grad_views, strict=True)
+            _arrivals.homes.update({id(param): view for param, view in pairs if view is not None})
 
     def fits(self, config: StateConfig) -> bool:
         """Whether it differs only in settings, rates or decays, which leave the layout alone."""
@@ -124,10 +127,7 @@ class FlatState:
                 continue
             param.clear_gradient(False)
             if param.dtype == view.dtype:
-                # A tensor of its own, because clear_gradient takes the memory from the one it gets.
-                fresh = paddle.empty([0], view.dtype)
-                fresh.get_tensor()._share_data_with(view.get_tensor())
-                param._copy_gradient_from(fresh)
+                _arrivals.move_in(param, view)
         for name in ("fp32_fused_grad", *(() if self.config.master_grad else ("fp16_fused_grad",))):
             if (flat := self.handles.get(name)) is not None:
                 size = flat.size * flat.element_size()

@@ -32,7 +32,7 @@ _slots = itertools.count()
 class LeafGradients:
     def __init__(self, reached: Sequence[int] = (), *, are_pieces: bool = False) -> None:
         """`reached` has the results behind each input and capture, as `unused` gives them."""
-        self._reached, self._large = reached, _LARGE_PIECE if are_pieces else _LARGE
+        self._reached, self._are_pieces = reached, are_pieces
         everything = functools.reduce(int.__or__, reached, 0)
         self._partly = {i for i, behind in enumerate(reached) if behind not in (0, everything)}
         self._slots: dict[int, int] = {}  # by position in `reached`
@@ -41,11 +41,12 @@ class LeafGradients:
     def insert(self, gradients: list[Any], backward: Sequence[_pir.Operation]) -> None:
         """Replaces the large ones among the gradients, which are in the order of `reached`."""
         ops, replaced = {op.id(): op for op in backward}, []
+        large = _LARGE_PIECE if self._are_pieces else _LARGE
         positions = {identity: position for position, identity in enumerate(ops)}
         for index, gradient in enumerate(gradients):
             if gradient is None or not _pir.holds_floats(gradient):
                 continue
-            if min(gradient.shape, default=0) > 0 and math.prod(gradient.shape) >= self._large:
+            if min(gradient.shape, default=0) > 0 and math.prod(gradient.shape) >= large:
                 self._slots[index] = slot = next(_slots)
                 if parts := add_parts(gradient, positions, _slots):
                     gradient, self._part_slots[index] = parts
@@ -74,7 +75,10 @@ class LeafGradients:
             if not behind and not given[index].stop_gradient:
                 given[index] = given[index].detach()
         summed = {index: given[index] for index in self._slots if _can_take_sums(given[index])}
-        backward = Pass(self._slots, self._part_slots, summed)
+        certain = self._slots.keys() - self._partly if self._are_pieces else ()
+        homeless = {index for index in certain if _can_move_in(given[index])}
+        summed |= {index: given[index] for index in homeless}
+        backward = Pass(self._slots, self._part_slots, summed, homeless)
         partly = self._droppable(given)
         for index in partly.union(summed):
             needs = self._reached[index] if index in partly else -1
@@ -103,12 +107,15 @@ class Pass:
     slots: dict[int, int]
     part_slots: dict[int, list[int]]
     summed: dict[int, Any]  # the leaves whose gradients may be added at once
+    homeless: set[int]  # those among them that have no `grad` yet, and are sure to get one
     used: int = 0  # the results that got a gradient
 
     def receive(self, result: int) -> None:
         if self.slots and not self.used:
             sums: dict[int, tuple[Any, Any]] = dict.fromkeys(self.slots.values(), (None, None))
             for index, leaf in () if _paddle_grad.is_running() else self.summed.items():
+                if index in self.homeless and _can_move_in(leaf):
+                    _arrivals.move_in(leaf, _arrivals.homes[id(leaf)].zero_())
                 if not _can_take_sums(leaf):
                     continue
                 if _is_sent_away(leaf):
@@ -162,6 +169,14 @@ def _can_take_sums(tensor: Any) -> bool:
         return False
     fits = total.is_dense() and total.dtype == tensor.dtype and _can_add(total.dtype)
     return fits and not _has_hooks(tensor)
+
+
+def _can_move_in(leaf: Any) -> bool:
+    """Whether its first gradient may go straight to the room that an optimizer has for it."""
+    home = _arrivals.homes.get(id(leaf))
+    if home is None or leaf.stop_gradient or leaf._grad_ivar() is not None:
+        return False
+    return home.dtype == leaf.dtype and _can_add(home.dtype) and not _has_hooks(leaf)
 
 
 def _is_sent_away(leaf: Any) -> bool:
