@@ -37,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=int, default=200, help="in all, with those of earlier runs")
     add("--batch", type=int, default=4, help="sequences in a step, over all ranks")
     add("--context", type=int, default=128, help="tokens in a sequence")
-    add("--rate", type=float, default=1e-3, help="the highest learning rate")
+    add("--rate", type=float, default=1e-4, help="the highest learning rate")
     add("--dropout", type=float, default=0.0, help="after attention and the MLP")
     add("--save-every", type=int, default=50, help="steps between checkpoints")
     add("--ranks", type=int, default=2, help="unless paddle.distributed.launch starts them")
@@ -121,16 +121,16 @@ def batch_for(step: int, args: argparse.Namespace) -> NDArray[np.int64]:
 
 def prepare(model: gpt2.GPT2, schedule: Any, stock: bool) -> tuple[Any, Any]:
     """The model to call and its optimizer: all that differs from a plain Paddle script."""
+    matrices = {param.name for param in model.parameters() if param.ndim > 1}
     settings = {
         "parameters": model.parameters(),
         "grad_clip": paddle.nn.ClipGradByGlobalNorm(1.0),
-        "exclude_from_weight_decay_fn": lambda param: param.ndim == 1,
+        "apply_decay_param_fun": matrices.__contains__,
     }
     if stock:
-        optimizer = paddle.optimizer.Lamb(schedule, always_adapt=True, **settings)
+        optimizer = paddle.optimizer.AdamW(schedule, **settings)
         return paddle.DataParallel(model) if dist.get_world_size() > 1 else model, optimizer
-    optimizer = paddle_ext.DistributedFusedLamb(schedule, **settings)
-    return paddle_ext.to_static(model, fuse_norms=True, recompute=True), optimizer
+    return paddle_ext.to_static(model), paddle_ext.DistributedFusedAdamW(schedule, **settings)
 
 
 def listen_for_stop() -> Callable[[], bool]:
