@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import paddle
@@ -14,7 +14,7 @@ from paddle.nn import functional
 from paddle_ext import _ext_ops, _native, _paddle
 from paddle_ext._to_static import as_op
 
-_HALVES = ("float16", "bfloat16", "uint16")  # Paddle's name for bfloat16 in places
+_HALVES = ("float16", "bfloat16")
 
 
 @as_op
@@ -52,10 +52,14 @@ def attention(
     if mask is not None:
         mask = _additive(mask, "float64" if _dtype(q) == "float64" else "float32")
     device = _device(q)
-    if device == "gpu" and mask is None and rate < 1 and _suits_flash(q, k, v, is_causal):
-        if not math.isclose(rest := scale * math.sqrt(q.shape[3]), 1):
-            q = q * rest
-        return functional.scaled_dot_product_attention(q, k, v, None, rate, is_causal)
+    if device == "gpu" and mask is None and rate < 1:
+        dtypes = {_cast_by_amp(_dtype(x)) for x in (q, k, v)}
+        # With unequal lengths, its causal mask would end at the last key, where ours starts at 0.
+        is_aligned = not is_causal or q.shape[1] == k.shape[1] > 0
+        if is_aligned and not why_not_flash(dtypes, q.shape[3], v.shape[3]):
+            (dtype,) = dtypes
+            q, k, v = (x if _dtype(x) == dtype else x.astype(dtype) for x in (q, k, v))
+            return flash(q, k, v, rate, is_causal, scale)
     trains_mask = mask is not None and not mask.stop_gradient and paddle.is_grad_enabled()
     if device != "cpu" or _dtype(q) == "float64" or trains_mask:
         wide = device == "cpu" and _dtype(q) in _HALVES
@@ -83,6 +87,23 @@ def tiled(
     return _ext_ops.attention(q, k, v, mask, kept, keep=1 - rate, head_axes=head_axes, **settings)
 
 
+def why_not_flash(dtypes: Set[str], size: int, value_size: int) -> str | None:
+    if len(dtypes) > 1 or not dtypes <= set(_HALVES):
+        return "flash attention needs float16 or bfloat16 throughout"
+    if size not in range(8, 129, 8) or size != value_size:
+        return "flash attention needs heads of one size, a multiple of 8 up to 128"
+    if paddle.device.cuda.get_device_capability()[0] < 8:
+        return "flash attention needs a GPU from Ampere on"
+    return None
+
+
+def flash(q: Tensor, k: Tensor, v: Tensor, rate: float, is_causal: bool, scale: float) -> Tensor:
+    """Paddle chooses its flash attention only for the default scale."""
+    if not math.isclose(rest := scale * math.sqrt(q.shape[3]), 1, rel_tol=1e-6):
+        q = q * rest
+    return functional.scaled_dot_product_attention(q, k, v, None, rate, is_causal)
+
+
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> None:
     for name, x in {"q": q, "k": k, "v": v, "mask": q if mask is None else mask}.items():
         if not isinstance(x, _paddle.TENSORS):
@@ -98,7 +119,8 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: floa
 
 
 def _dtype(x: Tensor) -> str:
-    return str(convert_dtype(x.dtype))
+    name = str(convert_dtype(x.dtype))
+    return "bfloat16" if name == "uint16" else name  # Paddle's name for it in places
 
 
 def _device(x: Tensor) -> str:
@@ -118,17 +140,13 @@ def _additive(mask: Tensor, dtype: str) -> Tensor:
     return mask if given == dtype else mask.astype(dtype)
 
 
-def _suits_flash(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> bool:
-    """With unequal lengths, its causal mask would end at the last key, where ours starts at 0."""
-    size = q.shape[3]
-    return bool(
-        _dtype(q) == _dtype(k) == _dtype(v)
-        and _dtype(q) in _HALVES
-        and size in range(8, 129, 8)
-        and size == v.shape[3]
-        and (not is_causal or q.shape[1] == k.shape[1] > 0)
-        and paddle.device.cuda.get_device_capability()[0] >= 8
-    )
+def _cast_by_amp(dtype: str) -> str:
+    """The dtype in which `matmul` would read such a tensor."""
+    state = _paddle.amp_state()
+    is_off = state is None or state._amp_level == paddle.base.core.AmpLevel.O0
+    if is_off or dtype == "float64" or "matmul_v2" not in _paddle.amp_lists()[0]:
+        return dtype
+    return str(state._amp_dtype)
 
 
 def _spelled_out(

@@ -5,6 +5,7 @@ import pytest
 from paddle import nn
 from paddle.nn import functional
 from support import cuda_wheel
+from support.norm_graphs import new_program
 from support.stand_in import Twins, assert_close, tensor
 
 import paddle_ext
@@ -56,9 +57,10 @@ def replaced(monkeypatch):
     found, stock = [], products.replace_products
 
     def watch(program, keep):
-        stock(program, keep)
+        outcomes = stock(program, keep)
         ours = (op for op in _pir.walk(program.global_block()) if _pir.kind(op) == "ext_product")
         found[:] = [len(_pir.inputs(op)) == 3 for op in ours]
+        return outcomes
 
     monkeypatch.setattr(products, "replace_products", watch)
     return found
@@ -97,6 +99,29 @@ def test_it_serves_open_sizes_and_evaluation(replaced):
     with paddle.no_grad():
         pair.call(tensor(2, 3, 4))
     assert replaced == [True]
+
+
+def test_the_report_lists_each_product():
+    pair = Twins(lambda: Model(lambda x, w, b: (y := x @ w + b) @ y.mT), recompute=False)
+    for rows in (2, 3):
+        pair.step(tensor(rows, 3, 4))
+    fixed, any_batch = (each.fuse for each in pair.reports)
+    assert [(each.kind, each.has_bias) for each in fixed.fused] == [
+        ("product", True),
+        ("product", False),
+    ]
+    assert (len(any_batch.fused), "slower" in any_batch.skipped[0].reason) == (1, True)
+
+
+def test_a_program_is_told_why_its_products_and_dropout_stay():
+    with new_program() as program:
+        x = paddle.static.data("x", [4, 4])
+        functional.dropout(x @ x @ x)
+    skipped = paddle_ext.passes.fuse(program).skipped
+    assert [each.kind for each in skipped if "only to_static" in each.reason] == [
+        "dropout",
+        "product",
+    ]
 
 
 def test_an_export_keeps_paddles_products(tmp_path):

@@ -4,6 +4,7 @@
 // These empty ones let a test build such an op, with Paddle's own shapes and gradient.
 extern "C" void DeclareGpuKernel(const char* name) {
   auto& kernels = phi::KernelFactory::Instance().kernels()[name];
-  for (const phi::DataType dtype : {phi::DataType::FLOAT32, phi::DataType::FLOAT64})
+  using phi::DataType;
+  for (const DataType dtype : {DataType::BFLOAT16, DataType::FLOAT32, DataType::FLOAT64})
     kernels[phi::KernelKey(phi::Backend::GPU, phi::DataLayout::ALL_LAYOUT, dtype)];
 }

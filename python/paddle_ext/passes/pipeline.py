@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from paddle_ext import _pir
 
 from . import fusions, products
+from .fusions.report import describe_products
 from .recompute import traced as recomputing
 
 # Paddle adds the backward pass between the two. An export or an evaluation has only the first.
@@ -42,11 +43,13 @@ def _fuse(target: Target, choice: fusions.Choice) -> fusions.FusionReport:
     return report
 
 
-def _replace_products(target: Target, choice: fusions.Choice) -> None:
+def _replace_products(target: Target, choice: fusions.Choice) -> fusions.FusionReport | None:
     """Late, so that the patterns and the sharding rules need to know only Paddle's products."""
-    if choice.others:
-        products.replace_products(target.program, target.results)
-        target.results = [_pir.current(target.program, result) for result in target.results]
+    if not choice.others:
+        return None
+    outcomes = products.replace_products(target.program, target.results)
+    target.results = [_pir.current(target.program, result) for result in target.results]
+    return describe_products(outcomes)
 
 
 def _trim_gradients(target: Target, choice: fusions.Choice) -> None:
@@ -81,4 +84,5 @@ def run(stage: Stage, target: Target, options: object, reports: object) -> None:
     for each in PASSES:
         option = getattr(options, each.name) if each.stage == stage else None
         if option and (report := each.run(target, option)) is not None:
-            setattr(reports, each.name, report)
+            earlier = getattr(reports, each.name, None)
+            setattr(reports, each.name, report if earlier is None else earlier + report)

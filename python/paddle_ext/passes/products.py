@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import paddle
 
@@ -19,18 +20,31 @@ from .recompute.boundaries import inherit_mark
 _KINDS = ("matmul", "bmm", "linear_v2")
 
 
-def replace_products(program: _pir.Program, keep: Sequence[_pir.Value]) -> None:
-    if paddle.get_device() != "cpu" or _uses_onednn():
-        return
-    kept = set(map(_pir.key, keep))
+class Outcome(NamedTuple):
+    where: str
+    shape: tuple[int, ...] = ()  # of its first operand
+    has_bias: bool = False
+    reason: str | None = None  # why it stays with Paddle
+
+
+def replace_products(program: _pir.Program, keep: Sequence[_pir.Value]) -> list[Outcome]:
+    if paddle.get_device() != "cpu":
+        return leave_all(program, "Paddle's own are as fast on this device")
+    if _uses_onednn():
+        return leave_all(program, "Paddle uses oneDNN itself")
+    kept, outcomes = set(map(_pir.key, keep)), []
     for op, following in itertools.pairwise([*_pir.walk(program.global_block()), None]):
-        if op is None or not _is_plain_product(op) or _is_faster_in_paddle(op):
+        if op is None or _pir.kind(op) not in _KINDS:
+            continue
+        if reason := _why_not(op):
+            outcomes.append(Outcome(_pir.where(op), reason=reason))
             continue
         (x, y, *own), attributes, last = op.operands_source(), op.attrs(), op
         bias = own[0] if own else None
         if not own and _pir.key(op.result(0)) not in kept:
             bias = _bias_added(op, following)
             last = op if bias is None else following
+        outcomes.append(Outcome(_pir.where(op), tuple(x.shape), bias is not None))
         transpose_y = attributes.get("transpose_y") or attributes.get("transpose_weight", False)
         with _pir.inserting_before(last):
             new = _ext_ops.product(x, y, bias, attributes.get("transpose_x", False), transpose_y)
@@ -40,6 +54,14 @@ def replace_products(program: _pir.Program, keep: Sequence[_pir.Value]) -> None:
         new.stop_gradient = old.stop_gradient
         _pir.replace(old, new)
         _pir.erase_unused([old], lambda each: each.id() in ids)  # noqa: B023
+    return outcomes
+
+
+def leave_all(program: _pir.Program, reason: str) -> list[Outcome]:
+    """The first product speaks for all."""
+    ops = (op for op in _pir.walk(program.global_block()) if _pir.kind(op) in _KINDS)
+    reason = f"all products stay with Paddle, because {reason}"
+    return [Outcome(_pir.where(op), reason=reason) for op in itertools.islice(ops, 1)]
 
 
 def _uses_onednn() -> bool:
@@ -48,18 +70,21 @@ def _uses_onednn() -> bool:
     return any(name in flags and flags[name] for name in ("FLAGS_use_mkldnn", "FLAGS_use_onednn"))
 
 
-def _is_plain_product(op: _pir.Operation) -> bool:
-    if _pir.kind(op) not in _KINDS:
-        return False
+def _why_not(op: _pir.Operation) -> str | None:
     x, y, *bias = op.operands_source()
     out = op.result(0)
-    return (
-        all(_is_like(each, out) for each in (x, y, *bias, out))
-        and out.dtype in (paddle.float32, paddle.float64)
-        and min(x.ndim, y.ndim) >= 2
-        and all(_is_row_of(each, out) for each in bias)
-        and not out.persistable
-    )
+    is_alike = all(_is_like(each, out) for each in (x, y, *bias, out))
+    if not is_alike or out.dtype not in (paddle.float32, paddle.float64):
+        return "its tensors are not all plain float32, or all plain float64"
+    if min(x.ndim, y.ndim) < 2:
+        return "one of its operands is a vector"
+    if not all(_is_row_of(each, out) for each in bias):
+        return "its bias may broadcast"
+    if out.persistable:
+        return "its result is persistable"
+    if _is_faster_in_paddle(op):
+        return "it would be slower: it may have many matrices, each with little to compute"
+    return None
 
 
 def _is_faster_in_paddle(op: _pir.Operation) -> bool:

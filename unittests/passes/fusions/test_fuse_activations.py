@@ -155,7 +155,8 @@ def traced_kinds(*arguments, shapes=((2, 5, 3, 32),)):
     pair = Twins(lambda: Rotated(*arguments), recompute=False)
     for shape in shapes:
         pair.step(tensor(*shape))
-    (found,) = {tuple(each.kind for each in report.fuse.fused) for report in pair.reports}
+    reported = ([each.kind for each in report.fuse.fused] for report in pair.reports)
+    (found,) = {tuple(kind for kind in kinds if kind != "product") for kinds in reported}
     return list(found)
 
 

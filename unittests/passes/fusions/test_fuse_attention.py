@@ -231,9 +231,9 @@ LOOK_ALIKES = [
     (changing(weigh=lambda s: F.softmax(s, 2)), "axis of softmax is -2"),
     (changing(weigh=lambda s: F.softmax(s.detach())), None),
     (changing(weigh=lambda s: F.softmax(s.astype("float16").astype("float32"))), "rounds to"),
-    (changing(weigh=lambda s: F.softmax(s.tanh())), None),
-    (changing(weigh=lambda s: F.softmax((s + fixed(ALLOWED, "f")) * 2)), None),
-    (changing(weigh=lambda s: F.softmax(s) * fixed(ALLOWED, "f")), None),
+    (changing(weigh=lambda s: F.softmax(s.tanh())), "the ops matmul, scale, tanh, softmax, matmul"),
+    (changing(weigh=lambda s: F.softmax((s + fixed(ALLOWED, "f")) * 2)), "add, scale, softmax"),
+    (changing(weigh=lambda s: F.softmax(s) * fixed(ALLOWED, "f")), "softmax, multiply, matmul"),
     (
         changing(
             weigh=lambda s: F.softmax(s + fixed(ALLOWED, "f") + fixed([1, 2, 3, 4, 5, 6, 7], "f"))
@@ -252,6 +252,8 @@ LOOK_ALIKES = [
         "other axes",
     ),
     (lambda t: F.softmax(product(t(256, 2, 3), t(256, 2, 3))) @ t(256, 2, 3), "slower"),
+    (lambda t: F.softmax(product(x := t(2, 5, 3, declared=[-1, 5, 3]), x)) @ x, "slower"),
+    (lambda t: F.softmax(product(t(2, 1, 3), t(2, 7, 3))) @ t(2, 7, 3), "few queries"),
     (lambda t: F.softmax(t(2, 5, 3) @ t(3, 7)) @ t(7, 3), "dimensions"),
     (
         lambda t: (
@@ -267,15 +269,17 @@ LOOK_ALIKES = [
 def test_a_look_alike_is_left(build, reason):
     report = fused(build).report
     assert not report.fused
-    assert reason is None or [reason in each.reason for each in report.skipped] == [True]
+    reasons = [each.reason for each in report.skipped if each.kind == "attention"]
+    assert reason is None or [reason in each for each in reasons] == [True]
 
 
-def test_float64_and_a_gpu_are_left(monkeypatch):
+def test_the_softmax_of_a_linear_layer_is_not_mentioned():
+    report = fused(lambda t: F.softmax((t(2, 5, 3) @ t(3, 7)).tanh()) @ t(7, 3)).report
+    assert [each.kind for each in report.skipped] == ["product"]
+
+
+def test_float64_is_left():
     assert "float64" in fused(attention, "float64").report.skipped[0].reason
-    with new_program() as program:
-        attention(lambda *shape, declared: paddle.static.data(str(len(kinds(program))), shape))
-        monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
-        assert "only on the CPU" in passes.fuse(program).skipped[0].reason
 
 
 @pytest.mark.parametrize("keys", [7, 16])
@@ -349,7 +353,7 @@ def test_the_mask_and_scaled_queries_may_change_before_the_backward_pass(recompu
     for x in given:
         x.set_value(tensor(*x.shape, seed=1))
     pair.backward(results)
-    assert len(pair.reports[0].fuse.fused) == 2
+    assert [each.kind for each in pair.reports[0].fuse.fused].count("attention") == 2
 
 
 def test_all_layers_share_one_copy_of_the_mask():

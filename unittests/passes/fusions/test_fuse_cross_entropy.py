@@ -5,9 +5,13 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.nn.functional import cross_entropy, linear
+from support import amp
+from support.cross_entropy import losses_and_slopes
+from support.norm_graphs import kinds, new_program
 from support.stand_in import Twins, tensor
 
 from paddle_ext import passes, sharding
+from paddle_ext._dispatch import static
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Tensor do not have", "error:paddle_ext.to_static runs"
@@ -111,8 +115,8 @@ LEFT = {
     "reshape changes": lambda m, x, y: cross_entropy(m.head(x).reshape([2, -1]), y[:, 0]),
     "its bias has shape": lambda m, x, y: cross_entropy(x @ m.head.weight + m.head(x[0]).exp(), y),
     "smaller": lambda m, x, y: cross_entropy(linear(x, m.head.weight[:, :2]), y.clip(max=1)),
-    "not all in float32": lambda m, x, y: cross_entropy(m.head(x).astype("float64"), y),
-    "": lambda m, x, y: cross_entropy(m.head(x) / 2, y),
+    "mixes float32 and float64": lambda m, x, y: cross_entropy(m.head(x).astype("float64"), y),
+    "scale, where only a bias": lambda m, x, y: cross_entropy(m.head(x) / 2, y),
 }
 
 
@@ -159,16 +163,62 @@ def test_a_loss_that_paddle_caps_is_capped():
     assert entries(pair, "fused")
 
 
-def test_a_program_for_a_gpu_or_for_the_partitioner_is_left(monkeypatch):
+def test_a_program_for_the_partitioner_is_left():
     with (
         paddle.pir_utils.IrGuard(),
         paddle.static.program_guard(program := paddle.static.Program()),
     ):
         x, y = paddle.static.data("x", [4, 4]), paddle.static.data("y", [4], "int64")
         cross_entropy(x @ x, y)
-    with monkeypatch.context() as patch:
-        patch.setattr(paddle, "get_device", lambda: "gpu:0")
-        assert "on a GPU" in passes.fuse(program).skipped[0].reason
     assert passes.fuse(program.clone()).fused
     sharding.constrain(x, ("dp", None))
     assert "sharding marks" in passes.fuse(program).skipped[0].reason
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_under_auto_cast_it_computes_in_the_half_dtype(is_tied):
+    """The CPU wheel builds no product in float16."""
+    feed = {"x": tensor(6, 4).numpy(), "w": tensor(4, CLASSES).numpy(), "b": tensor(9).numpy()}
+    label = np.array([0, 3, -100, 8, 8, 1])
+    with new_program() as program:
+        x, w, b = given = [paddle.static.data(name, each.shape) for name, each in feed.items()]
+        for each in given:
+            each.stop_gradient = False
+        with amp.auto_cast(dtype="bfloat16"):
+            logits = linear(x, w.T.clone().T if is_tied else w, b)
+            loss = cross_entropy(logits, paddle.assign(label), reduction="sum")
+        assert "bf16" in str(program)
+        assert [each.kind for each in passes.fuse(program).fused] == ["linear_cross_entropy"]
+        found = paddle.static.Executor().run(
+            program, feed, [loss, *paddle.static.gradients(loss, given)]
+        )
+    losses, slopes = losses_and_slopes(feed["x"] @ feed["w"] + feed["b"], label)
+    expected = losses.sum(), slopes @ feed["w"].T, feed["x"].T @ slopes, slopes.sum(0)
+    for got, want in zip(found, expected, strict=True):
+        assert got.dtype == np.float32
+        np.testing.assert_allclose(got, want, 0, 0.05 * np.abs(want).max())
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "casts", "reason"),
+    [
+        (-1, 32768, True, None),
+        (512, 32768, True, None),
+        (512, 32768, False, "does not widen"),
+        (8, 32768, True, "this small"),
+        (512, 1024, True, "this small"),
+    ],
+)
+def test_on_a_gpu_it_is_fused_where_it_saves_passes(rows, classes, casts, reason, monkeypatch):
+    with new_program() as program:
+        x, weight = paddle.static.data("x", [rows, 512]), paddle.static.data("w", [512, classes])
+        with amp.auto_cast(enable=casts, dtype="bfloat16"):
+            cross_entropy(x @ weight, paddle.static.data("y", [rows], "int64"))
+    monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
+    monkeypatch.setattr(static, "has_kernel", lambda schema: not schema.formula)
+    report = passes.fuse(program)
+    if reason:
+        assert reason in report.skipped[0].reason
+    else:  # Paddle's GPU kernel does not cap the loss
+        ours = program.global_block().ops[kinds(program).index("ext_linear_cross_entropy")]
+        assert ours.attrs()["floor"] == -np.inf

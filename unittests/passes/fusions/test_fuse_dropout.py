@@ -64,7 +64,8 @@ def test_a_dropout_gives_eager_modes_results(name):
     for _ in range(2):
         pair.step(tensor(3, 5, 7))
     (report,) = pair.reports
-    for fused, note in zip(report.fuse.fused, notes, strict=True):
+    dropouts = [each for each in report.fuse.fused if each.kind != "product"]
+    for fused, note in zip(dropouts, notes, strict=True):
         assert fused.kind == "dropout"
         assert note in fused.note if note else not fused.note
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import random
 
 import paddle
@@ -10,12 +11,19 @@ from paddle import nn
 from support.stand_in import Twins, assert_close, tensor
 from support.transformers import slow
 
+from paddle_ext.passes import _tiny_products
 from paddle_ext.passes.recompute import traced
 from paddle_ext.passes.tracing import program, state, trace
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Tensor do not have 'place'", "ignore:paddle_ext.to_static runs"
 )
+
+
+@pytest.fixture(autouse=True)
+def _fuse_at_any_size(monkeypatch):
+    """The model is so small that fusing it would not pay."""
+    monkeypatch.setattr(_tiny_products, "_MANY", math.inf)
 
 
 class Norm(nn.LayerNorm):

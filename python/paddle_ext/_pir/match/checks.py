@@ -48,6 +48,8 @@ class Candidate:
         self.ops |= {op.id(): op for step in self.steps for op in step.helpers}
         self.roles = match.roles
         self.spared: set[int] = set()  # other readers of its steps, which the rule will redirect
+        # The rule may name a half dtype that the steps compute in, and to which its op rounds too.
+        self.rounds_to: str | None = None
         # The steps that only count elements carry no gradient, and anyone may share them.
         self._counts: set[Term] = set()
         for step in self.steps:
@@ -314,12 +316,14 @@ class Candidate:
 
     def _working_dtype(self) -> str:
         """The op rounds once, so it may skip only roundings that the result's own would hide."""
-        result = self.output.dtype
+        result = self.rounds_to or self.output.dtype
         for step in self.steps:
             is_exact = step in self._counts and not step.dtype.endswith("16")
             is_exact = is_exact or _keeps_elements(step)
             if step.dtype and not (holds(step.dtype, result) or is_exact or _is_discrete(step)):
                 raise Refusal(f"it rounds to {step.dtype} on the way to {result}")
+        if self.rounds_to:
+            return self.rounds_to
         tensors = [self.inputs[name] for name in self.tensors]
         if "float64" in [term.dtype for term in (*tensors, *self.data)]:
             return "float64"

@@ -36,6 +36,8 @@ class Rule:
     broadcasts: bool = False  # whether arithmetic may combine `tensor`s of different shapes
     notes: Mapping[str, str] = field(default_factory=dict)  # for the report, if an input stays out
     competes: bool = False  # it takes over the matches of earlier rules that its own holds whole
+    # For an anchor at which nothing comes near, why not, if it looks as though something should.
+    explain: Callable[[Term], str | None] = lambda _: None
 
     def __post_init__(self) -> None:
         if not _anchors(self.pattern)[1]:
@@ -174,7 +176,8 @@ def _has_needless_input(match: Match, others: list[Match]) -> bool:
 def _near_miss(rules: Sequence[Rule], anchor: Term) -> Found | None:
     near = [(r, m) for r in rules for m in _outline(r.pattern).matches(anchor, lenient=True)]
     if not near:
-        return None
+        reasons = ((rule, rule.explain(anchor)) for rule in rules)
+        return next((Found(r, anchor, anchor, Refusal(why)) for r, why in reasons if why), None)
     rule, match = min(near, key=lambda each: (len(each[1].faults), -len(each[1].uses)))
     # With no fault, it has been found from its true anchor.
     return Found(rule, anchor, match.steps[-1], Refusal(match.faults[0])) if match.faults else None

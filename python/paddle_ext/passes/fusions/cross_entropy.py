@@ -5,11 +5,13 @@ It replaces the loss of each row, so whatever reduces those stays as it was.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import paddle
 
-from paddle_ext import _ext_ops, _pir
+from paddle_ext import _dispatch, _ext_ops, _pir
+from paddle_ext._dispatch import static
 from paddle_ext._pir.facts import kinds
 from paddle_ext._pir.match.checks import CONSTANT_KINDS, Candidate, Refusal
 from paddle_ext._pir.match.patterns import ANYTHING, constant, either, op, operand, tensor
@@ -17,7 +19,11 @@ from paddle_ext._pir.match.search import Rule
 from paddle_ext._pir.match.terms import SHAPES, Term
 from paddle_ext._pir.partitioned import MARK
 
+from . import _detours
+
 _FLOOR = -64.0  # Paddle's CPU kernel counts no logit as further than this below the largest
+_HALVES = ("float16", "bfloat16")
+_LARGE_WEIGHT = 2**24  # elements. A chunk of the logits has about as many
 _RESHAPES = kinds("reshape flatten view_shape")
 _MOVES = _RESHAPES | kinds("squeeze unsqueeze cast assign")
 # Every element that these read gets the same gradient, or none, if that holds for their result.
@@ -53,12 +59,14 @@ pattern = op(
 def check(found: Candidate) -> dict[str, Any]:
     inputs, shape = found.inputs, found.inputs["weight"].shape
     floats = [term for name, term in inputs.items() if name != "label"]
-    if paddle.get_device() != "cpu":
-        raise Refusal("on a GPU it saves memory but takes time, so call it yourself if you need it")
     if _pir.holds(found.output.value.block.program, lambda each: each.has_attr(MARK)):
         raise Refusal("the program has sharding marks, and every rank would compute the whole loss")
-    if {term.dtype for term in (*floats, *found.data)} not in ({"float32"}, {"float64"}):
-        raise Refusal("it is not all in float32, or all in float64")
+    multiplied = found.step("matmul") or found.step("linear_v2") or found.output
+    dtypes = {term.dtype for term in (*floats, *found.data)}
+    if multiplied.dtype in _HALVES and dtypes <= {multiplied.dtype, "float32"}:  # as in auto_cast
+        found.rounds_to = multiplied.dtype
+    elif dtypes not in ({"float32"}, {"float64"}):
+        raise Refusal(f"it mixes {' and '.join(sorted(dtypes))}")
     if inputs["label"].dtype not in ("int32", "int64"):
         raise Refusal(f"its labels are {inputs['label'].dtype}")
     if len(shape) != 2 or min(shape) < 1:
@@ -69,6 +77,8 @@ def check(found: Candidate) -> dict[str, Any]:
         raise Refusal("its logits are smaller than their input, so there is nothing to save")
     if "bias" in inputs and inputs["bias"].shape != [classes]:
         raise Refusal(f"its bias has shape {inputs['bias'].shape}, where [{classes}] is needed")
+    if not (is_on_cpu := paddle.get_device() == "cpu"):
+        _check_gain_on_gpu(found, width, classes)
 
     found.tensors = ["x", "weight"]  # the report shows the shape of the first
     stages = _stages(found)
@@ -88,9 +98,26 @@ def check(found: Candidate) -> dict[str, Any]:
     )
     if any(others) and not _is_reduced_evenly(found.output.value):
         raise Refusal("its rows may be weighted unevenly, which would take further products")
-    options = {"transpose_weight": transpose_weight, "floor": _FLOOR}
+    options = {"transpose_weight": transpose_weight, "floor": _FLOOR if is_on_cpu else -math.inf}
     options |= {"prepare_x": trains_x, "prepare_weight": any(others)}
     return {"stages": stages, "options": options}
+
+
+def _check_gain_on_gpu(found: Candidate, width: int, classes: int) -> None:
+    """There the op gains only by never widening the logits, and it waits for the GPU twice."""
+    if not static.has_kernel(_dispatch.schemas["pd_op.ext_linear_cross_entropy"]):
+        raise Refusal("its op has no kernel for this device")
+    rows = found.inputs["label"].shape
+    if not (found.rounds_to and found.output.dtype == "float32"):
+        reason = "does not widen half logits to float32"
+    elif width * classes < _LARGE_WEIGHT or (-1 not in rows and math.prod(rows) < width):
+        reason = "is this small"
+    else:
+        return
+    raise Refusal(
+        f"on a GPU, a loss that {reason} would be no faster; to save the memory, call "
+        "paddle_ext.linear_cross_entropy"
+    )
 
 
 def replace(
@@ -119,7 +146,7 @@ def replace(
             _pir.erase_unused([sizes], lambda each: _pir.kind(each) in SHAPES)
     paddle.pir.set_insertion_point(here)
     if bias is not None:  # our gradient may read it, and eager mode lets it change until then
-        bias = paddle._C_ops.assign(bias)
+        bias = paddle._C_ops.assign(bias) if bias.dtype == x.dtype else bias.astype(x.dtype)
     return _ext_ops.linear_cross_entropy(
         x, weight, label, bias, ignore_index=ignore_index, **options
     )
@@ -168,4 +195,17 @@ def _is_mask_or_number(value: _pir.Value) -> bool:
     return bool(value.dtype == paddle.bool) or all(size == 1 for size in value.shape)
 
 
-RULE: Rule = Rule("linear_cross_entropy", pattern, replace, check, broadcasts=True)
+def _explain(anchor: Term) -> str | None:
+    if anchor.head != "cross_entropy_with_softmax[1]":
+        return None
+    if not (path := _detours.from_product(anchor.operands[0].value)):
+        return None
+    return (
+        f"its logits come from the ops {_detours.names(path)}, where only a bias, a slice and a "
+        "reshape may follow a matmul, in that order"
+    )
+
+
+RULE: Rule = Rule(
+    "linear_cross_entropy", pattern, replace, check, broadcasts=True, explain=_explain
+)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from paddle_ext import _pir
 from paddle_ext._pir.match.search import Found
+
+from ..products import Outcome
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,14 @@ class FusionReport:
     skipped: list[Skipped] = field(default_factory=list)
     name: str = "fuse"  # of the pass
 
+    def __add__(self, later: FusionReport) -> FusionReport:
+        return FusionReport(self.fused + later.fused, self.skipped + later.skipped, self.name)
+
     def __str__(self) -> str:
         lines = [f"{self.name}: {len(self.fused)} fused, {len(self.skipped)} skipped"]
-        lines += [f"  fused {entry}" for entry in self.fused]
-        lines += [f"  skipped {entry}" for entry in self.skipped]
+        for verb, entries in (("fused", self.fused), ("skipped", self.skipped)):
+            for text, count in Counter(map(str, entries)).items():  # as from a stack of layers
+                lines.append(f"  {verb} {text}" + f" ({count} times)" * (count > 1))
         return "\n".join(lines)
 
 
@@ -68,4 +75,14 @@ def describe(found: list[Found]) -> FusionReport:
         axis, epsilon = each.settings.get("begin_norm_axis"), each.settings.get("epsilon")
         extras = "scale" in inputs, "bias" in inputs
         report.fused.append(Fused(kind, where, shape, axis, epsilon, *extras, each.note))
+    return report
+
+
+def describe_products(outcomes: list[Outcome]) -> FusionReport:
+    report = FusionReport()
+    for where, shape, has_bias, reason in outcomes:
+        if reason:
+            report.skipped.append(Skipped("product", where, reason))
+        else:
+            report.fused.append(Fused("product", where, shape, None, None, False, has_bias))
     return report

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import paddle
 
 from paddle_ext import _pir
-from paddle_ext._pir.match.checks import AfterBackward
+from paddle_ext._pir.match.checks import AfterBackward, Candidate, Refusal
 from paddle_ext._pir.match.rewrite import rewrite
 from paddle_ext._pir.match.search import Rule, find
 from paddle_ext._pir.partitioned import fetched_by_plan
 
+from .. import products
 from . import (
     activations,
     attention,
@@ -23,13 +25,14 @@ from . import (
     layer_norm,
     rms_norm,
 )
-from .report import FusionReport, describe
+from .report import FusionReport, describe, describe_products
 
 # Where two match the same ops, the earlier one has them: a layer norm holds an RMS norm.
 NORMS = (layer_norm.RULE, rms_norm.RULE)
 RULES = (*NORMS, attention.RULE, cross_entropy.RULE)
 # Their ops have no GPU kernel and no sharding rule, so only a trace on the CPU gets them.
 _FOR_CPU_TRACES = (interleaved_rotary.RULE, dropout.RULE)
+_NEEDS_TRACE = "only to_static fuses that; a program may yet be partitioned, or saved for inference"
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,21 @@ class Choice:
 
     def rules(self, for_trace: bool = False) -> list[Rule]:
         rules = [*RULES, *formula.loaded_rules(), *activations.rules()]
-        if for_trace and not self.before_partition and paddle.get_device() == "cpu":
-            rules += _FOR_CPU_TRACES
+        if paddle.get_device() != "cpu":
+            rules += _only_reported("its op runs only on the CPU")
+        elif self.before_partition:
+            rules += _only_reported("the partitioner does not divide its op")
+        else:
+            rules += _FOR_CPU_TRACES if for_trace else _only_reported(_NEEDS_TRACE)
         return [rule for rule in rules if (self.norms if rule in NORMS else self.others)]
+
+
+@functools.cache
+def _only_reported(reason: str) -> tuple[Rule, ...]:
+    def refuse(_: Candidate) -> None:
+        raise Refusal(reason)
+
+    return tuple(replace(rule, check=refuse) for rule in _FOR_CPU_TRACES)
 
 
 def fuse(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> FusionReport:
@@ -56,7 +71,8 @@ def fuse(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> FusionReport
     Call it before the backward pass is added. A fusion's result stays usable, but the values inside
     it are gone: name in `keep` any that you will need, and those ops are left alone.
     """
-    return _before_backward("fuse", program, Choice().rules(), keep)
+    report = _before_backward("fuse", program, Choice().rules(), keep)
+    return report + describe_products(products.leave_all(program, _NEEDS_TRACE))
 
 
 def fuse_norms(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> FusionReport:

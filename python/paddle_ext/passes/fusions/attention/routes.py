@@ -24,6 +24,7 @@ class Route:
     repeats: int
     shape: list[int]  # of the operand
     copies: bool  # whether the operand has memory of its own in eager mode
+    has_steps: bool  # whether any op lies on the way
 
 
 class Product:
@@ -76,6 +77,7 @@ def _order(letters: str, wanted: str) -> list[int]:
 def _route(term: Term, order: list[int], source: Term) -> Route:
     shape = [term.shape[axis] for axis in order]
     factor, repeats, copies = 1.0, 1, False
+    has_steps = term.behind_copies() is not source.behind_copies()
     while term is not source:
         copies |= term.head != "transpose"
         if term.head in _REPEATS:
@@ -87,7 +89,7 @@ def _route(term: Term, order: list[int], source: Term) -> Route:
             factor *= factor_of(term)
         if len((term := _scaled(term)).shape) != len(order):
             raise Refusal("a scale broadcasts its input")
-    return Route(tuple(order), factor, repeats, shape, copies)
+    return Route(tuple(order), factor, repeats, shape, copies, has_steps)
 
 
 def factor_of(step: Term) -> float:

@@ -14,12 +14,14 @@ from paddle_ext._pir.match.checks import Candidate, Refusal, may_be_equal
 from paddle_ext._pir.match.search import Rule
 from paddle_ext._pir.match.terms import SHAPES, Term
 
-from ..._tiny_products import are_many_and_tiny
-from . import routes
+from ..._tiny_products import TINY_HEAD, are_many_and_tiny
+from .. import _detours
+from . import flash, routes
 from .pattern import PATTERN
 
 # By the order of axes that gives [batch, heads, length, size]. A tensor without heads gets one.
 _HEAD_AXES = {(0, 1, 2, 3): 1, (0, 2, 1, 3): 2, (0, 1, 2): 1}
+_FEW_QUERIES = 4
 
 _Size = int | tuple[Term, int]  # a number, or an input's axis
 _Measure = tuple[_pir.Operation, list[_Size]]  # an op that reads a shape, and what it finds
@@ -29,8 +31,8 @@ _copies: weakref.WeakKeyDictionary[Term, tuple[_pir.Value, int]] = weakref.WeakK
 
 
 def _check(found: Candidate) -> dict[str, Any]:
-    if paddle.get_device() != "cpu":
-        raise Refusal("it is fused only on the CPU; paddle_ext.attention also serves a GPU")
+    if (device := paddle.get_device().partition(":")[0]) not in ("cpu", "gpu"):
+        raise Refusal("it is fused only on the CPU and on a GPU")
     if any(term.dtype == "float64" for term in (*found.steps, *found.inputs.values())):
         raise Refusal("it is in float64")
     products = [routes.Product(step) for step in found.steps if step.head in routes.PRODUCTS]
@@ -44,16 +46,22 @@ def _check(found: Candidate) -> dict[str, Any]:
         raise Refusal("its keys and its values are not repeated alike")
     if 0 in q.shape:
         raise Refusal("its queries are empty")
-    if are_many_and_tiny(first.shape, q.shape[-1]):
-        raise Refusal("it would be slower: it has many heads, each with very little to compute")
     if order not in _HEAD_AXES:
         raise Refusal("its result is transposed in another way")
     factors = [routes.factor_of(step) for step in found.steps if routes.scales(step, first)]
     if not math.isfinite(scale := math.prod([q.factor, k.factor, *factors])):
         raise Refusal(f"its scale is {scale:g}")
     _check_mask(found, first)
+    rate, causal = _rate(found), found.step("triu") is not None
+    if device == "gpu":
+        causal = flash.check(found, (q, k, v), rate)
+    elif are_many_and_tiny(first.shape, q.shape[-1], TINY_HEAD):
+        raise Refusal("it would be slower: it may have many heads, each with little to compute")
+    if 0 < q.shape[-2] < _FEW_QUERIES and not (k.has_steps or v.has_steps):
+        raise Refusal("it would be no faster: it has few queries, and saves no copy of the keys")
     # Our gradient reads every input. Paddle's reads no added mask, and none that a step copied.
-    unread = [name for name, x in {"q": q, "k": k, "v": v}.items() if x.copies] + ["mask"]
+    unread = [name for name, x in {"q": q, "k": k, "v": v}.items() if x.copies]
+    unread += ["mask"] if device == "cpu" else []
     return {
         "exposed": {
             name: (term, found.output.op)
@@ -64,8 +72,8 @@ def _check(found: Candidate) -> dict[str, Any]:
         "measures": _measures(found, len(first.shape)),
         "leftovers": _leftovers(found),
         "scale": scale,
-        "rate": _rate(found),
-        "causal": found.step("triu") is not None,
+        "rate": rate,
+        "causal": causal,
     }
 
 
@@ -170,6 +178,8 @@ def _replace(
         _measure_inputs(*measure)
     for name, (term, reader) in exposed.items():
         given[name] = _own_copy(given[name], term, reader)
+    if paddle.get_device() != "cpu":
+        return flash.build([given[x] for x in "qkv"], orders, given["scale"], given["causal"])
     mask = given.pop("condition", given.pop("mask", None))
     if "exclusion" in given:
         mask = paddle.logical_not(given.pop("exclusion"))
@@ -187,4 +197,19 @@ def _replace(
     return _attention.tiled(inputs, mask, head_axes=axes, **given).squeeze(1)
 
 
-RULE: Rule = Rule("attention", PATTERN, _replace, _check, broadcasts=True)
+def _explain(anchor: Term) -> str | None:
+    if anchor.head != "softmax":
+        return None
+    path = _detours.from_product(anchor.value)
+    factors = [x for each in _pir.inputs(path[0])[-2:] for x in lists.items(each)] if path else []
+    # A linear layer's weight is one matrix, where the keys are a stack of them.
+    is_linear = not factors or any(x.ndim < 3 for x in factors)
+    if is_linear or not (onward := _detours.to_product(anchor.value)):
+        return None
+    return (
+        f"it has the ops {_detours.names(path + onward)}, where only a scale, one mask, the "
+        "softmax and a dropout may lie between two plain products, in that order"
+    )
+
+
+RULE: Rule = Rule("attention", PATTERN, _replace, _check, broadcasts=True, explain=_explain)
