@@ -29,6 +29,7 @@ nav:
       - guides/several-ranks.md
       - guides/collectives.md
       - guides/sharding.md
+      - guides/sharding-a-program.md
       - guides/fleet.md
       - guides/trainers.md
       - guides/gpu.md
@@ -51,6 +52,7 @@ nav:
       - reference/cross-entropy.md
       - reference/fusions.md
       - reference/recompute.md
+      - reference/parallelize.md
       - reference/sharding.md
       - reference/sharded-parameters.md
       - reference/collectives.md

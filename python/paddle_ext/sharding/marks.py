@@ -17,11 +17,11 @@ from paddle_ext._optimizer.distributed.layout import layout_of
 from paddle_ext._pir import facts
 from paddle_ext._pir.partitioned import MARK
 from paddle_ext._to_static import as_op
+from paddle_ext.passes.tracing.watch import is_watching
 
 from .mesh import Axes, Mesh, Shape, Sharding, axes_of
 
-# None unless `parallelize` is tracing.
-_keeps_uses: ContextVar[bool | None] = ContextVar("keeps_uses", default=None)
+_keeps_uses = ContextVar("keeps_uses", default=False)
 
 
 @as_op
@@ -48,8 +48,8 @@ def constrain(x: paddle.Tensor, spec: Sequence[Any]) -> paddle.Tensor:
     x = _pir.current(paddle.pir.core.default_main_program(), x)
     text = _encode(spec, describe(x), len(x.shape))
     _pir.warn_if_partitioned(x.block.program, "constrain", "Mark tensors before partition")
-    if (keeps_uses := _keeps_uses.get()) is False:
-        return x
+    if not (keeps_uses := _keeps_uses.get()) and is_watching():
+        return x  # an op for it would only stand in the way of `to_static`'s fusions
     op = _pir.producer(x)
     if keeps_uses or op is None or _pir.kind(op) not in facts.INPUTS or holder(op) is not None:
         x = paddle.assign(x)

@@ -140,6 +140,10 @@ def test_data_parallelism_alone_averages_and_may_run_in_eager_mode():
     assert (model.down.weight.grad is None) == (RANK == 1)
     backward_both(plain, model, inputs)
     assert_same_gradients(plain, model)
+    plain.clear_gradients(), model.clear_gradients()
+    for each in (inputs, inputs[::-1]):
+        backward_both(plain, model, each)
+    assert_same_gradients(plain, model)
 
 
 def test_inputs_get_gradients_and_results_are_whole():
@@ -164,6 +168,63 @@ def test_inputs_get_gradients_and_results_are_whole():
     for expected, result in zip(*found, strict=True):
         np.testing.assert_allclose(result.numpy(), expected.numpy(), atol=1e-5)
     assert_same_gradients(*pair)
+
+
+@ON_TWO_BY_TWO
+def test_gradients_pass_through_every_kind_of_transfer():
+    class Mixed(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(7, 5, padding_idx=3)
+            self.weights = nn.ParameterList(self.create_parameter([5, 5]) for _ in range(4))
+            self.unused = nn.Linear(2, 2)
+            self.register_buffer("total", paddle.zeros([5]))
+            sharding.constrain(self.table.weight, ("dp", "mp"))
+            specs = [("dp", "mp"), (None, ("mp", "dp")), (None, "mp"), (None, "mp")]
+            for weight, spec in zip(self.weights, specs, strict=True):
+                sharding.constrain(weight, spec)
+
+        def forward(self, ids, written):
+            first, second, third, fourth = (self.weights[index] for index in range(4))
+            x = sharding.constrain(self.table(ids) @ first, ("dp", "mp"))
+            x = sharding.constrain(x.tanh(), ("mp", None)) @ second
+            # Two gathers of one shape, whose gradients must not change places on any rank.
+            y = F.softmax(x @ third) * F.softmax((x @ fourth).sin())
+            stopped = sharding.constrain(x * 2, (None, "dp"))
+            stopped.stop_gradient = True
+            paddle.assign(self.total + x.detach().mean(0), self.total)
+            paddle.assign(written + stopped, written)
+            if y.sum() > 0:
+                y = y * x.mean(1, keepdim=True).expand([7, 5])
+            a, b = x.split([4, 3], axis=0)
+            return (y * stopped).mean() + paddle.concat([b, a.exp()]).min(0).sum()
+
+    plain, model = seeded(Mixed), sharding.parallelize(seeded(Mixed), mesh_of(2))
+    found = []
+    for each in (plain, model):
+        loss = each(paddle.to_tensor([6, 0, 3, 3, 5, 1, 4]), written := paddle.ones([7, 5]))
+        loss.backward()
+        found.append([loss, written, each.total])
+    for expected, result in zip(*found, strict=True):
+        np.testing.assert_allclose(result.numpy(), expected.numpy(), atol=1e-5)
+    assert_same_gradients(plain, model)
+    kinds = {call.kind for call in model.forward.reports[0].partition.collectives}
+    assert kinds == {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
+
+
+def test_a_random_op_has_the_first_ranks_draw_and_its_gradient():
+    class Noisy(Mlp):
+        def forward(self, x):
+            return F.rrelu(self.up(x) - 9, training=True)
+
+    plain, model = twins(Noisy)
+    paddle.seed(RANK)
+    ((x,),) = rows()
+    (result := model(x)).sum().backward()
+    assert_ranks_agree([result.numpy()])
+    hidden = plain.up(x) - 9
+    (hidden * (result / hidden).detach()).sum().backward()
+    assert_same_gradients(plain, model)
 
 
 def test_statistics_are_updated_once_for_each_call():
@@ -226,6 +287,14 @@ def test_it_takes_the_options_of_to_static():
         paddle_ext.to_static(model)
 
 
+def test_a_converted_caller_runs_in_eager_mode_around_it():
+    plain, model = twins(Mlp)
+    outer = paddle_ext.to_static(nn.Sequential(nn.Tanh(), model))
+    with pytest.warns(UserWarning, match="part of another trace"):
+        backward_both(nn.Sequential(nn.Tanh(), plain), outer, rows())
+    assert_same_gradients(plain, model)
+
+
 def test_what_a_trace_would_get_wrong_raises():
     ((x,),) = rows()
     _, model = twins(lambda: Mlp(lambda hidden: hidden * float(hidden.numpy().sum())))
@@ -258,11 +327,12 @@ def test_what_would_take_a_piece_for_the_whole_raises(folder):
         (lambda: model.up.set_state_dict(plain.up.state_dict()), "holds only a piece of 'weight'"),
         (lambda: model.set_state_dict(model.state_dict()), "takes whole tensors"),
         (lambda: paddle.save(model.state_dict(), str(folder / "w")), "only one rank's piece"),
+        (lambda: paddle.jit.save(model, str(folder / "m"), [x]), "part of another trace"),
         (lambda: copy.deepcopy(model), "cannot be copied"),
         (lambda: sharding.constrain(model.up.bias, ("mp",)), "parallelized already"),
         (lambda: sharding.parallelize(model, mesh_of(1)), "parallelized already"),
     ]:
-        with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        with pytest.raises(Exception, match=message):
             action()
 
 

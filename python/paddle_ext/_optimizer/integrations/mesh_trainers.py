@@ -30,7 +30,7 @@ def adapt(trainer: Any, division: Division) -> None:
             "a unified or flex checkpoint would take one rank's pieces for the weights. Use "
             "PaddleNLP's default format, or PaddleFormers' sharding_io"
         )
-    _read_batches_from_instances(type(args))
+    _read_batches_from_instances(args.__class__)
     setattr(args, _BATCHES, division.batches)
     for name, change in (
         ("_wrap_model", _without_data_parallel),
@@ -41,7 +41,7 @@ def adapt(trainer: Any, division: Division) -> None:
 
 
 @functools.cache
-def _read_batches_from_instances(kind: type) -> None:
+def _read_batches_from_instances(kind: Any) -> None:
     """Not in a subclass, which the Trainer could not pickle."""
 
     def overridden(stock: Any, index: int) -> property:

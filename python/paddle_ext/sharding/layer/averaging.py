@@ -68,7 +68,9 @@ class Averaging:
         mean = _ext_ops.all_reduced(grad, "mean", self._replicas.ring_ids[0], self._replicas.size)
         if has_main_grad(param):
             param.main_grad = mean
-        elif param._grad_ivar() is None:
+            return
+        param._unset_fake_empty()  # or the next gradient would replace the mean
+        if param._grad_ivar() is None:
             param._copy_gradient_from(mean)
         else:  # which may be of another dtype than the parameter
             grad.get_tensor()._share_data_with(mean.get_tensor())

@@ -16,7 +16,7 @@ import paddle
 from paddle_ext import _host
 from paddle_ext.passes.tracing import comparison, rollback, trees
 from paddle_ext.passes.tracing.call import Call, Sizes, is_open, is_tensor, merged
-from paddle_ext.passes.tracing.dispatch import MAX_TRACES, Openness, is_inside_trace, sizes_to_trace
+from paddle_ext.passes.tracing.dispatch import MAX_TRACES, Openness, sizes_to_trace
 from paddle_ext.passes.tracing.report import Options, Reports, UntraceableError
 from paddle_ext.passes.tracing.trace import Trace
 
@@ -39,11 +39,6 @@ class Dispatcher:
         self._why_fixed = ""
 
     def __call__(self, call: Call) -> Any:
-        if is_inside_trace():
-            raise UntraceableError(
-                "a parallelized model cannot be part of another trace. To export it, load "
-                "sharding.whole_state_dict(model) into a model that is not parallelized"
-            )
         usable = {
             number: captured
             for number, (signature, trace) in enumerate(self._traces)

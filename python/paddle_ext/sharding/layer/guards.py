@@ -214,8 +214,8 @@ def _all_reduce(stock: Any, params: Sequence[Any], *args: Any, **options: Any) -
 
 def _load(stock: Any, layer: Any, state_dict: Any, *args: Any, **options: Any) -> Any:
     """Paddle would skip a whole tensor with a warning, as it does not fit the piece."""
-    for name, tensor in layer.state_dict(use_hook=False).items():
-        given = state_dict.get(name) if is_cut(tensor) else None
+    for name, tensor in layer.named_parameters():
+        given = state_dict.get(name, state_dict.get(tensor.name)) if is_cut(tensor) else None
         if given is not None and list(given.shape) != tensor.shape:
             raise ValueError(
                 f"this rank holds only a piece of '{name}'. Call set_state_dict on the model that "

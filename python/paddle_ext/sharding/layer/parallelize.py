@@ -18,6 +18,7 @@ from paddle_ext._optimizer.arguments import checks
 from paddle_ext._optimizer.arguments.groups import is_distributed, is_expert
 from paddle_ext._optimizer.distributed.layout import layout_of
 from paddle_ext.passes.tracing.call import Call
+from paddle_ext.passes.tracing.dispatch import is_inside_trace
 from paddle_ext.passes.tracing.report import OPTIONS
 from paddle_ext.passes.tracing.static_function import to_static
 
@@ -101,6 +102,7 @@ class _Forward(functools.partial[Any]):
         signature = inspect.signature(converted.dygraph_function)
         vars(self).update(weights=weights, reports=reports, __signature__=signature)
         vars(self).update(__name__="forward", whole_state_dict=weights.whole_state_dict)
+        vars(self).update(__wrapped__=_refuse_trace)  # which Paddle's tracer would translate
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -111,8 +113,17 @@ class _Forward(functools.partial[Any]):
 
 
 def _call(averaging: Averaging, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if is_inside_trace():
+        _refuse_trace()
     averaging.prepare()
     return run(*args, **kwargs)
+
+
+def _refuse_trace(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(
+        "a parallelized model cannot be part of another trace. To export it, load "
+        "sharding.whole_state_dict(model) into a model that is not parallelized"
+    )
 
 
 paddle.jit.not_to_static(_call)
