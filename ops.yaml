@@ -504,6 +504,65 @@
     devices : cpu, gpu
   optional : bias, prepared_x, prepared_weight, prepared_bias, x_grad, weight_grad, bias_grad
 
+- op : logits_summary
+  doc : |
+    Summarize each row of `x @ weight + bias`, for a `weight` that has only some of the classes.
+
+    The partitioner builds `linear_cross_entropy` over a sharded vocabulary from it. A summary has
+    four numbers: the log of the sum of the exponentials, the label's logit if it is among these,
+    the sum, and the largest, which passes no gradient on. All are 0 for an ignored label.
+  args : (Tensor x, Tensor weight, Tensor label, Tensor bias, bool transpose_weight = false,
+    int64_t ignore_index = -100, int64_t classes_before = 0, int64_t classes_after = 0)
+  arg_docs :
+    classes_before : How many classes come before those of `weight`.
+    classes_after : How many follow them.
+  output : Tensor(summary)
+  infer_meta :
+    func : LogitsSummaryInferMeta
+    param : [x, label]
+    checks :
+      - ndim(x) >= 1
+      - ndim(weight) == 2
+      - numel(weight) != 0
+      - dtype(weight) == dtype(x)
+      - dtype(bias) == dtype(x)
+      - dtype(label) in [int32, int64]
+      - shape(x)[-1] == (shape(weight)[1] if transpose_weight else shape(weight)[0])
+      - shape(bias) == [shape(weight)[0] if transpose_weight else shape(weight)[1]]
+      - numel(label) == numel(shape(x)[:-1])
+      - classes_before >= 0
+      - classes_after >= 0
+  kernel :
+    func : logits_summary
+    data_type : x
+    dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+  optional : bias
+  backward : logits_summary_grad
+  tags : pure
+
+- backward_op : logits_summary_grad
+  forward : logits_summary (Tensor x, Tensor weight, Tensor label, Tensor bias,
+    bool transpose_weight, int64_t ignore_index, int64_t classes_before, int64_t classes_after)
+    -> Tensor(summary)
+  args : (Tensor x, Tensor weight, Tensor label, Tensor bias, Tensor summary, Tensor summary_grad,
+    bool transpose_weight, int64_t ignore_index, int64_t classes_before, int64_t classes_after)
+  output : Tensor(x_grad), Tensor(weight_grad), Tensor(bias_grad)
+  infer_meta :
+    checks :
+      - shape(summary_grad) == shape(summary)
+      - dtype(summary_grad) == dtype(summary)
+    outputs :
+      x_grad : like(x)
+      weight_grad : like(weight)
+      bias_grad : like(bias)
+  kernel :
+    func : logits_summary_grad
+    data_type : x
+    dtypes : float32, float64, float16, bfloat16
+    devices : cpu, gpu
+  optional : bias, x_grad, weight_grad, bias_grad
+
 - op : layer_norm
   doc : |
     Compute `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the trailing axes of `x`.
@@ -762,6 +821,7 @@
     data_type : x
   backward : rotary_interleaved_grad
   tags : pure
+  sharding : x(*rows, _), cosine(*rows, _), sine(*rows, _) -> out(*rows, _)
 
 - backward_op : rotary_interleaved_grad
   forward : rotary_interleaved (Tensor x, Tensor cosine, Tensor sine, bool transposed) -> Tensor(out)
@@ -773,6 +833,7 @@
   kernel :
     func : rotary_interleaved_grad
     data_type : out_grad
+  sharding : cosine(*rows, _), sine(*rows, _), out_grad(*rows, _) -> x_grad(*rows, _)
 
 - op : draw_dropout
   doc : |

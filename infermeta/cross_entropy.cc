@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "generated/infer_meta.h"
+#include "kernels/loss/summary.h"
 
 namespace ext_ops {
 
@@ -30,6 +31,14 @@ void LinearCrossEntropyInferMeta(const phi::MetaTensor& x, const phi::MetaTensor
   const int64_t classes = weight.dims()[transpose_weight ? 0 : 1];
   set(prepared_weight, {std::min(rows, width), classes}, real);
   if (bias) set(prepared_bias, {classes}, real);
+}
+
+void LogitsSummaryInferMeta(const phi::MetaTensor& x, const phi::MetaTensor& label,
+                            phi::MetaTensor* summary) {
+  auto shape = common::vectorize(label.dims());
+  shape.push_back(paddle_ext::loss::kSummarySize);
+  summary->set_dims(common::make_ddim(shape));
+  summary->set_dtype(x.dtype() == phi::DataType::FLOAT64 ? x.dtype() : phi::DataType::FLOAT32);
 }
 
 }  // namespace ext_ops

@@ -75,6 +75,7 @@ class Backend final : public loss::Backend {
   void Run(const loss::Softmax& softmax) override { RunStep(softmax); }
   void Run(const loss::RowMove& move) override { RunStep(move); }
   void Run(const loss::Scaling& scaling) override { RunStep(scaling); }
+  void Run(const loss::Summary& summary) override { RunStep(summary); }
 
  private:
   template <typename Step>
@@ -154,6 +155,39 @@ void LinearCrossEntropyGradKernel(
        backend.Output(bias ? bias_grad : nullptr)});
 }
 
+template <typename T, typename Context>
+void LogitsSummaryKernel(const Context& dev_ctx, const phi::DenseTensor& x,
+                         const phi::DenseTensor& weight, const phi::DenseTensor& label,
+                         const cross_entropy::Optional& bias, bool transpose_weight,
+                         int64_t ignore_index, int64_t classes_before, int64_t classes_after,
+                         phi::DenseTensor* summary) {
+  cross_entropy::Backend<Context> backend(dev_ctx, x.dtype());
+  auto problem = Describe(backend, x, weight, label, bias, transpose_weight, ignore_index, 0, 0);
+  problem.classes_before = classes_before;
+  problem.classes_after = classes_after;
+  Summarize(&backend, problem, backend.Output(summary));
+}
+
+template <typename T, typename Context>
+void LogitsSummaryGradKernel(const Context& dev_ctx, const phi::DenseTensor& x,
+                             const phi::DenseTensor& weight, const phi::DenseTensor& label,
+                             const cross_entropy::Optional& bias, const phi::DenseTensor& summary,
+                             const phi::DenseTensor& summary_grad, bool transpose_weight,
+                             int64_t ignore_index, int64_t classes_before, int64_t classes_after,
+                             phi::DenseTensor* x_grad, phi::DenseTensor* weight_grad,
+                             phi::DenseTensor* bias_grad) {
+  cross_entropy::Backend<Context> backend(dev_ctx, x.dtype());
+  auto problem = Describe(backend, x, weight, label, bias, transpose_weight, ignore_index, 0, 0);
+  problem.classes_before = classes_before;
+  problem.classes_after = classes_after;
+  SummarizeBackward(&backend, problem, cross_entropy::Read(&summary),
+                    cross_entropy::Read(&summary_grad),
+                    {backend.Output(x_grad), backend.Output(weight_grad),
+                     backend.Output(bias ? bias_grad : nullptr)});
+}
+
+PADDLE_EXT_INSTANTIATE_BOTH(LogitsSummaryKernel);
+PADDLE_EXT_INSTANTIATE_BOTH(LogitsSummaryGradKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(LinearCrossEntropyKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(LinearCrossEntropyGradKernel);
 

@@ -24,6 +24,8 @@ struct Targets {
   Span losses = {};
   Span slopes = {};
   bool reads_slopes = false;
+  Span summaries = {};  // in place of the losses
+  Span summary_gradients = {};
 };
 
 // The value that more than half have, or 0.
@@ -49,11 +51,12 @@ class Projection {
   // The rows that are not ignored. With no `scales`, each has 1.
   Selection Counted(const std::vector<double>& scales = {}) const {
     Selection counted;
+    const int64_t classes = problem_.classes_before + classes_ + problem_.classes_after;
     for (size_t row = 0; row < problem_.labels.size(); ++row) {
       const int64_t label = problem_.labels[row];
       if (label == problem_.ignored) continue;
-      if (label < 0 || label >= classes_) {
-        Fail("a label is ", label, ", but there are ", classes_, " classes and ignore_index is ",
+      if (label < 0 || label >= classes) {
+        Fail("a label is ", label, ", but there are ", classes, " classes and ignore_index is ",
              problem_.ignored);
       }
       counted.rows.push_back(static_cast<int64_t>(row));
@@ -104,8 +107,14 @@ class Projection {
       if (!targets.reads_slopes) {
         backend_->Run(RowMove{x.values, problem_.x.data, count, width_, nullptr, rows, nullptr});
         backend_->Multiply(slopes.values, x, problem_.weight, /*adds=*/false);
-        backend_->Run(Softmax{slopes.values, classes_, problem_.bias.data, all_labels + begin,
-                              targets.losses.data, rows, problem_.smoothing, problem_.floor});
+        if (targets.summaries.size > 0) {
+          backend_->Run(Summary{slopes.values, classes_, problem_.classes_before,
+                                problem_.bias.data, all_labels + begin, targets.summaries.data,
+                                rows, targets.summary_gradients.data});
+        } else {
+          backend_->Run(Softmax{slopes.values, classes_, problem_.bias.data, all_labels + begin,
+                                targets.losses.data, rows, problem_.smoothing, problem_.floor});
+        }
       }
       if (gradients.x.size > 0) {
         backend_->Multiply(x.values, slopes, problem_.weight.Transposed(), /*adds=*/false);
@@ -201,6 +210,29 @@ void Backward(Backend* backend, const Problem& problem, const Gradients& prepare
   const bool adds = others.size() > 0;
   if (sums.weight.size > 0) backend->Run(Scaling{sums.weight, prepared.weight, shared, adds});
   if (sums.bias.size > 0) backend->Run(Scaling{sums.bias, prepared.bias, shared, adds});
+}
+
+void Summarize(Backend* backend, const Problem& problem, Span summaries) {
+  Projection projection(backend, problem);
+  Targets targets{};
+  targets.summaries = summaries;
+  backend->Zero(summaries);
+  projection.Sweep(projection.Counted(), targets);
+}
+
+void SummarizeBackward(Backend* backend, const Problem& problem, Span summaries,
+                       Span summary_gradients, const Gradients& gradients) {
+  Projection projection(backend, problem);
+  const Selection counted = projection.Counted();
+  Targets targets{gradients};
+  targets.summaries = summaries;
+  targets.summary_gradients = summary_gradients;
+  backend->Zero(gradients.x);
+  if (counted.size() == 0) {
+    backend->Zero(gradients.weight);
+    backend->Zero(gradients.bias);
+  }
+  projection.Sweep(counted, targets);
 }
 
 }  // namespace paddle_ext::loss

@@ -14,6 +14,7 @@
 
 #include "kernels/base/span.h"
 #include "kernels/loss/steps.h"
+#include "kernels/loss/summary.h"
 
 namespace paddle_ext::loss {
 
@@ -40,6 +41,7 @@ class Backend {
   virtual void Run(const Softmax& softmax) = 0;
   virtual void Run(const RowMove& move) = 0;
   virtual void Run(const Scaling& scaling) = 0;
+  virtual void Run(const Summary& summary) = 0;
 };
 
 struct Problem {
@@ -50,6 +52,8 @@ struct Problem {
   int64_t ignored;
   double smoothing;
   double floor;
+  int64_t classes_before = 0;  // if the weight has only some of them
+  int64_t classes_after = 0;
 };
 
 // One that is not wanted is empty.
@@ -66,5 +70,12 @@ void Forward(Backend* backend, const Problem& problem, Span losses, const Gradie
 // What was not prepared is computed from the start.
 void Backward(Backend* backend, const Problem& problem, const Gradients& prepared,
               const std::vector<double>& loss_gradients, const Gradients& gradients);
+
+// For a weight that has only some of the classes. `summaries` are real, and 0 for an ignored row.
+void Summarize(Backend* backend, const Problem& problem, Span summaries);
+
+// It computes the logits again: the other classes' share was not known the first time.
+void SummarizeBackward(Backend* backend, const Problem& problem, Span summaries,
+                       Span summary_gradients, const Gradients& gradients);
 
 }  // namespace paddle_ext::loss

@@ -1,7 +1,8 @@
-"""The partitioner divides `paddle_ext.attention` by batch and heads."""
+"""The partitioner divides attention by batch and heads."""
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 from support.partitioned import Feeds, assert_same_as_unsharded, mesh_of, new_program, simulate
 
@@ -50,3 +51,53 @@ def test_each_piece_draws_a_mask_that_its_replicas_and_its_gradient_share():
     assert not np.allclose(result[0], result[1])
     # With one mask, the result is linear in v.
     assert (v_grad * feeds["x2"]).sum() == pytest.approx((result * feeds["x3"]).sum(), rel=1e-4)
+
+
+def tiled_keys(x, groups):
+    batch, length, (heads, size) = paddle.shape(x)[0], paddle.shape(x)[1], x.shape[2:]
+    return x.unsqueeze(3).tile([1, 1, 1, groups, 1]).reshape([batch, length, heads * groups, size])
+
+
+def expanded_keys(x, groups):
+    batch, length, (heads, size) = paddle.shape(x)[0], paddle.shape(x)[1], x.shape[2:]
+    x = x.unsqueeze(3).expand([batch, length, heads, groups, size])
+    return x.reshape([batch, length, heads * groups, size])
+
+
+def by_hand(repeat):
+    def attend(q, k, v):
+        k, v = (repeat(each, q.shape[2] // k.shape[2]) for each in (k, v))
+        q, k, v = (each.transpose([0, 2, 1, 3]) for each in (q, k, v))
+        return (F.softmax(paddle.matmul(q, k, transpose_y=True)) @ v).transpose([0, 2, 1, 3])
+
+    return attend
+
+
+@pytest.mark.parametrize(("heads", "key_heads"), [(4, 2), (9, 3)])
+@pytest.mark.parametrize(
+    "attend",
+    [
+        by_hand(tiled_keys),
+        by_hand(expanded_keys),
+        by_hand(lambda x, groups: x.repeat_interleave(groups, 2)),
+        F.scaled_dot_product_attention,
+        paddle_ext.attention,
+    ],
+)
+def test_a_block_with_open_sizes_is_cut_by_its_groups_of_heads(attend, heads, key_heads):
+    with new_program() as (program, _):
+        feeds = Feeds()
+        x = feeds.add([4, 3, 5], ("dp", None, None), "float32", declared=[-1, -1, 5])
+        weights = [
+            feeds.add([5, 2 * n], (None, "mp"), "float32") for n in (heads, *[key_heads] * 2)
+        ]
+        joined = attend(*((x @ w).reshape([0, 0, w.shape[1] // 2, 2]) for w in weights))
+        sizes = [paddle.shape(x)[0], paddle.shape(x)[1], 2 * heads]
+        weights.append(feeds.add([2 * heads, 5], ("mp", None), "float32"))
+        out = joined.reshape(sizes if attend is paddle_ext.attention else [0, 0, -1]) @ weights[3]
+        gradients = paddle.static.gradients([out.sin().mean()], [x, *weights])
+        plan = assert_same_as_unsharded(program, MESH, [out, *gradients], feeds, 1e-4)
+    assert "replicated" not in str(plan)
+    if key_heads == 2:
+        assert [call.kind for call in plan.collectives if "mp" in call.axes] == ["all_reduce"] * 2
+        assert {call.kind for call in plan.collectives} == {"all_reduce"}

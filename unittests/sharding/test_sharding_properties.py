@@ -164,7 +164,38 @@ class Builder:
         x = x.unsqueeze(0) if x.ndim == 1 else x
         labels = self.new(x.shape[:-1], below=x.shape[-1])
         ignored, reduction = self.random.choice([-100, 1]), self.random.choice(["mean", "none"])
+        if self.flip() and x.ndim == 2:
+            weight = self.feeds.add(x.shape[1:]).exp() if self.flip() else None
+            return F.nll_loss(F.log_softmax(x), labels, weight, ignored, reduction)
         return F.cross_entropy(x, labels, ignore_index=ignored, reduction=reduction)
+
+    def op_linear_cross_entropy(self, x):
+        x = x.unsqueeze(0) if x.ndim == 1 else x
+        classes, by_class = self.size(), self.flip()
+        weight = self.new([x.shape[-1], classes][:: -1 if by_class else 1])
+        bias = self.new([classes]) if self.flip() else None
+        labels, smoothing = self.new(x.shape[:-1], below=classes), self.random.choice([0, 0.2])
+        return paddle_ext.linear_cross_entropy(
+            x, weight, labels, bias, by_class, 1, "none", smoothing
+        )
+
+    def op_einsum(self, x):
+        own = "abcde"[: x.ndim]
+        sizes = dict(zip(own, x.shape, strict=True), z=self.size())
+        other = self.random.sample(list(sizes), self.random.randint(1, min(3, len(sizes))))
+        out = self.random.sample(sorted({*own, *other}), self.random.randint(0, x.ndim))
+        y = self.new([sizes[letter] for letter in other])
+        return paddle.einsum(f"{own},{''.join(other)}->{''.join(out)}", x, y)
+
+    def op_tensordot(self, x):
+        axes = self.random.sample(range(x.ndim), self.random.randint(1, x.ndim))
+        y = self.new(
+            [*(x.shape[axis] for axis in axes), *[self.size()] * self.random.randint(0, 2)]
+        )
+        return paddle.tensordot(x, y, [axes, list(range(len(axes)))])
+
+    def op_repeat(self, x):
+        return paddle.repeat_interleave(x, 2, self.axis(x))
 
     def op_mask(self, x):
         if x.ndim > 1 and self.flip():

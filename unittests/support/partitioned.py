@@ -78,8 +78,28 @@ def assert_same_as_unsharded(program, mesh, fetches, feed, tolerance=1e-9):
     return plan
 
 
-def simulate(plan, feed, stand_ins=None):
-    """The whole fetches. `feed` has the parameters too. Replicas must agree bit for bit.
+def assert_same_when_ranks_differentiate(program, mesh, loss, feed, tolerance=1e-9):
+    """Only the forward pass is partitioned, as for a Layer. Gives the gradients of all feeds."""
+    plan = sharding.partition(program, mesh, [loss])
+    inputs = [t for t in plan._stages.graph.inputs if t.floating and not t.value.stop_gradient]
+    copy = program.clone(mapping := paddle.pir.IrMapping())
+    with paddle.static.program_guard(copy):
+        feeds = {op.result(0).name: op.result(0) for op in copy.global_block().ops if _is_feed(op)}
+        wanted = paddle.static.gradients([mapping.look_up(loss)], [feeds[t.name] for t in inputs])
+    expected = executor().run(copy, feed=feed, fetch_list=wanted)
+    found = simulate(plan, feed, differentiated=[tensor.name for tensor in inputs])
+    for actual, each in zip(found, expected, strict=True):
+        np.testing.assert_allclose(actual, each, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def _is_feed(op):
+    return _pir.kind(op) in ("data", "builtin.parameter")
+
+
+def simulate(plan, feed, stand_ins=None, differentiated=()):
+    """The whole fetches, or the first one's gradients for the feeds that are `differentiated`.
+
+    `feed` has the parameters too. Replicas must agree bit for bit.
 
     The ranks' own programs are copied into one, with Paddle's ops in place of the collectives.
     `stand_ins` has a function for each kind of op that the CPU cannot run.
@@ -98,19 +118,22 @@ def simulate(plan, feed, stand_ins=None):
         list(map(program_of, mesh.ranks)),
         {t.name: s for t, s in stages.shardings.items()},
     )
-    merged, fed, values = paddle.static.Program(), {}, {}
+    merged, fed, values, leaves = paddle.static.Program(), {}, {}, []
 
     def until_collectives(index):
         for op in ranks[index].program.global_block().ops:
             if facts.communicates(op):
                 yield op
-            elif _pir.kind(op) in ("data", "builtin.parameter"):
+            elif _is_feed(op):
                 source = op.result(0)
                 whole = np.int32([7]) if source.name == emit.SEED else feed[source.name]
                 box = mesh.box(whole.shape, cuts.get(source.name, [()]), places[index])
                 name = f"{source.name}@{index}"
                 fed[name] = np.array(whole[box])
                 values[_pir.key(source)] = paddle.static.data(name, source.shape, source.dtype)
+                if source.name in differentiated:
+                    values[_pir.key(source)].stop_gradient = False
+                    leaves.append((source.name, box, values[_pir.key(source)]))
             elif stand_in := (stand_ins or {}).get(_pir.kind(op)):
                 operands = zip(op.get_input_names(), op.operands_source(), strict=True)
                 found = stand_in({n: values.get(_pir.key(v)) for n, v in operands}, op.attrs())
@@ -129,8 +152,17 @@ def simulate(plan, feed, stand_ins=None):
                 result = _collective(op, [inputs[i] for i in members], members.index(index))
                 values[_pir.key(op.result(0))] = result
     fetches = [values[_pir.key(value)] for rank in ranks for value in rank.fetches]
+    if differentiated:
+        with paddle.static.program_guard(merged):
+            mean = paddle.stack(fetches).mean()
+            fetches = paddle.static.gradients([mean], [leaf for *_, leaf in leaves])
     with ranks[0].explaining_errors():
         results = executor().run(merged, feed=fed, fetch_list=fetches)
+    if differentiated:
+        totals = {name: np.zeros_like(feed[name]) for name in differentiated}
+        for (name, box, _), gradient in zip(leaves, results, strict=True):
+            totals[name][box] += gradient
+        return list(totals.values())
     count = len(stages.lowered.fetches)
     return [
         _joined(results[i::count], piece.sharding, mesh, places)

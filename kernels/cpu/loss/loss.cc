@@ -39,6 +39,10 @@ void Run(const loss::Scaling& scaling, Machine machine) {
       scaling, [&](auto... arguments) { ForEachElement(machine, scaling.to.size, arguments...); });
 }
 
+void Run(const loss::Summary& summary, Machine machine) {
+  loss::RunSummary(summary, [&](auto... arguments) { ForEachRow(machine, arguments...); });
+}
+
 void Multiply(Span out, const loss::Operand& a, const loss::Operand& b, bool adds,
               Machine machine) {
   if (a.values.element == Element::kFloat64) {

@@ -12,7 +12,7 @@ from paddle_ext import _pir
 from .mesh import Mesh
 from .rules import rule_of
 from .run.plan import Plan, Stages
-from .stages import check, lower, sums, training
+from .stages import check, contractions, lower, sums, training
 from .stages.explicit import make_explicit
 from .stages.propagate import propagate
 from .stages.read import MarkedGraph
@@ -49,6 +49,7 @@ def partition(
     check.require_partitionable(program, fetches)
 
     source = Source(program)
+    contractions.restore(source.copy)
     fused = None
     if optimizer is not None:
         training.require_usable(optimizer, program, fetches[0])

@@ -50,6 +50,13 @@ class Compute(Step):
         return self.node.kind
 
 
+class Summarize(Compute):
+    """Gives this rank's part of the rule's summary. The op takes them all, as a last operand."""
+
+    def title(self) -> str:
+        return f"summary of {self.node.kind}"
+
+
 @dataclass(eq=False)
 class AllReduce(Step):
     axes: Axes

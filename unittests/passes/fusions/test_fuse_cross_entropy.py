@@ -10,7 +10,7 @@ from support.cross_entropy import losses_and_slopes
 from support.norm_graphs import kinds, new_program
 from support.stand_in import Twins, tensor
 
-from paddle_ext import passes, sharding
+from paddle_ext import passes
 from paddle_ext._dispatch import static
 
 pytestmark = pytest.mark.filterwarnings(
@@ -161,18 +161,6 @@ def test_a_loss_that_paddle_caps_is_capped():
     with paddle.no_grad():
         pair.call(*batch())
     assert entries(pair, "fused")
-
-
-def test_a_program_for_the_partitioner_is_left():
-    with (
-        paddle.pir_utils.IrGuard(),
-        paddle.static.program_guard(program := paddle.static.Program()),
-    ):
-        x, y = paddle.static.data("x", [4, 4]), paddle.static.data("y", [4], "int64")
-        cross_entropy(x @ x, y)
-    assert passes.fuse(program.clone()).fused
-    sharding.constrain(x, ("dp", None))
-    assert "sharding marks" in passes.fuse(program).skipped[0].reason
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

@@ -17,7 +17,6 @@ from paddle_ext._pir.match.checks import CONSTANT_KINDS, Candidate, Refusal
 from paddle_ext._pir.match.patterns import ANYTHING, constant, either, op, operand, tensor
 from paddle_ext._pir.match.search import Rule
 from paddle_ext._pir.match.terms import SHAPES, Term
-from paddle_ext._pir.partitioned import MARK
 
 from . import _detours
 
@@ -59,8 +58,6 @@ pattern = op(
 def check(found: Candidate) -> dict[str, Any]:
     inputs, shape = found.inputs, found.inputs["weight"].shape
     floats = [term for name, term in inputs.items() if name != "label"]
-    if _pir.holds(found.output.value.block.program, lambda each: each.has_attr(MARK)):
-        raise Refusal("the program has sharding marks, and every rank would compute the whole loss")
     multiplied = found.step("matmul") or found.step("linear_v2") or found.output
     dtypes = {term.dtype for term in (*floats, *found.data)}
     if multiplied.dtype in _HALVES and dtypes <= {multiplied.dtype, "float32"}:  # as in auto_cast

@@ -30,7 +30,7 @@ from .report import FusionReport, describe, describe_products
 # Where two match the same ops, the earlier one has them: a layer norm holds an RMS norm.
 NORMS = (layer_norm.RULE, rms_norm.RULE)
 RULES = (*NORMS, attention.RULE, cross_entropy.RULE)
-# Their ops have no GPU kernel and no sharding rule, so only a trace on the CPU gets them.
+# Their ops have no GPU kernel, so only a trace on the CPU gets them.
 _FOR_CPU_TRACES = (interleaved_rotary.RULE, dropout.RULE)
 _NEEDS_TRACE = "only to_static fuses that; a program may yet be partitioned, or saved for inference"
 
@@ -51,7 +51,8 @@ class Choice:
         if paddle.get_device() != "cpu":
             rules += _only_reported("its op runs only on the CPU")
         elif self.before_partition:
-            rules += _only_reported("the partitioner does not divide its op")
+            _, unfused = _only_reported("the ranks would have to draw and share its whole mask")
+            rules += [interleaved_rotary.RULE, unfused]
         else:
             rules += _FOR_CPU_TRACES if for_trace else _only_reported(_NEEDS_TRACE)
         return [rule for rule in rules if (self.norms if rule in NORMS else self.others)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -15,10 +16,12 @@ from paddle_ext._pir.dataflow import Node, Slot
 from paddle_ext._pir.partitioned import MARK
 
 from ..mesh import Mesh, axes_of
-from ..rules import reshapes, seed_operand
+from ..rules import seed_operand
 from ..stages.lower import Move
 from ..stages.read import MarkedGraph
 from ..steps import Compute, Piece, Step, Steps
+from . import classes, losses, shapes  # noqa: F401 (they fill REWRITES)
+from .rank import REWRITES, Rank, masked, scaled
 from .transfers import GroupIds, transfer
 
 SEED = "paddle_ext_dropout_seed"  # a feed: one int32 from 1 to MAX_SEED, the same on all ranks
@@ -70,7 +73,7 @@ class RankProgram:
         """Around a run."""
         try:
             yield
-        except ValueError as error:
+        except (ValueError, IndexError) as error:
             if message := next((each for each in self._checks if each in str(error)), None):
                 raise ValueError(message) from None
             raise
@@ -85,6 +88,10 @@ class RankProgram:
         result = paddle._C_ops.transpose(value, list(range(value.ndim)))
         result.get_defining_op().callstack = self._checks[-1:]  # which its error quotes
         return result
+
+    @functools.cached_property
+    def _rank(self) -> Rank:
+        return Rank(self._mesh, self._place, self._clone, self.steps.uses(), self._checks)
 
     def _shape(self, piece: Piece) -> list[int]:
         return self._mesh.local_shape(piece.tensor.shape, piece.sharding, self._place)
@@ -105,6 +112,8 @@ class RankProgram:
             return self._clone(step, operands, {name: seed})
         if step.axes and (special := _SPECIAL.get(node.kind)):
             return special(self, step, operands)
+        if step.axes and (rewrite := REWRITES.get(node.kind)):
+            return rewrite(self._rank, step, operands)
         results = self._clone(step, operands)
         if step.rule.drawn and any(self._place.values()):
             return list(map(_zeroed, results))
@@ -117,7 +126,7 @@ class RankProgram:
         original = node.op.result(0)
         place = node.attrs.get("place", paddle.base.core.Place())
         value = paddle._pir_ops.data(piece.tensor.name, self._shape(piece), original.dtype, place)
-        value.persistable = piece.tensor.persistent
+        value.persistable, value.stop_gradient = piece.tensor.persistent, original.stop_gradient
         return value
 
     def _clone(
@@ -165,16 +174,6 @@ class RankProgram:
         self._seeds += self._mesh.count(axes)
         return self.seed + paddle.full([1], offset % MAX_SEED, "int32")
 
-    def _reshape(self, step: Compute, operands: list[Value]) -> list[Value]:
-        copied = reshapes.copied(step.node)
-        sizes = enumerate(self._shape(step.results[0]))
-        shape = [0 if size < 0 and dim in copied else size for dim, size in sizes]
-        return self._clone(step, operands, {"shape": _integers(shape)})
-
-    def _expand(self, step: Compute, operands: list[Value]) -> list[Value]:
-        out = step.operands[1] if step.node.kind == "expand_grad" else step.results[0]
-        return self._clone(step, operands, {"shape": _integers(self._shape(out))})
-
     def _mean(self, step: Compute, operands: list[Value]) -> list[Value]:
         """A piece's mean, and its gradient, count by the piece's share of the elements."""
         x = step.operands[0]
@@ -191,28 +190,9 @@ class RankProgram:
 
     def _linear(self, step: Compute, operands: list[Value]) -> list[Value]:
         """Of the ranks whose products are summed, only the first adds the bias."""
-        if self._mesh.index(self._place, step.axes.get("k", ())) == 0:
+        if self._mesh.index(self._place, step.axes.get("k", ())) == 0 or len(operands) < 3:
             return self._clone(step, operands)
         return self._clone(step, operands, {"bias": _zeroed(operands[2])})
-
-    def _embedding(self, step: Compute, operands: list[Value]) -> list[Value]:
-        """With the rows sharded, each rank looks up the ids that it has, and zeros for the rest."""
-        ids, weight = operands[:2]
-        table = step.operands[1]
-        if not table.sharding[0]:
-            return self._clone(step, operands)
-        size, padding = table.tensor.shape[0], step.node.attrs["padding_idx"]
-        rows = self._mesh.span(size, table.sharding[0], self._place)
-        own = (ids >= rows.start) & (ids < rows.stop)
-        invalid = (ids < 0) | (ids >= size)
-        if padding != -1:
-            own &= ids != padding
-        # An id that no rank has stays out of range, so that all of them raise.
-        local = paddle.where(own, ids - rows.start, paddle.where(invalid, ids, ids * 0))
-        own = own.unsqueeze(-1)
-        if step.node.kind == "embedding_grad":
-            return [paddle._C_ops.embedding_grad(local, weight, _masked(operands[2], own), -1)]
-        return [_masked(paddle._C_ops.embedding(local, weight, -1, False), own)]
 
     def _whole_shape(self, step: Compute, operands: list[Value]) -> list[Value]:
         (local,), (x,) = self._clone(step, operands), step.operands
@@ -226,11 +206,8 @@ class RankProgram:
 
 # The ops whose attributes or meaning depend on the size of what is sharded.
 _SPECIAL: dict[str, Callable[[RankProgram, Compute, list[Value]], list[Value]]] = {
-    **dict.fromkeys(("reshape", "reshape_"), RankProgram._reshape),
-    **dict.fromkeys(("expand", "expand_grad"), RankProgram._expand),
     **dict.fromkeys(("mean", "mean_grad"), RankProgram._mean),
-    **dict.fromkeys(("linear_v2", "fused_gemm_epilogue"), RankProgram._linear),
-    **dict.fromkeys(("embedding", "embedding_grad"), RankProgram._embedding),
+    **dict.fromkeys(("linear_v2", "fused_gemm_epilogue", "ext_product"), RankProgram._linear),
     **dict.fromkeys(("shape", "shape64"), RankProgram._whole_shape),
 }
 
@@ -255,30 +232,11 @@ def _unsure_of_ndim(program: Steps) -> set[Step]:
     return found
 
 
-def scaled(value: Value, factor: float) -> Value:
-    if factor == 1:
-        return value
-    if value.dtype == paddle.float64:  # `scale` takes its factor as a float32
-        return value * paddle.full([], factor, "float64")
-    if value.is_complex():
-        return paddle.scale(value, factor)
-    return paddle.scale(value.astype("float32"), factor).astype(value.dtype)
-
-
 def _zeroed(value: Value) -> Value:
     """With a gradient, so that a backward pass has the same collectives on every rank."""
     if value.stop_gradient or not _pir.holds_floats(value):
         return paddle.zeros_like(value)
-    return _masked(value, paddle.full([], False, "bool"))
-
-
-def _masked(value: Value, keep: Value) -> Value:
-    wide = value if value.dtype == paddle.float64 else value.astype("float32")  # for the CPU's sake
-    return paddle.where(keep, wide, paddle.zeros_like(wide)).astype(value.dtype)
-
-
-def _integers(values: Sequence[int]) -> Value:
-    return paddle._C_ops.full_int_array(values, paddle.int64, paddle.CPUPlace())
+    return masked(value, paddle.full([], False, "bool"))
 
 
 def _packed(slot: Slot, values: list[Value]) -> Value | None:

@@ -23,11 +23,12 @@ from paddle_ext._pir.dataflow import Node
 from paddle_ext.passes.pipeline import Target
 
 from .. import marks
-from ..emit.program import MAX_SEED, RankProgram, scaled
+from ..emit.program import MAX_SEED, RankProgram
+from ..emit.rank import scaled
 from ..mesh import Mesh, Sharding, show, whole
 from ..rules import factors, rule_of
 from ..run.plan import table, tell_of
-from ..stages import check, lower, sums
+from ..stages import check, contractions, lower, sums
 from ..stages.explicit import make_explicit
 from ..stages.propagate import propagate
 from ..stages.read import MarkedGraph
@@ -65,6 +66,7 @@ class Partitioner:
         if not self.weights.model_axes:
             return PartitionReport("\n".join(self._heading()), [])
         program, mesh = target.program, self._mesh
+        contractions.restore(program)
         old = [op for op in program.global_block().ops if _pir.kind(op) not in facts.INPUTS]
         draws = any(map(facts.is_random, old))
         check.require_partitionable(program, target.results)

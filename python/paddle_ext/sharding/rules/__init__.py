@@ -1,8 +1,8 @@
 """How each op may be cut: the factors of its operands and results.
 
-The rule of one of Paddle's ops is a function in `paddle_ops.py`. That of ours or a user's is the
-`sharding` key of its entry in ops.yaml, or follows from its formula. If the op must also be changed
-to work on a piece, as a reshape must, add that to `_SPECIAL` in `emit/program.py`.
+The rule of one of Paddle's ops is a function in `paddle_ops.py` or `classes.py`. That of ours or a
+user's is the `sharding` key of its entry in ops.yaml, or follows from its formula. If the op must
+also be changed to work on a piece, as a reshape must, add that to `emit/`.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from paddle_ext._pir import facts
 from paddle_ext._pir.dataflow import Node
 from paddle_ext_codegen.spec import sharding_rule
 
-from . import factors
+from . import classes, factors, paddle_ops  # noqa: F401 (they fill RULES)
+from .by_name import RULES
 from .factors import FittedRule, UnfitError
 from .formula import of_formula
-from .paddle_ops import RULES
 
 Rules = dict[Node, FittedRule]
 
@@ -25,7 +25,7 @@ _parse = functools.cache(sharding_rule.parse)
 
 def rule_of(node: Node) -> FittedRule:
     """An op that has none, or does not fit its own, is replicated with a note that says why."""
-    if facts.is_random(node.op) and not seed_operand(node):
+    if facts.is_random(node.op) and not seed_operand(node) and node.kind != "ext_draw_dropout":
         if any(tensor.dtype.startswith("complex") for tensor in node.results):
             raise NotImplementedError(f"cannot share the complex draw of {node.kind} among ranks")
         return factors.replicated(node, "it is random, so all ranks take one draw", drawn=True)
@@ -39,7 +39,7 @@ def rule_of(node: Node) -> FittedRule:
     except UnfitError as reason:
         return factors.replicated(node, str(reason))
     # Constants and arithmetic on sizes have nothing to shard.
-    trivial = node.kind == "assign_value_" or all(
+    trivial = node.kind in ("assign_value_", "full_with_tensor") or all(
         tensor.shape in ((), (1,)) for tensor in node.operands
     )
     return factors.replicated(node, "" if trivial else "it has no sharding rule")

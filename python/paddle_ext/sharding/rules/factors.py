@@ -17,6 +17,16 @@ class UnfitError(Exception):
 
 
 @dataclass(frozen=True)
+class Summary:
+    """What each rank must tell the others before it can finish its piece, as for a softmax."""
+
+    across: Sequence[str]  # it is needed if one of these factors is cut
+    dims: Dims
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
 class FittedRule:
     operands: tuple[Dims, ...]
     results: tuple[Dims, ...]
@@ -28,6 +38,7 @@ class FittedRule:
     note: str = ""  # why the op runs replicated
     unsummed: Collection[tuple[Tensor, str]] = ()  # results that one reduced factor leaves alone
     cut_like: Node | None = None  # an earlier op, whose factors have the same names and axes
+    summary: Summary | None = None
 
     def fits(self, factor: str, pieces: int) -> bool:
         return pieces <= self.smallest.get(factor, pieces) and not (
@@ -40,6 +51,7 @@ class FittedRule:
 
         reduced = sorted(f for f in self.reduced if any(f not in dims for dims in self.results))
         clause = f"; {self.reduction}({','.join(reduced)})" if reduced else ""
+        clause += f"; summary({','.join(self.summary.across)})" if self.summary else ""
         return f"{side(self.operands)}->{side(self.results)}{clause}"
 
 
@@ -66,7 +78,7 @@ def checked(
     sizes: dict[str, set[int]] = defaultdict(set)
     labelled: list[Dims] = []
     for tensor, given in zip(tensors, dims, strict=True):
-        if not tensor.dtype or tensor.dtype.startswith("complex"):
+        if (not tensor.dtype and tensor not in unaffected) or tensor.dtype.startswith("complex"):
             raise UnfitError("it has a tensor that is complex or not dense")
         factors = _whole(tensor) if given is None else given
         if len(factors) != len(tensor.shape):
@@ -85,7 +97,10 @@ def checked(
     final = tuple(tuple(f if f in kept else None for f in factors) for factors in labelled)
     smallest = {f: min(known) for f in kept if (known := sizes[f] - {-1})}
     summed = frozenset(kept.intersection(reduced))
-    return FittedRule(final[:count], final[count:], summed, reduction, smallest, divisors)
+    unsummed = [(tensor, factor) for tensor in unaffected for factor in summed]
+    return FittedRule(
+        final[:count], final[count:], summed, reduction, smallest, divisors, unsummed=unsummed
+    )
 
 
 def fitted(node: Node, rule: ShardingRule) -> FittedRule:

@@ -10,7 +10,8 @@ from paddle_ext._optimizer.distributed.placement import Part, Region
 from paddle_ext._pir import Program
 from paddle_ext._pir.dataflow import Tensor
 
-from ..emit.program import RankProgram, scaled
+from ..emit.program import RankProgram
+from ..emit.rank import scaled
 from ..mesh import Axes, Mesh, Sharding, axes_of, show
 from ..stages.lower import Collective
 from ..stages.training import Fused

@@ -11,12 +11,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
+import numpy as np
+
 from paddle_ext._pir.dataflow import Node, Tensor
 
-from ..mesh import Axes, Mesh, Sharding, axes_of, whole
+from ..mesh import Axes, Mesh, Sharding, axes_of, whole, with_axes
 from ..rules import Rules
 from ..rules.factors import Dims, FittedRule, replicated
-from ..steps import AllReduce, Compute, Piece, Reshard, Step, Steps, Store
+from ..steps import AllReduce, Compute, Piece, Reshard, Step, Steps, Store, Summarize
 from .lower import hops_between
 from .propagate import Shardings
 from .read import MarkedGraph
@@ -63,6 +65,10 @@ class _Builder:
             self.piece(tensor, _sharding(dims, choice), node)
             for tensor, dims in zip(node.operands, rule.operands, strict=True)
         ]
+        if summary := self._summary(node, rule, choice):
+            self.steps.append(Summarize(node, list(operands), [summary], rule, choice))
+            self._shardings[summary.tensor] = gathered = with_axes(summary.sharding, 0, ())
+            operands.append(self._reshard(summary, gathered, node))
         results = [
             Piece(tensor, _sharding(dims, choice), self._partial(rule, tensor, dims, choice))
             for tensor, dims in zip(node.results, rule.results, strict=True)
@@ -83,6 +89,15 @@ class _Builder:
             nearest = min(made, key=lambda source: self._cost(tensor, source, sharding))
             self._reshard(made[nearest], sharding, cause or cast(Node, tensor.producer))
         return made[sharding]
+
+    def _summary(self, node: Node, rule: FittedRule, choice: _Choice) -> Piece | None:
+        """A rank's own, if the choice calls for one. The first dimension counts the ranks."""
+        summary = rule.summary
+        if not summary or not (axes := axes_of(choice.get(f, ()) for f in summary.across)):
+            return None
+        shape, itemsize = (self._mesh.count(axes), *summary.shape), np.dtype(summary.dtype).itemsize
+        tensor = Tensor(shape, summary.dtype, itemsize, f"{node.results[0].name}.summary")
+        return Piece(tensor, (axes, *_sharding(summary.dims, choice)))
 
     def _finish(self, piece: Piece, node: Node, reduction: str) -> Piece:
         """Takes a result to the sharding that propagation gave it."""
@@ -155,6 +170,8 @@ class _Builder:
             if self._is_read(tensor):
                 source, partial = _sharding(dims, choice), self._partial(rule, tensor, dims, choice)
                 costs.append(self._cost(tensor, source, self._shardings[tensor], partial))
+        if own := self._summary(node, rule, choice):
+            costs.append(self._cost(own.tensor, own.sharding, with_axes(own.sharding, 0, ())))
         pieces = self._mesh.count(axes_of(choice.values()))
         return sum(cost[0] for cost in costs), sum(cost[1] for cost in costs), -pieces
 

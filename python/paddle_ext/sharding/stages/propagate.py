@@ -14,7 +14,7 @@ from paddle_ext._pir.dataflow import Node, Tensor
 
 from ..mesh import NOMINAL_SIZE, Axes, Mesh, Sharding, axes_of, whole, with_axes
 from ..rules import Rules
-from ..rules.factors import FittedRule
+from ..rules.factors import Dims
 from .read import MarkedGraph
 
 Shardings = dict[Tensor, Sharding]
@@ -26,13 +26,13 @@ def propagate(graph: MarkedGraph, rules: Rules, mesh: Mesh) -> Shardings:
     found = {t: graph.marks.get(t) or whole(len(t.shape)) for t in leaders.values()}
     neighbours: dict[Tensor, list[Node]] = defaultdict(list)
     for node in rules:
-        for tensor in (*node.operands, *node.results):
+        for tensor, _ in _labelled(node, rules):
             neighbours[leaders[tensor]].append(node)
 
     queue, queued = deque(rules), set(rules)
     while queue:
         node = queue.popleft()
-        for tensor in _spread(graph, node, rules[node], found, mesh):
+        for tensor in _spread(graph, node, rules, found, mesh):
             waiting = [other for other in neighbours[tensor] if other not in queued]
             queue.extend(waiting)
             queued.update(waiting)
@@ -40,16 +40,24 @@ def propagate(graph: MarkedGraph, rules: Rules, mesh: Mesh) -> Shardings:
     return {tensor: found[leader] for tensor, leader in leaders.items()}
 
 
+def _labelled(node: Node, rules: Rules) -> Iterator[tuple[Tensor, Dims]]:
+    """Its tensors with their factors, and those of an op that it must be cut like."""
+    rule = rules[node]
+    yield from zip((*node.operands, *node.results), (*rule.operands, *rule.results), strict=True)
+    if rule.cut_like:
+        yield from _labelled(rule.cut_like, rules)
+
+
 def _spread(
-    graph: MarkedGraph, node: Node, rule: FittedRule, found: Shardings, mesh: Mesh
+    graph: MarkedGraph, node: Node, rules: Rules, found: Shardings, mesh: Mesh
 ) -> Iterator[Tensor]:
     """Yields the tensors that gain an axis."""
     places: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
-    tensors = map(graph.leader, (*node.operands, *node.results))
-    for tensor, dims in zip(tensors, (*rule.operands, *rule.results), strict=True):
+    rule = rules[node]
+    for tensor, dims in _labelled(node, rules):
         for dim, factor in enumerate(dims):
             if factor:
-                places[factor].append((tensor, dim))
+                places[factor].append((graph.leader(tensor), dim))
 
     claims = []
     for factor, holders in places.items():
