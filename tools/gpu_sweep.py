@@ -22,6 +22,9 @@ class Variant:
         return "_".join(f"{name}{value}" for name, value in self.values.items())
 
 
+FORMULAS = "formula/run.cu ../../unittests/cuda/harness/formulas.cu"
+
+
 def vary(family: str, sources: str, *others: dict[str, int]) -> list[Variant]:
     return [Variant(family, sources, values) for values in others]
 
@@ -30,6 +33,26 @@ VARIANTS = [
     *vary("lamb", "convert.cu optim/backend.cu", {"Tile": 4096}, {"Tile": 16384}, {"Tile": 32768}),
     *vary("lamb", "optim/backend.cu", {"SquarePacks": 1}),
     *vary("masks", "convert.cu mask/mask.cu", {"ElementPacks": 2}, {"ElementPacks": 8}),
+    *vary(
+        "loss",
+        "loss/loss.cu",
+        {"LossPacks": 2},
+        {"LossPacks": 2, "LossResident": 2048},
+        {"LossPacks": 8, "LossResident": 512},
+    ),
+    *vary(
+        "formulas",
+        FORMULAS,
+        {"FormulaPacks": 4},
+        {"FormulaLead": 1},
+        {"FormulaPacks": 4, "FormulaLead": 1},
+        {"FormulaBlocks": 4},
+        {"FormulaBlocks": 3, "FormulaPacks": 4},
+        {"FormulaBlocks": 3, "FormulaLead": 1},
+        {"FormulaBlocks": 4, "FormulaLead": 2},
+        {"FormulaColumns": 128, "FormulaRowColumns": 64, "FormulaRows": 16},
+        {"FormulaColumns": 32, "FormulaRowColumns": 16, "FormulaRows": 4},
+    ),
     *vary(
         "norms",
         "norm/*.cu",
@@ -60,7 +83,7 @@ def write_script(folder: Path, build: str, variants: list[Variant]) -> Path:
         paths = f"[[{folder / variant.name}]]"
         for pattern in variant.sources.split():
             for source in sorted(KERNELS.glob(pattern)):
-                copy = copies / source.relative_to(KERNELS)
+                copy = (copies / source.relative_to(KERNELS)).resolve()
                 gpu_build.write_if_changed(copy, source.read_text())
                 paths += f" [[{copy}]]"
         script += f"add_variant({variant.name} {build} {paths})\n"

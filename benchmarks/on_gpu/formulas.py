@@ -45,7 +45,7 @@ class Prepared(formula_kernels.OnGpu):
 
 
 def time_ours(name: str, dtype: str) -> dict[str, float]:
-    formula, shapes = formula_kernels.ON_GPU[name], SHAPES[name]
+    formula, shapes = formula_kernels.TIMED[name], SHAPES[name]
     zero = reference.stored(np.zeros(1), dtype)[0]
     inputs = {n: np.broadcast_to(zero, s) for n, s in zip(formula.inputs, shapes, strict=True)}
     outputs = {n: inputs[formula.inputs[0]] if n == "out" else None for n in formula.outputs}

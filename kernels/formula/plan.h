@@ -89,6 +89,11 @@ struct Plan {
     return most;
   }
 
+  // In bytes, from a row of a task to the next along the innermost axis of rows.
+  PADDLE_EXT_INLINE int64_t RowStep(int operand) const {
+    return Has(operands[operand].summed_axes, rank - 2) ? 0 : operands[operand].strides[rank - 2];
+  }
+
   // Sets the first `used` views to a row of a task.
   PADDLE_EXT_INLINE Position Locate(int64_t task, int64_t row, View* views, int used) const {
     for (int i = 0; i < used; ++i) views[i] = operands[i].view;

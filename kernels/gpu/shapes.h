@@ -25,8 +25,20 @@ constexpr int kBackwardResident = 512;
 constexpr int kBackwardEarlyBytes = 64;
 constexpr int kBackwardLead = 1;
 
-// Formulas: the columns of a row that a thread takes, and how many tasks keep a GPU busy.
-constexpr int kFormulaColumns = 16;
+// The loss: the packs of a row that a thread has in flight, and `Resident` as above.
+constexpr int kLossPacks = 4;
+constexpr int kLossResident = 1024;
+
+// Formulas: the most columns that a thread takes of a row, or of one that is reduced, and the most
+// short rows. If all tensors are alike, it has several packs of four in flight.
+constexpr int kFormulaColumns = 64;
+constexpr int kFormulaRowColumns = 32;
+constexpr int kFormulaRows = 8;
+constexpr int kFormulaPacks = 2;
+constexpr int kFormulaLead = 0;
+constexpr int kFormulaBlocks = 1;
+// How many threads, and how many tasks, keep a GPU busy.
+constexpr int kFormulaThreads = 262144;
 constexpr int kFormulaTasks = 2048;
 
 }  // namespace paddle_ext::gpu::shapes

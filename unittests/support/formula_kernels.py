@@ -95,6 +95,7 @@ def shipped(*names):
 
 
 SHIPPED = shipped("gelu", "gelu_tanh", "swiglu", "rotary")
+TIMED = SHIPPED | {"softmax": NAMED["softmax"]}
 RANDOM_ON_GPU = randoms(range(100, 106))
 ON_GPU = NAMED | SHIPPED | RANDOM_ON_GPU
 

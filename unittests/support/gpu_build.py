@@ -47,6 +47,7 @@ def cmake(*arguments):
 def configure(work, **options):
     formula_kernels.write_sources(formula_kernels.NAMED, work / "formulas" / "named")
     formula_kernels.write_sources(formula_kernels.ON_GPU, work / "formulas" / "all")
+    formula_kernels.write_sources(formula_kernels.TIMED, work / "formulas" / "timed")
     options["BINDING_INCLUDES"] = f"{pybind11.get_include()};{sysconfig.get_path('include')}"
     if options.get("WITH_NVCC"):
         options["CMAKE_CUDA_COMPILER"] = os.environ.get("CUDACXX") or require_program("nvcc")

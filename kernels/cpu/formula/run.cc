@@ -44,9 +44,7 @@ void RunTask(void (*compute)(const FormulaRow&), const Plan& plan, int64_t task,
 
   const int inner = plan.rank - 2;
   std::array<int64_t, kMostOperands> steps;
-  for (int i = 0; i < plan.count; ++i) {
-    steps[i] = Has(plan.operands[i].summed_axes, inner) ? 0 : plan.operands[i].strides[inner];
-  }
+  for (int i = 0; i < plan.count; ++i) steps[i] = plan.RowStep(i);
   for (int64_t first = 0; first < plan.rows_in_tile; first += plan.axes[inner].tile) {
     const formula::Position position = plan.Locate(task, first, views.data(), plan.count);
     for (int k = 0; k < kMostOperands / 2; ++k) columns[k] = plan.Columns(k, position.first_column);

@@ -1,5 +1,5 @@
 // The Row that a formula's code runs on, on the GPU. A team of threads takes a task, and its rows
-// one after another. As on the CPU, a uniform branch at each access decides how a tensor is stored.
+// one after another.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 #include <limits>
 
 #include "kernels/formula/plan.h"
-#include "kernels/gpu/formula/value.cuh"
+#include "kernels/gpu/formula/place.cuh"
 #include "kernels/gpu/packs.cuh"
 #include "kernels/gpu/shapes.h"
 #include "kernels/gpu/team.cuh"
@@ -17,100 +17,18 @@
 
 namespace paddle_ext::gpu {
 
-template <typename Real>
+// A kPlain row is for a Plan whose tensors are all of type T, in whole and aligned packs. Without
+// the branches, it loads several packs of every input before it waits for one. The other kind takes
+// any tensors that are computed in T. Both give the same bits.
+template <typename T, bool kPlain>
 struct FormulaRow {
+  using Real = RealOf<T>;
   using Access = formula::Access;
   using View = formula::View;
-  using Number = Value<Real>;
-  static constexpr int kCount = Number::kCount;
-
-  struct Input {
-    View view;
-    Real single;
-  };
-
-  struct Output {
-    View view;
-    double sum;  // of this thread's columns
-
-    __device__ bool wanted() const { return view.access != Access::kAbsent; }
-  };
-
-  struct Place {
-    int64_t at;
-    int count;
-    int64_t size;
-
-    __device__ __forceinline__ Number Load(const Input& input, int piece = 0) const {
-      if (input.view.access == Access::kAbsent || input.view.access == Access::kSingle) {
-        return input.single;
-      }
-      Number value;
-      Visit(input.view, [&](const auto* data) { value.lanes = Read(data + at + piece * size); });
-      return value;
-    }
-
-    __device__ __forceinline__ void Store(Output& output, Number value) const {
-      Store(output, 0, value);
-    }
-    __device__ __forceinline__ void Store(Output& output, int piece, Number value) const {
-      const int64_t index = at + piece * size;
-      if (output.view.access == Access::kSingle) {
-        output.sum += SumOf(value);
-      } else if (output.wanted()) {
-        if (output.view.access == Access::kAdded) value = value + Load({output.view, 0}, piece);
-        Visit(output.view, [&](auto* data) { Write(data + index, value.lanes); });
-      }
-    }
-
-    // To compute a value again costs a GPU less than to store it.
-    __device__ void Keep(int /*kept*/, Number /*value*/) const {}
-    template <typename Again>
-    __device__ __forceinline__ Number Kept(int /*kept*/, const Again& compute) const {
-      return compute();
-    }
-
-    __device__ __forceinline__ Real SumOf(Number value) const {
-      Real sum = value[0];
-      for (int i = 1; i < kCount; ++i) sum += i < count ? value[i] : 0;
-      return sum;
-    }
-
-   private:
-    template <typename T>
-    struct alignas(sizeof(T) * kCount) Pack {
-      std::array<T, kCount> items;
-    };
-
-    template <typename T>
-    __device__ bool IsWhole(const T* data) const {
-      return count == kCount && reinterpret_cast<uintptr_t>(data) % sizeof(Pack<T>) == 0;
-    }
-
-    // Missing lanes repeat the first.
-    template <typename T>
-    __device__ __forceinline__ std::array<Real, kCount> Read(const T* data) const {
-      Pack<T> pack;
-      if (IsWhole(data)) {
-        pack = *reinterpret_cast<const Pack<T>*>(data);
-      } else {
-        for (int i = 0; i < kCount; ++i) pack.items[i] = data[i < count ? i : 0];
-      }
-      return Widen(pack.items);
-    }
-
-    template <typename T>
-    __device__ __forceinline__ void Write(T* data, const std::array<Real, kCount>& values) const {
-      const Pack<T> pack{Narrow<T>(values)};
-      if (IsWhole(data)) {
-        *reinterpret_cast<Pack<T>*>(data) = pack;
-        return;
-      }
-      for (int i = 0; i < kCount; ++i) {
-        if (i < count) data[i] = pack.items[i];
-      }
-    }
-  };
+  using Place = FormulaPlace<T, kPlain>;
+  using Number = typename Place::Number;
+  using Input = typename Place::Input;
+  using Output = typename Place::Output;
 
   // Kahan's sum, as a thread may have millions of terms and most GPUs are slow with doubles.
   struct Sum {
@@ -119,10 +37,12 @@ struct FormulaRow {
     Real excess = 0;
 
     __device__ __forceinline__ void Add(const Place& at, Number value) {
-      const Real term = at.SumOf(value) - excess;
-      const Real next = own + term;
-      excess = isfinite(next) ? (next - own) - term : 0;
-      own = next;
+      at.ForEachSum(value, [&](Real sum) {
+        const Real term = sum - excess;
+        const Real next = own + term;
+        excess = isfinite(next) ? (next - own) - term : 0;
+        own = next;
+      });
     }
     __device__ __forceinline__ Number Total() const { return TeamSum(team, own); }
   };
@@ -133,7 +53,7 @@ struct FormulaRow {
 
     __device__ static Real Larger(Real a, Real b) { return b > a || isnan(b) ? b : a; }
     __device__ __forceinline__ void Add(const Place& at, Number value) {
-      for (int i = 0; i < kCount; ++i) own = i < at.count ? Larger(own, value[i]) : own;
+      for (int i = 0; i < Place::kCount; ++i) own = at.Has(i) ? Larger(own, value[i]) : own;
     }
     __device__ __forceinline__ Number Total() const {
       // Adding zero hides which of +0 and -0 came first.
@@ -158,7 +78,7 @@ struct FormulaRow {
   __device__ __forceinline__ Input InputAt(int index, bool is_needed = true) const {
     Input input{is_needed ? inputs[index] : View{}, 0};
     if (exists && input.view.access == Access::kSingle) {
-      Visit(input.view, [&](const auto* data) { input.single = Widen(*data); });
+      Place::Visit(input.view, [&](const auto* data) { input.single = Widen(*data); });
     }
     return input;
   }
@@ -174,33 +94,24 @@ struct FormulaRow {
   __device__ Number Load(const Input& input) const { return input.single; }
   __device__ __forceinline__ void Store(const Output& output, Number value) const {
     if (!exists || !output.wanted() || team.member() != 0) return;
-    Visit(output.view,
-          [&](auto* data) { *data = Narrow<std::remove_pointer_t<decltype(data)>>(value[0]); });
+    Place::Visit(output.view, [&](auto* data) {
+      *data = Narrow<std::remove_pointer_t<decltype(data)>>(value[0]);
+    });
   }
 
   // A thread has the same columns in every row, so rows that add to one slot do not race.
   template <typename Body>
   __device__ __forceinline__ void ForEachColumn(int size, const Body& body) const {
     const int64_t columns = exists ? plan.Columns(size, first_column) : 0;
-    const int step = team.size() * kCount;
+    const int step = team.size() * Place::kLanes;
 #pragma unroll 1
-    for (int64_t at = int64_t{team.member()} * kCount; at < columns; at += step) {
-      body(Place{at, static_cast<int>(std::min<int64_t>(columns - at, +kCount)), plan.sizes[size]});
+    for (int64_t at = team.member() * Place::kLanes; at < columns; at += step * Place::kPacks) {
+      const int left = static_cast<int>(std::min<int64_t>(columns - at, 1 << 30));
+      body(Place{at, left, step, plan.sizes[size]});
     }
   }
 
  private:
-  template <typename Visitor>
-  __device__ __forceinline__ static void Visit(View view, const Visitor& visit) {
-    if constexpr (sizeof(Real) == 4) {
-      if (view.element == Element::kFloat16) return visit(reinterpret_cast<__half*>(view.data));
-      if (view.element == Element::kBFloat16) {
-        return visit(reinterpret_cast<__nv_bfloat16*>(view.data));
-      }
-    }
-    visit(reinterpret_cast<Real*>(view.data));
-  }
-
   template <typename Combine>
   __device__ __forceinline__ static Real Reduce(Team team, Real own, const Combine& combine) {
     const Real total = team.Reduce(std::array<Real, 1>{own}, combine)[0];
@@ -213,29 +124,51 @@ struct FormulaRow {
 };
 
 // Unless it is told that one block is enough, ptxas spills registers to fit more.
-template <typename Formula, typename Real>
-__global__ void __launch_bounds__(kThreads, 1)
+template <typename Formula, typename T, bool kPlain>
+__global__ void __launch_bounds__(kThreads, kPlain ? shapes::kFormulaBlocks : 1)
     FormulaKernel(const __grid_constant__ formula::Plan plan, Team team) {
   const int64_t task = int64_t{BlockIndex()} * team.count_in_block() + team.index_in_block();
+  constexpr int kOperands = Formula::kInputs + Formula::kOutputs;
+  const int run = static_cast<int>(plan.axes[plan.rank - 2].tile);
 #pragma unroll 1
-  for (int64_t row = 0; row < plan.rows_in_tile; ++row) {
-    std::array<formula::View, Formula::kInputs + Formula::kOutputs> views;
-    const formula::Position position =
-        plan.Locate(task, row, views.data(), static_cast<int>(views.size()));
-    Formula::Compute(FormulaRow<Real>{plan, views.data(), views.data() + Formula::kInputs,
-                                      position.first_column,
-                                      task < plan.tasks && position.rows_left > 0, team});
+  for (int64_t first = 0; first < plan.rows_in_tile; first += run) {
+    std::array<formula::View, kOperands> views;
+    const formula::Position position = plan.Locate(task, first, views.data(), kOperands);
+    const int rows = task < plan.tasks ? static_cast<int>(position.rows_left) : 0;
+#pragma unroll 1
+    for (int row = 0; row < run; ++row) {
+      Formula::Compute(FormulaRow<T, kPlain>{plan, views.data(), views.data() + Formula::kInputs,
+                                             position.first_column, row < rows, team});
+#pragma unroll
+      for (int i = 0; i < kOperands; ++i) views[i].data += plan.RowStep(i);
+    }
   }
+}
+
+// A thread needs some hundred instructions to find its task, so it takes as many columns as leave
+// enough threads. A row that is read several times must stay in the cache, which sets a lower
+// limit.
+inline Team TeamFor(const formula::Plan& plan) {
+  const int64_t columns = plan.MostColumns();
+  const bool has_passes = plan.axes[plan.rank - 1].tile == std::numeric_limits<int64_t>::max();
+  const int64_t held =
+      std::clamp<int64_t>(plan.tasks * columns / shapes::kFormulaThreads, kPlainColumns,
+                          has_passes ? shapes::kFormulaRowColumns : shapes::kFormulaColumns);
+  const Team coalesced = Team::For(columns, kPlainColumns, kWarpSize);
+  return {
+      std::max(coalesced.log_size, Team::For(columns, static_cast<int>(held), kThreads).log_size)};
 }
 
 template <typename Formula>
 void LaunchFormula(const formula::Plan& plan, int device, Stream stream) {
   Check(cudaSetDevice(device), "select a GPU");  // this library has its own copy of CUDA's runtime
-  // Where rows take turns there are fewer tasks, so each gets more threads.
-  const int held = plan.rows_in_tile > 1 ? Value<float>::kCount : shapes::kFormulaColumns;
-  const Team team = Team::For(plan.MostColumns(), held, kThreads);
-  Launch(plan.is_double ? FormulaKernel<Formula, double> : FormulaKernel<Formula, float>,
-         Blocks(CeilDiv(plan.tasks, kThreads / team.size())), stream, plan, team);
+  auto* kernel =
+      plan.is_double ? FormulaKernel<Formula, double, false> : FormulaKernel<Formula, float, false>;
+  if (IsPlain(plan, Element::kFloat32)) kernel = FormulaKernel<Formula, float, true>;
+  if (IsPlain(plan, Element::kFloat16)) kernel = FormulaKernel<Formula, __half, true>;
+  if (IsPlain(plan, Element::kBFloat16)) kernel = FormulaKernel<Formula, __nv_bfloat16, true>;
+  const Team team = TeamFor(plan);
+  Launch(kernel, Blocks(CeilDiv(plan.tasks, kThreads / team.size())), stream, plan, team);
 }
 
 }  // namespace paddle_ext::gpu

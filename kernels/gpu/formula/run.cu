@@ -1,3 +1,7 @@
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
 #include "kernels/base/operands.h"
 #include "kernels/gpu/formula/run.h"
 #include "kernels/gpu/packs.cuh"
@@ -8,8 +12,18 @@
 namespace paddle_ext::gpu {
 namespace {
 
-constexpr formula::Tiling kTiling{/*columns=*/int64_t{kThreads} * shapes::kFormulaColumns,
-                                  /*tasks=*/shapes::kFormulaTasks, /*narrow_rows=*/1};
+constexpr int kTermsOfThread = 16;
+
+formula::Tiling TilingOf(const formula::Call& call) {
+  int64_t largest = 0;
+  for (const formula::Array& input : call.inputs) {
+    largest = std::max(largest, std::accumulate(input.dims.begin(), input.dims.end(), int64_t{1},
+                                                std::multiplies<>()));
+  }
+  const int64_t spare = largest / kTermsOfThread / shapes::kFormulaThreads;
+  return {/*columns=*/int64_t{kThreads} * kTermsOfThread, shapes::kFormulaTasks,
+          /*narrow_rows=*/std::clamp<int64_t>(spare, 1, shapes::kFormulaRows)};
+}
 
 // A team for each element of the output.
 template <typename T>
@@ -25,7 +39,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 void Finish(const formula::Total& total, Stream stream) {
-  const Team team = Team::For(total.count, shapes::kFormulaColumns, kThreads);
+  const Team team = Team::For(total.count, kTermsOfThread, kThreads);
   const int64_t size = total.output.size;
   VisitReals(total.output, [&](auto* output) {
     using T = Native<std::remove_pointer_t<decltype(output)>>;
@@ -39,7 +53,7 @@ void Finish(const formula::Total& total, Stream stream) {
 
 void RunFormula(FormulaLauncher launch, const formula::Call& call, const Scratch& scratch,
                 Stream stream) {
-  formula::Schedule schedule(call, kTiling);
+  formula::Schedule schedule(call, TilingOf(call));
   if (schedule.scratch_bytes() > 0) schedule.UseScratch(scratch(schedule.scratch_bytes()).data);
   for (const formula::Total& total : schedule.totals()) {
     if (total.slots.size == 0) continue;

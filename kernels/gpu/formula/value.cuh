@@ -1,4 +1,4 @@
-// The numbers of a formula on the GPU: the neighbouring columns that a thread takes at once.
+// The numbers of a formula on the GPU: the columns that a thread takes at once.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -16,11 +16,12 @@
 
 namespace paddle_ext::gpu {
 
-template <typename Real>
-struct Value {
-  // Formulas in float64 are bound by their arithmetic, and need the registers.
-  static constexpr int kCount = sizeof(Real) == 4 ? 4 : 1;
+// Within 2 ulps, without the branch of a true quotient. It gives 0 in place of a denormal result.
+__device__ inline float Reciprocal(float x) { return __fdividef(1, x); }
+__device__ inline double Reciprocal(double x) { return 1 / x; }
 
+template <typename Real, int kCount>
+struct Value {
   struct Condition : std::array<bool, kCount> {
     PADDLE_EXT_BY_LANE(Condition, operator&&(Condition x, Condition y), x[i] && y[i])
     PADDLE_EXT_BY_LANE(Condition, operator||(Condition x, Condition y), x[i] || y[i])
@@ -54,11 +55,16 @@ struct Value {
   PADDLE_EXT_BY_LANE(Value, Log(Value x), std::log(x[i]))
   PADDLE_EXT_BY_LANE(Value, Log1p(Value x), std::log1p(x[i]))
   PADDLE_EXT_BY_LANE(Value, Tanh(Value x), std::tanh(x[i]))
-  PADDLE_EXT_BY_LANE(Value, Sigmoid(Value x), 1 / (1 + std::exp(-x[i])))
+  PADDLE_EXT_BY_LANE(Value, Sigmoid(Value x), Reciprocal(1 + std::exp(-x[i])))
   PADDLE_EXT_BY_LANE(Value, Erf(Value x), std::erf(x[i]))
   PADDLE_EXT_BY_LANE(Value, Sin(Value x), std::sin(x[i]))
   PADDLE_EXT_BY_LANE(Value, Cos(Value x), std::cos(x[i]))
   PADDLE_EXT_BY_LANE(Value, Power(Value x, Value y), std::pow(x[i], y[i]))
+
+  // A constant's reciprocal is taken by the compiler, unless float cannot hold it.
+  friend __device__ __forceinline__ Value operator/(Value x, double y) {
+    return sizeof(Real) == 4 && 1e-30 < y && y < 1e30 ? x * (1 / y) : x / Value(y);
+  }
 
   std::array<Real, kCount> lanes;
 };

@@ -23,11 +23,31 @@ def test_broadcast_empty_and_0d_tensors(device, dtype):
         check(OnGpu(LIBRARY, device), name, NAMED[name], normal(NAMED[name], shapes), dtype)
 
 
-def test_the_bits_do_not_depend_on_where_the_tensors_lie(device):
-    arguments = normal(NAMED["softmax"], [(20, 264), (264,)])
-    places = (OnGpu(LIBRARY, device, offset) for offset in (0, 1))
-    results = (check(gpu, "softmax", NAMED["softmax"], arguments, "float32") for gpu in places)
-    np.testing.assert_equal(*results)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_bits_do_not_depend_on_where_the_tensors_lie(device, dtype):
+    """Aligned tensors of one dtype have kernels of their own."""
+    for name, shapes in [
+        ("softmax", [(20, 268), (268,)]),
+        ("gate", [(9, 12), (12,), (9, 1)]),
+        ("rotate", [(2, 3, 40), (3, 20), ()]),
+        ("two_sizes", [(3, 1), (3, 44)]),
+    ]:
+        arguments = normal(NAMED[name], shapes)
+        places = (OnGpu(LIBRARY, device, offset) for offset in (0, 1))
+        np.testing.assert_equal(
+            *(check(gpu, name, NAMED[name], arguments, dtype) for gpu in places)
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_threads_take_many_columns_and_rows_of_large_tensors(device):
+    for name, shapes, without in [
+        ("rotate", [(4, 1100, 15, 128), (1100, 1, 64), ()], ["y_grad", "z_grad"]),
+        ("gate", [(2100, 4100), (4100,), (2100, 1)], []),
+    ]:
+        arguments = normal(NAMED[name], shapes)
+        check(OnGpu(LIBRARY, device), name, NAMED[name], arguments, "float32", without)
 
 
 @pytest.mark.parametrize("without", ["x_grad", "y_grad", "out_grad", "most_grad"])

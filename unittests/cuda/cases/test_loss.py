@@ -2,10 +2,15 @@ import harness
 import numpy as np
 import pytest
 from support.cross_entropy import losses_and_slopes
+from support.gpu.device import emulator
 from support.norms import DTYPES
 from support.reference import loaded, stored
 
 ERRORS = {"float64": 1e-12, "float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}
+
+# Rows, classes, whether there is a bias, and the smoothing.
+SIZES = [(9, 1, 0, 0), (9, 3, 1, 0), (7, 37, 1, 0.1), (2, 4203, 1, 0), (2, 17003, 0, 0.1)]
+SIZES += [] if emulator else [(40, 50257, 1, 0.1), (9, 128256, 0, 0)]
 
 
 def real(dtype):
@@ -19,7 +24,7 @@ def assert_close(array, expected):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_logits_become_losses_and_their_gradients(device, dtype):
-    for rows, classes, has_bias, smoothing in [(9, 1, 0, 0), (7, 37, 1, 0.1), (2, 4203, 1, 0)]:
+    for rows, classes, has_bias, smoothing in SIZES:
         random = np.random.default_rng(classes)
         logits = stored(random.normal(0, 3, (rows, classes)), dtype)
         bias = stored(random.normal(size=classes) * has_bias, dtype)
@@ -37,14 +42,16 @@ def test_logits_become_losses_and_their_gradients(device, dtype):
 
 
 def test_infinities_and_nan_reach_only_their_rows(device):
-    logits = np.float32([[0, -np.inf], [0, -np.inf], [np.inf, 0], [0, np.nan], [0, 0]])
-    slopes, losses = device.put(logits.ravel()), device.empty(5, "float32")
-    labels, places = device.put(np.int64([0, 1, 1, 0, 0])), device.put(np.arange(5))
+    logits = np.float32(
+        [[0, -np.inf], [0, -np.inf], [np.inf, 0], [0, np.nan], [0, 0], [-np.inf] * 2]
+    )
+    slopes, losses = device.put(logits.ravel()), device.empty(6, "float32")
+    labels, places = device.put(np.int64([0, 1, 1, 0, 0, 0])), device.put(np.arange(6))
     harness.softmax_slopes(
         slopes.span, 2, 0, labels.address, losses.address, places.address, 0, -64, device.stream
     )
-    assert_close(losses, np.array([0, 64, np.nan, np.nan, np.log(2)]))
-    assert_close(slopes, np.array([0, 0, 1, -1, *[np.nan] * 4, -0.5, 0.5]))
+    assert_close(losses, np.array([0, 64, np.nan, np.nan, np.log(2), np.nan]))
+    assert_close(slopes, np.array([0, 0, 1, -1, *[np.nan] * 4, -0.5, 0.5, np.nan, np.nan]))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -26,7 +26,7 @@ function(add_harness name)
     PREFIX "" OUTPUT_NAME harness LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/out/${name})
 endfunction()
 
-# support/gpu_build.py has generated the sets of formulas, `named` and `all`.
+# support/gpu_build.py has generated the sets of formulas, `named`, `all` and `timed`.
 function(link_formulas name set kernels)
   target_include_directories(${name}_formulas PRIVATE ${CMAKE_BINARY_DIR}/formulas/${set})
   target_link_libraries(${name}_formulas PRIVATE ${kernels})
@@ -106,7 +106,7 @@ function(add_variant name build folder)
     simt_add_kernels(${name}_kernels SOURCES ${ARGN} OPTIONS ${${build}_options})
     set(others ${emulated} ${build}_kernels ${${build}_runtime})
   endif()
-  target_include_directories(${name}_kernels BEFORE PRIVATE ${folder})
+  target_include_directories(${name}_kernels BEFORE PRIVATE ${folder} ${CMAKE_BINARY_DIR}/formulas/timed)
   add_harness(${name} "$<LINK_LIBRARY:WHOLE_ARCHIVE,${name}_kernels>" ${others})
 endfunction()
 

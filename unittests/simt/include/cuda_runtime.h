@@ -158,6 +158,9 @@ inline float __uint_as_float(unsigned bits) {
   return value;
 }
 
+inline float __fdividef(float x, float y) { return x / y; }
+#define __expf(x) std::exp(x)  // the C library has declared a function of this name
+
 using std::fma;
 using std::isfinite;
 using std::isinf;
