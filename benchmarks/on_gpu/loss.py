@@ -29,7 +29,11 @@ def torch_passes(
     def both_passes(function: Callable[..., Any]) -> object:
         return torch.autograd.grad(function(logits.requires_grad_(), labels), logits)
 
-    peers = {"eager": loss} if emulator else {"eager": loss, "compiled": torch.compile(loss)}
+    peers = (
+        {"eager": loss}
+        if emulator
+        else {"eager": loss, "compiled": torch.compile(loss, dynamic=False)}
+    )
     return {name: partial(both_passes, function) for name, function in peers.items()}
 
 

@@ -18,6 +18,7 @@ STREAMING = [
     "Elements",
     "Fill",
     "Rows",
+    "Softmax",
     "Accumulate",
     "Square",
     "Prepare",
