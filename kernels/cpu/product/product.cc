@@ -4,11 +4,15 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <climits>
+#include <memory>
+#include <new>
 #include <string>
 #include <type_traits>
 
 #include "kernels/base/errors.h"
+#include "kernels/cpu/parallel.h"
 
 // Not from omp.h, which clang-tidy may lack.
 extern "C" int omp_get_max_threads();      // NOLINT(readability-identifier-naming)
@@ -86,6 +90,114 @@ class ThreadLimit {
   bool changed_;
 };
 
+// If the result has few rows or columns, oneDNN reads its operands where they lie. Stepping down
+// the stored rows of a wide one then misses every cache, and with a stride of a power of two that
+// halves the speed. So it is given copies of blocks that fit in the cache.
+constexpr int64_t kMostThin = 512;
+constexpr int64_t kBlockSide = 256;
+constexpr int64_t kBlockRows = 1024;  // of the result, for a transposed `a`
+constexpr int64_t kLeastShare = 64;   // rows, or a thread's columns, that repay a copy
+constexpr int64_t kLine = 16;         // floats
+
+// An odd number of cache lines spreads a column over the cache.
+constexpr int64_t PaddedStride(int64_t width) {
+  return (width + kLine - 1) / kLine * kLine | kLine;
+}
+
+struct alignas(64) Blocks {
+  std::array<float, kBlockSide * PaddedStride(kBlockRows)> a;
+  std::array<float, kBlockSide * PaddedStride(kBlockSide)> b;
+};
+
+// From a row and a column on, which count after any transposing.
+Matrix<float> From(Matrix<float> matrix, int64_t row, int64_t column) {
+  matrix.data += matrix.transposed ? column * matrix.stride + row : row * matrix.stride + column;
+  return matrix;
+}
+
+Matrix<float> Copy(Matrix<float> from, int64_t stored_rows, int64_t width, float* to) {
+  const int64_t stride = PaddedStride(width);
+  for (int64_t row = 0; row < stored_rows; ++row) {
+    std::copy_n(from.data + row * from.stride, width, to + row * stride);
+  }
+  return {to, stride, from.transposed};
+}
+
+// A call of oneDNN.
+struct FloatProduct {
+  ProductSizes sizes;
+  Matrix<float> a;
+  Matrix<float> b;
+  float* out;
+  int64_t out_stride;
+  float alpha;
+  float beta;
+
+  // Whether it succeeded.
+  bool Run() const {
+    return OneDnn()(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', sizes.rows, sizes.columns,
+                    sizes.depth, alpha, a.data, a.stride, b.data, b.stride, beta, out,
+                    out_stride) == 0;
+  }
+
+  // The part from `first` on, of at most these sizes. A later depth adds to the earlier ones.
+  FloatProduct Part(ProductSizes first, ProductSizes most) const {
+    return {{std::min(most.rows, sizes.rows - first.rows),
+             std::min(most.columns, sizes.columns - first.columns),
+             std::min(most.depth, sizes.depth - first.depth)},
+            From(a, first.rows, first.depth),
+            From(b, first.depth, first.columns),
+            out + first.rows * out_stride + first.columns,
+            out_stride,
+            alpha,
+            first.depth > 0 ? 1 : beta};
+  }
+};
+
+bool IsFasterInBlocks(const FloatProduct& product, int threads) {
+  const auto [rows, columns, depth] = product.sizes;
+  return !product.b.transposed && columns >= kBlockSide && std::min(rows, depth) >= kLeastShare &&
+         std::min(rows, columns) <= kMostThin && std::max(rows, columns) >= threads * kLeastShare;
+}
+
+bool RunInBlocks(const FloatProduct& whole) {
+  static thread_local const std::unique_ptr<Blocks> blocks(new (std::nothrow) Blocks);
+  if (blocks == nullptr) return false;
+  const auto [rows, columns, depth] = whole.sizes;
+  const int64_t most_rows = whole.a.transposed ? kBlockRows : rows;
+  for (int64_t row = 0; row < rows; row += most_rows) {
+    for (int64_t inner = 0; inner < depth; inner += kBlockSide) {
+      FloatProduct panel = whole.Part({row, 0, inner}, {most_rows, columns, kBlockSide});
+      if (panel.a.transposed) {
+        panel.a = Copy(panel.a, panel.sizes.depth, panel.sizes.rows, blocks->a.data());
+      }
+      for (int64_t column = 0; column < columns; column += kBlockSide) {
+        FloatProduct block = panel.Part({0, column, 0}, {most_rows, kBlockSide, kBlockSide});
+        block.b = Copy(block.b, block.sizes.depth, block.sizes.columns, blocks->b.data());
+        if (!block.Run()) return false;
+      }
+    }
+  }
+  return true;
+}
+
+// Each thread takes a share of the result's longer side.
+bool RunInBlocks(const FloatProduct& whole, int threads) {
+  const bool by_rows = whole.sizes.rows > whole.sizes.columns;
+  const int64_t length = by_rows ? whole.sizes.rows : whole.sizes.columns;
+  const int64_t share = ((length - 1) / (threads * kLine) + 1) * kLine;
+  std::atomic<bool> succeeded = true;
+  const auto run_share = [&](int64_t index) {
+    ProductSizes first{};
+    ProductSizes most = whole.sizes;
+    (by_rows ? first.rows : first.columns) = index * share;
+    (by_rows ? most.rows : most.columns) = share;
+    if (!RunInBlocks(whole.Part(first, most))) succeeded = false;
+  };
+  ParallelFor(threads, (length - 1) / share + 1, run_share, DenormalMode::Current());
+  return succeeded;
+}
+
 int Narrow(int64_t size) {
   if (size > INT_MAX) Fail("a matrix with ", size, " rows or columns is too large for BLAS");
   return static_cast<int>(size);
@@ -108,17 +220,17 @@ void Multiply(int threads, ProductSizes sizes, Matrix<T> a, Matrix<T> b, T* out,
     return;
   }
   const ThreadLimit limit(threads);
-  const char a_form = a.transposed ? 'T' : 'N';
-  const char b_form = b.transposed ? 'T' : 'N';
   if constexpr (std::is_same_v<T, float>) {
     const double work = static_cast<double>(rows * columns) * static_cast<double>(depth);
-    if (auto* const gemm = work < kWorthOneDnn ? nullptr : OneDnn()) {
-      const int status = gemm(a_form, b_form, rows, columns, depth, alpha, a.data, a.stride, b.data,
-                              b.stride, beta, out, out_stride);
-      if (status != 0) Fail<std::runtime_error>("oneDNN's product failed with status ", status);
-      return;
+    if (work >= kWorthOneDnn && OneDnn() != nullptr) {
+      const FloatProduct product{sizes, a, b, out, out_stride, alpha, beta};
+      if (IsFasterInBlocks(product, threads) ? RunInBlocks(product, threads) : product.Run())
+        return;
+      Fail<std::runtime_error>("oneDNN's product failed, perhaps for lack of memory");
     }
   }
+  const char a_form = a.transposed ? 'T' : 'N';
+  const char b_form = b.transposed ? 'T' : 'N';
   // BLAS is column-major, so it computes the transpose: b' times a'.
   const int m = Narrow(columns);
   const int n = Narrow(rows);
