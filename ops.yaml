@@ -1256,6 +1256,35 @@
   optional : earlier
   traits : paddle::dialect::ForwardOnlyTrait
 
+- op : accumulate_cross_entropy_gradient
+  doc : |
+    As `accumulate_embedding_gradient`, for the part that `linear_cross_entropy` gives its weight.
+  args : (Tensor earlier, Tensor x, Tensor weight, Tensor label, Tensor bias,
+    Tensor prepared_weight, Tensor loss_grad, bool transpose_weight, int64_t ignore_index,
+    double label_smoothing, double floor, int64_t slot)
+  output : Tensor(rest)
+  infer_meta :
+    checks :
+      - ndim(x) >= 1
+      - ndim(weight) == 2
+      - dtype(earlier) == dtype(x)
+      - dtype(weight) == dtype(x)
+      - dtype(bias) == dtype(x)
+      - dtype(prepared_weight) == dtype(x)
+      - dtype(loss_grad) == dtype(x)
+      - dtype(label) in [int32, int64]
+      - 0 < shape(x)[-1] == (shape(weight)[1] if transpose_weight else shape(weight)[0])
+      - shape(bias) == [shape(weight)[0] if transpose_weight else shape(weight)[1]]
+      - numel(label) == numel(shape(x)[:-1])
+      - shape(loss_grad) == shape(label)
+    outputs :
+      rest : like(weight)
+  kernel :
+    func : accumulate_cross_entropy_gradient
+    data_type : x
+  optional : earlier, bias, prepared_weight
+  traits : paddle::dialect::ForwardOnlyTrait
+
 # What paddle_ext.passes.recompute_layers adds to a program.
 
 - op : copy_after

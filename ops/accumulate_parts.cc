@@ -1,14 +1,11 @@
-// Parts of a weight's gradient that go straight into its `grad`, with no temporary of that size.
+#include "ops/accumulate_parts.h"
+
 #include <algorithm>
-#include <memory>
-#include <mutex>
 
 #include "generated/ops.h"
 #include "kernels/base/errors.h"
 #include "kernels/cpu/machine.h"
 #include "kernels/cpu/product/product.h"
-#include "runtime/device/tensors.h"
-#include "runtime/op/from_python.h"
 
 namespace ext_ops {
 
@@ -16,33 +13,6 @@ namespace cpu = paddle_ext::cpu;
 using phi::DenseTensor;
 
 namespace {
-
-// Calls add(sum, is_blank) with the elements of the slot's tensor, or else with those of `rest`.
-// Blank ones have no values yet.
-template <typename T, typename Context, typename Add>
-void AddPart(const Context& dev_ctx, const paddle::optional<DenseTensor>& earlier, int64_t slot,
-             DenseTensor* rest, const Add& add) {
-  paddle_ext::TensorSlots& slots = paddle_ext::TheTensorSlots();
-  const std::scoped_lock lock(slots.mutex);
-  const auto found = slots.tensors.extract(slot);
-  if (found.empty()) {
-    if (earlier && earlier->dims() != rest->dims()) paddle_ext::Fail("earlier has another shape");
-    T* sum = dev_ctx.template Alloc<T>(rest);
-    cpu::PreferHugePages(sum, paddle_ext::BytesOf(*rest));
-    if (earlier && earlier->numel() > 0) std::copy_n(earlier->data<T>(), rest->numel(), sum);
-    add(sum, !earlier);
-    return;
-  }
-  const auto sum = std::dynamic_pointer_cast<DenseTensor>(found.mapped().tensor.impl());
-  if (!sum || sum->dims() != rest->dims() || !sum->meta().is_contiguous()) {
-    paddle_ext::Fail("the weight's grad must be contiguous, and have the weight's shape");
-  }
-  add(sum->template data<T>(), false);
-  // As in accumulate_gradient.
-  rest->clear();
-  rest->Resize(common::make_ddim({}));
-  dev_ctx.template Alloc<T>(rest);
-}
 
 int64_t IdAt(const DenseTensor& ids, int64_t index) {
   const bool is_long = ids.dtype() == phi::DataType::INT64;

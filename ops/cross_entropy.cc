@@ -6,6 +6,7 @@
 #include "generated/ops.h"
 #include "kernels/cpu/loss/loss.h"
 #include "kernels/gpu/loss/loss.h"
+#include "ops/accumulate_parts.h"
 #include "paddle/phi/api/include/api.h"
 #include "runtime/device/device.h"
 #include "runtime/device/tensors.h"
@@ -186,6 +187,24 @@ void LogitsSummaryGradKernel(const Context& dev_ctx, const phi::DenseTensor& x,
                      backend.Output(bias ? bias_grad : nullptr)});
 }
 
+template <typename T, typename Context>
+void AccumulateCrossEntropyGradientKernel(
+    const Context& dev_ctx, const cross_entropy::Optional& earlier, const phi::DenseTensor& x,
+    const phi::DenseTensor& weight, const phi::DenseTensor& label,
+    const cross_entropy::Optional& bias, const cross_entropy::Optional& prepared_weight,
+    const phi::DenseTensor& loss_grad, bool transpose_weight, int64_t ignore_index,
+    double label_smoothing, double floor, int64_t slot, phi::DenseTensor* rest) {
+  cross_entropy::Backend<Context> backend(dev_ctx, x.dtype());
+  const auto problem = Describe(backend, x, weight, label, bias, transpose_weight, ignore_index,
+                                label_smoothing, floor);
+  AddPart<T>(dev_ctx, earlier, slot, rest, [&](T* sum, bool is_blank) {
+    const paddle_ext::Span total{sum, weight.numel(), problem.weight.values.element};
+    Backward(&backend, problem, {{}, cross_entropy::Read(prepared_weight.get_ptr()), {}},
+             backend.template Download<double, float>(loss_grad), {{}, total, {}, !is_blank});
+  });
+}
+
+PADDLE_EXT_INSTANTIATE(AccumulateCrossEntropyGradientKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(LogitsSummaryKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(LogitsSummaryGradKernel);
 PADDLE_EXT_INSTANTIATE_BOTH(LinearCrossEntropyKernel);

@@ -78,7 +78,7 @@ class Projection {
                           Upload(selection.scales).data});
   }
 
-  // It overwrites the gradients of the weight and the bias, and those rows of the others. With no
+  // It sets the gradients of the weight and the bias, and those rows of the others. With no
   // rows, it writes nothing.
   void Sweep(const Selection& selection, const Targets& targets) {
     const int64_t total = selection.size();
@@ -126,7 +126,7 @@ class Projection {
             RowMove{x.values, problem_.x.data, count, width_, nullptr, rows, scales.data});
         const bool by_class = problem_.weight.transposed;
         backend_->Multiply(gradients.weight, (by_class ? slopes : x).Transposed(),
-                           by_class ? x : slopes, begin > 0);
+                           by_class ? x : slopes, begin > 0 || gradients.adds_to_weight);
       }
       if (gradients.bias.size > 0) {
         const Operand factors{row_memory.Part(0, count), 1, count};
@@ -188,9 +188,9 @@ void Backward(Backend* backend, const Problem& problem, const Gradients& prepare
   }
   if (gradients.weight.size + gradients.bias.size == 0) return;
 
-  const Gradients sums{{}, gradients.weight, gradients.bias};
+  const Gradients sums{{}, gradients.weight, gradients.bias, gradients.adds_to_weight};
   if (counted.size() == 0) {
-    backend->Zero(sums.weight);
+    if (!sums.adds_to_weight) backend->Zero(sums.weight);
     backend->Zero(sums.bias);
     return;
   }
@@ -208,7 +208,9 @@ void Backward(Backend* backend, const Problem& problem, const Gradients& prepare
   }
   projection.Sweep(others, {sums});
   const bool adds = others.size() > 0;
-  if (sums.weight.size > 0) backend->Run(Scaling{sums.weight, prepared.weight, shared, adds});
+  if (sums.weight.size > 0) {
+    backend->Run(Scaling{sums.weight, prepared.weight, shared, adds || sums.adds_to_weight});
+  }
   if (sums.bias.size > 0) backend->Run(Scaling{sums.bias, prepared.bias, shared, adds});
 }
 

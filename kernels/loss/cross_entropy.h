@@ -61,6 +61,7 @@ struct Gradients {
   Span x;
   Span weight;
   Span bias;
+  bool adds_to_weight = false;  // in place of overwriting it
 };
 
 // `losses` and the prepared weight and bias are real. That weight has a number for each class,

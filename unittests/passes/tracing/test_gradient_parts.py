@@ -1,4 +1,4 @@
-"""Embeddings and products add their parts of a large gradient straight into `grad`."""
+"""Embeddings, products and losses add their parts of a large gradient straight into `grad`."""
 
 import numpy as np
 import paddle
@@ -28,7 +28,27 @@ def tied(ids, table):
     return paddle.matmul(F.embedding(ids, table).tanh(), table, transpose_y=True)
 
 
+def losses(ids, table, repeats=1, **options):
+    """With more rows than WIDTH, the forward pass prepares the table's gradient."""
+    ids = ids.tile([1, repeats])
+    x = F.embedding(ids, table).tanh()
+    return paddle_ext.linear_cross_entropy(x, table, ids + 1, transpose_weight=True, **options)
+
+
+def fused_loss(ids, table):
+    return F.cross_entropy(tied(ids, table), ids + 1)
+
+
 USES = {
+    "a fused loss": fused_loss,
+    "a loss of many rows": lambda ids, table: losses(ids, table, 25, bias=table[:, 0]),
+    "a loss for each row": lambda ids, table: (
+        losses(ids, table, 25, reduction="none") * ids.tile([1, 25]).astype("float32")
+    ),
+    "a loss of no row": lambda ids, table: table[0] + losses(ids * 0, table, ignore_index=1),
+    "a loss alone": lambda ids, table: paddle_ext.linear_cross_entropy(
+        F.one_hot(ids, ROWS), table, ids, label_smoothing=0.1
+    ),
     "one lookup": F.embedding,
     "padding": lambda ids, table: F.embedding(ids, table, padding_idx=2),
     "padding from the end": lambda ids, table: F.embedding(ids, table, padding_idx=3 - ROWS),
@@ -68,7 +88,7 @@ def test_open_sizes_hooks_and_paddle_grad_get_whole_gradients():
     pair.step(some_ids(2, 5))
 
 
-@pytest.mark.parametrize("function", [F.embedding, tied])
+@pytest.mark.parametrize("function", [F.embedding, tied, fused_loss])
 def test_no_tensor_of_the_tables_size_is_made(function):
     model, core = paddle_ext.to_static(Model(function), recompute=False), paddle.base.core
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""Adds what an embedding or a product contributes to a weight's gradient straight into `grad`.
+"""Adds an embedding's, a product's or a loss's part of a weight's gradient straight into `grad`.
 
 Otherwise each part is first written to a tensor of the weight's size, and an embedding's is nearly
 all zeros. The ops here hand their sum on, or a scalar once it has been added.
@@ -13,6 +13,8 @@ import paddle
 
 from paddle_ext import _ext_ops, _pir
 from paddle_ext._pir.lists import items
+
+_LOSS_ATTRIBUTES = ("transpose_weight", "ignore_index", "label_smoothing", "floor")
 
 
 def add_parts(
@@ -65,7 +67,7 @@ def _is_part(term: _pir.Value) -> bool:
         return ids.dtype in (paddle.int32, paddle.int64) and weight.is_dense_tensor_type()
     if _pir.kind(op) == "ext_product_grad":
         return term.is_same(op.result(1)) and term.ndim == 2 and not op.attrs()["transpose_x"]
-    return False
+    return _pir.kind(op) == "ext_linear_cross_entropy_grad" and term.is_same(op.result(1))
 
 
 def _add_part(earlier: _pir.Value | None, op: _pir.Operation, slot: int) -> _pir.Value:
@@ -73,6 +75,21 @@ def _add_part(earlier: _pir.Value | None, op: _pir.Operation, slot: int) -> _pir
         ids, weight, rows = op.operands_source()
         padding = op.attrs()["padding_idx"]
         return _ext_ops.accumulate_embedding_gradient(earlier, weight, ids, rows, padding, slot)
+    if _pir.kind(op) == "ext_linear_cross_entropy_grad":
+        x, weight, label, bias, _, prepared, _, gradient = (
+            None if paddle.pir.is_fake_value(each) else each for each in op.operands_source()
+        )
+        return _ext_ops.accumulate_cross_entropy_gradient(
+            earlier,
+            x,
+            weight,
+            label,
+            bias,
+            prepared,
+            gradient,
+            slot=slot,
+            **{name: op.attrs()[name] for name in _LOSS_ATTRIBUTES},
+        )
     x, *_, gradient = op.operands_source()
     factors = (gradient, x) if op.attrs()["transpose_y"] else (x, gradient)
     return _ext_ops.accumulate_product_gradient(earlier, *factors, slot)
