@@ -63,10 +63,11 @@ format: $(VENV)/.has-lint
 docs: $(VENV)/.has-docs
 	"$(BIN)/zensical" build --clean --strict
 
-# PyTorch and Open MPI join in if they are installed.
-bench: build $(VENV)/.has-test $(VENV)/.has-finetune
+# PyTorch, transformers and Open MPI join in if they are installed.
+bench: build $(VENV)/.has-test $(VENV)/.has-finetune build/models/.installed
 	rm -rf build/bench
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/training_step.py
+	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/training_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/two_rank_step.py
 	OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/optimizer_step.py
 	OMP_NUM_THREADS=2 "$(BIN)/python" benchmarks/optimizer_step.py

@@ -93,11 +93,12 @@ def median_ms(
     return {name: 1e3 * statistics.median(samples) for name, samples in times.items()}
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     table = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * width for width in widths])
-    print(f"\n{title}\n")
-    for row in table:
-        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        print(f"| {' | '.join(cells)} |", flush=True)
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in table)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"\n{title}\n\n{markdown_table(header, rows)}", flush=True)

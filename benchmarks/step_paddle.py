@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+import re
+import sys
+from dataclasses import replace
 from typing import Any
 
 import paddle
-from common import example
+from common import ROOT, example
 from paddle import Tensor, nn
-from step_workloads import DECAY, NORM_EPSILON, RATE, Workload, initial_weight, rotary_tables
+from step_workloads import (
+    DECAY,
+    NORM_EPSILON,
+    RATE,
+    Trainer,
+    Workload,
+    initial_weight,
+    rotary_tables,
+)
 
 import paddle_ext
-from paddle_ext import _ext_ops
 
 
 class RMSNorm(nn.Layer):  # type: ignore[misc]
@@ -72,19 +80,35 @@ class Llama(nn.Layer):  # type: ignore[misc]
         return nn.functional.cross_entropy(self.head(self.ln_f(x)), following)
 
 
+class LibraryModel(nn.Layer):  # type: ignore[misc]
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        sys.path.append(str(ROOT / "unittests"))
+        from support.paddlenlp_models import FAMILIES
+
+        (family,) = (each for each in FAMILIES if each.name == workload.family)
+        self.model = replace(family, config=workload.library_config()).language_model()
+
+    def forward(self, tokens: Tensor, following: Tensor) -> Tensor:
+        return self.model(input_ids=tokens, labels=following)[0]
+
+
 def build(workload: Workload) -> nn.Layer:
-    if workload.family == "llama":
+    if workload.is_from_library:
+        model = LibraryModel(workload)
+    elif workload.family == "llama":
         model = Llama(workload)
     else:
         gpt2 = example("gpt2")
         sizes = workload.words, workload.length, workload.width, workload.heads, workload.layers
         model = gpt2.GPT2(gpt2.Config(*sizes, NORM_EPSILON), workload.dropout)
     for name, parameter in model.named_parameters():
+        name = re.sub(r"^model\.(llama\.|qwen2\.|bert\.)?", "", name)
         parameter.set_value(initial_weight(name, parameter.shape))
     return model
 
 
-def training_step(workload: Workload, options: dict[str, Any] | None) -> Callable[..., float]:
+def trainer(workload: Workload, options: dict[str, Any] | None) -> Trainer:
     """With `options` for `paddle_ext.to_static`, or None for stock Paddle."""
     model = build(workload)
     adamw = paddle.optimizer.AdamW if options is None else paddle_ext.DistributedFusedAdamW
@@ -94,31 +118,15 @@ def training_step(workload: Workload, options: dict[str, Any] | None) -> Callabl
     return stepping(model, optimizer)
 
 
-def stepping(model: nn.Layer, optimizer: Any) -> Callable[..., float]:
-    def step(tokens: Any, following: Any) -> float:
-        loss = model(paddle.to_tensor(tokens), paddle.to_tensor(following))
+def stepping(model: nn.Layer, optimizer: Any) -> Trainer:
+    def update(loss: Tensor) -> float:
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
         return float(loss)
 
-    return step
-
-
-def products_alone(workload: Workload) -> Callable[..., float]:
-    """The three matrix products of each linear layer. There is no loss."""
-    model, rows = build(workload), workload.batch * workload.length
-    weights = [x.weight for x in model.sublayers() if isinstance(x, nn.Linear)]
-    weights += [model.wte.weight.T.contiguous()] * (workload.family == "gpt")
-    weights = [each.detach() for each in weights]
-    activations = {size: paddle.rand([rows, size]) for each in weights for size in each.shape}
-
-    def step(*_: Any) -> float:
-        for weight in weights:
-            x, gradient = (activations[size] for size in weight.shape)
-            _ext_ops.product(x, weight)
-            _ext_ops.product(gradient, weight, transpose_y=True)
-            _ext_ops.product(x, gradient, transpose_x=True)
-        return math.nan
-
-    return step
+    return Trainer(
+        lambda *batch: model(*map(paddle.to_tensor, batch)),
+        update,
+        lambda: paddle.base.core.host_memory_stat_current_value("Allocated", 0),
+    )

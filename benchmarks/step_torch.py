@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
+import ctypes
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from step_workloads import DECAY, NORM_EPSILON, RATE, Workload, initial_weight, rotary_tables
+from step_workloads import (
+    DECAY,
+    NORM_EPSILON,
+    RATE,
+    Trainer,
+    Workload,
+    initial_weight,
+    rotary_tables,
+)
 from torch import Tensor, nn
 from torch.nn import functional
+
+PADDLE_NAMES = {
+    r"^model\.(model\.|bert\.)?": "",
+    r"encoder\.layer\.": "encoder.layers.",
+    r"attention\.self\.(.)[a-z]+": r"self_attn.\1_proj",
+    r"attention\.output\.dense": "self_attn.out_proj",
+    r"intermediate\.dense": "linear1",
+    r"output\.dense": "linear2",
+    r"transform\.dense": "transform",
+}
 
 
 def heads_of(x: Tensor, heads: int) -> Tensor:
@@ -82,28 +102,62 @@ class Model(nn.Module):  # type: ignore[misc]
         return functional.cross_entropy(logits.flatten(0, 1), following.flatten())
 
 
-def build(workload: Workload) -> Model:
-    model = Model(workload)
+class LibraryModel(nn.Module):  # type: ignore[misc]
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        import transformers
+
+        family, self.is_causal = workload.family, workload.family != "Bert"
+        config = getattr(transformers, f"{family}Config")(**workload.library_config())
+        task = "ForCausalLM" if self.is_causal else "ForMaskedLM"
+        self.model = getattr(transformers, family + task)(config)
+
+    def forward(self, tokens: Tensor, following: Tensor) -> Tensor:
+        shifted = {"shift_labels": following} if self.is_causal else {}
+        return self.model(input_ids=tokens, labels=following, **shifted).loss
+
+
+def paddle_name(name: str) -> str:
+    """The same name gives the same initial weight."""
+    for pattern, replacement in PADDLE_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def allocated() -> int:
+    """PyTorch keeps no count on the CPU, but takes its tensors from malloc."""
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = MallocInfo
+    mapped, in_heap = 4, 7  # hblkhd and uordblks in glibc's malloc.h
+    counts = ask().counts
+    return int(counts[mapped] + counts[in_heap])
+
+
+def build(workload: Workload) -> Any:
+    model = (LibraryModel if workload.is_from_library else Model)(workload)
     for name, parameter in model.named_parameters():
-        is_transposed = parameter.ndim == 2 and not name.startswith(("wte", "wpe"))
+        is_transposed = parameter.ndim == 2 and not re.search("wte|wpe|embed", name)
         values = parameter.data.T if is_transposed else parameter.data
-        values.copy_(torch.from_numpy(initial_weight(name, values.shape)))
+        values.copy_(torch.from_numpy(initial_weight(paddle_name(name), values.shape)))
     return model
 
 
-def training_step(workload: Workload, compiles: bool) -> Callable[..., float]:
+def trainer(workload: Workload, compiles: bool) -> Trainer:
     model = build(workload)
     return stepping(model, torch.compile(model) if compiles else model)
 
 
-def stepping(model: Model, run: Callable[..., Tensor]) -> Callable[..., float]:
+def stepping(model: nn.Module, run: Callable[..., Tensor]) -> Trainer:
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
 
-    def step(tokens: Any, following: Any) -> float:
-        loss = run(torch.from_numpy(tokens), torch.from_numpy(following))
+    def update(loss: Tensor) -> float:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return float(loss.detach())
 
-    return step
+    return Trainer(lambda *batch: run(*map(torch.from_numpy, batch)), update, allocated)

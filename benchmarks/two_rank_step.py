@@ -10,7 +10,6 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,6 @@ from common import example, print_table
 from paddle.distributed.fleet.utils import recompute
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 from ranks import launch, seconds_each
-from results import Result
 
 import paddle_ext
 from paddle_ext import _ext_ops
@@ -146,12 +144,6 @@ def compare(name: str, rounds: int, steps: int) -> None:
     mib[FLOOR] = reports[FLOOR][0]["idle"] + size * (2 + 2 / RANKS)
     rows = ([each, f"{ms[each]:,.0f}", f"{mib[each]:,.0f}"] for each in reports)
     print_table(f"{name}, {RANKS} ranks of 1 thread", ["Step", "ms", "Peak RSS, MiB"], rows)
-    for part, unit, figures in (("Training step", "ms", ms), ("Peak memory", "MiB a rank", mib)):
-        result = Result(f"{part} of {name}", unit, figures[OURS], figures[STOCK], figures[FLOOR])
-        best = min((STOCK, STOCK_TRACED, STOCK_RECOMPUTED), key=figures.__getitem__)
-        if best != STOCK:
-            result = replace(result, peer=figures[best], peer_name=best.removeprefix("with "))
-        result.record()
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class Family:
         return model
 
     def language_model(self):
-        settings, model = self._classes("ForCausalLM")
+        settings, model = self._classes("ForMaskedLM" if self.name == "Bert" else "ForCausalLM")
         paddle.seed(0)
         return model(settings(**self.config))
 
