@@ -5,8 +5,8 @@
 
 #include "generated/ops.h"
 #include "kernels/cpu/mask/draw.h"
+#include "ops/paddle_softmax.h"
 #include "paddle/phi/core/generator.h"
-#include "paddle/phi/kernels/softmax_kernel.h"
 #include "runtime/device/device.h"
 #include "runtime/device/tensors.h"
 
@@ -20,8 +20,8 @@ using OptionalTensor = paddle::optional<DenseTensor>;
 attention::Heads HeadsOf(const DenseTensor* x, int head_axis) {
   if (x == nullptr) return {};
   const phi::DDim& dims = x->dims();
-  return {x->numel() > 0 ? paddle_ext::SpanOf(x) : paddle_ext::Span{}, dims[head_axis],
-          dims[3 - head_axis], dims[3], head_axis == 1};
+  return {paddle_ext::SpanOrEmpty(x), dims[head_axis], dims[3 - head_axis], dims[3],
+          head_axis == 1};
 }
 
 attention::Heads AllocatedHeads(const phi::CPUContext& dev_ctx, DenseTensor* x, int head_axis) {
@@ -43,15 +43,6 @@ attention::Mask MaskOf(const OptionalTensor& mask) {
           sizes[1],
           sizes[2],
           sizes[3]};
-}
-
-// What Paddle makes of NaN and of a row of -inf depends on the row's length and on the CPU, and
-// models rely on it. So such rows go through its own kernel.
-void PaddleSoftmax(const phi::CPUContext& dev_ctx, float* row, int64_t size) {
-  DenseTensor borrowed(
-      std::make_shared<phi::Allocation>(row, size * sizeof(float), phi::CPUPlace()),
-      phi::DenseTensorMeta(phi::DataType::FLOAT32, common::make_ddim({1, size})));
-  phi::SoftmaxKernel<float>(dev_ctx, borrowed, -1, &borrowed);
 }
 
 attention::Problem DescribeAttention(const phi::CPUContext& dev_ctx, const DenseTensor& q,

@@ -1,5 +1,7 @@
 #include "kernels/loss/cross_entropy.h"
 
+#include <algorithm>
+#include <cmath>
 #include <memory>
 #include <vector>
 
@@ -7,11 +9,15 @@
 #include "kernels/cpu/loss/loss.h"
 #include "kernels/gpu/loss/loss.h"
 #include "ops/accumulate_parts.h"
+#include "ops/paddle_softmax.h"
 #include "paddle/phi/api/include/api.h"
 #include "runtime/device/device.h"
 #include "runtime/device/tensors.h"
 
 namespace ext_ops {
+
+using paddle_ext::SpanOrEmpty;
+
 namespace cross_entropy {
 namespace {
 
@@ -21,10 +27,6 @@ using paddle_ext::kIsGpu;
 using paddle_ext::Span;
 using phi::DenseTensor;
 using Optional = paddle::optional<DenseTensor>;
-
-Span Read(const DenseTensor* tensor) {
-  return tensor != nullptr && tensor->numel() > 0 ? paddle_ext::SpanOf(tensor) : Span{};
-}
 
 template <typename Context>
 class Backend final : public loss::Backend {
@@ -36,7 +38,7 @@ class Backend final : public loss::Backend {
   Span Output(DenseTensor* tensor) const {
     if (tensor == nullptr) return {};
     context_.Alloc(tensor, tensor->dtype());
-    const Span span = Read(tensor);
+    const Span span = SpanOrEmpty(tensor);
     if constexpr (!kIsGpu<Context>) paddle_ext::cpu::PreferHugePages(span.data, span.bytes());
     return span;
   }
@@ -44,7 +46,7 @@ class Backend final : public loss::Backend {
   // `tensor` holds To, or else Narrow.
   template <typename To, typename Narrow>
   std::vector<To> Download(const DenseTensor& tensor) const {
-    const Span span = Read(&tensor);
+    const Span span = SpanOrEmpty(&tensor);
     const auto as = [&](auto zero) {
       std::vector<decltype(zero)> values(span.size);
       if (span.size > 0) device_->Download(values.data(), span.data, span.bytes());
@@ -62,18 +64,36 @@ class Backend final : public loss::Backend {
   void Zero(Span to) override {
     if (to.size > 0) device_->Zero(to);
   }
+  bool SeesNonFinite(Span values) override {
+    const auto has = [&](const auto* first) {
+      return !std::all_of(first, first + values.size, [](auto x) { return std::isfinite(x); });
+    };
+    if (kIsGpu<Context>) return false;
+    if (values.element == Element::kFloat64) return has(static_cast<const double*>(values.data));
+    return values.element == Element::kFloat32 && has(static_cast<const float*>(values.data));
+  }
 
   void Multiply(Span out, const loss::Operand& a, const loss::Operand& b, bool adds) override {
     if constexpr (kIsGpu<Context>) {
       const paddle::Tensor product =
           paddle::experimental::matmul(TensorOf(a), TensorOf(b), a.transposed, b.transposed);
-      Run(loss::Scaling{out, Read(static_cast<DenseTensor*>(product.impl().get())), 1, adds});
+      Run(loss::Scaling{out, SpanOrEmpty(static_cast<DenseTensor*>(product.impl().get())), 1,
+                        adds});
     } else {
       paddle_ext::cpu::Multiply(out, a, b, adds);
     }
   }
 
-  void Run(const loss::Softmax& softmax) override { RunStep(softmax); }
+  void Run(const loss::Softmax& softmax) override {
+    if constexpr (!kIsGpu<Context>) {
+      if (std::isfinite(softmax.floor)) {  // then the op stands in for Paddle's
+        paddle_ext::cpu::Run(softmax,
+                             [&](float* row, int64_t size) { PaddleSoftmax(context_, row, size); });
+        return;
+      }
+    }
+    RunStep(softmax);
+  }
   void Run(const loss::RowMove& move) override { RunStep(move); }
   void Run(const loss::Scaling& scaling) override { RunStep(scaling); }
   void Run(const loss::Summary& summary) override { RunStep(summary); }
@@ -106,9 +126,9 @@ loss::Problem Describe(const Backend<Context>& backend, const DenseTensor& x,
                        const DenseTensor& weight, const DenseTensor& label, const Optional& bias,
                        bool transpose_weight, int64_t ignore_index, double label_smoothing,
                        double floor) {
-  return {Read(&x),
-          {Read(&weight), weight.dims()[0], weight.dims()[1], transpose_weight},
-          Read(bias.get_ptr()),
+  return {SpanOrEmpty(&x),
+          {SpanOrEmpty(&weight), weight.dims()[0], weight.dims()[1], transpose_weight},
+          SpanOrEmpty(bias.get_ptr()),
           backend.template Download<int64_t, int32_t>(label),
           ignore_index,
           label_smoothing,
@@ -144,16 +164,15 @@ void LinearCrossEntropyGradKernel(
     const cross_entropy::Optional& prepared_bias, const phi::DenseTensor& loss_grad,
     bool transpose_weight, int64_t ignore_index, double label_smoothing, double floor,
     phi::DenseTensor* x_grad, phi::DenseTensor* weight_grad, phi::DenseTensor* bias_grad) {
-  using cross_entropy::Read;
   cross_entropy::Backend<Context> backend(dev_ctx, x.dtype());
-  Backward(
-      &backend,
-      Describe(backend, x, weight, label, bias, transpose_weight, ignore_index, label_smoothing,
-               floor),
-      {Read(prepared_x.get_ptr()), Read(prepared_weight.get_ptr()), Read(prepared_bias.get_ptr())},
-      backend.template Download<double, float>(loss_grad),
-      {backend.Output(x_grad), backend.Output(weight_grad),
-       backend.Output(bias ? bias_grad : nullptr)});
+  Backward(&backend,
+           Describe(backend, x, weight, label, bias, transpose_weight, ignore_index,
+                    label_smoothing, floor),
+           {SpanOrEmpty(prepared_x.get_ptr()), SpanOrEmpty(prepared_weight.get_ptr()),
+            SpanOrEmpty(prepared_bias.get_ptr())},
+           backend.template Download<double, float>(loss_grad),
+           {backend.Output(x_grad), backend.Output(weight_grad),
+            backend.Output(bias ? bias_grad : nullptr)});
 }
 
 template <typename T, typename Context>
@@ -181,8 +200,7 @@ void LogitsSummaryGradKernel(const Context& dev_ctx, const phi::DenseTensor& x,
   auto problem = Describe(backend, x, weight, label, bias, transpose_weight, ignore_index, 0, 0);
   problem.classes_before = classes_before;
   problem.classes_after = classes_after;
-  SummarizeBackward(&backend, problem, cross_entropy::Read(&summary),
-                    cross_entropy::Read(&summary_grad),
+  SummarizeBackward(&backend, problem, SpanOrEmpty(&summary), SpanOrEmpty(&summary_grad),
                     {backend.Output(x_grad), backend.Output(weight_grad),
                      backend.Output(bias ? bias_grad : nullptr)});
 }
@@ -199,7 +217,7 @@ void AccumulateCrossEntropyGradientKernel(
                                 label_smoothing, floor);
   AddPart<T>(dev_ctx, earlier, slot, rest, [&](T* sum, bool is_blank) {
     const paddle_ext::Span total{sum, weight.numel(), problem.weight.values.element};
-    Backward(&backend, problem, {{}, cross_entropy::Read(prepared_weight.get_ptr()), {}},
+    Backward(&backend, problem, {{}, SpanOrEmpty(prepared_weight.get_ptr()), {}},
              backend.template Download<double, float>(loss_grad), {{}, total, {}, !is_blank});
   });
 }

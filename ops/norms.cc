@@ -15,26 +15,22 @@ namespace {
 namespace norm = paddle_ext::norm;
 using paddle_ext::DeviceOf;
 using paddle_ext::Span;
+using paddle_ext::SpanOrEmpty;
 using phi::DenseTensor;
 using OptionalTensor = paddle::optional<DenseTensor>;
-
-// Paddle leaves an empty tensor without memory.
-Span Input(const DenseTensor* tensor) {
-  return tensor != nullptr && tensor->numel() > 0 ? paddle_ext::SpanOf(tensor) : Span{};
-}
 
 // Empty for an output that nobody wants.
 Span Output(const phi::DeviceContext& dev_ctx, DenseTensor* tensor) {
   if (tensor == nullptr) return {};
   dev_ctx.Alloc(tensor, tensor->dtype());
-  return Input(tensor);
+  return SpanOrEmpty(tensor);
 }
 
 norm::Problem Describe(const DenseTensor& x, const OptionalTensor& scale, double epsilon,
                        int begin_norm_axis, bool centred) {
   const int axis = ResolveAxis("begin_norm_axis", begin_norm_axis, x.dims());
   const int64_t width = common::product(common::slice_ddim(x.dims(), axis, x.dims().size()));
-  return {Input(&x), width, Input(scale.get_ptr()), epsilon, centred};
+  return {SpanOrEmpty(&x), width, SpanOrEmpty(scale.get_ptr()), epsilon, centred};
 }
 
 // With no rows, it writes nothing. `large_output` is like x, or null.
@@ -53,14 +49,14 @@ void Normalize(const Context& dev_ctx, const Problem& problem,
 template <typename Context>
 void Forward(const Context& dev_ctx, const norm::Problem& problem, const DenseTensor* bias,
              DenseTensor* out) {
-  const norm::Forward forward{problem, Input(bias), Output(dev_ctx, out).data};
+  const norm::Forward forward{problem, SpanOrEmpty(bias), Output(dev_ctx, out).data};
   Normalize(dev_ctx, forward, forward.out);
 }
 
 template <typename Context>
 void Backward(const Context& dev_ctx, const norm::Problem& problem, const DenseTensor& out_grad,
               DenseTensor* x_grad, DenseTensor* scale_grad, DenseTensor* bias_grad) {
-  const norm::Backward backward{problem, Input(&out_grad).data, Output(dev_ctx, x_grad).data,
+  const norm::Backward backward{problem, SpanOrEmpty(&out_grad).data, Output(dev_ctx, x_grad).data,
                                 Output(dev_ctx, scale_grad), Output(dev_ctx, bias_grad)};
   if (problem.x.size > 0) {
     Normalize(dev_ctx, backward, backward.x_grad);

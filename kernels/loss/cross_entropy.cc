@@ -1,6 +1,7 @@
 #include "kernels/loss/cross_entropy.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/base/errors.h"
 
@@ -136,6 +137,44 @@ class Projection {
     }
   }
 
+  // Adds the products of the ignored rows' zero slopes, if any of them could be NaN.
+  void AddIgnored(const Gradients& gradients) {
+    Selection ignored;
+    bool spoils_weight = false;
+    for (int64_t row = 0; row < static_cast<int64_t>(problem_.labels.size()); ++row) {
+      if (problem_.labels[row] != problem_.ignored) continue;
+      ignored.rows.push_back(row);
+      spoils_weight |= backend_->SeesNonFinite(problem_.x.Part(row * width_, width_));
+    }
+    const int64_t count = ignored.size();
+    if (count == 0) return;
+    spoils_weight &= gradients.weight.size > 0;
+    // Whatever is not finite in the weight has reached the other rows, which are quicker to read.
+    const bool is_alone = count * width_ == gradients.x.size;
+    const bool spoils_x = backend_->SeesNonFinite(is_alone ? problem_.weight.values : gradients.x);
+    if (!spoils_weight && !spoils_x) return;
+
+    const Element element = problem_.x.element;
+    const Span zeros = backend_->Allocate(std::max(count, classes_), element);
+    const Operand slopes{zeros.Part(0, classes_), 1, classes_};
+    const Operand line{backend_->Allocate(width_, element), 1, width_};
+    const int64_t* const rows = Upload(ignored.rows);
+    backend_->Zero(zeros);
+    if (spoils_x) {
+      const int64_t* const first = Upload(std::vector<int64_t>(count));
+      backend_->Multiply(line.values, slopes, problem_.weight.Transposed(), /*adds=*/false);
+      backend_->Run(RowMove{gradients.x, line.values.data, count, width_, rows, first, nullptr});
+    }
+    if (spoils_weight) {
+      const Operand x{backend_->Allocate(count * width_, element), count, width_};
+      const bool by_class = problem_.weight.transposed;
+      backend_->Run(RowMove{x.values, problem_.x.data, count, width_, nullptr, rows, nullptr});
+      backend_->Multiply(line.values, {zeros.Part(0, count), 1, count}, x, /*adds=*/false);
+      backend_->Multiply(gradients.weight, (by_class ? slopes : line).Transposed(),
+                         by_class ? line : slopes, /*adds=*/true);
+    }
+  }
+
  private:
   template <typename T>
   Span Upload(const std::vector<T>& values, Element element) {
@@ -176,8 +215,10 @@ void Forward(Backend* backend, const Problem& problem, Span losses, const Gradie
   projection.Sweep(counted, targets);
 }
 
-void Backward(Backend* backend, const Problem& problem, const Gradients& prepared,
-              const std::vector<double>& loss_gradients, const Gradients& gradients) {
+namespace {
+
+void BackwardOfCounted(Backend* backend, const Problem& problem, const Gradients& prepared,
+                       const std::vector<double>& loss_gradients, const Gradients& gradients) {
   Projection projection(backend, problem);
   const Selection counted = projection.Counted(loss_gradients);
   backend->Zero(gradients.x);
@@ -212,6 +253,14 @@ void Backward(Backend* backend, const Problem& problem, const Gradients& prepare
     backend->Run(Scaling{sums.weight, prepared.weight, shared, adds || sums.adds_to_weight});
   }
   if (sums.bias.size > 0) backend->Run(Scaling{sums.bias, prepared.bias, shared, adds});
+}
+
+}  // namespace
+
+void Backward(Backend* backend, const Problem& problem, const Gradients& prepared,
+              const std::vector<double>& loss_gradients, const Gradients& gradients) {
+  BackwardOfCounted(backend, problem, prepared, loss_gradients, gradients);
+  if (std::isfinite(problem.floor)) Projection(backend, problem).AddIgnored(gradients);
 }
 
 void Summarize(Backend* backend, const Problem& problem, Span summaries) {

@@ -6,7 +6,8 @@
 // gradient, as all do under a sum or a mean, and only the other rows are computed again. If there
 // are so few rows that the logits' gradient is no larger than the weight's, that is kept instead.
 //
-// Rows whose label is ignored take no part in any product.
+// Rows whose label is ignored take no part in any product. But with a floor the op stands in for
+// Paddle's, whose products turn the zero slopes of those rows into NaN if a factor is not finite.
 #pragma once
 
 #include <cstdint>
@@ -36,6 +37,8 @@ class Backend {
   virtual Span Allocate(int64_t size, Element element) = 0;
   virtual void Upload(Span to, const void* host) = 0;
   virtual void Zero(Span to) = 0;
+  // Whether it has an infinity or a NaN. A back end that would have to wait for that says no.
+  virtual bool SeesNonFinite(Span values) = 0;
   // `out` is of the operands' type, or real.
   virtual void Multiply(Span out, const Operand& a, const Operand& b, bool adds) = 0;
   virtual void Run(const Softmax& softmax) = 0;

@@ -24,6 +24,11 @@ Element ElementOf(phi::DataType dtype);
 // The elements of a contiguous tensor. Empty for null.
 Span SpanOf(const phi::DenseTensor* tensor);
 
+// Also for a tensor with no elements, which Paddle leaves without memory.
+inline Span SpanOrEmpty(const phi::DenseTensor* tensor) {
+  return tensor != nullptr && tensor->numel() > 0 ? SpanOf(tensor) : Span{};
+}
+
 // In PIR an in-place output is a separate tensor that shares its input's memory. A kernel that
 // moves the data must therefore re-point the input too, which phi hands it as const.
 inline phi::DenseTensor* Mutable(const phi::DenseTensor* input) {

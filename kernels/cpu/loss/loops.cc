@@ -26,7 +26,7 @@ struct Lanes {
 };
 
 template <typename T>
-[[gnu::flatten]] void SoftmaxOfRow(const loss::Softmax& softmax, int64_t row) {
+[[gnu::flatten]] bool SoftmaxOfRow(const loss::Softmax& softmax, int64_t row, bool only_regular) {
   using Real = RealOf<T>;
   using V = std::conditional_t<sizeof(Real) == 8, Doubles, Vec>;
   const int64_t classes = softmax.classes;
@@ -38,12 +38,16 @@ template <typename T>
   }
   const V lowest = Splat<V>(-__builtin_inf());
   Lanes<V> tops(lowest);
+  Lanes<V> probes(V{});  // in which a NaN shows
   ForEachVec<Real>(classes, [&](Cursor c) {
     c.Prefetch(logits);
     const V x = c.Present(Splat<V>(1)) > 0 ? c.Load(logits) : lowest;
     tops.slots[c.slot] = AtLeast(tops.slots[c.slot], x);
+    probes.slots[c.slot] += x;
   });
   const Real top = tops.Reduce([](Real a, Real b) { return a > b ? a : b; });
+  if (only_regular && (!__builtin_isfinite(top) || __builtin_isnan(probes.Reduce(add))))
+    return false;
 
   Lanes<V> sums(V{});
   if (softmax.smoothing > 0) {
@@ -71,12 +75,15 @@ template <typename T>
   label.Store(logits, power(at_label) / total - result.spread - result.peak);
   if (softmax.losses != nullptr)
     static_cast<Real*>(softmax.losses)[softmax.places[row]] = result.loss;
+  return true;
 }
 
-void Softmax(const loss::Softmax& softmax, int64_t row) {
+bool Softmax(const loss::Softmax& softmax, int64_t row, bool only_regular) {
+  bool is_done = false;
   VisitReals(softmax.logits, [&](auto* logits) {
-    SoftmaxOfRow<std::remove_pointer_t<decltype(logits)>>(softmax, row);
+    is_done = SoftmaxOfRow<std::remove_pointer_t<decltype(logits)>>(softmax, row, only_regular);
   });
+  return is_done;
 }
 
 }  // namespace

@@ -9,7 +9,9 @@
 namespace paddle_ext::cpu {
 
 struct LossLoops {
-  void (*softmax)(const loss::Softmax& softmax, int64_t row);
+  // With `only_regular`, a row that has NaN or no finite maximum just gets its bias, and gives
+  // false.
+  bool (*softmax)(const loss::Softmax& softmax, int64_t row, bool only_regular);
 };
 
 PADDLE_EXT_TABLE_FOR_EACH_LEVEL(LossLoops)

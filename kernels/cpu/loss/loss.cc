@@ -1,5 +1,6 @@
 #include "kernels/cpu/loss/loss.h"
 
+#include <cmath>
 #include <vector>
 
 #include "kernels/base/loops.h"
@@ -21,10 +22,20 @@ void MultiplyAs(void* out, const loss::Operand& a, const loss::Operand& b, bool 
 
 }  // namespace
 
-void Run(const loss::Softmax& softmax, Machine machine) {
+void Run(const loss::Softmax& softmax, const IrregularSoftmax& irregular, Machine machine) {
   const auto of_row = LossLoopsOf(machine.vector_level).softmax;
-  ForEachRow(machine, softmax.logits.size / softmax.classes, softmax.classes,
-             [&](const Row& row) { of_row(softmax, row.index); });
+  const bool only_regular =
+      irregular && softmax.smoothing == 0 && softmax.logits.element == Element::kFloat32;
+  ForEachRow(machine, softmax.logits.size / softmax.classes, softmax.classes, [&](const Row& row) {
+    if (of_row(softmax, row.index, only_regular)) return;
+    float* const slopes = static_cast<float*>(softmax.logits.data) + row.index * softmax.classes;
+    irregular(slopes, softmax.classes);
+    float& at_label = slopes[softmax.labels[row.index]];
+    if (softmax.losses != nullptr) {
+      static_cast<float*>(softmax.losses)[softmax.places[row.index]] = -std::log(at_label);
+    }
+    at_label -= 1;
+  });
 }
 
 void Run(const loss::RowMove& move, Machine machine) {

@@ -1,5 +1,7 @@
 """The spellings of a projection and its loss that are fused, and the look-alikes that are not."""
 
+import itertools
+
 import numpy as np
 import paddle
 import pytest
@@ -10,6 +12,7 @@ from support.cross_entropy import losses_and_slopes
 from support.norm_graphs import kinds, new_program
 from support.stand_in import Twins, tensor
 
+import paddle_ext
 from paddle_ext import passes
 from paddle_ext._dispatch import static
 
@@ -161,6 +164,34 @@ def test_a_loss_that_paddle_caps_is_capped():
     with paddle.no_grad():
         pair.call(*batch())
     assert entries(pair, "fused")
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_infinities_and_nan_come_out_as_in_eager_mode(dtype, is_tied):
+    def loss(x, weight, bias, label):
+        logits = paddle.matmul(x, weight, transpose_y=is_tied) + bias
+        losses = cross_entropy(logits, label, reduction="none")
+        return losses.detach(), losses.sum()
+
+    converted = paddle_ext.to_static(loss, recompute=False)
+    # In a counted row, in an ignored one, in the weight, and at several classes of the bias.
+    places = [(0, (0, 1)), (0, (1, 2)), (1, (2, 3)), (2, 0), (2, 2), (2, CLASSES - 1), (2, ...)]
+    labels = [[2, -100, 0, 8, 2, 5], [-100] * 6]
+    for (which, place), number, label in itertools.product(
+        places, (np.inf, -np.inf, np.nan), labels
+    ):
+        shapes = (6, 4), (CLASSES, 4) if is_tied else (4, CLASSES), (CLASSES,)
+        arrays, outcomes = [tensor(*shape).numpy() for shape in shapes], []
+        arrays[which][place] = number
+        for function in (converted, loss):
+            given = [paddle.to_tensor(each, dtype, stop_gradient=False) for each in arrays]
+            losses, total = function(*given, paddle.to_tensor(label))
+            total.backward()
+            outcomes.append([losses, *(each.grad for each in given)])
+        for found, expected in zip(*outcomes, strict=True):
+            np.testing.assert_allclose(found, expected, 1e-4, 1e-5, err_msg=str(arrays))
+    assert [each.kind for each in converted.reports[-1].fuse.fused] == ["linear_cross_entropy"]
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
