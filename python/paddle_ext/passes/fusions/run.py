@@ -32,7 +32,7 @@ NORMS = (layer_norm.RULE, rms_norm.RULE)
 RULES = (*NORMS, attention.RULE, cross_entropy.RULE)
 # Their ops have no GPU kernel, so only a trace on the CPU gets them.
 _FOR_CPU_TRACES = (interleaved_rotary.RULE, dropout.RULE)
-_NEEDS_TRACE = "only to_static fuses that; a program may yet be partitioned, or saved for inference"
+_NEEDS_TRACE = "only to_static applies that fusion, and never to a program that may be saved"
 
 
 @dataclass(frozen=True)
