@@ -5,14 +5,10 @@ from collections import Counter
 import numpy as np
 import paddle
 import pytest
-from support.paddlenlp_models import LAYERS, token_ids
+from support.paddlenlp_models import BY_COLUMNS, BY_ROWS, DROPOUTS, LAYERS, token_ids
 from support.partitioned import executor, mesh_of, simulate
 
 from paddle_ext import _pir, sharding
-
-BY_COLUMNS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "linear1", "q", "k", "v", "wi")
-BY_ROWS = ("out_proj", "o_proj", "down_proj", "linear2", "o", "wo")
-DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout_rate")
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from support.partitioned import (
 )
 
 import paddle_ext
-from paddle_ext import _pir, collectives, passes
+from paddle_ext import _pir, collectives, passes, sharding
 from paddle_ext._dispatch import schemas
 from paddle_ext.sharding import constrain, partition
 
@@ -438,3 +438,12 @@ def test_bad_arguments(program, feeds):
     wrapper = paddle.incubate.LookAhead(paddle.optimizer.SGD())
     with pytest.raises(TypeError, match="LookAhead has a minimize of its own"):
         partition(program, MESH, [x.sum()], optimizer=wrapper)
+
+
+def test_a_mesh_of_one_rank_leaves_a_layer_whole():
+    layer, x = paddle.nn.Linear(3, 4), paddle.ones([2, 3])
+    constrain(layer.weight, (None, "mp"))
+    expected = layer(x).numpy()
+    model = sharding.parallelize(layer, paddle.distributed.ProcessMesh([0], dim_names=["mp"]))
+    np.testing.assert_allclose(model(x).numpy(), expected, atol=1e-6)
+    assert sharding.whole_state_dict(model)["weight"].shape == [3, 4]

@@ -14,6 +14,10 @@ import numpy as np
 import paddle
 
 LAYERS = 2
+# The layers that Megatron divides, and the settings of dropout.
+BY_COLUMNS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "linear1", "q", "k", "v", "wi")
+BY_ROWS = ("out_proj", "o_proj", "down_proj", "linear2", "o", "wo")
+DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout_rate")
 _COMMON = {
     "vocab_size": 48,
     "hidden_size": 16,

@@ -13,6 +13,7 @@ from support.modes import (
     with_adamw,
     with_amsgrad,
 )
+from support.parallelized import mesh_of
 from support.ranks import RANK, SIZE, meet
 from support.trainer_libraries import import_library
 
@@ -244,21 +245,40 @@ def test_experts_resume(rule, frozen, folder):
     assert_same(train(start("second", 9), folder / "first/checkpoint-2"), unbroken)
 
 
-@on_ranks(sizes=[2])
+def build_parallelized(folder, dp, seed=0, **options):
+    def prepare(model):
+        for name, param in model.named_parameters():
+            if param.ndim == 2:
+                by_rows = any(each in name for each in ("o_proj", "down_proj", "embed"))
+                sharding.constrain(param, ("mp", None) if by_rows else (None, "mp"))
+        sharding.parallelize(model, mesh_of(dp), "dp", shard_parameters=dp > 1)
+
+    cls = paddle_ext.DistributedFusedAdamW
+    return build(None, folder, "plain", seed=seed, cls=cls, prepare=prepare, **options)
+
+
+@pytest.mark.slow
+@on_ranks(sizes=[2], libraries=["paddlenlp"])
+def test_sharded_parameters_train_as_data_parallel_does_and_are_saved_whole(folder):
+    cls, options = paddle_ext.DistributedFusedAdamW, {"gradient_accumulation_steps": 2}
+    plain = build(None, folder / "plain", "plain", cls=cls, prepare=lambda _: 0, **options)
+    sharded = build_parallelized(folder / "sharded", dp=2, recompute=True, **options)
+    assert_close(train(sharded)[:1], train(plain)[:1], atol=1e-3)
+    found, expected = (
+        paddle.load(str(folder / name / "checkpoint-2/model_state.pdparams"), return_numpy=True)
+        for name in ("sharded", "plain")
+    )
+    assert_close([found[name] for name in expected], list(expected.values()), atol=2e-3)
+
+
+@pytest.mark.ranks(
+    Job(2, "paddlenlp", {"TRAINER_LIBRARY": "paddlenlp"}),
+    pytest.param(
+        Job(2, "paddleformers", {"TRAINER_LIBRARY": "paddleformers"}), marks=pytest.mark.slow
+    ),
+)
 def test_a_parallelized_model_trains_as_on_one_device_and_resumes(folder):
-    def start(name, seed=0):
-        def mark_and_parallelize(model):
-            for name, param in model.named_parameters():
-                if param.ndim == 2:
-                    by_rows = any(each in name for each in ("o_proj", "down_proj", "embed"))
-                    sharding.constrain(param, ("mp", None) if by_rows else (None, "mp"))
-            mesh = paddle.distributed.ProcessMesh([0, 1], dim_names=["mp"])
-            sharding.parallelize(model, mesh)
-
-        options = {"cls": paddle_ext.DistributedFusedAdamW, "prepare": mark_and_parallelize}
-        return build(None, folder / name, "plain", seed=seed, **options)
-
-    first, seen = start("first"), []
+    first, seen = build_parallelized(folder / "first", dp=1), []
     first.model.register_forward_pre_hook(
         lambda layer, args, options: seen.append(options), with_kwargs=True
     )
@@ -269,5 +289,5 @@ def test_a_parallelized_model_trains_as_on_one_device_and_resumes(folder):
         np.testing.assert_allclose(loss.item(), expected, rtol=1e-3)
         loss.backward()
         alone.optimizer.step(), alone.optimizer.clear_grad(), alone.lr_scheduler.step()
-    resumed = train(start("second", seed=9), folder / "first/checkpoint-2")
+    resumed = train(build_parallelized(folder / "second", 1, seed=9), folder / "first/checkpoint-2")
     assert_same(resumed, [unbroken[0][2:], *unbroken[1:]])

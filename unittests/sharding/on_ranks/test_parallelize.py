@@ -103,6 +103,24 @@ def test_an_optimizer_takes_the_step_of_one_device(stock, kind):
 
 
 @ON_TWO_BY_TWO
+def test_our_optimizer_shards_gradients_accumulates_and_follows_unfreezing():
+    plain, model = twins(Mlp, dp=2)
+    plain.up.weight.stop_gradient = model.up.weight.stop_gradient = True
+    stock = paddle.optimizer.AdamW(1e-2, epsilon=1e-4, parameters=plain.parameters())
+    options = {"shard_gradients": True, "gradient_accumulation_steps": 2}
+    ours = paddle_ext.DistributedFusedAdamW(
+        1e-2, epsilon=1e-4, parameters=model.parameters(), **options
+    )
+    for step in range(6):
+        backward_both(plain, model, rows(step, dp=2))
+        ours.step(), ours.clear_grad()
+        if step % 2:
+            stock.step(), stock.clear_grad()
+            plain.up.weight.stop_gradient = model.up.weight.stop_gradient = False
+    assert_same_weights(plain, model)
+
+
+@ON_TWO_BY_TWO
 def test_a_checkpoint_loads_on_another_mesh_and_on_none(folder):
     def start(seed, dp):
         paddle.seed(seed)
@@ -278,11 +296,17 @@ def test_a_scaler_skips_a_step_on_all_ranks():
 
 
 def test_it_takes_the_options_of_to_static():
-    plain, model = twins(lambda: Mlp(F.gelu))
-    unfused = paddle_ext.to_static(seeded(lambda: Mlp(F.gelu)), fuse=False, recompute=False)
-    backward_both(plain, sharding.parallelize(unfused, mesh_of(1)), rows())
+    plain, model = twins(Mlp)
+    unfused = seeded(lambda: Mlp(nn.Sequential(nn.GELU(), nn.Tanh(), nn.Sigmoid())))
+    plain.between, specs = unfused.between, [paddle.static.InputSpec([None, 3])]
+    paddle_ext.to_static(unfused, specs, fuse=False, recompute={"boundaries": [unfused.between]})
+    sharding.parallelize(unfused, mesh_of(1))
+    for count in (4, 1):
+        backward_both(plain, unfused, rows(count=count))
     assert_same_gradients(plain, unfused)
-    assert unfused.forward.reports[0].fuse is None
+    (report,) = unfused.forward.reports
+    assert report.fuse is None
+    assert [layer.recomputed for layer in report.recompute.layers] == [True]
     with pytest.raises(ValueError, match="Call to_static before parallelize"):
         paddle_ext.to_static(model)
 
