@@ -61,7 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-class WithLoss(paddle.nn.Layer):
+class WithLoss(paddle.nn.Layer):  # type: ignore[misc]
     """Returns only the loss, so that no rank needs all the logits."""
 
     def __init__(self, folder: Path) -> None:

@@ -189,6 +189,8 @@ class FusedOptimizer(ChangeableOptimizer):
         """
         if not isinstance(mode := self._started(), DygraphMode):
             raise RuntimeError("sharded_state_dict is for dygraph; use optimizer.save and load")
+        if self._grid.division:
+            dicts.refuse_parts(mode.config, "sharded_state_dict")
         self._refresh_if_alone()
         return dicts.export_sharded(mode.shard(), model_sharded_state_dict)
 

@@ -231,8 +231,9 @@ PATCHES = [
         "From the first `sharding.parallelize` on several ranks",
         "Optimizer.__init__ Optimizer._create_optimization_pass ClipGradByNorm._dygraph_clip "
         "EagerParamBase.grad_ DataParallel.__init__ MetaParallelBase.__init__ "
-        "HybridParallelOptimizer.__init__ io._build_saved_state_dict Layer.set_state_dict "
-        "Layer.set_dict Layer.load_dict hybrid_parallel_util.fused_allreduce_gradients_with_group",
+        "HybridParallelOptimizer.__init__ paddle.save distributed.save_state_dict "
+        "Layer.set_state_dict Layer.set_dict Layer.load_dict "
+        "hybrid_parallel_util.fused_allreduce_gradients_with_group",
         "These raise where they would take one rank's piece or gradient for the whole.",
     ),
     Patch(

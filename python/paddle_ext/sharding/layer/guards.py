@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -70,7 +70,8 @@ def guard_paddle() -> None:
     patches.wrap(nn.ClipGradByNorm, "_dygraph_clip", _clip_by_norm)
     patches.wrap(paddle.amp.AmpScaler, "_unscale", _unscale)
     patches.wrap(HybridParallelOptimizer, "__init__", _wrap_optimizer)
-    patches.wrap(paddle.framework.io, "_build_saved_state_dict", _save)
+    patches.wrap(paddle, "save", _save)
+    patches.wrap(paddle.distributed, "save_state_dict", _save)
     patches.wrap(hybrid_parallel_util, "fused_allreduce_gradients_with_group", _all_reduce)
     for name in ("set_state_dict", "set_dict", "load_dict"):
         patches.wrap(nn.Layer, name, _load)
@@ -224,10 +225,18 @@ def _load(stock: Any, layer: Any, state_dict: Any, *args: Any, **options: Any) -
     return stock(layer, state_dict, *args, **options)
 
 
-def _save(stock: Any, state_dict: Any) -> Any:
-    if (cut := _first_cut(state_dict.values())) is not None:
+def _save(stock: Any, *args: Any, **options: Any) -> Any:
+    if (cut := _first_cut(_contents([args, options]))) is not None:
         raise ValueError(
-            f"this state_dict has only one rank's piece of '{cut.name}'. Save "
+            f"this would save only one rank's piece of '{cut.name}'. Save "
             "sharding.whole_state_dict(model), or a checkpoint with optimizer.save"
         )
-    return stock(state_dict)
+    return stock(*args, **options)
+
+
+def _contents(saved: Any) -> Iterator[Any]:
+    if isinstance(saved, (dict, list, tuple)):
+        for each in saved.values() if isinstance(saved, dict) else saved:
+            yield from _contents(each)
+    else:
+        yield getattr(saved, "local_tensor", saved)  # as `sharded_state_dict` wraps it
