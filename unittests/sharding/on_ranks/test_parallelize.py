@@ -340,6 +340,7 @@ def test_what_would_take_a_piece_for_the_whole_raises(folder):
     params, ((x,),) = model.parameters(), rows()
     model(x).backward()
     by_norm = paddle.optimizer.SGD(0.1, params, grad_clip=nn.ClipGradByNorm(1.0))
+    folder.mkdir(parents=True, exist_ok=True)  # or the ranks would race to make it
     mixed = [*params, *plain.parameters()]
     for action, message in [
         (lambda: paddle.optimizer.Lamb(parameters=params), "Lamb may need all of"),
