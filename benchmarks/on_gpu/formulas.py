@@ -82,7 +82,7 @@ def torch_passes(torch: Any, name: str, dtype: str) -> dict[str, dict[str, Calla
     inputs = [torch.randn(shape, device=PLACE, dtype=kind) for shape in shapes]
     leaves = [x.requires_grad_() for x in inputs if x.shape == shapes[0]]
     plain, out_grad = [x.detach() for x in inputs], torch.randn_like(inputs[0])
-    functions = {"eager": eager}
+    functions: dict[str, Any] = {"eager": eager}
     if not emulator:
         functions["compiled"] = torch.compile(eager, dynamic=False)
     passes: dict[str, dict[str, Callable[[], object]]] = {"forward": {}, "backward": {}}
