@@ -196,7 +196,7 @@ def test_infinities_and_nan_come_out_as_in_eager_mode(dtype, is_tied):
 
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_under_auto_cast_it_computes_in_the_half_dtype(is_tied):
-    """The CPU wheel builds no product in float16."""
+    """The CPU wheel builds no product in float16, and no `linear_v2` in a half dtype."""
     feed = {"x": tensor(6, 4).numpy(), "w": tensor(4, CLASSES).numpy(), "b": tensor(9).numpy()}
     label = np.array([0, 3, -100, 8, 8, 1])
     with new_program() as program:
@@ -204,7 +204,7 @@ def test_under_auto_cast_it_computes_in_the_half_dtype(is_tied):
         for each in given:
             each.stop_gradient = False
         with amp.auto_cast(dtype="bfloat16"):
-            logits = linear(x, w.T.clone().T if is_tied else w, b)
+            logits = x @ (w.T.clone().T if is_tied else w) + b
             loss = cross_entropy(logits, paddle.assign(label), reduction="sum")
         assert "bf16" in str(program)
         assert [each.kind for each in passes.fuse(program).fused] == ["linear_cross_entropy"]
