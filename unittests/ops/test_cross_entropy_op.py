@@ -171,3 +171,26 @@ def test_bad_arguments_are_named(change, error, message):
     given = {k: paddle.to_tensor(v) if isinstance(v, np.ndarray) else v for k, v in given.items()}
     with pytest.raises(error, match=message):
         linear_cross_entropy(**given)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error"),
+    [("float64", 1e-12), ("float32", 1e-5), ("float16", 1e-2), ("bfloat16", 6e-2)],
+)
+def test_some_of_the_classes_are_summarized(dtype, error):
+    if "16" in dtype and paddle.get_device() == "cpu" and _devices.current_gpu() is not None:
+        pytest.skip("behind the emulated GPU is Paddle's CPU matmul, which has no half types")
+    *arrays, label = problem(500)
+    arrays = [loaded(stored(each, dtype)).astype("d") for each in arrays]
+    label[label >= 0] *= 2  # so that some come before these, and some after
+    x, weight, bias = tensors = trained(*arrays, dtype=dtype)
+    found = _ext_ops.logits_summary(x, weight, paddle.to_tensor(label), bias, False, -100, 10, 30)
+    seeds = np.random.default_rng(0).normal(size=found.shape)
+    found.backward(paddle.to_tensor(seeds).astype(found.dtype))
+
+    logits, counts = arrays[0] @ arrays[1] + arrays[2], label[:, None] >= 0
+    level, hot = np.log(np.exp(logits).sum(1)), np.arange(CLASSES) == label[:, None] - 10
+    expected = np.stack([level, (logits * hot).sum(1), logits.sum(1), logits.max(1)], 1) * counts
+    np.testing.assert_allclose(found.numpy(), expected, error, 10 * error)
+    slopes = np.exp(logits - level[:, None]) * seeds[:, :1] + hot * seeds[:, 1:2] + seeds[:, 2:3]
+    assert_gradients(tensors, arrays, slopes * counts, error)

@@ -92,12 +92,27 @@ def test_a_block_with_open_sizes_is_cut_by_its_groups_of_heads(attend, heads, ke
             feeds.add([5, 2 * n], (None, "mp"), "float32") for n in (heads, *[key_heads] * 2)
         ]
         joined = attend(*((x @ w).reshape([0, 0, w.shape[1] // 2, 2]) for w in weights))
-        sizes = [paddle.shape(x)[0], paddle.shape(x)[1], 2 * heads]
+        sizes = [paddle.shape(x)[0], paddle.shape(x)[1], -1]
         weights.append(feeds.add([2 * heads, 5], ("mp", None), "float32"))
-        out = joined.reshape(sizes if attend is paddle_ext.attention else [0, 0, -1]) @ weights[3]
+        out = joined.reshape([0, 0, -1] if attend is paddle_ext.attention else sizes) @ weights[3]
         gradients = paddle.static.gradients([out.sin().mean()], [x, *weights])
         plan = assert_same_as_unsharded(program, MESH, [out, *gradients], feeds, 1e-4)
     assert "replicated" not in str(plan)
     if key_heads == 2:
         assert [call.kind for call in plan.collectives if "mp" in call.axes] == ["all_reduce"] * 2
         assert {call.kind for call in plan.collectives} == {"all_reduce"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "last"), [(("dp", None, None, None), 8), ((None, None, "mp", None), -1)]
+)
+def test_traced_sizes_that_do_not_suit_the_pieces_are_an_error(spec, last):
+    with new_program() as (program, _):
+        feeds = Feeds()
+        x = feeds.add([2, 6, 4, 2], spec, declared=[-1, -1, 4, 2])
+        sizes = paddle.shape(feeds.add([3, 4 if last > 0 else 2], declared=[-1, -1]))
+        plan = partition(program, MESH, [x.reshape([sizes[0], sizes[1], last])])
+        with pytest.raises(
+            ValueError, match=r"reshape at .* cannot give a sharded tensor the shape"
+        ):
+            simulate(plan, feeds)

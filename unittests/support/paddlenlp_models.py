@@ -49,10 +49,10 @@ class Family:
                 weight.set_value(weight.numpy() + random.normal(0, 0.2, weight.shape).astype("f"))
         return model
 
-    def language_model(self):
+    def language_model(self, **config):
         settings, model = self._classes("ForMaskedLM" if self.name == "Bert" else "ForCausalLM")
         paddle.seed(0)
-        return model(settings(**self.config))
+        return model(settings(**{**self.config, **config}))
 
     def _classes(self, task):
         package = f"{_transformers().__name__}.{self.name.lower()}"

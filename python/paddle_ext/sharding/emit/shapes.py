@@ -19,9 +19,13 @@ _INVALID_SIZE = -7
 @rewrite_of("reshape reshape_")
 def _reshape(rank: Rank, step: Compute, operands: list[Value]) -> list[Value]:
     copied, (out,) = reshapes.copied(step.node), step.results[:1]
-    shape = [0 if size < 0 and dim in copied else size for dim, size in enumerate(rank.shape(out))]
-    if shape.count(-1) > 1:
-        return _with_traced_sizes(rank, step, operands, out)
+    whole = out.tensor.shape
+    if any(out.sharding[1:]):
+        whole = reshapes.result_shape(step.node)
+    local = rank.mesh.local_shape(whole, out.sharding, rank.place)
+    shape = [0 if size < 0 and dim in copied else size for dim, size in enumerate(local)]
+    if shape.count(-1) > 1 or whole != out.tensor.shape:
+        return _with_traced_sizes(rank, step, operands, out, local)
     return rank.clone(step, operands, {"shape": _integers(shape)})
 
 
@@ -29,31 +33,32 @@ def _reshape(rank: Rank, step: Compute, operands: list[Value]) -> list[Value]:
 def _expand(rank: Rank, step: Compute, operands: list[Value]) -> list[Value]:
     out = step.operands[1] if step.node.is_gradient else step.results[0]
     if -1 in out.tensor.shape and not reshapes.is_constant(step.node):
-        return _with_traced_sizes(rank, step, operands, out)
+        return _with_traced_sizes(rank, step, operands, out, rank.shape(out))
     return rank.clone(step, operands, {"shape": _integers(rank.shape(out))})
 
 
-def _with_traced_sizes(rank: Rank, step: Compute, operands: list[Value], out: Piece) -> list[Value]:
-    """The op is given the whole shape, some of which only a run will tell."""
+def _with_traced_sizes(
+    rank: Rank, step: Compute, operands: list[Value], out: Piece, local: Sequence[int]
+) -> list[Value]:
+    """The op is given the whole shape, which has what is unknown of the `local` one."""
     slot = step.node.slots["shape"]
     asked = operands[-len(slot.tensors) :]
     if not slot.is_list:
-        asked = reshapes.listed(asked[0]) or [asked[0][i] for i in range(len(out.sharding))]
+        asked = reshapes.listed(asked[0]) or [asked[0][i] for i in range(len(local))]
     sizes = []
-    for given, own, axes in zip(asked, rank.shape(out), out.sharding, strict=True):
+    for given, own, axes in zip(asked, local, out.sharding, strict=True):
         if own >= 0:
             sizes.append(_number(own))
             continue
         size = cast(given.reshape([]) if given.ndim else given, "int64")
         sizes.append(_divided(size, rank.mesh.count(axes)) if axes else size)
     results = rank.clone(step, operands, {"shape": stopped(paddle.stack(sizes))})
-    if any(size < 0 and axes for size, axes in zip(out.tensor.shape, out.sharding, strict=True)):
-        rank.explain(
-            results[0],
-            f"the {step.node.forward_kind} at {_pir.where(step.node.op)} was given a size that "
-            "does not fit its input, or is not a multiple of its number of pieces. Only a size "
-            "that the program declares can be cut unevenly",
-        )
+    rank.explain(
+        results[0],
+        f"the {step.node.forward_kind} at {_pir.where(step.node.op)} cannot give a sharded tensor "
+        "the shape that this run asked for. A size that the program does not declare must be a "
+        "multiple of its number of pieces, and a -1 beside such sizes must stand for declared ones",
+    )
     return results
 
 

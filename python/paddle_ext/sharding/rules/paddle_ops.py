@@ -337,7 +337,7 @@ def _expand(node: Node) -> FittedRule:
 
 @rule_for("reshape flatten")
 def _reshape(node: Node) -> FittedRule:
-    shapes = shape_of(node, "x"), shape_of(node, "out")
+    shapes = shape_of(node, "x"), reshapes.result_shape(node)
     x, out, divisors = reshapes.match(*shapes, reshapes.copied(node), reshapes.keeps_first(node))
     return named(node, {"x": x, "out": out}, divisors=divisors)
 

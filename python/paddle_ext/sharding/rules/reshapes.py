@@ -36,13 +36,36 @@ def keeps_first(node: Node) -> bool:
         return bool(forward := _forward(node)) and all(map(keeps_first, forward))
     if node.kind.startswith("flatten") or is_constant(node):
         return True
-    first = next(iter(listed(node.op.operand_source(1))), None)
-    while first is not None and (op := _pir.producer(first)):
-        if _pir.kind(op) not in ("cast", "reshape"):
-            is_first_size = _pir.kind(op) == "slice" and _pir.integers(op.operand_source(1)) == [0]
-            return is_first_size or _pir.scalar(first) is not None
-        first = op.operand_source(0)
-    return False
+    sizes = listed(node.op.operand_source(1))
+    return bool(sizes) and (_read_from(sizes[0]) == 0 or _pir.scalar(sizes[0]) is not None)
+
+
+def result_shape(node: Node) -> Shape:
+    """With the -1 of `[batch, length, -1]` filled in, if those stand for the input's open sizes.
+
+    That is only likely. So a rank asks for its share of that size, which fails if it is wrong.
+    """
+    if node.is_gradient:
+        shapes = set(map(result_shape, _forward(node)))
+        return shapes.pop() if len(shapes) == 1 else node.operands[1].shape
+    before, after = node.operands[0].shape, node.results[0].shape
+    sizes = [] if node.kind.startswith("flatten") else listed(node.op.operand_source(1))
+    traced = [dim for dim, size in enumerate(sizes) if _pir.scalar(size) is None]
+    if not traced or traced != [dim for dim, size in enumerate(before) if size < 0]:
+        return after
+    rest = [dim for dim, size in enumerate(sizes) if _pir.scalar(size) == -1]
+    if len(rest) != 1 or 0 in after or any(_read_from(sizes[dim]) != dim for dim in traced):
+        return after
+    size, extra = divmod(abs(math.prod(before)), abs(math.prod(after)))
+    return after if extra or size <= 1 else (*after[: rest[0]], size, *after[rest[0] + 1 :])
+
+
+def _read_from(size: _pir.Value) -> int | None:
+    """The dimension, of some tensor, whose size this is."""
+    while (op := _pir.producer(size)) and _pir.kind(op) in ("cast", "reshape"):
+        size = op.operand_source(0)
+    starts = _pir.integers(op.operand_source(1)) if op and _pir.kind(op) == "slice" else None
+    return starts[0] if starts else None
 
 
 def is_constant(node: Node) -> bool:
