@@ -51,7 +51,12 @@ def logits_and_labels(feeds, declared=ROWS):
     return logits, labels
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+QUICK = ("ignoring a class", "smoothed", "nll", "logsumexp")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in SPELLINGS]
+)
 def test_paddles_loss_exchanges_a_few_numbers_a_row(name):
     with new_program() as (program, _):
         logits, labels = logits_and_labels(feeds := Feeds())

@@ -29,6 +29,7 @@ class Head(nn.Layer):
         ) / 300
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_every_spelling_has_one_devices_gradients():
     plain, model = twins(Head)

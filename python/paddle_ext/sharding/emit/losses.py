@@ -124,23 +124,32 @@ def _cross_entropy_grad(rank: Rank, step: Compute, operands: list[Value]) -> lis
 
 @rewrite_of("nll_loss nll_loss_grad")
 def _negative_log_likelihood(rank: Rank, step: Compute, operands: list[Value]) -> list[Value]:
-    """A mean divides by the weights of all ranks' labels, so this also serves for cut rows."""
-    node, (x, label) = step.node, operands[:2]
-    reduction, ignored = node.attrs["reduction"], node.attrs["ignore_index"]
-    if "v" in step.axes:
-        ids = Ids(rank, label, step.operands[0], 1, ignored)
-        label, ignored = ids.local - (~ids.own & (ids.local == 0)).astype("int64"), -1
-    weight = operands[2] if node.slots["weight"].tensors else None
+    """A mean divides by the weights of all ranks' labels, so this also serves for cut rows.
+
+    Paddle's own op is avoided: on the CPU, it has corrupted the heap when labels were ignored.
+    """
+    node, (x, label), reduction = step.node, operands[:2], step.node.attrs["reduction"]
+    ids = Ids(rank, label.unsqueeze(1), step.operands[0], 1, node.attrs["ignore_index"])
+    weights = ids.own.astype(x.dtype)
+    if node.slots["weight"].tensors:
+        table = operands[2].unsqueeze(1)
+        weights *= stopped(paddle._C_ops.embedding(ids.local, table, -1, False).squeeze(-1))
     if node.is_gradient:
-        return [paddle._C_ops.nll_loss_grad(x, label, weight, *operands[-2:], ignored, reduction)]
-    if reduction != "mean":
-        return list(paddle._C_ops.nll_loss(x, label, weight, ignored, reduction))
+        total, scale = operands[-2:]
+        if reduction == "mean":
+            scale = scale / _unless_zero(total)
+        return [ids.spread(-weights * (scale.unsqueeze(1) if reduction == "none" else scale))]
     if isinstance(step, Summarize):
-        loss, total = paddle._C_ops.nll_loss(x, label, weight, ignored, "sum")
-        rank.kept[node] = [loss]
-        return [stopped(total.unsqueeze(0))]
-    total = operands[-1].sum()
-    return [rank.kept[node][0] / (total + (total == 0).astype(total.dtype)), total]
+        return [weights.sum().unsqueeze(0)]
+    losses = -ids.pick(x, step) * weights
+    if reduction == "mean":
+        total = operands[-1].sum()
+        return [losses.sum() / _unless_zero(total), total]
+    return [losses.squeeze(1) if reduction == "none" else losses.sum(), weights.sum()]
+
+
+def _unless_zero(total: Value) -> Value:
+    return total + (total == 0).astype(total.dtype)
 
 
 @rewrite_of("ext_linear_cross_entropy")

@@ -109,7 +109,9 @@ def _cross_entropy(node: Node) -> FittedRule:
 @rule_for("nll_loss")
 def _negative_log_likelihood(node: Node) -> FittedRule:
     shape, reduction = shape_of(node, "input"), node.attrs["reduction"]
-    x = _along(len(shape), 1, _classes(shape[1]))
+    if shape[1] < 0:
+        raise UnfitError("its number of classes is unknown")
+    x = _along(len(shape), 1, "v")
     rows = without(x, [1])
     dims = {"input": x, "label": rows, "weight": x[1:2], "out": rows if reduction == "none" else ()}
     if node.is_gradient:
