@@ -52,16 +52,15 @@ def work(name: str, contender: str, steps: int) -> None:
         batches(WORKLOADS[name]),
     )
     losses, seconds = [update(forward(*next(data)))], []  # this step traces or compiles
-    before = allocated()
-    loss = forward(*next(data))
-    activations = allocated() - before
-    losses.append(update(loss))
-    del loss
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far, such as a compiler's
     for _ in range(steps):
-        batch, start = next(data), time.perf_counter()
-        losses.append(update(forward(*batch)))
-        seconds.append(time.perf_counter() - start)
+        batch, before, start = next(data), allocated(), time.perf_counter()
+        loss = forward(*batch)
+        forward_seconds = time.perf_counter() - start
+        activations, start = allocated() - before, time.perf_counter()
+        losses.append(update(loss))
+        del loss
+        seconds.append(forward_seconds + time.perf_counter() - start)
     status = Path("/proc/self/status").read_text()
     peak, files = (int(kib) / 1024 for kib in re.findall(r"(?:VmHWM|RssFile):\s*(\d+)", status))
     memory = {"peak": peak, "files": files, "activations": activations / MIB}
@@ -85,7 +84,9 @@ def peak_rate() -> float:
     def operations() -> int:
         return int(run(ctypes.c_int64(10**7), ctypes.byref(ctypes.c_float(0.5))))
 
-    return operations() / min(timeit.repeat(operations, number=1, repeat=20))
+    return operations() / min(
+        timeit.repeat(operations, timer=time.thread_time, number=1, repeat=20)
+    )
 
 
 def require_same_losses(name: str, reports: dict[str, list[Any]]) -> None:
