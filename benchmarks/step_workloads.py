@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 RATE, DECAY, NORM_EPSILON = 1e-4, 0.01, 1e-5
 
 
-class Trainer(NamedTuple):
+@dataclass(frozen=True)
+class Trainer:
     forward: Callable[[Any, Any], Any]  # from a batch to its loss
     update: Callable[[Any], float]  # the rest of the step, which returns the loss as a number
     allocated: Callable[[], int]  # the bytes that are in use now

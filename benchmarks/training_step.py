@@ -47,18 +47,15 @@ def trainer_of(contender: str, workload: Workload) -> Trainer:
 
 def work(name: str, contender: str, steps: int) -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-THREADS:])
-    (forward, update, allocated), data = (
-        trainer_of(contender, WORKLOADS[name]),
-        batches(WORKLOADS[name]),
-    )
-    losses, seconds = [update(forward(*next(data)))], []  # this step traces or compiles
+    step, data = trainer_of(contender, WORKLOADS[name]), batches(WORKLOADS[name])
+    losses, seconds = [step(*next(data))], []  # this step traces or compiles
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far, such as a compiler's
     for _ in range(steps):
-        batch, before, start = next(data), allocated(), time.perf_counter()
-        loss = forward(*batch)
+        batch, before, start = next(data), step.allocated(), time.perf_counter()
+        loss = step.forward(*batch)
         forward_seconds = time.perf_counter() - start
-        activations, start = allocated() - before, time.perf_counter()
-        losses.append(update(loss))
+        activations, start = step.allocated() - before, time.perf_counter()
+        losses.append(step.update(loss))
         del loss
         seconds.append(forward_seconds + time.perf_counter() - start)
     status = Path("/proc/self/status").read_text()
