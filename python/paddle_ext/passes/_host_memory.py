@@ -1,6 +1,5 @@
 """Keeps a process on the CPU as small as its tensors."""
 
-import ctypes
 from collections.abc import Iterable
 
 import paddle
@@ -12,8 +11,6 @@ def keep_compact() -> None:
     """See `UseHostArena` in `runtime/device/places.h`."""
     if paddle.get_device() == "cpu":
         _native.use_host_arena()
-        # Tensors no longer come from glibc, so what they left in its heap would stay unused.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def run_in_order(ops: Iterable[_pir.Operation]) -> None:
