@@ -49,12 +49,14 @@ struct SummaryOfRow {
 
   template <typename Row, typename... Bias>
   PADDLE_EXT_INLINE void Compute(const Row& row, const Bias*... bias) const {
+    // NOLINTBEGIN(misc-const-correctness): each direction writes one of the two
     T* const out = static_cast<T*>(step.logits.data) + row.begin;
     const T* const logits = out;
     const int64_t label = step.labels[row.index] - step.first;
     const bool has_label = label >= 0 && label < row.width;
     const int64_t place = step.places[row.index] * kSummarySize;
     Real* const summary = static_cast<Real*>(step.summaries) + place;
+    // NOLINTEND(misc-const-correctness)
 
     if constexpr (kIsBackward) {
       const Real* const gradient = static_cast<const Real*>(step.gradients) + place;
