@@ -17,6 +17,7 @@ from paddle.base.framework import EagerParamBase
 from paddle_ext._paddle import patches
 
 _DRAWS = "_paddle_ext_draws"  # on a parameter: what is still to be drawn for its guard
+_PADDING = "_paddle_ext_padding"  # on an embedding's: its first initializer, and the row to clear
 
 
 class _Draw(NamedTuple):
@@ -38,6 +39,7 @@ def patch() -> None:
     patches.wrap(paddle.LazyGuard, "__enter__", _enter)
     patches.wrap(paddle.LazyGuard, "__exit__", _exit)
     patches.wrap(paddle.nn.initializer.Initializer, "_lazy_init", _note)
+    patches.wrap(paddle.nn.Embedding, "__init__", _note_padding)
 
 
 def created(tensors: Sequence[Any]) -> Iterator[Any]:
@@ -53,7 +55,12 @@ def created(tensors: Sequence[Any]) -> Iterator[Any]:
                 if param is None or param._init_func is not None:  # or it has been drawn already
                     draw.fill(EagerParamBase(draw.shape, draw.dtype), None)
                 continue
+        fill, row = vars(param).pop(_PADDING, (None, None))
+        is_padded = fill is param._init_func
         param.initialize()
+        if is_padded:
+            with paddle.no_grad():
+                param[row] = 0.0
         yield waiting.pop(id(param))
 
 
@@ -69,6 +76,12 @@ def _enter(stock: Any, guard: Any) -> None:
 def _exit(stock: Any, guard: Any, *args: Any, **options: Any) -> None:
     del _open[-1:]
     stock(guard, *args, **options)
+
+
+def _note_padding(stock: Any, layer: Any, /, *args: Any, **options: Any) -> None:
+    stock(layer, *args, **options)
+    if layer._padding_idx is not None and is_lazy(layer.weight):
+        setattr(layer.weight, _PADDING, (layer.weight._init_func, layer._padding_idx))
 
 
 def _note(stock: Any, initializer: Any, param: Any, *args: Any, **options: Any) -> Any:

@@ -13,7 +13,7 @@ from paddle_ext.sharding.run import startup as startups
 
 
 class Awkward(nn.Layer):
-    """It lists parameters in another order than it draws them, drops one and draws one twice."""
+    """It lists parameters out of their order of drawing, drops one, redraws one and pads one."""
 
     def __init__(self):
         super().__init__()
@@ -21,6 +21,7 @@ class Awkward(nn.Layer):
         self.embed.weight = self.head.weight
         self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
         initializer.TruncatedNormal()(self.first.weight)
+        self.padded = nn.Embedding(5, 4, padding_idx=-2)
         self.gain = self.create_parameter([4], default_initializer=initializer.Normal())
 
 

@@ -51,6 +51,19 @@ class Transformer(nn.Layer):
         return F.cross_entropy(logits, labels)
 
 
+class Mlp(nn.Layer):
+    """`between` gets the hidden values, of which two ranks have 4 and 3 columns."""
+
+    def __init__(self, between=paddle.tanh):
+        super().__init__()
+        self.up, self.down, self.between = nn.Linear(3, 7), nn.Linear(7, 3), between
+        sharding.constrain(self.up.weight, (None, "mp"))
+        sharding.constrain(self.down.weight, ("mp", None))
+
+    def forward(self, x):
+        return self.down(self.between(self.up(x))).square().mean()
+
+
 def mesh_of(dp):
     return paddle.distributed.ProcessMesh(np.arange(SIZE).reshape(dp, -1), dim_names=["dp", "mp"])
 
@@ -70,6 +83,11 @@ def batches(step, dp, lengths=(5,)):
     rng = np.random.default_rng(step)
     shapes = [(2, 2, lengths[(step + place) % len(lengths)]) for place in range(dp)]
     return [list(map(paddle.to_tensor, rng.integers(VOCABULARY, size=shape))) for shape in shapes]
+
+
+def rows(step=0, dp=1, count=4):
+    values = np.random.default_rng(step).standard_normal((dp, count, 3), "float32")
+    return [[paddle.to_tensor(each)] for each in values]
 
 
 def own(items):

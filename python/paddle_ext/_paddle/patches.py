@@ -77,6 +77,7 @@ PATCHES = [
         "LazyGuard.__enter__ LazyGuard.__exit__ Initializer._lazy_init",
         "They leave no record of the order in which eager mode would draw the weights.",
     ),
+    Patch(IMPORT, "Embedding.__init__", "Under `LazyGuard`, it forgets to clear the padding row."),
     Patch(IMPORT, "Value.contiguous", "It leaves no sign in a graph that a view has ended."),
     Patch(
         IMPORT,
@@ -232,7 +233,8 @@ PATCHES = [
         "Optimizer.__init__ Optimizer._create_optimization_pass ClipGradByNorm._dygraph_clip "
         "EagerParamBase.grad_ DataParallel.__init__ MetaParallelBase.__init__ "
         "HybridParallelOptimizer.__init__ paddle.save distributed.save_state_dict "
-        "Layer.set_state_dict Layer.set_dict Layer.load_dict "
+        "Layer.set_state_dict Layer.set_dict Layer.load_dict Optimizer.state_dict "
+        "Optimizer.set_state_dict Optimizer.load_state_dict "
         "hybrid_parallel_util.fused_allreduce_gradients_with_group",
         "These raise where they would take one rank's piece or gradient for the whole.",
     ),

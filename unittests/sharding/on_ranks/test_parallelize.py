@@ -10,6 +10,7 @@ import pytest
 from paddle import nn
 from paddle.nn.utils import clip_grad_norm_
 from support.parallelized import (
+    Mlp,
     Transformer,
     assert_same_gradients,
     assert_same_weights,
@@ -17,6 +18,7 @@ from support.parallelized import (
     batches,
     mesh_of,
     own,
+    rows,
     seeded,
     twins,
 )
@@ -29,24 +31,6 @@ from paddle_ext import sharding
 pytestmark = pytest.mark.ranks(2)
 ALSO_TWO_BY_TWO = pytest.mark.ranks(2, pytest.param(4, marks=pytest.mark.slow))
 ON_TWO_BY_TWO = pytest.mark.ranks(4)
-
-
-class Mlp(nn.Layer):
-    """`between` gets the hidden values, of which two ranks have 4 and 3 columns."""
-
-    def __init__(self, between=paddle.tanh):
-        super().__init__()
-        self.up, self.down, self.between = nn.Linear(3, 7), nn.Linear(7, 3), between
-        sharding.constrain(self.up.weight, (None, "mp"))
-        sharding.constrain(self.down.weight, ("mp", None))
-
-    def forward(self, x):
-        return self.down(self.between(self.up(x))).square().mean()
-
-
-def rows(step=0, dp=1, count=4):
-    values = np.random.default_rng(step).standard_normal((dp, count, 3), "float32")
-    return [[paddle.to_tensor(each)] for each in values]
 
 
 def train_both(plain, model, optimizers, inputs, steps=range(3)):
@@ -322,7 +306,7 @@ def test_a_converted_caller_runs_in_eager_mode_around_it():
 def test_what_a_trace_would_get_wrong_raises():
     ((x,),) = rows()
     _, model = twins(lambda: Mlp(lambda hidden: hidden * float(hidden.numpy().sum())))
-    with pytest.raises(RuntimeError, match=r"must trace Mlp whole.*test_parallelize\.py"):
+    with pytest.raises(RuntimeError, match=r"must trace Mlp whole.*support/parallelized\.py"):
         model(x)
     _, model = twins(lambda: Mlp(lambda hidden: hidden * (2 if paddle.in_dynamic_mode() else 3)))
     with pytest.raises(RuntimeError, match="results differ from eager mode's"):
@@ -336,7 +320,11 @@ def test_what_a_trace_would_get_wrong_raises():
 
 
 def test_what_would_take_a_piece_for_the_whole_raises(folder):
-    plain, model = twins(Mlp)
+    class Pretrained(Mlp):
+        def save_pretrained(self, folder):
+            np.savez(folder / "w", **self.state_dict())
+
+    plain, model = twins(Pretrained)
     params, ((x,),) = model.parameters(), rows()
     model(x).backward()
     by_norm = paddle.optimizer.SGD(0.1, params, grad_clip=nn.ClipGradByNorm(1.0))
@@ -349,6 +337,7 @@ def test_what_would_take_a_piece_for_the_whole_raises(folder):
         (lambda: paddle_ext.DistributedFusedAdamW(parameters=mixed), "is not parallelized as"),
         (lambda: paddle.DataParallel(model), "cannot wrap a parallelized model"),
         (lambda: model.up(x), "Linear holds only a piece"),
+        (lambda: model.save_pretrained(folder), "only one rank's piece"),
         (lambda: model.up.set_state_dict(plain.up.state_dict()), "holds only a piece of 'weight'"),
         (lambda: model.set_state_dict(model.state_dict()), "takes whole tensors"),
         (lambda: paddle.save([model.state_dict()], str(folder / "w")), "only one rank's piece"),

@@ -133,7 +133,7 @@ def test_each_layer_is_gathered_twice_also_with_recompute_and_its_norms_are_fuse
     assert len(report.fuse_norms.fused) == 7
     assert [layer.recomputed for layer in report.recompute.layers] == [True] * 3
     blocks = [f"blocks.{index}" for index in range(3)]
-    calls = {"all_gather": [], "reduce_scatter": [], "all_reduce": []}
+    calls = {"all_gather": [], "reduce_scatter": []}
     for call in report.gather.collectives:
         calls[call.kind].append(call.cause)
     forward, backward = ["embed", *blocks, "norm", "embed"], ["embed", "norm", *blocks[::-1]]

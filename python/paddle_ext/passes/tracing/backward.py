@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any
@@ -33,8 +34,13 @@ def watch(
     used_inside: Container[int],
     read_again: Sequence[Any],
     receive: Callable[[int], None],
+    finish: Callable[[], None],
 ) -> None:
-    """Just before the pass, `receive` gets the index of each result that has a gradient."""
+    """Just before the pass, `receive` gets the index of each result that has a gradient.
+
+    Then `finish` is called.
+    """
+    watched = [index for index, result in enumerate(results) if not result.stop_gradient]
     unchanged = list(zip(read_again, _digests(read_again), strict=True)) if read_again else []
 
     def start(index: int, gradient: Any) -> None:
@@ -44,13 +50,15 @@ def watch(
             unchanged.clear()
         if gradient is not None:
             receive(index)
+        if next(calls) % len(watched) == 0:  # Paddle calls the hooks of unused results too
+            finish()
 
-    for index, result in enumerate(results):
-        if not result.stop_gradient:
-            _paddle_grad.watch()
-            result.register_hook(functools.partial(start, index))
-            if index in used_inside:
-                result.register_hook = result.retain_grads = _NO_INNER
+    calls = itertools.count(1)
+    for index in watched:
+        _paddle_grad.watch()
+        (result := results[index]).register_hook(functools.partial(start, index))
+        if index in used_inside:
+            result.register_hook = result.retain_grads = _NO_INNER
 
 
 def _require_unchanged(tensors: Sequence[tuple[Any, int]]) -> None:

@@ -12,7 +12,7 @@ import itertools
 import math
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,12 +27,16 @@ from .report import UntraceableError
 _LARGE = 1 << 18  # elements. A gate costs about as much time as adding this many.
 _LARGE_PIECE = 1 << 12  # of a sharded parameter, where memory matters more
 _slots = itertools.count()
+_FromAll = Callable[[int], list[int]]
 
 
 class LeafGradients:
-    def __init__(self, reached: Sequence[int] = (), *, are_pieces: bool = False) -> None:
-        """`reached` has the results behind each input and capture, as `unused` gives them."""
-        self._reached, self._are_pieces = reached, are_pieces
+    def __init__(self, reached: Sequence[int] = (), from_all: _FromAll | None = None) -> None:
+        """`reached` has the results behind each input and capture, as `unused` gives them.
+
+        If the gradients are pieces of means over ranks, `from_all` gathers a number from those.
+        """
+        self._reached, self._from_all, self._are_pieces = reached, from_all, bool(from_all)
         everything = functools.reduce(int.__or__, reached, 0)
         self._partly = {i for i, behind in enumerate(reached) if behind not in (0, everything)}
         self._slots: dict[int, int] = {}  # by position in `reached`
@@ -78,8 +82,9 @@ class LeafGradients:
         certain = self._slots.keys() - self._partly if self._are_pieces else ()
         homeless = {index for index in certain if _can_move_in(given[index])}
         summed |= {index: given[index] for index in homeless}
-        backward = Pass(self._slots, self._part_slots, summed, homeless)
         partly = self._droppable(given)
+        from_all = self._from_all if self._partly else None
+        backward = Pass(self._slots, self._part_slots, summed, homeless, from_all)
         for index in partly.union(summed):
             needs = self._reached[index] if index in partly else -1
             given[index] = _Gate.apply(given[index], backward, needs)
@@ -108,6 +113,7 @@ class Pass:
     part_slots: dict[int, list[int]]
     summed: dict[int, Any]  # the leaves whose gradients may be added at once
     homeless: set[int]  # those among them that have no `grad` yet, and are sure to get one
+    from_all: _FromAll | None
     used: int = 0  # the results that got a gradient
 
     def receive(self, result: int) -> None:
@@ -130,6 +136,11 @@ class Pass:
                 sums |= dict.fromkeys(slots, (total if fits else None, None))
             _native.fill_tensor_slots(sums)
         self.used |= 1 << result
+
+    def agree(self) -> None:
+        """A rank must keep its piece of a gradient that only another rank's loss has led to."""
+        if self.from_all:
+            self.used = functools.reduce(int.__or__, self.from_all(self.used))
 
 
 class _Gate(paddle.autograd.PyLayer):  # type: ignore[misc]

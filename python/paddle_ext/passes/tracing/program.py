@@ -102,7 +102,7 @@ class Program:
         # random ops draw in the same order.
         results = list(self._runner.sot_call(given[: len(inputs)]))
         self._runner._params = []  # the gates hold this call's leaves
-        backward.watch(results, self._used_inside, read_again, gradients.receive)
+        backward.watch(results, self._used_inside, read_again, gradients.receive, gradients.agree)
         return results
 
     def count_waiting(self) -> int:
@@ -117,7 +117,7 @@ class Program:
     def _follow_gradients(self, options: Options) -> None:
         reached = results_reached(self.graph, self.results)
         self._reached = [reached[_pir.key(x)] for x in (*self.inputs, *self.captured_values)]
-        self._leaves = LeafGradients(self._reached, are_pieces=bool(options.gather))
+        self._leaves = LeafGradients(self._reached, options.gather and options.gather.from_all)
         self._used_inside = {
             index for index, x in enumerate(self.results) if reached[_pir.key(x)].bit_count() > 1
         }

@@ -6,5 +6,6 @@ partition.py    the passes that turn a trace into this rank's
 gather.py       the passes of `shard_parameters=True`
 dispatch.py     chooses or makes a trace, together with the other ranks
 averaging.py    averages gradients along the data axis
+buckets.py      all-reduces small gradients together
 guards.py       fits Paddle's optimizers and wrappers to pieces, or refuses them
 """

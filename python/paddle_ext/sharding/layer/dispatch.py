@@ -23,6 +23,10 @@ from paddle_ext.passes.tracing.trace import Trace
 from .weights import Weights
 
 _T = TypeVar("_T")
+_READ_AS_ATTRIBUTES = (
+    "Eager mode sees a whole weight only where the model reads it as a layer's attribute, and not "
+    "through parameters() or a plain list"
+)
 
 
 class Dispatcher:
@@ -39,6 +43,8 @@ class Dispatcher:
         self._why_fixed = ""
 
     def __call__(self, call: Call) -> Any:
+        if self._options.gather:
+            self._options.gather.meet("all must make each call, and its backward pass or none")
         usable = {
             number: captured
             for number, (signature, trace) in enumerate(self._traces)
@@ -92,7 +98,8 @@ class Dispatcher:
             cause = self._why_fixed or "its arguments or the attributes that it reads keep changing"
             raise RuntimeError(f"parallelize has traced {name} {MAX_TRACES} times: {cause}")
         seen = merged(self._seen.get(call.form, call.sizes), call.sizes)
-        openness = self._openness.get(call.signature, Openness.WITH_BRANCHES)
+        own = self._openness.get(call.signature, Openness.WITH_BRANCHES)
+        openness = Openness(min(self._peers.gather(own)))  # so that all try equally often
         while True:
             sizes = sizes_to_trace(call, seen, openness)
             try:
@@ -149,8 +156,10 @@ class Dispatcher:
             run = functools.partial(comparison.run, trace, self._function, call, captured, whole)
         try:
             return self._together(run)
-        except UntraceableError:
+        except UntraceableError as error:
             restore()
+            if compare and "differ from eager" in str(error):
+                raise UntraceableError(f"{error}. {_READ_AS_ATTRIBUTES}") from None
             raise
 
     def _together(self, action: Callable[[], _T]) -> _T:

@@ -36,7 +36,7 @@ class Gatherer:
         """Collective."""
         self._weights, self._axis = weights, axis
         self._ranks = ranks = weights.job.along((axis,))
-        group = ranks.ring_ids[0]
+        self.from_all, group = ranks.gather, ranks.ring_ids[0]
         beside = background_group(ranks) if paddle.get_device() == "cpu" else group
         self._gathering = zero.Gathering(group, beside, ranks.size)
         self._listed, layers = list(weights), zero.layers_of(model)
@@ -94,7 +94,7 @@ class Gatherer:
 
     @_paddle.without_casts()
     def meet(self, failure: str) -> None:
-        """Collective, after a forward pass. If only some ranks finished it, all raise at once."""
+        """Collective, between passes. If some rank is still inside one, all raise at once."""
         size = self._ranks.size
         attributes = [0], [size], self._gathering.background_id, size
         try:
@@ -102,7 +102,7 @@ class Gatherer:
             _ext_ops.receive_gradients(sent, [paddle.zeros([1], "float32")], *attributes)
         except RuntimeError as error:
             cause = failure or error
-            raise RuntimeError(f"some ranks stopped in the middle of the model: {cause}") from error
+            raise RuntimeError(f"some ranks are in the middle of the model: {cause}") from error
 
     def _pieces_of(self, target: Target) -> dict[int, zero.Piece]:
         captured = enumerate(target.captured, len(target.inputs) - len(target.captured))

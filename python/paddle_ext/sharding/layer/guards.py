@@ -28,6 +28,7 @@ from .weights import Weights
 WRAPPERS = (paddle.DataParallel, MetaParallelBase)
 # They update each element by itself.
 _ELEMENTWISE = "ASGD Adadelta Adagrad Adam Adamax AdamW Momentum NAdam RAdam RMSProp Rprop SGD"
+_PIECES = "paddle_ext_pieces"  # in the state of one of Paddle's optimizers: whose they are
 
 
 def require_no_earlier_optimizer(weights: Weights) -> None:
@@ -48,7 +49,7 @@ def require_no_earlier_optimizer(weights: Weights) -> None:
             )
 
 
-def guard_sublayers(model: nn.Layer, weights: Weights) -> None:
+def guard_layers(model: nn.Layer, weights: Weights) -> None:
     def refuse(layer: nn.Layer, _: Any) -> None:
         if not weights.seem_whole:
             raise RuntimeError(
@@ -58,14 +59,21 @@ def guard_sublayers(model: nn.Layer, weights: Weights) -> None:
 
     paddle.jit.not_to_static(refuse)
     for layer in model.sublayers():
-        if any(map(is_cut, layer.parameters(include_sublayers=False))):
+        if any(map(is_cut, layer.parameters())):
             layer.register_forward_pre_hook(refuse)
+    for layer in model.sublayers(include_self=True):
+        if hasattr(layer, "save_pretrained"):  # which writes safetensors without `paddle.save`
+            layer.save_pretrained = functools.partial(_save_pretrained, layer)
 
 
 @functools.cache
 def guard_paddle() -> None:
     patches.wrap(Optimizer, "__init__", _build_optimizer)
     patches.wrap(Optimizer, "_create_optimization_pass", _update)
+    patches.wrap(Optimizer, "state_dict", _export_state)
+    for name in ("set_state_dict", "load_state_dict"):
+        if hasattr(Optimizer, name):
+            patches.wrap(Optimizer, name, _import_state)
     patches.wrap(nn.ClipGradByGlobalNorm, "_dygraph_clip", _clip_by_global_norm)
     patches.wrap(nn.ClipGradByNorm, "_dygraph_clip", _clip_by_norm)
     patches.wrap(paddle.amp.AmpScaler, "_unscale", _unscale)
@@ -121,6 +129,28 @@ def _update(stock: Any, optimizer: Any, pairs: Any, /, *args: Any, **options: An
                 "left to the fused optimizer that was built for it. Train it with that one"
             )
     return stock(optimizer, pairs, *args, **options)
+
+
+def _pieces_of(optimizer: Any) -> str | None:
+    layout = layout_of(_first_cut(_parameters(optimizer)))
+    return f"{layout.division.parts.rank} of {layout.division.description}" if layout else None
+
+
+def _export_state(stock: Any, optimizer: Any) -> Any:
+    pieces = _pieces_of(optimizer)
+    return stock(optimizer) | ({_PIECES: pieces} if pieces else {})
+
+
+def _import_state(stock: Any, optimizer: Any, state_dict: Any) -> None:
+    """Another rank's moments have the same names and shapes."""
+    state = dict(state_dict)
+    if state.pop(_PIECES, None) != _pieces_of(optimizer) and state.keys() - {"LR_Scheduler"}:
+        raise ValueError(
+            f"this state is not that of this rank's pieces. With {type(optimizer).__name__}, each "
+            "rank must save and load a file of its own, on the same mesh. The checkpoints of "
+            "DistributedFusedAdamW load on any"
+        )
+    stock(optimizer, state)
 
 
 def _clip_by_global_norm(stock: Any, clip: Any, pairs: Sequence[tuple[Any, Any]]) -> Any:
@@ -226,12 +256,21 @@ def _load(stock: Any, layer: Any, state_dict: Any, *args: Any, **options: Any) -
 
 
 def _save(stock: Any, *args: Any, **options: Any) -> Any:
-    if (cut := _first_cut(_contents([args, options]))) is not None:
+    _require_whole([args, options])
+    return stock(*args, **options)
+
+
+def _save_pretrained(layer: Any, /, *args: Any, **options: Any) -> Any:
+    _require_whole([args, options.get("state_dict") or layer.state_dict()])
+    return type(layer).save_pretrained(layer, *args, **options)
+
+
+def _require_whole(saved: Any) -> None:
+    if (cut := _first_cut(_contents(saved))) is not None:
         raise ValueError(
             f"this would save only one rank's piece of '{cut.name}'. Save "
             "sharding.whole_state_dict(model), or a checkpoint with optimizer.save"
         )
-    return stock(*args, **options)
 
 
 def _contents(saved: Any) -> Iterator[Any]:

@@ -61,13 +61,13 @@ def parallelize(
         weights.job.everyone.together(lambda: guards.require_no_earlier_optimizer(weights))
         weights.cut()
         guards.guard_paddle()
-        guards.guard_sublayers(model, weights)
+        guards.guard_layers(model, weights)
         model.set_state_dict = model.set_dict = model.load_dict = weights.set_state_dict
     else:
         list(_lazy.created(model.parameters()))
     if not isinstance(model.forward, StaticFunction):
         to_static(model)
-    averaging = Averaging(model, weights.job.along(weights.replicas))
+    averaging = Averaging(model, weights)
     model.forward, model.no_sync = _Forward(model, weights, averaging), averaging.no_sync
     return model
 
@@ -79,7 +79,12 @@ def whole_state_dict(model: nn.Layer) -> dict[str, paddle.Tensor]:
     """
     if not isinstance(forward := getattr(model, "forward", None), _Forward):
         raise TypeError("whole_state_dict takes a model that parallelize has returned")
-    return forward.weights.whole_state_dict()
+    try:
+        return forward.weights.whole_state_dict()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"whole_state_dict, which every rank must call, failed: {error}"
+        ) from None
 
 
 class _Forward(functools.partial[Any]):

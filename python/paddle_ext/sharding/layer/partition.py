@@ -9,7 +9,7 @@ on each, and those are added up at the inputs and the weights.
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ from paddle_ext.passes.pipeline import Target
 from .. import marks
 from ..emit.program import MAX_SEED, RankProgram
 from ..emit.rank import scaled
-from ..mesh import Mesh, Sharding, show, whole
+from ..mesh import Axes, Mesh, Sharding, show, whole
 from ..rules import factors, rule_of
 from ..run.plan import table, tell_of
 from ..stages import check, contractions, lower, sums
@@ -33,6 +33,7 @@ from ..stages.explicit import make_explicit
 from ..stages.propagate import propagate
 from ..stages.read import MarkedGraph
 from ..steps import Compute
+from . import buckets
 from .weights import Weights
 
 
@@ -109,13 +110,25 @@ class Partitioner:
 
     def sum_gradients(self, target: Target) -> None:
         """Last, so that only the stored piece of a weight's gradient travels."""
-        mesh = self._mesh
-        for index, sharding in enumerate(self._shardings(target) if target.gradients else ()):
-            gradient, holders = target.gradients[index], mesh.replicating([sharding])
-            if gradient is not None and holders:
-                with _pir.inserting_after(gradient.get_defining_op()):
-                    group, size = self._job.group_id(holders), mesh.count(holders)
-                    target.gradients[index] = _ext_ops.all_reduced(gradient, "sum", group, size)
+        gradients, first_captured = target.gradients, len(target.inputs) - len(target.captured)
+        waiting: dict[Axes, dict[int, Value]] = defaultdict(dict)
+
+        def add_up(terms: dict[int, Value], holders: Axes, after: _pir.Operation) -> None:
+            with _pir.inserting_after(after):
+                sums = buckets.all_reduced(terms, "sum", self._job.along(holders))
+            for index, total in sums.items():
+                gradients[index] = total
+
+        for index, sharding in enumerate(self._shardings(target) if gradients else ()):
+            gradient, holders = gradients[index], self._mesh.replicating([sharding])
+            if gradient is None or not holders:
+                continue
+            if index >= first_captured and buckets.is_small(gradient):
+                waiting[holders][index] = gradient
+            else:
+                add_up({index: gradient}, holders, gradient.get_defining_op())
+        for holders, terms in waiting.items():
+            add_up(terms, holders, target.program.global_block().back())
 
     def _shardings(self, target: Target) -> list[Sharding]:
         """Of the inputs."""

@@ -45,12 +45,14 @@ class Weights:
         self.notes: list[str] = []
         self.seem_whole = False  # to the model's code
         self._by_id: dict[int, Weight] = {}
-        statistics = zero.statistics_of(model)
+        uncut = _read_from_elsewhere(model) | zero.statistics_of(model)
         for name, tensor in model.named_parameters():
             shape = tuple(tensor.shape)
             stored = compute = self._marked(name, tensor)
-            is_plain = "float" in _host.dtype_name(tensor.dtype) and id(tensor) not in statistics
-            if shard_parameters and data_axis and is_plain:
+            if id(tensor) in uncut:
+                self.notes += [f"'{name}' stays whole, as its layer needs it so"] * any(stored)
+                stored = compute = whole(tensor.ndim)
+            elif shard_parameters and data_axis and "float" in _host.dtype_name(tensor.dtype):
                 stored = zero.stored_sharding(shape, compute, mesh, data_axis)
             self._by_id[id(tensor)] = Weight(name, tensor, shape, compute, stored)
 
@@ -104,7 +106,9 @@ class Weights:
         tensors = self._model.state_dict(use_hook=False)
         distinct = {id(tensor): tensor for tensor in tensors.values()}
         wholes = zip(distinct, map(self.whole, distinct.values()), strict=True)
-        gathered = {key: tensor.detach().cpu() for key, tensor in wholes if keep}
+        # Copies, as a mix of views and copies would be no state of the model after its next step.
+        cpu = paddle.CPUPlace()
+        gathered = {key: tensor.detach()._copy_to(cpu, True) for key, tensor in wholes if keep}
         return {name: gathered[id(tensor)] for name, tensor in tensors.items() if keep}
 
     def set_state_dict(
@@ -148,12 +152,24 @@ class Weights:
         attribute, listed = nn.Layer.__getattr__, nn.ParameterList
         item, items = listed.__getitem__, listed.__iter__
         changes = (
-            (nn.Layer, "__getattr__", lambda layer, name: self.whole(attribute(layer, name))),
-            (listed, "__getitem__", lambda layer, index: self.whole(item(layer, index))),
-            (listed, "__iter__", lambda layer: map(self.whole, items(layer))),
+            (nn.Layer, "__getattr__", lambda layer, name: self._read(attribute(layer, name))),
+            (listed, "__getitem__", lambda layer, index: self._read(item(layer, index))),
+            (listed, "__iter__", lambda layer: map(self._read, items(layer))),
         )
         with self._seeming_whole(), patches.replacing(*changes):
             yield
+        while self._wanted(None):  # this rank has failed, or has had less to read
+            pass
+
+    def _read(self, tensor: Any) -> Any:
+        if (weight := self.of(tensor)) is None or not any(weight.stored):
+            return tensor
+        return self._wanted(weight)[weight.name]
+
+    def _wanted(self, own: Weight | None) -> dict[str, Any]:
+        """Collective. Gathers each weight that some rank asks for, by name."""
+        names = set(self.job.along(self.parts).gather(own and own.name))
+        return {weight.name: self.whole(weight.tensor) for weight in self if weight.name in names}
 
     @contextlib.contextmanager
     def _seeming_whole(self) -> Iterator[contextlib.ExitStack]:
@@ -199,6 +215,13 @@ class Weights:
             values = _host.view(tensor)
             values = everyone.from_first(values) if differs else values
             _fill(tensor, self.job.piece_of(values, sharding))
+
+
+def _read_from_elsewhere(model: nn.Layer) -> set[int]:
+    """The ids of the parameters that Paddle's layers keep in a list, which `gathering` misses."""
+    layers = model.sublayers(include_self=True)
+    recurrent = (layer for layer in layers if isinstance(layer, nn.layer.rnn.RNNBase))
+    return {id(param) for layer in recurrent for param in layer.parameters()}
 
 
 def _fill(tensor: Any, values: Array) -> None:

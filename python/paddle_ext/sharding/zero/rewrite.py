@@ -70,27 +70,10 @@ class Gathering:
 
         rewrite = _Rewrite(self, block.ops, end_of_forward(), inputs, cut)
         rewrite.run(gradients)
-        whole = sorted(pieces.keys() - cut.keys(), key=pieces.__getitem__) if gradients else []
-        whole = [index for index in whole if _is_present(gradients[index])]
-        for same in _by_dtype(whole, inputs):
-            terms = [gradients[index] for index in same]
-            with _pir.inserting_after(block.back()):
-                for index, mean in zip(same, self._average(terms), strict=True):
-                    gradients[index] = mean
-            numbers, size = [pieces[index].number for index in same], sum(map(_bytes, terms))
-            rewrite.calls[block.back().id()] = Call("all_reduce", "whole weights", numbers, size)
         ops, forward_end = block.ops, end_of_forward()
         for part in (ops[:forward_end], ops[forward_end:]):  # `to_static` makes a program of each
             _host_memory.run_in_order(reversed(part))
         return forward_end, [rewrite.calls[op.id()] for op in ops if op.id() in rewrite.calls]
-
-    def _average(self, gradients: Sequence[_pir.Value]) -> list[_pir.Value]:
-        flat = paddle._C_ops.concat([paddle._C_ops.reshape(each, [-1]) for each in gradients], 0)
-        mean = _ext_ops.all_reduced(flat, "mean", self.group_id, self.nranks)
-        parts = paddle._C_ops.split(mean, [math.prod(each.shape) for each in gradients], 0)
-        return [
-            paddle._C_ops.reshape(x, like.shape) for x, like in zip(parts, gradients, strict=True)
-        ]
 
 
 class _Message(NamedTuple):
