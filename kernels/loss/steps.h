@@ -12,8 +12,8 @@
 
 namespace paddle_ext::loss {
 
-// A logit that is further below the largest counts as this far, in the probabilities. That is below
-// every rounding error, and keeps denormal numbers, which are slow, out of the products.
+// A logit that is further below the largest may count as this far, in the probabilities. That is
+// below every rounding error, and keeps denormal numbers, which slow a CPU, out of the products.
 constexpr float kLeastExponent = -64;
 
 // Turns rows of logits into the gradients of their losses, in place.

@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle.base.data_feeder import convert_dtype
 from paddle.nn import functional
 
-from paddle_ext import _ext_ops, _native, _paddle
+from paddle_ext import _dispatch, _ext_ops, _native, _paddle
 from paddle_ext._to_static import as_op
 
 _HALVES = ("float16", "bfloat16")
@@ -53,12 +53,11 @@ def attention(
         mask = _additive(mask, "float64" if _dtype(q) == "float64" else "float32")
     device = _device(q)
     if device == "gpu" and mask is None and rate < 1:
-        dtypes = {_cast_by_amp(_dtype(x)) for x in (q, k, v)}
+        q, k, v = _dispatch.auto_cast("attention", q, k, v)
+        dtypes = {_dtype(x) for x in (q, k, v)}
         # With unequal lengths, its causal mask would end at the last key, where ours starts at 0.
         is_aligned = not is_causal or q.shape[1] == k.shape[1] > 0
         if is_aligned and not why_not_flash(dtypes, q.shape[3], v.shape[3]):
-            (dtype,) = dtypes
-            q, k, v = (x if _dtype(x) == dtype else x.astype(dtype) for x in (q, k, v))
             return flash(q, k, v, rate, is_causal, scale)
     trains_mask = mask is not None and not mask.stop_gradient and paddle.is_grad_enabled()
     if device != "cpu" or _dtype(q) == "float64" or trains_mask:
@@ -138,15 +137,6 @@ def _additive(mask: Tensor, dtype: str) -> Tensor:
     if given not in (*_HALVES, "float32", "float64"):
         raise TypeError(f"attention: mask must be boolean or hold floats, but is {given}")
     return mask if given == dtype else mask.astype(dtype)
-
-
-def _cast_by_amp(dtype: str) -> str:
-    """The dtype in which `matmul` would read such a tensor."""
-    state = _paddle.amp_state()
-    is_off = state is None or state._amp_level == paddle.base.core.AmpLevel.O0
-    if is_off or dtype == "float64" or "matmul_v2" not in _paddle.amp_lists()[0]:
-        return dtype
-    return str(state._amp_dtype)
 
 
 def _spelled_out(

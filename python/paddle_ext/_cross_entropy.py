@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Literal
 
 import paddle
+from paddle.base.data_feeder import convert_dtype
 
-from paddle_ext import _ext_ops, _to_static
+from paddle_ext import _dispatch, _ext_ops, _paddle, _to_static
 
 
 @_to_static.as_op
@@ -43,10 +44,14 @@ def linear_cross_entropy(
         paddle.is_grad_enabled() and not getattr(each, "stop_gradient", True)
         for each in (x, weight, bias)
     )
+    x, weight, label, bias = _dispatch.auto_cast("linear_cross_entropy", x, weight, label, bias)
+    # A GPU rounds each product to its dtype. Before the loss's gradient scales it, a sum over the
+    # rows could overflow float16, and then no smaller loss scale would help.
+    may_overflow = isinstance(x, _paddle.TENSORS) and convert_dtype(x.dtype) == "float16"
     losses: paddle.Tensor = _ext_ops.linear_cross_entropy(
         *(x, weight, label, bias, transpose_weight, ignore_index, label_smoothing),
         prepare_x=trains_x,
-        prepare_weight=any(others),
+        prepare_weight=any(others) and not may_overflow,
     )
     rows, given = list(x.shape)[:-1], list(label.shape)
     if not (_may_equal(given, rows) or _may_equal(given, [*rows, 1])):

@@ -140,6 +140,14 @@ def test_with_its_floor_extreme_logits_give_what_paddles_cpu_kernel_does(odd):
     np.testing.assert_allclose(*results, 1e-6, 1e-6)
 
 
+def test_a_sum_over_the_rows_does_not_overflow_float16_before_it_is_scaled():
+    if paddle.get_device() == "cpu" and _devices.current_gpu() is not None:
+        pytest.skip("behind the emulated GPU is Paddle's CPU matmul, which has no half types")
+    x, weight = trained(np.full((256, 2), 600.0), np.zeros((2, 4)), dtype="float16")
+    linear_cross_entropy(x, weight, paddle.zeros([256], "int64")).backward()
+    np.testing.assert_allclose(weight.grad.numpy(), [[-450, 150, 150, 150]] * 2, 1e-3)
+
+
 def test_it_never_holds_the_logits():
     rows, classes, core = 4096, 512, paddle.base.core
     x, weight = trained(np.ones((rows, 4)), np.ones((4, classes)), dtype="float32")

@@ -19,6 +19,11 @@ schemas: dict[str, Schema] = {}
 gradients: set[str] = set()  # the names of those that are another's backward op
 
 
+def auto_cast(op: str, *inputs: Any) -> tuple[Any, ...]:
+    """The first inputs of one of our ops, cast as it would cast them."""
+    return amp.cast(schemas[f"pd_op.ext_{op}"], inputs)
+
+
 class Op:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema

@@ -241,3 +241,28 @@ def test_on_a_gpu_it_is_fused_where_it_saves_passes(rows, classes, casts, reason
     else:  # Paddle's GPU kernel does not cap the loss
         ours = program.global_block().ops[kinds(program).index("ext_linear_cross_entropy")]
         assert ours.attrs()["floor"] == -np.inf
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_on_a_gpu_no_weights_gradient_is_prepared_in_float16(dtype, is_frozen, monkeypatch):
+    with new_program() as program:
+        x, weight = paddle.static.data("x", [-1, 512]), paddle.static.data("w", [512, 32768])
+        x.stop_gradient, weight.stop_gradient = False, is_frozen
+        logits = x @ weight
+        for each in (x, weight, logits):  # the CPU wheel builds no product in float16
+            each.set_type(paddle.static.data(f"like{id(each)}", each.shape, dtype).type())
+        cross_entropy(logits.astype("float32"), paddle.static.data("y", [-1], "int64"))
+    monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
+    monkeypatch.setattr(static, "has_kernel", lambda schema: not schema.formula)
+    assert bool(passes.fuse(program).fused) == (is_frozen or dtype == "bfloat16")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_under_auto_cast_the_function_prepares_it_only_in_bfloat16(dtype):
+    with new_program() as program, amp.auto_cast(dtype=dtype):
+        x, weight = paddle.static.data("x", [8, 2]), paddle.static.data("weight", [2, 4])
+        weight.stop_gradient = False
+        paddle_ext.linear_cross_entropy(x, weight, paddle.static.data("label", [8], "int64"))
+    op = program.global_block().ops[kinds(program).index("ext_linear_cross_entropy")]
+    assert op.attrs()["prepare_weight"] == (dtype == "bfloat16")

@@ -74,8 +74,12 @@ def check(found: Candidate) -> dict[str, Any]:
         raise Refusal("its logits are smaller than their input, so there is nothing to save")
     if "bias" in inputs and inputs["bias"].shape != [classes]:
         raise Refusal(f"its bias has shape {inputs['bias'].shape}, where [{classes}] is needed")
+    trains_x, *others = (
+        not (found.output.value.stop_gradient or term.value is None or term.value.stop_gradient)
+        for term in (inputs["x"], *(term for term in floats if term is not inputs["x"]))
+    )
     if not (is_on_cpu := paddle.get_device() == "cpu"):
-        _check_gain_on_gpu(found, width, classes)
+        _check_gain_on_gpu(found, width, classes, trains_weight=any(others))
 
     found.tensors = ["x", "weight"]  # the report shows the shape of the first
     stages = _stages(found)
@@ -89,10 +93,6 @@ def check(found: Candidate) -> dict[str, Any]:
     for stage in stages:  # `replace` gives these the sizes in another way
         found.ops.update({each.id(): each for each in _size_readers(stage.value)})
 
-    trains_x, *others = (
-        not (found.output.value.stop_gradient or term.value is None or term.value.stop_gradient)
-        for term in (inputs["x"], *(term for term in floats if term is not inputs["x"]))
-    )
     if any(others) and not _is_reduced_evenly(found.output.value):
         raise Refusal("its rows may be weighted unevenly, which would take further products")
     options = {"transpose_weight": transpose_weight, "floor": _FLOOR if is_on_cpu else -math.inf}
@@ -100,13 +100,15 @@ def check(found: Candidate) -> dict[str, Any]:
     return {"stages": stages, "options": options}
 
 
-def _check_gain_on_gpu(found: Candidate, width: int, classes: int) -> None:
+def _check_gain_on_gpu(found: Candidate, width: int, classes: int, trains_weight: bool) -> None:
     """There the op gains only by never widening the logits, and it waits for the GPU twice."""
     if not static.has_kernel(_dispatch.schemas["pd_op.ext_linear_cross_entropy"]):
         raise Refusal("its op has no kernel for this device")
     rows = found.inputs["label"].shape
     if not (found.rounds_to and found.output.dtype == "float32"):
         reason = "does not widen half logits to float32"
+    elif trains_weight and found.rounds_to == "float16":  # see `linear_cross_entropy`
+        reason = "trains its weight in float16"
     elif width * classes < _LARGE_WEIGHT or (-1 not in rows and math.prod(rows) < width):
         reason = "is this small"
     else:

@@ -7,7 +7,7 @@ import itertools
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,6 +72,7 @@ class Program:
         self._runner.training = trains
         try:
             with (
+                _without_place_warning(),
                 patches.replacing((pir_partial_program, "grad", hook.differentiate)),
                 cinn.preparing(self._runner, self.graph, hook),
             ):
@@ -206,10 +207,7 @@ def _trace(function: Callable[..., Any], specs: list[Any], options: Options) -> 
     paddle.jit.not_to_static(flat)
     key = stock.CacheKey(FunctionSpec(flat), [specs], {}, None, **options.stock)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Tensor do not have 'place'"
-            )  # from Paddle's own code
+        with _without_place_warning():
             built: tuple[Any, Any] = stock.ProgramCache()._build_once(key)
     except Exception as error:
         reasons.append(describe(error))
@@ -217,6 +215,14 @@ def _trace(function: Callable[..., Any], specs: list[Any], options: Options) -> 
         return built
     # Outside the handler: the error's frames hold values that crash Python once they are printed.
     raise UntraceableError(reasons[0])
+
+
+@contextlib.contextmanager
+def _without_place_warning() -> Iterator[None]:
+    """Paddle's own code causes it, in `full_like` for one."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Tensor do not have 'place'")
+        yield
 
 
 def _in_written_order() -> contextlib.AbstractContextManager[None]:
