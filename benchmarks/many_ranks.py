@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import paddle
 import paddle.distributed as dist
 import step_paddle
-from common import print_table
+from common import example, print_table
 from ranks import launch
 from step_workloads import Workload, batches
 
@@ -98,7 +98,9 @@ def measure(way: Way) -> list[float]:
         mesh = dist.ProcessMesh(grid, dim_names=["dp", "mp"])
         sharding.parallelize(model, mesh, "dp", shard_parameters=way.sharded == "parameters")
     optimizer = paddle_ext.DistributedFusedAdamW(
-        parameters=model.parameters(), shard_gradients=way.sharded == "gradients"
+        parameters=model.parameters(),
+        shard_gradients=way.sharded == "gradients",
+        overlap_allreduce=False,  # which over a network takes another copy of the gradients
     )
     step, batch = (
         step_paddle.stepping(model, optimizer),
@@ -120,7 +122,7 @@ def checked_ways(ranks: int) -> list[Way]:
 
 
 def work(report: Path) -> None:
-    dist.init_parallel_env()
+    example("launch").join_ranks()
     collectives.force_route("paddle")  # so that every byte crosses a socket
     results = [measure(way) for way in checked_ways(dist.get_world_size())]
     if dist.get_rank() == 0:

@@ -33,10 +33,11 @@ PEERS = ("PyTorch's DDP", "PyTorch's FSDP")
 def paddle_step(contender: str) -> Callable[..., float]:
     import paddle
     import step_paddle
+    from common import example
 
     import paddle_ext
 
-    paddle.distributed.init_parallel_env()
+    example("launch").join_ranks()
     if contender.endswith(OVER_TCP):
         paddle_ext.collectives.force_route("paddle")
     model = step_paddle.build(WORKLOAD)

@@ -1,5 +1,6 @@
 """`parallelize` with `shard_parameters=True`, beside one device that takes all ranks' batches."""
 
+import functools
 import gc
 import re
 import resource
@@ -13,8 +14,9 @@ from paddle import nn
 from paddle.base import core
 from paddle.nn import functional
 from support.jobs import Job
-from support.partitioned import mesh_of
-from support.ranks import RANK, SIZE
+from support.parallelized import assert_same_weights
+from support.partitioned import executor, mesh_of, new_program
+from support.ranks import RANK, SIZE, meet
 from support.transformers import WIDTH, Block, Norm
 
 import paddle_ext
@@ -79,18 +81,12 @@ def train(model, optimizer, steps, indices):
     return np.reshape(losses, (len(steps), -1))
 
 
-def assert_same_weights(model, alone, tolerance=2e-5):
-    whole = sharding.whole_state_dict(model)
-    for name, wanted in alone.state_dict().items():
-        np.testing.assert_allclose(whole[name].numpy(), wanted.numpy(), 0, tolerance, err_msg=name)
-
-
 def assert_trains_as_one_device(model, rule, index=RANK, batches=SIZE):
     alone = built()
     expected = train(alone, optimizer_of(alone, rule.build_stock), range(3), range(batches))
     losses = train(model, optimizer_of(model, rule.build), range(3), [index])
     np.testing.assert_allclose(losses[:, 0], expected[:, index], rtol=1e-4)
-    assert_same_weights(model, alone)
+    assert_same_weights(alone, model)
 
 
 def test_training_is_that_of_one_device(rule):
@@ -123,7 +119,7 @@ def test_with_tensor_parallelism_and_a_checkpoint_for_another_mesh(rule, folder)
     (optimizer := optimizer_of(resumed, rule.build)).load(folder, resumed)
     train(resumed, optimizer, [1], [RANK // 2])
     (expected := built()).set_state_dict(sharding.whole_state_dict(model))
-    assert_same_weights(resumed, expected)
+    assert_same_weights(expected, resumed)
 
 
 def test_each_layer_is_gathered_twice_also_with_recompute_and_its_norms_are_fused():
@@ -153,9 +149,73 @@ def test_evaluation_and_a_batch_norms_statistics():
     for each in (model, alone):
         each(x).square().sum().backward()
         each.eval()
-    assert_same_weights(model, alone)
+    assert_same_weights(alone, model)
     with paddle.no_grad():
         np.testing.assert_allclose(model(x).numpy(), alone(x).numpy(), atol=1e-5)
+
+
+class Varied(nn.Layer):
+    """Ways to use weights that the pass must follow."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.layers = how, nn.LayerList(nn.Linear(6, 6) for _ in range(4))
+        self.listed = nn.ParameterList(self.create_parameter([3, 6]) for _ in range(2))
+        self.unused = nn.Linear(6, 6)
+        for param in self.layers[:2].parameters() if how in ("frozen start", "branch") else ():
+            param.stop_gradient = True
+        if how in ("float64", "two dtypes"):
+            (self if how == "float64" else self.layers[1]).to(dtype="float64")
+        if how == "weight norm":
+            nn.utils.weight_norm(self.layers[1])
+
+    def forward(self, x):
+        if self.how == "branch":
+            x = x @ self.layers[0].weight if x.sum() > 0 else x @ self.layers[1].weight
+        early = x
+        for layer in [*self.layers] * (2 if self.how == "repeated" else 1):
+            early, x = x, paddle.tanh(layer(x.astype(layer.bias.dtype)))
+        if self.how == "joined":
+            x = x @ paddle.concat(list(self.listed)) + self.layers[0].weight.square().sum()
+        if self.how == "low rank":
+            x = x @ (self.layers[3].weight + self.listed[0].T @ self.listed[1])
+        return x, early
+
+
+@slow
+@pytest.mark.parametrize(
+    "how",
+    [
+        *("frozen start", "branch", "float64", "two dtypes", "weight norm", "repeated", "joined"),
+        *("low rank", "one result", "two calls", "auto_cast"),
+    ],
+)
+def test_gradients_and_a_step_of_paddles_optimizer(how):
+    model, alone = sharded(built(lambda: Varied(how))), built(lambda: Varied(how))
+    for each, indices in ((model, [RANK]), (alone, range(SIZE))):
+        optimizer = paddle.optimizer.SGD(0.5, each.parameters(), weight_decay=0.1)
+        for index in indices:
+            x = paddle.to_tensor(np.random.default_rng(index).normal(size=(2, 6)), "float32")
+            with paddle.amp.auto_cast(how == "auto_cast", dtype="bfloat16"):
+                loss = each(x)[how == "one result"].square().sum()
+            loss += each(2 * x)[0].sum() if how == "two calls" else 0
+            (loss / len(indices)).backward()
+        optimizer.step()
+    assert_same_weights(alone, model, 2e-2 if how == "auto_cast" else 1e-5)
+
+
+@slow
+def test_a_rank_that_stops_in_the_middle_leaves_no_other_waiting():
+    class Picking(nn.Sequential):
+        def forward(self, x, index):
+            first, *others = self.children()
+            x = functional.embedding(index, paddle.assign(first(x)))
+            return functools.reduce(lambda x, layer: layer(x), others, x)
+
+    model = sharded(Picking(*(nn.Linear(4, 4) for _ in range(4))))
+    with pytest.raises(RuntimeError, match="stopped in the middle" + ".*ValueError" * (RANK > 0)):
+        model(paddle.ones([4, 4]), paddle.to_tensor([9 * RANK]))
+    meet()
 
 
 class Odd(nn.Layer):
@@ -191,10 +251,6 @@ class Transposed(nn.Linear):
         return x + paddle.tanh(x @ (0.5 * self.weight.T) + self.bias)
 
 
-def stack(layers, width):
-    return nn.Sequential(*(Transposed(width, width) for _ in range(layers)))
-
-
 def peak_of(action):
     gc.collect()
     before = core.host_memory_stat_current_value("Allocated", 0)
@@ -203,10 +259,13 @@ def peak_of(action):
     return core.host_memory_stat_peak_value("Allocated", 0) - before
 
 
-def train_lazily(layers, width, prepare=sharded):
+def lazy_stack(layers, width):
     with paddle.LazyGuard():
-        model = built(lambda: stack(layers, width))
-    model = prepare(model)
+        return built(lambda: nn.Sequential(*(Transposed(width, width) for _ in range(layers))))
+
+
+def train_lazily(layers, width, prepare=sharded):
+    model = prepare(lazy_stack(layers, width))
     optimizer = paddle_ext.DistributedFusedAdamW(1e-5, parameters=model.parameters())
     x, losses = paddle.randn([2, width]), []
     for _ in range(3):
@@ -217,10 +276,27 @@ def train_lazily(layers, width, prepare=sharded):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.skipif(paddle.get_device() != "cpu", reason="it reads the host's statistics")
+on_host = pytest.mark.skipif(paddle.get_device() != "cpu", reason="it reads the host's statistics")
+
+
+@on_host
+def test_a_plan_creates_one_whole_weight_at_a_time():
+    layers, width = 6, 1024
+    with new_program() as (program, _):
+        x = paddle.static.data("x", [2, width])
+        for _ in range(layers):
+            x = x @ sharding.constrain(
+                paddle.create_parameter([width] * 2, "float32"), (None, "mp")
+            )
+        plan = sharding.partition(program, mesh_of(mp=SIZE), [x])
+        assert peak_of(lambda: plan.initialize(executor())) <= (layers / SIZE + 1.1) * 4 * width**2
+
+
+@on_host
 def test_a_rank_holds_its_share_and_two_layers_from_the_start():
     layers, width = 16, 256
     layer = 4 * width * width
+    assert peak_of(lambda: sharded(lazy_stack(layers, width))) <= (layers / SIZE + 2) * layer
     limit = 1.15 * 4 * layers * layer / SIZE + 2 * 2 * layer
     assert peak_of(lambda: train_lazily(layers, width)) <= limit
 
@@ -228,7 +304,8 @@ def test_a_rank_holds_its_share_and_two_layers_from_the_start():
 def test_lazy_weights_are_those_of_one_device_and_load_one_at_a_time():
     with paddle.LazyGuard():
         model = built(seed=RANK)
-    assert_same_weights(sharded(model), built(), tolerance=0)
+    sharded(model)
+    assert_same_weights(built(), model, atol=0)
 
     other, wholes = built(seed=7), []
 
@@ -240,18 +317,17 @@ def test_lazy_weights_are_those_of_one_device_and_load_one_at_a_time():
             del values
 
     assert model.set_state_dict(read()) == ([], [])
-    assert_same_weights(model, other, tolerance=0)
+    assert_same_weights(other, model, atol=0)
 
 
 @slow
-@pytest.mark.ranks(Job(8, "capped"))
-def test_training_under_a_cap_that_the_weights_alone_exceed():
-    layers, width, cap = 48, 2048, 700 * MIB
-    assert 4 * layers * width**2 > cap
+@pytest.mark.ranks(Job(4, "capped"))
+def test_training_under_a_cap_that_plain_data_parallelism_exceeds():
+    layers, width, cap = 32, 2048, 900 * MIB  # 512 MiB of weights
     train_lazily(2, 64)  # which loads the libraries
     (used,) = re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())
     resource.setrlimit(resource.RLIMIT_DATA, (1024 * int(used) + cap, resource.RLIM_INFINITY))
-    with pytest.raises(MemoryError):
-        stack(layers, width)
-    gc.collect()
     train_lazily(layers, width)
+    gc.collect()
+    with pytest.raises(MemoryError):
+        train_lazily(layers, width, lambda model: sharding.parallelize(model, mesh_of(dp=4), "dp"))

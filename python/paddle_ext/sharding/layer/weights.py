@@ -13,6 +13,7 @@ from paddle import nn
 
 from paddle_ext import _host, _lazy, _paddle
 from paddle_ext._host import Array
+from paddle_ext._optimizer.arguments.groups import STATISTICS
 from paddle_ext._optimizer.distributed import layout
 from paddle_ext._paddle import patches
 from paddle_ext._pir.partitioned import MARK
@@ -45,11 +46,12 @@ class Weights:
         self.notes: list[str] = []
         self.seem_whole = False  # to the model's code
         self._by_id: dict[int, Weight] = {}
-        uncut = _read_from_elsewhere(model) | zero.statistics_of(model)
+        uncut = _read_from_elsewhere(model)
         for name, tensor in model.named_parameters():
             shape = tuple(tensor.shape)
             stored = compute = self._marked(name, tensor)
-            if id(tensor) in uncut:
+            is_state = tensor.stop_gradient and name.rpartition(".")[2] in STATISTICS
+            if is_state or id(tensor) in uncut:
                 self.notes += [f"'{name}' stays whole, as its layer needs it so"] * any(stored)
                 stored = compute = whole(tensor.ndim)
             elif shard_parameters and data_axis and "float" in _host.dtype_name(tensor.dtype):

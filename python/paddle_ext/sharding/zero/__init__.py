@@ -9,6 +9,6 @@ It is the last pass, so fusion, the partitioner and recompute all see ordinary w
 """
 
 from .rewrite import Gathering, Piece
-from .storage import layers_of, statistics_of, stored_sharding
+from .storage import layers_of, stored_sharding
 
-__all__ = ["Gathering", "Piece", "layers_of", "statistics_of", "stored_sharding"]
+__all__ = ["Gathering", "Piece", "layers_of", "stored_sharding"]

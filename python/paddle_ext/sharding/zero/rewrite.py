@@ -62,7 +62,8 @@ class Gathering:
         block = program.global_block()
         ops = block.ops
         cut = {index: piece for index, piece in pieces.items() if piece.axis is not None}
-        derive_again(ops[:forward_end], ops[forward_end:], {_pir.key(inputs[i]) for i in pieces})
+        weights = {_pir.key(inputs[index]) for index in pieces}
+        derive_again(ops[:forward_end], ops[_backward_start(ops, forward_end) :], weights)
         boundary = ops[forward_end].id() if forward_end < len(ops) else None
 
         def end_of_forward() -> int:
@@ -146,12 +147,14 @@ class _Rewrite:
     def _terms(self, gradients: Sequence[Any]) -> Iterator[Touch]:
         """A tied weight's travel apart, or the first would be held until the last is ready."""
         positions = {op.id(): position for position, op in enumerate(self._ops)}
+        first = _backward_start(self._ops, self._forward_end) - 1
         for index, piece in self._pieces.items():
             if _is_present(gradient := gradients[index]):
                 op = gradient.get_defining_op()
                 is_sum = _pir.kind(op) == "add_n"
                 for term in lists.items(op.operand_source(0)) if is_sum else [gradient]:
-                    yield Touch(positions[term.get_defining_op().id()], piece.layer, index, term)
+                    position = max(positions[term.get_defining_op().id()], first)
+                    yield Touch(position, piece.layer, index, term)
 
     def _gather(self, visits: Sequence[Visit], weights: Sequence[set[int]]) -> None:
         starts = [visit.reads[0].position for visit in visits]
@@ -220,6 +223,12 @@ class _Rewrite:
                 buffer, self._stored(weights), *self._attributes(weights)
             )
             yield from zip(weights, results, strict=True)
+
+
+def _backward_start(ops: Sequence[_pir.Operation], forward_end: int) -> int:
+    """Between the passes lie stand-ins for the results' gradients, which Paddle removes."""
+    stores = (i for i in range(forward_end, len(ops)) if ops[i].name() in facts.STORES)
+    return max(stores, default=forward_end - 1) + 1
 
 
 def _is_present(gradient: Any) -> bool:

@@ -46,16 +46,3 @@ def layers_of(model: Any) -> dict[int, str]:
 
     add(model, (), is_repeated=False)
     return found
-
-
-def statistics_of(model: Any) -> set[int]:
-    """The ids of the parameters that Paddle's layers update in a call. They stay whole."""
-    names = {nn.layer.norm._BatchNormBase: "_mean _variance", nn.BatchNorm: "_mean _variance"}
-    names[nn.SpectralNorm] = "weight_u weight_v"
-    return {
-        id(getattr(layer, name))
-        for layer in model.sublayers(include_self=True)
-        for kind, each in names.items()
-        if isinstance(layer, kind)
-        for name in each.split()
-    }
