@@ -79,12 +79,14 @@ def work(contender: str, folder: Path, steps: int) -> None:
     data = itertools.islice(batches(WORKLOAD), rank, None, RANKS)
     losses, seconds = [step(*next(data)) for _ in range(WARM_UP)], []
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    used = time.process_time()
     for _ in range(steps):
         batch, start = next(data), time.perf_counter()
         losses.append(step(*batch))
         seconds.append(time.perf_counter() - start)
     (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     report = {"losses": losses, "ms": 1e3 * statistics.median(seconds), "mib": int(peak) / 1024}
+    report["cpu"] = 1e3 * (time.process_time() - used) / steps
     (folder / f"{rank}.json").write_text(json.dumps(report))
 
 
@@ -104,8 +106,10 @@ def compare(contenders: list[str], steps: int) -> None:
     rows = []
     for name, report in found.items():
         ratio = f"{report['ms'] / found[plain[name]]['ms']:.2f}" if plain.get(name) in found else ""
-        rows.append([name, f"{report['ms']:,.0f}", ratio, f"{report['mib']:,.0f}"])
-    header = ["Step", "ms", "Time over the row above", "Peak RSS, MiB"]
+        rows.append(
+            [name, f"{report['ms']:,.0f}", ratio, *(f"{report[x]:,.0f}" for x in ("cpu", "mib"))]
+        )
+    header = ["Step", "ms", "Time over the row above", "CPU ms", "Peak RSS, MiB"]
     print_table(f"A Llama of {WORKLOAD.layers} layers on {RANKS} ranks", header, rows)
 
 
