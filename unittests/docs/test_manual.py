@@ -24,7 +24,7 @@ from support.modes import cpu_only, needs_paddle3
 from paddle_ext_codegen.cli import main
 
 README, QUICK_START = ROOT / "README.md", DOCS / "tutorials" / "quick-start.md"
-OP_SPECS, PERFORMANCE = DOCS / "reference" / "op-spec.md", DOCS / "reference" / "performance.md"
+OP_SPECS = DOCS / "reference" / "op-spec.md"
 # The quick start says that it prints the same on one rank and on two.
 IN_ONE_PROCESS = [*pages_with_examples(on_ranks=False), QUICK_START]
 AS_SHOWN = [needs_paddle3("they use PIR"), cpu_only("the pages show what the CPU prints")]
@@ -64,15 +64,20 @@ def test_specs_are_valid_and_a_mistake_is_reported_as_shown(tmp_path, monkeypatc
     assert capsys.readouterr().err.startswith(shown)
 
 
-def test_predicted_bytes_follow_from_the_formula():
-    rows = re.findall(
-        r"^\| (?:Ranks|MB a host.*?) \|(.*)\|$", PERFORMANCE.read_text("utf-8"), re.MULTILINE
-    )
-    ranks, over_all, within_hosts = ([int(n.replace(",", "")) for n in r.split("|")] for r in rows)
-    distilgpt2 = 81_912_576 * 4 / 1e6
-    crossing = [distilgpt2 * (count - 8) / count for count in ranks]
-    assert over_all == [round(3 * size) for size in crossing]
-    assert within_hosts == [round(2 * size) for size in crossing]
+def test_predicted_bytes_follow_from_the_formulas():
+    page = (DOCS / "guides" / "several-ranks.md").read_text("utf-8")
+    layer = 4 * 4096 * (4 * 4096 + 3 * 11008) / 2**30
+    weights = 32 * layer + 2 * 4 * 32000 * 4096 / 2**30
+    expected = []
+    # The bytes held as multiples of P, P / n and L, the crossings, and t.
+    ways = [(2, 2, 0, 3, 1), (1, 3, 0, 2, 1), (0, 4, 4, 3, 1), (2, 2, 0, 3, 8), (0, 4, 4, 3, 8)]
+    for whole, divided, layers, crossings, t in ways:
+        output = 4 * t * 4096 * 4096 / 2**30
+        for n in (ranks // t for ranks in (8, 16, 64, 256, 1024)):
+            held = (weights * (whole + divided / n) + layers * layer * (n > 1)) / t
+            sent = crossings * weights / t * (n - 1) / n + 32 * 4 * 2 * (t - 1) / t * output
+            expected.append(f"{held:.1f}, {sent:.0f}")
+    assert re.findall(r"\| (\d+\.\d, \d+) ", page) == expected
 
 
 @pytest.mark.parametrize(

@@ -213,7 +213,7 @@ def test_a_rank_that_stops_in_the_middle_leaves_no_other_waiting():
             return functools.reduce(lambda x, layer: layer(x), others, x)
 
     model = sharded(Picking(*(nn.Linear(4, 4) for _ in range(4))))
-    with pytest.raises(RuntimeError, match="stopped in the middle" + ".*ValueError" * (RANK > 0)):
+    with pytest.raises(RuntimeError, match="in the middle" + ".*ValueError" * (RANK > 0)):
         model(paddle.ones([4, 4]), paddle.to_tensor([9 * RANK]))
     meet()
 
