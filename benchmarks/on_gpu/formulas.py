@@ -31,7 +31,7 @@ SHAPES: dict[str, list[Shape]] = {
 }
 
 
-class Prepared(formula_kernels.OnGpu):
+class Prepared(formula_kernels.OnGpu):  # type: ignore[misc]
     """Fills each tensor with random numbers, and keeps the call in place of making it."""
 
     def put(self, array: np.ndarray) -> tuple[int, Callable[[], None]]:

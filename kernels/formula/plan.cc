@@ -145,6 +145,7 @@ Schedule::Schedule(const Call& call, Tiling tiling) {
 void Schedule::AddOperand(const Array& array, uint32_t kept_axes, bool is_output) {
   Operand& operand = plan_.operands[plan_.count++];
   if (!array.is_present) return;
+  operand.size = array.length.size;
   const int columns = plan_.rank - 1;
   const bool has_columns = Has(kept_axes, columns);
   const bool is_summed = is_output && array.length.pieces > 0 && kept_axes + 1 != 1U << plan_.rank;

@@ -56,6 +56,7 @@ struct Axis {
 
 struct Operand {
   View view;
+  int size;                                // which of the plan's sizes its pieces have
   uint32_t summed_axes;                    // whose strides are from tile to tile
   std::array<int64_t, kMostAxes> strides;  // in bytes
 };

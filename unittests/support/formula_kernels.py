@@ -71,7 +71,7 @@ SHAPES = {
         [(2, 2 * 8195), (8195,), ()],
         [(4, 0), (0,), (1,)],
     ],
-    "two_sizes": [[(9, 3), (9, 70)], [(70,), (9, 1)]],
+    "two_sizes": [[(9, 3), (9, 70)], [(70,), (9, 1)], [(64,), (9, 1)]],
 }
 CASES = [(name, shapes) for name, all_shapes in SHAPES.items() for shapes in all_shapes]
 

@@ -17,13 +17,13 @@ constexpr int kPlainColumns = kFloatLanes * shapes::kFormulaPacks;
 // Whether a kPlain kernel for that element suits the plan.
 inline bool IsPlain(const formula::Plan& plan, Element element) {
   bool is_plain = plan.MostColumns() >= kPlainColumns;
-  for (const int64_t size : plan.sizes) is_plain &= size == 1 || size % kFloatLanes == 0;
   for (int i = 0; i < plan.count; ++i) {
     const auto [data, access, stored] = plan.operands[i].view;
     if (access == formula::Access::kAbsent) continue;
     const bool is_single = access == formula::Access::kSingle;
     const bool is_summed = access == formula::Access::kAdded || (is_single && i >= plan.inputs);
     is_plain &= !plan.is_double && (stored == element || is_summed);
+    is_plain &= is_single || plan.sizes[plan.operands[i].size] % kFloatLanes == 0;
     is_plain &=
         is_single || reinterpret_cast<uintptr_t>(data) % (kFloatLanes * SizeOf(stored)) == 0;
   }
