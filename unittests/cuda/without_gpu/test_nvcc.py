@@ -51,9 +51,12 @@ def architectures(library):
     return sorted(set(map(int, re.findall(r"sm_(\d+)", cuobjdump("--list-elf", library)))))
 
 
-@pytest.fixture(scope="module")
-def kernels(library, architectures):
+@pytest.fixture(
+    scope="module", params=["75_and_90", pytest.param("others", marks=pytest.mark.slow)]
+)
+def kernels(library, architectures, request):
     """For each name, the instructions of each instantiation on each architecture."""
+    architectures = [a for a in architectures if (a in (75, 90)) == (request.param != "others")]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         listings = pool.map(lambda a: cuobjdump("-sass", f"-arch=sm_{a}", library), architectures)
     found = collections.defaultdict(list)
