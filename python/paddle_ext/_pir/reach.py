@@ -6,7 +6,11 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from paddle.base import core
+
 from .graph import Block, Operation, Program, Value, inputs, key, kind, outputs, with_nested
+
+_SHAPED_LIKE = {"full_like": 0, "empty_like": 0, "expand_as": 1}  # that operand's index
 
 
 def results_reached(program: Program, results: Sequence[Value]) -> dict[int, int]:
@@ -17,7 +21,7 @@ def results_reached(program: Program, results: Sequence[Value]) -> dict[int, int
             reached[key(result)] |= 1 << index
     for op in reversed(program.global_block().ops):
         if behind := union(reached, outputs(op)):
-            for value in read_by(op):
+            for value in _differentiated_by(op):
                 if not _stops_gradient(value):
                     reached[key(value)] |= behind
     return reached
@@ -44,8 +48,8 @@ def depends_on_a_branch(
                     always[key(result)] = always[one] & always[other]
                     ever[key(result)] = ever[one] | ever[other]
                 else:
-                    always[key(result)] |= union(always, read_by(op))
-                    ever[key(result)] |= union(ever, read_by(op))
+                    always[key(result)] |= union(always, _differentiated_by(op))
+                    ever[key(result)] |= union(ever, _differentiated_by(op))
 
     follow(program.global_block())
     return any(always[key(result)] != ever[key(result)] for result in results)
@@ -53,6 +57,22 @@ def depends_on_a_branch(
 
 def _stops_gradient(value: Value) -> bool:
     return bool(value.is_dense_tensor_type() and value.stop_gradient)
+
+
+def _differentiated_by(op: Operation) -> Iterator[Value]:
+    """What it reads, except for an index or a shape. Paddle leaves `stop_gradient` off on those."""
+    for each in with_nested(op):
+        if not _finds_indices(each):
+            skipped, operands = _SHAPED_LIKE.get(kind(each)), enumerate(each.operands_source())
+            yield from (x for index, x in operands if index != skipped and x.initialized())
+
+
+def _finds_indices(op: Operation) -> bool:
+    """As `argmax` does. A cast to integers passes a gradient on, also in eager mode."""
+    if not op.name().startswith("pd_op.") or not (results := outputs(op)):
+        return False
+    are_integers = all(x.is_dense_tensor_type() and x.dtype.name[:3] == "INT" for x in results)
+    return are_integers and not core.has_vjp(op)
 
 
 def read_by(op: Operation) -> Iterator[Value]:

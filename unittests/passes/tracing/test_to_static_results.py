@@ -38,6 +38,26 @@ def test_only_the_weights_behind_the_used_results_get_gradients(recompute):
     assert not any(each.not_traced for each in twins.reports)
 
 
+class Routed(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.expert, self.router = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        scores = self.router(x)
+        choice = nn.functional.one_hot(scores.argmax(-1), 8) + paddle.ones_like(scores)
+        whole = self.expert(x).astype("int64").astype("float32")  # which does pass one on
+        return whole * choice + x[0].expand_as(scores), choice, scores
+
+
+def test_no_gradient_passes_through_an_index_or_a_shape():
+    twins = Twins(Routed, recompute=False)
+    twins.backward([each[:2] for each in twins.call(tensor(3, 8))])
+    assert twins.converted.router.weight.grad is None
+    twins.step(tensor(3, 8))
+    assert not any(each.not_traced for each in twins.reports)
+
+
 def test_waiting_calls_use_their_own_results_and_a_weight_may_be_used_outside():
     twins = Twins(Heads)
     calls = [twins.call(tensor(2, 3, 8, seed=seed)) for seed in range(2)]

@@ -137,6 +137,11 @@ def discards(model, x):
     return x + extra if x.abs().sum() < 0 else x * 2
 
 
+def only_measures(model, x):
+    extra = model.spare(x)
+    return x + extra if x.abs().sum() < 0 else x + paddle.zeros_like(extra) * extra.argmax()
+
+
 def assigns_a_number(model, x):
     y = model.spare(x)
     y[0] = 1
@@ -172,6 +177,7 @@ def reads_a_result_of_its_branch(model, x):
         (checks_the_mode, "differ from eager mode"),
         (skips, "whether some weights are used"),
         (discards, "whether some weights are used"),
+        (only_measures, "whether some weights are used"),
         (assigns_a_number, "assigns a number"),
         (branches_twice, "lose the gradient"),
         (reads_a_result_of_its_branch, "lose the gradient"),

@@ -55,6 +55,7 @@ class Program:
         self._reached: list[int] = []  # by each input and capture, as `unused` has it
         self._leaves = LeafGradients()
         self._used_inside: set[int] = set()  # the results that others are computed from
+        self._leafless: set[int] = set()  # those that Paddle wrongly thinks need a gradient
         self._gradient_types: list[Any] = []
         self._runner._train_program_id, self._runner._infer_program_id = next(_ids), next(_ids)
         self._runner._set_grad_type = self._note_gradient_types
@@ -102,6 +103,7 @@ class Program:
         # This entry runs the ops in program order on the caller's thread, as eager mode does. So
         # random ops draw in the same order.
         results = list(self._runner.sot_call(given[: len(inputs)]))
+        results = [x.detach() if i in self._leafless else x for i, x in enumerate(results)]
         self._runner._params = []  # the gates hold this call's leaves
         backward.watch(results, self._used_inside, read_again, gradients.receive, gradients.agree)
         return results
@@ -121,6 +123,11 @@ class Program:
         self._leaves = LeafGradients(self._reached, options.gather and options.gather.from_all)
         self._used_inside = {
             index for index, x in enumerate(self.results) if reached[_pir.key(x)].bit_count() > 1
+        }
+        self._leafless = {
+            index
+            for index, x in enumerate(self.results)
+            if not x.stop_gradient and not any(behind >> index & 1 for behind in self._reached)
         }
 
     def _without_gradient(self) -> str | None:
