@@ -57,6 +57,19 @@ def test_stage_3_averages_what_one_ranks_loss_uses_and_a_weight_that_is_read_out
     assert_same_gradients(plain, model)
 
 
+def test_a_piece_that_is_trained_only_outside_the_model_is_refused():
+    def build():
+        model = Mlp()
+        model.loss_weights = model.create_parameter([SIZE])
+        return model
+
+    model = twins(build, SIZE, shard_parameters=True)[1]
+    model(*rows()[0]).backward()
+    loss = (model(*rows()[0]) * paddle.ones([SIZE]) * model.loss_weights).sum()
+    with pytest.raises(RuntimeError, match="'loss_weights' is used outside"):
+        loss.backward()
+
+
 def test_data_parallelism_averages_a_sublayers_own_call_and_refuses_uneven_freezing():
     plain, model = twins(Mlp, dp=SIZE)
     inputs = rows(dp=SIZE)
@@ -64,13 +77,9 @@ def test_data_parallelism_averages_a_sublayers_own_call_and_refuses_uneven_freez
     model.up(*own(inputs)).square().sum().backward()
     assert_same_gradients(plain, model)
 
-    def backward():
-        model(*own(inputs)).backward()
-        assert_same_weights(plain, model)
-
     model.up.weight.stop_gradient = RANK == 1
     with pytest.raises(ValueError, match="only some ranks train"):
-        backward()
+        model(*own(inputs)).backward()
 
 
 @CUT

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,10 @@ def layout_of(tensor: Any) -> Layout | None:
 
 def is_cut(tensor: Any) -> bool:
     return (layout := layout_of(tensor)) is not None and layout.is_cut
+
+
+def first_cut(tensors: Iterable[Any]) -> Any:
+    return next(filter(is_cut, tensors), None)
 
 
 def division_of(params: Sequence[Any]) -> Division | None:

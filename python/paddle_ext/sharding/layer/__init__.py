@@ -7,5 +7,6 @@ gather.py       the passes of `shard_parameters=True`
 dispatch.py     chooses or makes a trace, together with the other ranks
 averaging.py    averages gradients along the data axis
 buckets.py      all-reduces small gradients together
-guards.py       fits Paddle's optimizers and wrappers to pieces, or refuses them
+optimizers.py   fits Paddle's optimizers, clips and scaler to pieces
+guards.py       refuses what else would take a piece for the whole
 """

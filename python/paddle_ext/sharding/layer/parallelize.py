@@ -23,7 +23,7 @@ from paddle_ext.passes.tracing.report import OPTIONS
 from paddle_ext.passes.tracing.static_function import to_static
 
 from ..mesh import Mesh
-from . import guards
+from . import guards, optimizers
 from .averaging import Averaging
 from .dispatch import Dispatcher
 from .gather import Gatherer
@@ -58,8 +58,9 @@ def parallelize(
         raise ValueError("shard_parameters=True needs the data_axis to shard them along")
     weights = Weights(model, grid, data_axis, shard_parameters)
     if len(grid.ranks) > 1:
-        weights.job.everyone.together(lambda: guards.require_no_earlier_optimizer(weights))
+        weights.job.everyone.together(lambda: optimizers.require_no_earlier_optimizer(weights))
         weights.cut()
+        optimizers.fit_paddle()
         guards.guard_paddle()
         guards.guard_layers(model, weights)
         model.set_state_dict = model.set_dict = model.load_dict = weights.set_state_dict

@@ -57,9 +57,6 @@ def _makers(
             continue
         results = _pir.outputs(op)
         is_pure = op.name() == lists.PACK or facts.is_pure(op)
-        readers = (reader.name() for result in results for reader in result.all_used_ops())
-        if any(name in facts.STORES for name in readers):  # the caller holds it anyway
-            continue
         if is_pure and all(writes.after(result, [op]) is None for result in results):
             if varying:
                 makers.update(dict.fromkeys(map(_pir.key, results), op))
