@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 from paddle.base import core
 
@@ -27,32 +27,28 @@ def results_reached(program: Program, results: Sequence[Value]) -> dict[int, int
     return reached
 
 
-def depends_on_a_branch(
-    program: Program, leaves: Sequence[Value], results: Sequence[Value]
-) -> bool:
-    """Whether an `if` decides which of the leaves get a gradient from one of the results."""
-    # By a value's `key`, the leaves to which it passes a gradient in every run, and in some.
-    always = defaultdict(int, {key(x): 1 << i for i, x in enumerate(leaves) if not x.stop_gradient})
-    ever = always.copy()
+def behind_leaves(program: Program, leaves: Sequence[Value]) -> set[int]:
+    """The `key` of each value, also in a branch, that passes a gradient on to one of the leaves."""
+    found = {key(x) for x in leaves if not x.stop_gradient}
 
     def follow(block: Block) -> None:
         for op in block.ops:
-            is_branch = kind(op) == "if"
-            for inner in op.blocks() if is_branch else ():
+            for inner in op.blocks() if op.num_regions() else ():
                 follow(inner)
-            for index, result in enumerate(op.results()):
-                if not result.initialized() or _stops_gradient(result):
-                    continue
-                if is_branch:
-                    one, other = (key(x.back().operand_source(index)) for x in op.blocks())
-                    always[key(result)] = always[one] & always[other]
-                    ever[key(result)] = ever[one] | ever[other]
-                else:
-                    always[key(result)] |= union(always, _differentiated_by(op))
-                    ever[key(result)] |= union(ever, _differentiated_by(op))
+            if any(key(x) in found for x in _differentiated_by(op)):
+                found.update(key(x) for x in outputs(op) if not _stops_gradient(x))
 
     follow(program.global_block())
-    return any(always[key(result)] != ever[key(result)] for result in results)
+    return found
+
+
+def reached_from(value: Value, ops: Sequence[Operation], among: Set[int]) -> set[int]:
+    """The `key` of each value to which that one passes a gradient, by way of these ops."""
+    found = {key(value)}
+    for op in reversed(ops):
+        if not found.isdisjoint(map(key, outputs(op))):
+            found.update(key(x) for x in _differentiated_by(op) if key(x) in among)
+    return found
 
 
 def _stops_gradient(value: Value) -> bool:

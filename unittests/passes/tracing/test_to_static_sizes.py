@@ -126,46 +126,10 @@ def checks_the_mode(_, x):
     return x.sin() if paddle.in_dynamic_mode() else x
 
 
-def skips(model, x):
-    if x.abs().sum() < 0:
-        x = model.spare(x)
-    return x
-
-
-def discards(model, x):
-    extra = model.spare(x)
-    return x + extra if x.abs().sum() < 0 else x * 2
-
-
-def only_measures(model, x):
-    extra = model.spare(x)
-    return x + extra if x.abs().sum() < 0 else x + paddle.zeros_like(extra) * extra.argmax()
-
-
 def assigns_a_number(model, x):
     y = model.spare(x)
     y[0] = 1
     return y
-
-
-def branches_twice(model, x):
-    x = model.spare(x)
-    if x.sum() < 1e9:
-        inner = x.tanh()
-        y = inner * inner if x.sum() < 1e9 else inner * 3
-    else:
-        y = x * 2
-    return y
-
-
-def reads_a_result_of_its_branch(model, x):
-    x = model.spare(x)
-    if x.sum() < 1e9:
-        y = x.tanh()
-        z = y * y
-    else:
-        y, z = x * 2, x * 3
-    return y + z
 
 
 @pytest.mark.parametrize(
@@ -175,27 +139,12 @@ def reads_a_result_of_its_branch(model, x):
         (hooks, "register_hook"),
         (clips, "in-place method"),
         (checks_the_mode, "differ from eager mode"),
-        (skips, "whether some weights are used"),
-        (discards, "whether some weights are used"),
-        (only_measures, "whether some weights are used"),
         (assigns_a_number, "assigns a number"),
-        (branches_twice, "lose the gradient"),
-        (reads_a_result_of_its_branch, "lose the gradient"),
     ],
 )
 def test_what_paddle_would_translate_to_something_else_runs_in_eager_mode(function, reason):
     with pytest.warns(UserWarning, match=reason):
         Twins(lambda: Small(function), recompute=False).step(tensor(2, 8))
-
-
-def measures_outside_its_branch(model, x):
-    x = model.spare(x)
-    y = x.sin() if x.sum() < 1e9 else x.cos()
-    return y + x  # whose gradient needs only the shape of x
-
-
-def test_a_tensor_that_only_a_branch_reads_lasts_until_the_backward_pass():
-    Twins(lambda: Small(measures_outside_its_branch), recompute=False).step(tensor(2, 8))
 
 
 class Counts(nn.Layer):

@@ -10,7 +10,7 @@ from paddle.jit.dy2static import program_translator as stock
 from paddle_ext import _pir
 from paddle_ext._paddle import patches
 
-from . import program, strict
+from . import control_flow, program, strict
 from .report import OPTIONS, Reports
 from .snapshot import Snapshot
 
@@ -33,6 +33,7 @@ class ExportCache(stock.ProgramCache):  # type: ignore[misc]
         if reasons := list(translations.before.restore_generators()):
             raise NotImplementedError(f"{reasons[0]}, and a graph would keep one draw")
         strict.require_fresh_views(traced.main_program, runner._outputs.var_list)
+        control_flow.unshare_results(traced.main_program)
         options = cache_key.kwargs[OPTIONS].for_export()
         program.run_forward_passes(traced, runner, options, reports := Reports())
         self._reports.append(reports)

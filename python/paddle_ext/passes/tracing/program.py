@@ -23,7 +23,7 @@ from paddle_ext._pir.isolate import copy_detached
 from paddle_ext._pir.reach import results_reached
 
 from .. import _host_memory, fusions, pipeline
-from . import backward, cinn, strict, unused
+from . import backward, cinn, control_flow, strict, unused
 from .leaf_gradients import LeafGradients
 from .report import Options, Reports, UntraceableError
 
@@ -47,6 +47,7 @@ class Program:
         with options.partition.tracing() if options.partition else contextlib.nullcontext():
             self._traced, self._runner = _trace(function, specs, options)
         self.graph: _pir.Program = self._traced.main_program
+        control_flow.unshare_results(self.graph)
         self.inputs: list[_pir.Value] = list(self._traced.inputs[0])
         # Parameters, buffers and the other tensors that the function reaches by itself.
         self.captured: list[Any] = list(self._runner._params)

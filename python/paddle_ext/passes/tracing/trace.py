@@ -16,13 +16,13 @@ from paddle.static import InputSpec
 
 from paddle_ext import _pir
 from paddle_ext._pir import facts
-from paddle_ext._pir.reach import depends_on_a_branch
 from paddle_ext._pir.writes import lasts
 
 from ..recompute import traced as recomputing
 from . import rollback, strict, trees
 from .assume import Assumptions
 from .call import Call, Sizes, is_open, is_tensor
+from .control_flow import needs_gradient, require_exact_gradients
 from .program import Program
 from .report import Options, Reports, UntraceableError
 from .watch import Watch
@@ -189,34 +189,17 @@ class Trace:
         for value in itertools.compress(self.program.inputs, self._is_written):
             if not value.stop_gradient:
                 raise UntraceableError("it overwrites an argument that needs a gradient")
-        weights = {_pir.key(x) for x in self.program.captured_values if not x.stop_gradient}
         for op in _pir.walk(self.program.graph.global_block()):
             is_sparse = op.name() == "pd_op.embedding" and op.attrs()["sparse"]
-            if is_sparse and _needs_gradient(op.operand_source(1)):
+            if is_sparse and needs_gradient(op.operand_source(1)):
                 raise UntraceableError("a sparse embedding would get a dense gradient")
             # Paddle passes the gradient on to the elements that were overwritten.
-            if _pir.kind(op).rstrip("_") == "set_value" and _needs_gradient(op.operand_source(0)):
+            if _pir.kind(op).rstrip("_") == "set_value" and needs_gradient(op.operand_source(0)):
                 raise UntraceableError(
                     f"it assigns a number to a tensor that needs a gradient (at {_pir.where(op)})"
                 )
-            if op.name() not in ("pd_op.if", "pd_op.while"):
-                continue
-            read = [x for each in _pir.nested(op) for x in _pir.inputs(each)]
-            # Paddle loses the gradients of some loops, and crashes on others.
-            if op.name() == "pd_op.while" and any(map(_needs_gradient, read)):
-                raise UntraceableError("gradients would flow through a loop")
-            # The weights of a branch that is not taken would get gradients of zero, and so decay.
-            if weights.intersection(map(_pir.key, read)):
-                raise UntraceableError("a tensor decides whether some weights are used")
-            # Only results are compared with eager mode, so open sizes must leave gradients alone.
-            if may_branch_on_sizes and any(map(_needs_gradient, (*read, *_pir.outputs(op)))):
-                raise UntraceableError("gradients would flow through a branch or a loop")
-            if any(map(_loses_gradient, (x for y in _pir.nested(op) for x in _pir.outputs(y)))):
-                raise UntraceableError("Paddle would lose the gradient of a tensor in a branch")
-        graph, leaves = self.program.graph, [*self.program.inputs, *self.program.captured_values]
-        has_branch = _pir.holds(graph, lambda op: _pir.kind(op) == "if")
-        if has_branch and depends_on_a_branch(graph, leaves, self.program.results):
-            raise UntraceableError("a tensor decides whether some weights are used")
+        leaves = self.program.inputs, self.program.captured_values
+        require_exact_gradients(self.program.graph, *leaves, may_branch_on_sizes)
 
 
 def _is_view_of_given(result: _pir.Value) -> bool:
@@ -225,20 +208,6 @@ def _is_view_of_given(result: _pir.Value) -> bool:
     while facts.is_view(source := _pir.producer(base)):
         base = source.operand_source(0)  # type: ignore[union-attr]
     return base is not result and lasts(base)
-
-
-def _loses_gradient(value: _pir.Value) -> bool:
-    """Of a branch's value, if an inner branch reads it, or if it is a result with another use."""
-    if not _needs_gradient(value):
-        return False
-    block, users = value.get_defining_op().get_parent_block(), value.all_used_ops()
-    yields = [op for op in users if op.name() == "cf.yield"]
-    flows = yields + [op for op in users if any(map(_needs_gradient, _pir.outputs(op)))]
-    return any(op.get_parent_block() != block for op in flows) or (bool(yields) and len(flows) > 1)
-
-
-def _needs_gradient(value: _pir.Value) -> bool:
-    return _pir.holds_floats(value) and not value.stop_gradient
 
 
 def translated(function: Any) -> Any:
