@@ -4,11 +4,12 @@ import copy
 
 import numpy as np
 import paddle
+import pytest
 from paddle import nn
 from paddle.nn import initializer
 from support.partitioned import executor, new_program
 
-from paddle_ext import _host, _lazy
+from paddle_ext import _host, _lazy, sharding
 from paddle_ext.sharding.run import startup as startups
 
 
@@ -39,6 +40,54 @@ def test_lazy_parameters_get_the_values_of_eager_mode_each_in_its_turn():
         for param, wanted in zip(params, eager.parameters(), strict=True):
             np.testing.assert_array_equal(param.numpy(), wanted.numpy())
         assert len(copy.deepcopy(model).parameters()) == len(params)
+
+
+def drawing_by_itself(draw):
+    first = Awkward()
+    first.second.weight.set_value(draw([4, 4]))
+    first.first.weight.set_value(draw([4, 4]))
+    initializer.Normal()(first.first.weight)
+    return nn.Sequential(first, Awkward())
+
+
+def on_one_rank(model):
+    return sharding.parallelize(model, paddle.distributed.ProcessMesh([0], dim_names=["mp"]))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda shape: paddle.normal(0.0, 0.02, shape),
+        lambda shape: paddle.rand(shape) + paddle.randint(0, 9, shape).astype("float32"),
+        lambda shape: paddle.seed(5) and paddle.ones(shape),
+    ],
+    ids=["normal", "rand", "seed"],
+)
+def test_a_lazy_constructor_may_use_the_generator(draw):
+    paddle.seed(3)
+    expected, following = [drawing_by_itself(draw) for _ in range(2)], paddle.rand([3])
+    paddle.seed(3)
+    models = []
+    for _ in expected:
+        with paddle.LazyGuard():
+            models.append(drawing_by_itself(draw))
+    for model, eager in zip(models[::-1], expected[::-1], strict=True):
+        for param, wanted in zip(on_one_rank(model).parameters(), eager.parameters(), strict=True):
+            np.testing.assert_array_equal(param.numpy(), wanted.numpy())
+    np.testing.assert_array_equal(paddle.rand([3]).numpy(), following.numpy())
+
+
+def test_a_draw_that_takes_the_numbers_of_lazy_weights_is_refused():
+    with paddle.LazyGuard():
+        inside = drawing_by_itself(lambda shape: paddle.poisson(paddle.ones(shape)))
+    with paddle.LazyGuard():
+        before = Awkward()
+    with pytest.raises(RuntimeError, match="is a copy"):
+        on_one_rank(copy.deepcopy(before))
+    paddle.rand([1])
+    for model in (inside, before):
+        with pytest.raises(RuntimeError, match="other code has used the random generator"):
+            on_one_rank(model)
 
 
 def test_a_lazy_parameter_that_has_been_set_keeps_its_values():

@@ -16,6 +16,7 @@ class Patch(NamedTuple):
 
 
 IMPORT = "At import"
+LAZY = "Inside `paddle.LazyGuard`"
 TRACING = "While `paddle_ext.to_static` traces"
 
 PATCHES = [
@@ -74,8 +75,13 @@ PATCHES = [
     ),
     Patch(
         IMPORT,
-        "LazyGuard.__enter__ LazyGuard.__exit__ Initializer._lazy_init",
+        "LazyGuard.__enter__ LazyGuard.__exit__ Initializer._lazy_init paddle.seed",
         "They leave no record of the order in which eager mode would draw the weights.",
+    ),
+    Patch(
+        LAZY,
+        "_C_ops.gaussian _C_ops.uniform _C_ops.randint _C_ops.randperm",
+        "They would take the random numbers of the weights that are yet to be drawn.",
     ),
     Patch(IMPORT, "Embedding.__init__", "Under `LazyGuard`, it forgets to clear the padding row."),
     Patch(IMPORT, "Value.contiguous", "It leaves no sign in a graph that a view has ended."),
@@ -242,6 +248,11 @@ PATCHES = [
         "From the first `optimizer.attach` for a parallelized model",
         "TrainingArguments.dataset_rank TrainingArguments.dataset_world_size paddle.DataParallel",
         "The Trainer deals out batches along the mesh's data axis, and does not wrap the model.",
+    ),
+    Patch(
+        "From the first parameter that `parallelize` divides",
+        "eager.run_partial_grad",
+        "It skips the hook that tells a piece's gradient in the model from that of other code.",
     ),
     Patch(
         "From the first trace that trains",

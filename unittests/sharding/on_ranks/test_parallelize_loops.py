@@ -14,6 +14,7 @@ from support.parallelized import (
     assert_same_weights,
     backward_both,
     batches,
+    mesh_of,
     own,
     piece_like,
     rows,
@@ -68,6 +69,41 @@ def test_a_piece_that_is_trained_only_outside_the_model_is_refused():
     loss = (model(*rows()[0]) * paddle.ones([SIZE]) * model.loss_weights).sum()
     with pytest.raises(RuntimeError, match="'loss_weights' is used outside"):
         loss.backward()
+
+
+@CUT
+def test_a_piece_that_the_model_reads_is_refused_a_gradient_from_elsewhere(dp, stage_3):
+    plain, model = twins(Mlp, dp, shard_parameters=stage_3)
+    inputs, weight = rows(dp=dp), model.up.weight
+    with pytest.raises(RuntimeError, match=r"'up\.weight' is used outside"):
+        weight.sum().backward()
+    loss = model(*own(inputs)) + sum((param**2).sum() for param in model.parameters())
+    with pytest.raises(RuntimeError, match="is used outside"):
+        loss.backward()
+
+    model.clear_gradients()
+    seen = []
+    weight.register_hook(lambda gradient: seen.append(gradient.numpy()))
+    sum(plain(x) + plain(2 * x) for (x,) in inputs).scale(1 / dp).backward()
+    (x,) = own(inputs)
+    (model(x) + model(2 * x) + (weight.detach() ** 2).sum()).backward()
+    assert_same_gradients(plain, model)
+    np.testing.assert_array_equal(seen, [weight.grad.numpy()])
+
+    (found,) = paddle.grad(kept := model(x) + model(2 * x), [weight])
+    np.testing.assert_array_equal(found.numpy(), weight.grad.numpy())
+    with pytest.raises(RuntimeError, match="is used outside"):
+        paddle.grad(model(x) + weight.sum(), [weight])
+    model.clear_gradients()
+    (model(x) + model(2 * x) + kept.detach()).backward()  # neither has left a term behind
+    assert_same_gradients(plain, model)
+
+
+def test_a_hook_from_before_the_cut_is_refused():
+    model = Mlp()
+    model.up.weight.register_hook(lambda gradient: 2 * gradient)
+    with pytest.raises(ValueError, match="Register hooks after"):
+        sharding.parallelize(model, mesh_of(1), "dp")
 
 
 def test_data_parallelism_averages_a_sublayers_own_call_and_refuses_uneven_freezing():

@@ -13,7 +13,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
@@ -21,6 +21,7 @@ import paddle
 from paddle_ext import _arrivals, _ext_ops, _native, _paddle, _paddle_grad, _pir
 from paddle_ext._pir.lists import PACK, items
 
+from . import reserved
 from .gradient_parts import add_parts
 from .report import UntraceableError
 
@@ -73,8 +74,11 @@ class LeafGradients:
                     op.operand(0).set_source(paddle._C_ops.assign(gradient))
 
     @_paddle.without_casts()
-    def admit(self, given: list[Any]) -> Pass:
-        """Before a run, which must take `given` as this leaves it."""
+    def admit(self, given: list[Any], owned: int = 0) -> Pass:
+        """Before a run, which must take `given` as this leaves it.
+
+        The last `owned` of those may be reserved for this trace.
+        """
         for index, behind in enumerate(self._reached):
             if not behind and not given[index].stop_gradient:
                 given[index] = given[index].detach()
@@ -82,19 +86,26 @@ class LeafGradients:
         certain = self._slots.keys() - self._partly if self._are_pieces else ()
         homeless = {index for index in certain if _can_move_in(given[index])}
         summed |= {index: given[index] for index in homeless}
+        kept = {index for index, leaf in enumerate(given) if reserved.is_reserved(leaf)}
+        own = {index for index in kept if index >= len(given) - owned}
+        for index in kept - own:  # its hook must see this gradient
+            summed.pop(index, None)
         partly = self._droppable(given)
         from_all = self._from_all if self._partly else None
         backward = Pass(self._slots, self._part_slots, summed, homeless, from_all)
-        for index in partly.union(summed):
+        backward.terms = {index: reserved.new_term(given[index]) for index in own}
+        for index in partly.union(summed, own):
             needs = self._reached[index] if index in partly else -1
-            given[index] = _Gate.apply(given[index], backward, needs)
+            given[index] = _Gate.apply(given[index], backward, needs, backward.terms.get(index))
         return backward
 
     def _droppable(self, given: list[Any]) -> set[int]:
         """Raises if a missing gradient would reach code that eager mode does not run at all."""
         if not self._partly:
             return set()
-        if any(not given[index].is_leaf or _has_hooks(given[index]) for index in self._partly):
+        if any(
+            not given[index].is_leaf or reserved.has_hooks(given[index]) for index in self._partly
+        ):
             raise UntraceableError(
                 "only some of its results depend on a tensor that has a hook or a history"
             )
@@ -115,6 +126,8 @@ class Pass:
     homeless: set[int]  # those among them that have no `grad` yet, and are sure to get one
     from_all: _FromAll | None
     used: int = 0  # the results that got a gradient
+    # Kept here, as Paddle frees a gate's context before the leaf's hook runs.
+    terms: dict[int, reserved.Term] = field(default_factory=dict)
 
     def receive(self, result: int) -> None:
         if self.slots and not self.used:
@@ -147,15 +160,17 @@ class _Gate(paddle.autograd.PyLayer):  # type: ignore[misc]
     """Between a leaf and the trace's node, which cannot itself return no gradient."""
 
     @staticmethod
-    def forward(context: Any, leaf: Any, backward: Pass, needs: int) -> Any:
-        context.facts = leaf.ndim, backward, needs
+    def forward(context: Any, leaf: Any, backward: Pass, needs: int, term: Any) -> Any:
+        context.facts = leaf.ndim, backward, needs, term
         # Paddle would take a detached tensor for one that was changed in place.
         return paddle._C_ops.view_shape(leaf.contiguous(), leaf.shape)
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
-        rank, backward, needs = context.facts
-        return gradient if gradient.ndim == rank and backward.used & needs else None
+        rank, backward, needs, term = context.facts
+        if gradient.ndim != rank or not backward.used & needs:
+            return None
+        return gradient if term is None else term.put_aside(gradient)
 
 
 def _summed_in_place(gradient: _pir.Value) -> _pir.Value:
@@ -175,11 +190,11 @@ def _can_take_sums(tensor: Any) -> bool:
     if tensor.stop_gradient or not tensor.is_leaf:
         return False
     if _is_sent_away(tensor):
-        return not _has_hooks(tensor)
+        return not reserved.has_hooks(tensor)
     if (total := tensor._grad_ivar()) is None or _arrivals.is_taken(tensor):
         return False
     fits = total.is_dense() and total.dtype == tensor.dtype and _can_add(total.dtype)
-    return fits and not _has_hooks(tensor)
+    return fits and not reserved.has_hooks(tensor)
 
 
 def _can_move_in(leaf: Any) -> bool:
@@ -187,21 +202,12 @@ def _can_move_in(leaf: Any) -> bool:
     home = _arrivals.homes.get(id(leaf))
     if home is None or leaf.stop_gradient or leaf._grad_ivar() is not None:
         return False
-    return home.dtype == leaf.dtype and _can_add(home.dtype) and not _has_hooks(leaf)
+    return home.dtype == leaf.dtype and _can_add(home.dtype) and not reserved.has_hooks(leaf)
 
 
 def _is_sent_away(leaf: Any) -> bool:
     """Whether an optimizer takes its gradient straight from the trace."""
     return _arrivals.is_taken(leaf) and _arrivals.receiver_in_trace(leaf) is not None
-
-
-def _has_hooks(leaf: Any) -> bool:
-    """Paddle does not list a tensor's hooks, but it numbers them. All but our probes count."""
-    number = leaf._register_grad_hook(print)
-    leaf._remove_grad_hook(number)
-    probes = vars(leaf).get("paddle_ext_probes", 0) if number else 0
-    leaf.paddle_ext_probes = probes + 1
-    return bool(number != probes)
 
 
 def _data_parallel() -> Any:

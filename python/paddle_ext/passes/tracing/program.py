@@ -54,7 +54,7 @@ class Program:
         self.captured_values: list[_pir.Value] = list(self._runner._param_values)
         self._read_again: list[bool] = []  # for each input and capture, whether it must not change
         self._reached: list[int] = []  # by each input and capture, as `unused` has it
-        self._leaves = LeafGradients()
+        self._leaves, self._is_partitioned = LeafGradients(), bool(options.partition)
         self._used_inside: set[int] = set()  # the results that others are computed from
         self._leafless: set[int] = set()  # those that Paddle wrongly thinks need a gradient
         self._gradient_types: list[Any] = []
@@ -95,7 +95,7 @@ class Program:
     def run(self, inputs: list[Any], captured: list[Any]) -> list[Any]:
         given = [*self._runner._prepare_inputs(inputs), *captured]
         read_again = list(itertools.compress((*inputs, *captured), self._read_again))
-        gradients = self._leaves.admit(given)
+        gradients = self._leaves.admit(given, len(captured) if self._is_partitioned else 0)
         self._runner._params = given[len(inputs) :]
         for tensor, kind in zip(self._runner._params, self._gradient_types, strict=False):
             # The backward pass needs the type, but setting it empties the gradient.

@@ -20,7 +20,6 @@ from paddle_ext.passes.tracing.dispatch import MAX_TRACES, Openness, sizes_to_tr
 from paddle_ext.passes.tracing.report import Options, Reports, UntraceableError
 from paddle_ext.passes.tracing.trace import Trace
 
-from .guards import OutsideUses
 from .weights import Weights
 
 _T = TypeVar("_T")
@@ -42,7 +41,6 @@ class Dispatcher:
         self._seen: dict[Hashable, Sizes] = {}
         self._openness: dict[Hashable, Openness] = {}
         self._why_fixed = ""
-        self._outside = OutsideUses(weights)
 
     def __call__(self, call: Call) -> Any:
         if self._options.gather:
@@ -119,7 +117,6 @@ class Dispatcher:
         self._seen[call.form], self._openness[call.signature] = seen, openness
         self._traces.append((call.signature, trace))
         self.reports.append(trace.reports)
-        self._outside.note_trace(trace.program.captured)
         return trace.assign(*result)
 
     def _trace(self, call: Call, sizes: Sizes, assume: bool) -> Trace:

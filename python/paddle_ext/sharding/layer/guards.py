@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.base import core
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
-from paddle_ext import _native
 from paddle_ext._optimizer.distributed.layout import first_cut, is_cut, layout_of
 from paddle_ext._paddle import patches
+from paddle_ext.passes.tracing import reserved
 
 from .weights import Weights
 
@@ -37,31 +36,25 @@ def guard_layers(model: nn.Layer, weights: Weights) -> None:
             layer.save_pretrained = functools.partial(_save_pretrained, layer)
 
 
-class OutsideUses:
-    """Refuses a gradient for a piece that no trace reads, such as a loss's own weights."""
-
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
-        self._unread = {weight.name for weight in weights if any(weight.stored)}
-        self._hooked: set[str] = set()
-
-    def note_trace(self, captured: Sequence[Any]) -> None:
-        self._unread -= {weight.name for weight in map(self._weights.of, captured) if weight}
-        for weight in self._weights:
-            if weight.name in self._unread - self._hooked and not weight.tensor.stop_gradient:
-                self._hooked.add(weight.name)
-                refuse = functools.partial(_refuse_gradient, self._unread)
-                hook = functools.partial(_native.call_and_raise_later, refuse, weight.name)
-                at_the_end = functools.partial(core.eager._add_backward_final_hook, hook)
-                weight.tensor._register_backward_hook(at_the_end)
+def require_no_hooks(weights: Weights) -> None:
+    """The hook of `guard_gradients` must be the first."""
+    for weight in weights:
+        if any(weight.stored) and reserved.has_hooks(weight.tensor):
+            raise ValueError(
+                f"'{weight.name}' has a gradient hook, but is about to be divided. Register hooks "
+                "after parallelize"
+            )
 
 
-def _refuse_gradient(unread: set[str], name: str) -> None:
-    if name in unread:
-        raise RuntimeError(
-            f"'{name}' is used outside the model's forward, where it is only this rank's piece. "
-            "Compute with it inside forward"
-        )
+def guard_gradients(weights: Weights) -> None:
+    for weight in weights:
+        if any(weight.stored):
+            reserved.reserve(
+                weight.tensor,
+                f"'{weight.name}' is used outside the model's forward, where it is only this "
+                "rank's piece. Compute with it inside forward, or for an L2 term use the "
+                "optimizer's weight_decay",
+            )
 
 
 @functools.cache

@@ -58,13 +58,15 @@ def parallelize(
         raise ValueError("shard_parameters=True needs the data_axis to shard them along")
     weights = Weights(model, grid, data_axis, shard_parameters)
     if len(grid.ranks) > 1:
-        weights.job.everyone.together(lambda: optimizers.require_no_earlier_optimizer(weights))
+        weights.job.everyone.together(lambda: _require_untouched(model, weights))
         weights.cut()
         optimizers.fit_paddle()
         guards.guard_paddle()
         guards.guard_layers(model, weights)
+        guards.guard_gradients(weights)
         model.set_state_dict = model.set_dict = model.load_dict = weights.set_state_dict
     else:
+        _lazy.require_reproducible(model.parameters())
         list(_lazy.created(model.parameters()))
     if not isinstance(model.forward, StaticFunction):
         to_static(model)
@@ -138,6 +140,12 @@ paddle.jit.not_to_static(_call)
 def _dispatch(dispatcher: Dispatcher, converted: Any, /, *args: Any, **kwargs: Any) -> Any:
     call: Call = converted.describe_call(args, kwargs)
     return dispatcher(call)
+
+
+def _require_untouched(model: nn.Layer, weights: Weights) -> None:
+    optimizers.require_no_earlier_optimizer(weights)
+    guards.require_no_hooks(weights)
+    _lazy.require_reproducible(model.parameters())
 
 
 def _require_usable(model: Any, mesh: Mesh, data_axis: Any) -> None:
