@@ -35,7 +35,9 @@ constexpr int kFormulaColumns = 64;
 constexpr int kFormulaRowColumns = 32;
 constexpr int kFormulaRows = 8;
 constexpr int kFormulaPacks = 2;
-constexpr int kFormulaLead = 0;
+// So many turns before it loads them, it asks the cache for them. A multiprocessor has room for at
+// least so many blocks, which limits their registers.
+constexpr int kFormulaLead = 1;
 constexpr int kFormulaBlocks = 1;
 // How many threads, and how many tasks, keep a GPU busy.
 constexpr int kFormulaThreads = 262144;
