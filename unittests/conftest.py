@@ -115,7 +115,19 @@ def gpu_ops(plugin):
 
     if not paddle.__version__.startswith("3.3."):
         pytest.skip("the ops are those of Paddle 3.3")
-    declare_gpu_ops(Path(plugin.__file__).with_name("libprobe_ops.so"))
+    library = Path(plugin.__file__).with_name("libprobe_ops.so")
+    declare_gpu_ops(library)
+    return library
+
+
+@pytest.fixture
+def gpu_ops_in_bfloat16(gpu_ops):
+    """Only for one test: while they exist, a CPU wheel cannot trace under `auto_cast`."""
+    from support.cuda_wheel import declare_gpu_ops
+
+    declare_gpu_ops(gpu_ops, in_bfloat16=True)
+    yield
+    declare_gpu_ops(gpu_ops)
 
 
 @pytest.fixture(scope="session")

@@ -41,10 +41,10 @@ def imitated(with_cuda=True):
         yield
 
 
-def declare_gpu_ops(library):
+def declare_gpu_ops(library, in_bfloat16=False):
     for name in GPU_OPS.split():
         for op in (name, f"{name}_grad"):
-            ctypes.CDLL(str(library)).DeclareGpuKernel(op.encode())
+            ctypes.CDLL(str(library)).DeclareGpuKernel(op.encode(), in_bfloat16)
 
 
 def attention(backend, *tensors, **options):

@@ -17,6 +17,17 @@ constexpr int kPacks = shapes::kLossPacks;
 __device__ float Exp(float x) { return __expf(x); }
 __device__ double Exp(double x) { return std::exp(x); }
 
+// A streaming store leaves the cache to the rows that are yet to be read again. nvcc would also
+// split a plain one here.
+template <typename T, size_t kCount>
+__device__ void Store(T* address, const std::array<T, kCount>& values) {
+  if constexpr (kCount == 1) {
+    *address = values[0];
+  } else {
+    __stcs(reinterpret_cast<uint4*>(address), BitCast<uint4>(values));
+  }
+}
+
 // One thread's share of a row. A vocabulary may have any size, so a row is cut where its memory is
 // aligned, and the few logits before and after those packs are taken singly.
 template <typename T>
@@ -32,7 +43,7 @@ struct Logits {
     return Widen(products[column]) + (bias != nullptr ? Widen(bias[column]) : 0);
   }
 
-  // Calls body(cursor, address, logits). Going backwards, it first meets what the cache still has.
+  // Calls body(address, logits). Going backwards, it first meets what the cache still has.
   template <typename Body>
   __device__ void ForEach(bool backwards, const Body& body) const {
     const int64_t to_aligned = (0 - reinterpret_cast<uintptr_t>(products)) / sizeof(T) % kCount;
@@ -53,13 +64,13 @@ struct Logits {
         const int pack = first + i * team.size();
         if (pack >= packs) break;
         const int64_t column = column_of(pack);
-        body(Cursor<kCount>{0}, products + column, WithBias(held[i].values(), column));
+        body(products + column, WithBias(held[i].values(), column));
       }
     }
     const int64_t packed = int64_t{packs} * kCount;
     for (int64_t single = team.member(); single < classes - packed; single += team.size()) {
       const int64_t column = single < head ? single : single + packed;
-      body(Cursor<1>{0}, products + column, std::array{At(column)});
+      body(products + column, std::array{At(column)});
     }
   }
 
@@ -95,7 +106,7 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 1 : shapes::kLo
   // It is finite, so that logits of -inf give powers of 0.
   Real own_top = std::numeric_limits<Real>::lowest();
   Real own_total = 0;
-  row.ForEach(/*backwards=*/false, [&](auto /*cursor*/, T* /*address*/, const auto& logits) {
+  row.ForEach(/*backwards=*/false, [&](T* /*address*/, const auto& logits) {
     const Real before = own_top;
     for (const Real logit : logits) own_top = larger(own_top, logit);
     Real powers = 0;
@@ -110,12 +121,12 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 1 : shapes::kLo
   const Real spread = loss::RowResult<Real>(softmax, 0, 0, 0).spread;
   const auto slope_of = [&](Real logit) { return fma(Exp(logit - top), inverse, -spread); };
   Real own_sum = 0;
-  row.ForEach(/*backwards=*/true, [&](auto cursor, T* address, auto values) {
+  row.ForEach(/*backwards=*/true, [&](T* address, auto values) {
     for (Real& value : values) {
       own_sum += value - top;
       value = slope_of(value);
     }
-    cursor.Store(address, values);
+    Store(address, Narrow<T>(values));
   });
   const loss::RowResult<Real> result(softmax, std::log(total), of_label - top,
                                      reduce(own_sum, add));

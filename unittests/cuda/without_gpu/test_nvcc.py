@@ -19,6 +19,7 @@ STREAMING = [
     "Fill",
     "Rows",
     "Softmax",
+    "Summary",
     "Accumulate",
     "Square",
     "Prepare",
@@ -64,6 +65,7 @@ def kernels(library, architectures, request):
         for function in listing.split("Function : ")[1:]:
             name = re.match(r"\S*?\d([A-Z][A-Za-z]+)Kernel", function)[1]
             name = "Fill" if "8Constant" in function.partition("\n")[0] else name
+            name = "Summary" if re.match(r"\S*SummaryOfRowI\S*?Lb[01]ELb0E", function) else name
             found[name].append(set(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*)", function)))
     assert all(len(copies) % len(architectures) == 0 for copies in found.values())
     return dict(found)
@@ -84,7 +86,7 @@ def test_every_architecture_is_built(library, architectures):
 def test_loads_and_stores_are_128_bits_wide(kernels, name):
     for instructions in kernels[name]:
         assert name in ("Fill", "UnpackMask") or having(instructions, r"LDG\..*128")
-        assert name in ("Square", "PackMask") or having(instructions, r"STG\..*128")
+        assert name in ("Square", "PackMask", "Summary") or having(instructions, r"STG\..*128")
 
 
 def test_no_kernel_uses_local_memory_or_adds_atomically(kernels):

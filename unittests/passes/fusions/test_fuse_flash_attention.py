@@ -134,7 +134,7 @@ def test_a_look_alike_is_left(build, reason, calls, fuse_for_gpu):
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("casts", [False, True])
 def test_under_auto_cast_the_graph_has_paddles_op(
-    is_fused, casts, gpu_ops, fuse_for_gpu, monkeypatch
+    is_fused, casts, gpu_ops_in_bfloat16, fuse_for_gpu, monkeypatch
 ):
     monkeypatch.setattr(_attention, "_device", lambda _: "gpu")
     monkeypatch.setattr(F.sdpa, "select_sdp_for_sdpa", lambda _: "flash_attn")

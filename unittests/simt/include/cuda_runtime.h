@@ -158,6 +158,7 @@ inline float __uint_as_float(unsigned bits) {
   return value;
 }
 
+inline void __stcs(uint4* to, uint4 value) { *to = value; }
 inline float __fdividef(float x, float y) { return x / y; }
 #define __expf(x) std::exp(x)  // the C library has declared a function of this name
 
