@@ -19,6 +19,14 @@ IMPORT = "At import"
 LAZY = "Inside `paddle.LazyGuard`"
 TRACING = "While `paddle_ext.to_static` traces"
 
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+TENSOR_OPERATORS = [
+    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
+    *(f"__{name}__" for name in ("lt", "le", "gt", "ge", "eq", "ne", "getitem")),
+    "clone",
+    "detach",
+]
+
 PATCHES = [
     Patch(
         IMPORT,
@@ -135,6 +143,11 @@ PATCHES = [
         TRACING,
         "Layer.__call__",
         "A layer is translated even if a lambda, or code that has no source, calls it.",
+    ),
+    Patch(
+        TRACING,
+        " ".join(f"Tensor.{name}" for name in TENSOR_OPERATORS),
+        "Such code may compute with a tensor from outside the call, which would crash Paddle.",
     ),
     Patch(
         TRACING,
