@@ -86,11 +86,6 @@ PATCHES = [
         "LazyGuard.__enter__ LazyGuard.__exit__ Initializer._lazy_init paddle.seed",
         "They leave no record of the order in which eager mode would draw the weights.",
     ),
-    Patch(
-        LAZY,
-        "_C_ops.gaussian _C_ops.uniform _C_ops.randint _C_ops.randperm",
-        "They would take the random numbers of the weights that are yet to be drawn.",
-    ),
     Patch(IMPORT, "Embedding.__init__", "Under `LazyGuard`, it forgets to clear the padding row."),
     Patch(IMPORT, "Value.contiguous", "It leaves no sign in a graph that a view has ended."),
     Patch(
@@ -231,6 +226,11 @@ PATCHES = [
         "From the first `plan.initialize`",
         "Executor._run_pir_impl",
         "Paddle would run a whole program on one rank's pieces of the weights.",
+    ),
+    Patch(
+        LAZY,
+        "_C_ops.gaussian _C_ops.uniform _C_ops.randint _C_ops.randperm",
+        "They would take the random numbers of the weights that are yet to be drawn.",
     ),
     Patch(
         "While `sharding.parallelize` traces",
