@@ -1,4 +1,5 @@
-// The launch shapes that decide the kernels' speed. `tools/check_gpu.py sweep` times other values.
+// The launch shapes that decide the kernels' speed, as tuned on an H200. `tools/check_gpu.py sweep`
+// times other values.
 #pragma once
 
 namespace paddle_ext::gpu::shapes {
@@ -13,7 +14,7 @@ constexpr int kElementPacks = 4;
 
 // The norms: the threads of a block, unless one row needs more, and the packs of a row that each
 // thread holds. A multiprocessor has room for `Resident` threads, which limits their registers.
-constexpr int kForwardThreads = 128;
+constexpr int kForwardThreads = 64;
 constexpr int kForwardPacks = 4;
 constexpr int kForwardResident = 1024;
 // Here a thread also holds two sums for each of its columns, so it is those that are limited.
@@ -23,7 +24,7 @@ constexpr int kBackwardResident = 512;
 // A thread whose part of a row has no more bytes than this loads it a turn early. So many turns
 // before it loads a row, it asks the cache for it.
 constexpr int kBackwardEarlyBytes = 64;
-constexpr int kBackwardLead = 1;
+constexpr int kBackwardLead = 0;
 
 // The loss: the packs of a row that a thread has in flight, and `Resident` as above.
 constexpr int kLossPacks = 4;
@@ -35,10 +36,12 @@ constexpr int kFormulaColumns = 64;
 constexpr int kFormulaRowColumns = 32;
 constexpr int kFormulaRows = 8;
 constexpr int kFormulaPacks = 2;
-// So many turns before it loads them, it asks the cache for them. A multiprocessor has room for at
-// least so many blocks, which limits their registers.
+// So many turns before it loads them, it asks the cache for them.
 constexpr int kFormulaLead = 1;
-constexpr int kFormulaBlocks = 1;
+// A multiprocessor has room for so many blocks of a formula with few tensors, which limits their
+// registers. With more tensors they would spill.
+constexpr int kFormulaBlocks = 4;
+constexpr int kFormulaFewTensors = 3;
 // How many threads, and how many tasks, keep a GPU busy.
 constexpr int kFormulaThreads = 262144;
 constexpr int kFormulaTasks = 2048;

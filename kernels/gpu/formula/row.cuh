@@ -123,9 +123,13 @@ struct FormulaRow {
   }
 };
 
+template <typename Formula>
+constexpr int kPlainBlocks =
+    Formula::kInputs + Formula::kOutputs <= shapes::kFormulaFewTensors ? shapes::kFormulaBlocks : 1;
+
 // Unless it is told that one block is enough, ptxas spills registers to fit more.
 template <typename Formula, typename T, bool kPlain>
-__global__ void __launch_bounds__(kThreads, kPlain ? shapes::kFormulaBlocks : 1)
+__global__ void __launch_bounds__(kThreads, kPlain ? kPlainBlocks<Formula> : 1)
     FormulaKernel(const __grid_constant__ formula::Plan plan, Team team) {
   const int64_t task = int64_t{BlockIndex()} * team.count_in_block() + team.index_in_block();
   constexpr int kOperands = Formula::kInputs + Formula::kOutputs;
