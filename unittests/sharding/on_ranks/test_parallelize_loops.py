@@ -158,7 +158,8 @@ def test_auto_cast_gives_float32_gradients_that_are_right_up_to_rounding(dp, sta
                 sharding.constrain(weight, (None, "mp"))
 
         def forward(self, ids, labels):
-            return F.cross_entropy(self.head(self.table(ids)), labels)
+            # In a CUDA wheel `Linear` is one op, which a CPU wheel cannot build in bfloat16.
+            return F.cross_entropy(self.table(ids) @ self.head.weight + self.head.bias, labels)
 
     plain, model = twins(Bigrams, dp, shard_parameters=stage_3)
     sum(plain(*each) / dp for each in batches(0, dp)).backward()
