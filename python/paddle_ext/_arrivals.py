@@ -29,7 +29,8 @@ class _Entry(NamedTuple):
 
 
 _entries: dict[int, _Entry] = {}  # by id, for each parameter that has our hook
-# By a parameter's id, the room that an optimizer has for its gradient.
+# By a parameter's id, the room that an optimizer has for its gradient. Only until that has held
+# one, since the user may keep a gradient after dropping it from its parameter.
 homes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -67,6 +68,7 @@ def move_in(param: Any, home: Any) -> None:
     fresh = paddle.empty([0], home.dtype)
     fresh.get_tensor()._share_data_with(home.get_tensor())
     param._copy_gradient_from(fresh)
+    homes.pop(id(param), None)
 
 
 def _listener(key: int) -> Listener | None:

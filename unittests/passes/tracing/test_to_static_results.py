@@ -11,6 +11,8 @@ from paddle import nn
 from support import cinn
 from support.stand_in import Twins, assert_close, tensor
 
+import paddle_ext
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -200,14 +202,40 @@ def test_a_large_gradient_that_is_also_a_term_of_another(build, mode):
         Twins(build, recompute=False).step(tensor(2, 512))
 
 
-def test_a_backward_pass_holds_no_second_copy_of_the_gradients():
-    code = """
+@pytest.mark.parametrize(
+    ("optimizer", "copies"),
+    [("None", 2), ("paddle_ext.DistributedFusedAdamW(parameters=params)", 4)],
+)
+def test_a_backward_pass_holds_no_second_copy_of_the_gradients(optimizer, copies):
+    code = f"""
 import paddle, paddle_ext
 layers = [paddle.nn.Linear(1024, 1024) for _ in range(16)]
 model = paddle_ext.to_static(paddle.nn.Sequential(*layers))
+params = model.parameters()
+optimizer = {optimizer}
+paddle.base.core.host_memory_stat_reset_peak_value("Allocated", 0)
 for _ in range(2):
     model(paddle.ones([1, 1024])).sum().backward()
 print(paddle.base.core.host_memory_stat_peak_value("Allocated", 0) >> 22)
 """
     weights = int(subprocess.check_output([sys.executable, "-c", code], timeout=200))
-    assert 32 <= weights < 40  # not 48
+    assert 16 * copies <= weights < 16 * copies + 8
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_dropped_gradient_that_the_user_keeps_is_not_overwritten(steps_before):
+    twins = Twins(Wide, recompute=False)
+    optimizers = [
+        paddle_ext.DistributedFusedAdamW(0.0, parameters=model.parameters())
+        for model in twins.models
+    ]
+    kept = []
+    for turn in range(steps_before + 2):
+        twins.backward(twins.call(tensor(2, 512, seed=turn)))
+        kept.append([model.shift.grad.detach() for model in twins.models])
+        for optimizer in optimizers:
+            if turn < steps_before:
+                optimizer.step()
+            optimizer.clear_grad(set_to_zero=False)
+    for ours, eager in kept:
+        assert_close(ours, eager)

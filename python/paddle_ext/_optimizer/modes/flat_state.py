@@ -31,6 +31,7 @@ class FlatState:
         self.handles, self._grad_views = created.state, created.grads or []
         self.sharded: ShardedGradients | None = None
         self._overlap: overlap.Overlap | None = None
+        self._unused_homes: dict[int, Any] = {}  # which keeps them in `_arrivals.homes`
         self._may_overlap = overlap.can_pay(config, self.handles)
         if config.master_grad and not config.shards_gradients:
             # Their buffer is another, which the op moves the gradients to.
@@ -48,7 +49,8 @@ class FlatState:
             guards.guard(self.sharded, self._params)
         else:
             pairs = zip(self._params, self._grad_views, strict=True)
-            _arrivals.homes.update({id(param): view for param, view in pairs if view is not None})
+            self._unused_homes = {id(p): view.detach() for p, view in pairs if view is not None}
+            _arrivals.homes.update(self._unused_homes)
 
     def fits(self, config: StateConfig) -> bool:
         """Whether it differs only in settings, rates or decays, which leave the layout alone."""
@@ -62,6 +64,7 @@ class FlatState:
         """Returns found_inf. `grads` replaces the parameters' own, and `inputs` go to the op."""
         if self.sharded:
             return self._update_from_shards(self.sharded, inputs)
+        self._unused_homes.clear()
         params, config, are_own = self._params, self.config, grads is None
         if are_own:
             guards.require_gradients(params)

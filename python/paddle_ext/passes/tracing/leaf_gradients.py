@@ -37,7 +37,7 @@ class LeafGradients:
 
         If the gradients are pieces of means over ranks, `from_all` gathers a number from those.
         """
-        self._reached, self._from_all, self._are_pieces = reached, from_all, bool(from_all)
+        self._reached, self._from_all = reached, from_all
         everything = functools.reduce(int.__or__, reached, 0)
         self._partly = {i for i, behind in enumerate(reached) if behind not in (0, everything)}
         self._slots: dict[int, int] = {}  # by position in `reached`
@@ -46,7 +46,7 @@ class LeafGradients:
     def insert(self, gradients: list[Any], backward: Sequence[_pir.Operation]) -> None:
         """Replaces the large ones among the gradients, which are in the order of `reached`."""
         ops, replaced = {op.id(): op for op in backward}, []
-        large = _LARGE_PIECE if self._are_pieces else _LARGE
+        large = _LARGE_PIECE if self._from_all else _LARGE
         positions = {identity: position for position, identity in enumerate(ops)}
         for index, gradient in enumerate(gradients):
             if gradient is None or not _pir.holds_floats(gradient):
@@ -83,8 +83,7 @@ class LeafGradients:
             if not behind and not given[index].stop_gradient:
                 given[index] = given[index].detach()
         summed = {index: given[index] for index in self._slots if _can_take_sums(given[index])}
-        certain = self._slots.keys() - self._partly if self._are_pieces else ()
-        homeless = {index for index in certain if _can_move_in(given[index])}
+        homeless = {i for i in self._slots.keys() - self._partly if _can_move_in(given[i])}
         summed |= {index: given[index] for index in homeless}
         kept = {index for index, leaf in enumerate(given) if reserved.is_reserved(leaf)}
         own = {index for index in kept if index >= len(given) - owned}
