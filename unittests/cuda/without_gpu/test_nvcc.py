@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import gpu_build
+from support import build_folder, gpu_build
 
 WHEELS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
 # Those that pass over whole tensors.
@@ -41,8 +41,16 @@ def cuobjdump(*arguments):
     return subprocess.check_output([tools[0], *arguments], env=environment, text=True)
 
 
+@pytest.fixture(scope="module", params=["75_and_90", pytest.param("all", marks=pytest.mark.slow)])
+def gpus(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def library(work):
+def library(work, gpus):
+    if gpus == "all":
+        work = build_folder("cuda_all")
+        gpu_build.configure(work, WITH_NVCC=True, REFUSE_SPILLS=True, PADDLE_EXT_GPUS="all")
     gpu_build.build(work, "gpu")
     return work / "kernels_gpu" / "libpaddle_ext_gpu.a"
 
@@ -52,12 +60,9 @@ def architectures(library):
     return sorted(set(map(int, re.findall(r"sm_(\d+)", cuobjdump("--list-elf", library)))))
 
 
-@pytest.fixture(
-    scope="module", params=["75_and_90", pytest.param("others", marks=pytest.mark.slow)]
-)
-def kernels(library, architectures, request):
+@pytest.fixture(scope="module")
+def kernels(library, architectures):
     """For each name, the instructions of each instantiation on each architecture."""
-    architectures = [a for a in architectures if (a in (75, 90)) == (request.param != "others")]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         listings = pool.map(lambda a: cuobjdump("-sass", f"-arch=sm_{a}", library), architectures)
     found = collections.defaultdict(list)
@@ -75,10 +80,11 @@ def having(instructions, pattern):
     return [name for name in instructions if re.match(pattern, name)]
 
 
-def test_every_architecture_is_built(library, architectures):
+def test_every_architecture_is_built(library, architectures, gpus):
     nvcc = os.environ.get("CUDACXX") or gpu_build.require_program("nvcc")
     known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
-    assert architectures == [a for a in (75, 80, 86, 89, 90, 100, 120) if f"sm_{a}" in known]
+    wanted = (75, 80, 86, 89, 90, 100, 120) if gpus == "all" else (75, 90)
+    assert architectures == [a for a in wanted if f"sm_{a}" in known]
     assert f"sm_{architectures[-1]}.ptx" in cuobjdump("--list-ptx", library)
 
 
