@@ -7,6 +7,7 @@ hook, but `Tensor.grad_fn` never frees the node that it returns.
 from __future__ import annotations
 
 import functools
+from collections.abc import Container, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,6 +24,7 @@ class Limit(NamedTuple):
 
 # During a call, the limits of the tensors that it has reached, by name.
 _reached: ContextVar[dict[str, Limit] | None] = ContextVar("reached", default=None)
+_inputs: ContextVar[Sequence[Any]] = ContextVar("inputs", default=())
 
 
 @functools.cache
@@ -32,6 +34,11 @@ def watch() -> None:
 
 def is_running() -> bool:
     return _reached.get() is not None
+
+
+def asks_only_for(names: Container[str]) -> bool:
+    """Whether a call is running that goes no further back than the tensors with these names."""
+    return is_running() and all(each.name in names for each in _inputs.get())
 
 
 def mark(tensor: Any, limit: Limit) -> None:
@@ -74,11 +81,12 @@ def _differentiate(
         if isinstance(each.retain_grads, Withheld):
             each.retain_grads()
     reached: dict[str, Limit] = {}
-    token = _reached.set(reached)
+    token, inputs_token = _reached.set(reached), _inputs.set(inputs)
     try:
         gradients = stock(outputs, inputs, grads, retain, create, *rest)
     finally:
         _reached.reset(token)
+        _inputs.reset(inputs_token)
     if len(inputs) == 1:  # the pass has stopped there, short of the op
         reached.pop(inputs[0].name, None)
     if not (create and reached):

@@ -1,6 +1,7 @@
 """Watches a call's backward pass, and refuses the gradients that a trace cannot give.
 
-Those are second ones, those of its inner tensors, and those recomputed from a changed tensor.
+Those are second ones, those of a second pass, those of its inner tensors, and those recomputed
+from a changed tensor.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import ctypes
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -29,10 +31,35 @@ _NO_INNER = _paddle_grad.Withheld(
 )
 
 
+class Scopes:
+    """Where a runner keeps each call's activations. A backward pass frees one for a later call."""
+
+    def __init__(self, runner: Any) -> None:
+        self._cache, self._find = runner._scope_cache, runner._get_scope
+        self._uses: Counter[int] = Counter()
+        self._latest: Any = None
+        runner._get_scope = self._take
+
+    def count_waiting(self) -> int:
+        """The calls whose backward pass is yet to come. Each has executors of its own."""
+        return sum(not scope._can_reused for scopes in self._cache.values() for scope in scopes)
+
+    def is_latest_spent(self) -> Callable[[], bool]:
+        """Tells at any later time whether the latest call has lost its activations."""
+        scope, use = self._latest, self._uses[id(self._latest)]
+        return lambda: scope._can_reused or self._uses[id(scope)] != use
+
+    def _take(self, *args: Any, **options: Any) -> Any:
+        self._latest = self._find(*args, **options)
+        self._uses[id(self._latest)] += 1
+        return self._latest
+
+
 def watch(
     results: Sequence[Any],
     used_inside: Container[int],
     read_again: Sequence[Any],
+    is_spent: Callable[[], bool],
     receive: Callable[[int], None],
     finish: Callable[[], None],
 ) -> None:
@@ -44,6 +71,11 @@ def watch(
     unchanged = list(zip(read_again, _digests(read_again), strict=True)) if read_again else []
 
     def start(index: int, gradient: Any) -> None:
+        if is_spent() and not _paddle_grad.asks_only_for(names):
+            raise RuntimeError(
+                "a call through paddle_ext.to_static can have only one backward pass, even with "
+                "retain_graph. Add the losses and call backward() once, or call the model again"
+            )
         _paddle_grad.note("", _NO_SECOND)
         if unchanged:
             _require_unchanged(unchanged)
@@ -53,7 +85,7 @@ def watch(
         if next(calls) % len(watched) == 0:  # Paddle calls the hooks of unused results too
             finish()
 
-    calls = itertools.count(1)
+    calls, names = itertools.count(1), {results[index].name for index in watched}
     for index in watched:
         _paddle_grad.watch()
         (result := results[index]).register_hook(functools.partial(start, index))

@@ -62,7 +62,7 @@ class Dispatcher:
         family = self._families.get(call.signature) or _Family()
         for trace in family.traces:
             if call.fits(trace.sizes) and (captured := trace.captures(call)) is not None:
-                if self._part and trace.program.count_waiting() >= MAX_WAITING:
+                if self._part and trace.program.scopes.count_waiting() >= MAX_WAITING:
                     return function(*args, **kwargs)
                 try:
                     return self._run_again(trace, function, call, captured)

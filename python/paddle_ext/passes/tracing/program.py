@@ -60,6 +60,7 @@ class Program:
         self._gradient_types: list[Any] = []
         self._runner._train_program_id, self._runner._infer_program_id = next(_ids), next(_ids)
         self._runner._set_grad_type = self._note_gradient_types
+        self.scopes = backward.Scopes(self._runner)
 
     @_paddle.without_casts()
     def finish(self, options: Options, trains: bool, reports: Reports) -> None:
@@ -106,13 +107,11 @@ class Program:
         results = list(self._runner.sot_call(given[: len(inputs)]))
         results = [x.detach() if i in self._leafless else x for i, x in enumerate(results)]
         self._runner._params = []  # the gates hold this call's leaves
-        backward.watch(results, self._used_inside, read_again, gradients.receive, gradients.agree)
+        is_spent = self.scopes.is_latest_spent()
+        backward.watch(
+            results, self._used_inside, read_again, is_spent, gradients.receive, gradients.agree
+        )
         return results
-
-    def count_waiting(self) -> int:
-        """The calls whose backward pass is yet to come. Each has executors of its own."""
-        scopes = itertools.chain.from_iterable(self._runner._scope_cache.values())
-        return sum(not scope._can_reused for scope in scopes)
 
     @property
     def results(self) -> list[_pir.Value]:
