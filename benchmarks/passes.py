@@ -1,4 +1,4 @@
-"""The CPU time of fuse_norms itself, and of training steps with and without it."""
+"""The CPU time of fuse_norms itself, and of a norm's two passes with and without it."""
 
 from __future__ import annotations
 
@@ -84,29 +84,17 @@ class Norm(paddle.nn.Layer):  # type: ignore[misc]
 
 
 def time_steps() -> None:
-    workloads: list[tuple[str, Callable[[Any], Any], list[int]]] = [
-        ("One norm", lambda norm: Norm(norm, 1024), [1024, 1024]),
-        (
-            "2 layers",
-            lambda norm: paddle.nn.Sequential(*(Block(norm, 256) for _ in range(2))),
-            [4, 128, 256],
-        ),
-    ]
-    rows = []
-    for name, build, shape in workloads:
-        x = paddle.randn(shape)
-        x.stop_gradient = False
-        for norm in (rms_norm, layer_norm, stock_norm):
-            models = [
-                paddle.jit.to_static(build(norm), full_graph=True),
-                paddle_ext.to_static(build(norm), recompute=False),
-            ]
-            rounds = [[step_ms(model, x) for model in models] for _ in range(6)]
-            stock, fused = map(statistics.median, zip(*rounds[1:], strict=True))
-            rows.append(
-                [name, norm.__name__, f"{stock:.1f}", f"{fused:.1f}", f"{stock / fused:.2f}"]
-            )
-    header = ["Model", "Norm", "paddle.jit.to_static", "paddle_ext.to_static", "Speed-up"]
+    rows, x = [], paddle.randn([1024, 1024])
+    x.stop_gradient = False
+    for norm in (rms_norm, layer_norm, stock_norm):
+        models = [
+            paddle.jit.to_static(Norm(norm, 1024), full_graph=True),
+            paddle_ext.to_static(Norm(norm, 1024), recompute=False),
+        ]
+        rounds = [[step_ms(model, x) for model in models] for _ in range(6)]
+        stock, fused = map(statistics.median, zip(*rounds[1:], strict=True))
+        rows.append([norm.__name__, f"{stock:.1f}", f"{fused:.1f}", f"{stock / fused:.2f}"])
+    header = ["Norm", "paddle.jit.to_static", "paddle_ext.to_static", "Speed-up"]
     print_table("Forward and backward, ms", header, rows)
 
 
