@@ -1,7 +1,7 @@
 """Checks, times and tunes the CUDA kernels on this machine's GPU.
 
-Needs nvcc, CMake, NumPy, pybind11 and pytest, and uses PyTorch and NCCL if they are there. It needs
-neither Paddle nor a network.
+Needs nvcc, CMake, Jinja2, NumPy, pybind11, pytest and PyYAML, and uses PyTorch and NCCL if they are
+there. It needs neither Paddle nor a network.
 """
 
 from __future__ import annotations

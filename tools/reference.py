@@ -44,8 +44,9 @@ def patches() -> Iterator[str]:
     yield (
         "Use this page to find out whether paddle_ext has a hand in something that Paddle does.\n"
         "It wraps or replaces the functions below, in the running process only. A program that\n"
-        "uses none of our ops gets the same results as before. `paddle-ext doctor` prints the\n"
-        "same list. A name starts with its module or class, and a name without a dot is in C++."
+        "uses none of our ops gets the same results as before, apart from the faults that a row\n"
+        "names and the random numbers under `LazyGuard`. `paddle-ext doctor` prints the same\n"
+        "list. A name starts with its module or class, and a name without a dot is in C++."
     )
     for when, group in itertools.groupby(PATCHES, lambda patch: patch.when):
         yield f"## {when}"

@@ -67,7 +67,7 @@ def _only_reported(reason: str) -> tuple[Rule, ...]:
 
 
 def fuse(program: _pir.Program, keep: Iterable[_pir.Value] = ()) -> FusionReport:
-    """Applies every fusion to the program, in place.
+    """Applies every fusion that needs no trace of `to_static` to the program, in place.
 
     Call it before the backward pass is added. A fusion's result stays usable, but the values inside
     it are gone: name in `keep` any that you will need, and those ops are left alone.
