@@ -8,6 +8,7 @@ from support.partitioned import (
     Feeds,
     assert_same_as_unsharded,
     assert_same_when_ranks_differentiate,
+    executor,
     mesh_of,
     new_program,
     simulate,
@@ -80,6 +81,57 @@ def test_a_rank_may_have_only_classes_that_are_ruled_out(name):
         assert_same_when_ranks_differentiate(program, MESH, loss, feeds, 1e-7)
         gradients = paddle.static.gradients([loss], [logits])
         assert_same_as_unsharded(program, MESH, [loss, *gradients], feeds, 1e-7)
+
+
+def test_an_ignored_row_may_have_all_classes_ruled_out():
+    with new_program() as (program, _):
+        logits, labels = logits_and_labels(feeds := Feeds())
+        loss = SPELLINGS["ignoring a class"](logits, labels)
+        feeds["x0"][0] = -np.inf
+        assert_same_when_ranks_differentiate(program, MESH, loss, feeds, 1e-7)
+        gradients = paddle.static.gradients([loss], [logits])
+        assert_same_as_unsharded(program, MESH, [loss, *gradients], feeds, 1e-7)
+
+
+OVERFLOWS = {  # the feed, the place in it and the value
+    "an ignored row": ("x0", (1, 1), np.inf),
+    "all classes": ("x2", slice(None), -np.inf),
+    "a weight": ("x1", (0, 99), -np.inf),
+    "a row": ("x0", (0, 1), np.nan),
+    "a class": ("x2", 99, np.inf),
+    "a class to NaN": ("x2", 99, np.nan),
+}
+
+
+@pytest.mark.parametrize("fused", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 2)) for i, n in enumerate(OVERFLOWS)]
+)
+def test_what_is_not_finite_on_one_device_is_not_finite_on_ranks(name, fused):
+    mesh, (feed, place, value) = mesh_of(mp=2), OVERFLOWS[name]
+    with new_program() as (program, _):
+        feeds = Feeds()
+        x = feeds.add([4, WIDTH], None, "float32", declared=[-1, WIDTH])
+        weight = feeds.add([WIDTH, CLASSES], (None, "mp"), "float32")
+        bias = feeds.add([CLASSES], ("mp",), "float32")
+        labels = feeds.add([4], below=CLASSES, declared=[-1])
+        feeds["x3"][:], feeds[feed][place] = [2, 0, 60, 70], value
+        loss = F.cross_entropy(x @ weight + bias, labels, ignore_index=0, reduction="sum")
+        stock = program.clone(mapping := paddle.pir.IrMapping())
+        with paddle.static.program_guard(stock):
+            total, *leaves = map(mapping.look_up, (loss, x, weight, bias))
+            fetches = [total, *paddle.static.gradients([total], leaves)]
+        expected = executor().run(stock, feed=feeds, fetch_list=fetches)
+        if fused:
+            assert len(passes.fuse(program).fused) == 1
+        by_ranks = simulate(partition(program, mesh, [loss]), feeds, None, ["x0", "x1", "x2"])
+        gradients = paddle.static.gradients([loss], [x, weight, bias])
+        found = simulate(partition(program, mesh, [loss, *gradients]), feeds)
+    assert not all(np.isfinite(each).all() for each in expected)
+    for actual, wanted in zip([*found, *by_ranks], [*expected, *expected[1:]], strict=True):
+        assert not np.isfinite(actual[~np.isfinite(wanted)]).any()
+    if np.isfinite(expected[0]):
+        np.testing.assert_allclose(found[0], expected[0], rtol=1e-5)
 
 
 @pytest.mark.parametrize("label", [-1, CLASSES])

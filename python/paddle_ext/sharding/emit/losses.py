@@ -95,16 +95,20 @@ def _cross_entropy(rank: Rank, step: Compute, operands: list[Value]) -> list[Val
         ids = Ids(rank, label, step.operands[0], axis, attrs["ignore_index"])
         return _summary(logits, axis, ids.pick(logits, step))
 
-    denominator = _Denominator.of(operands[-1], axis)
     if attrs["soft_label"]:
+        denominator = _Denominator.of(operands[-1], axis)
         target = stopped(paddle.cast(label, denominator.top.dtype))
         # Paddle's gradient is that for labels that add up to 1, whether they do or not.
         share = scaled(denominator.log_total, 1 / rank.mesh.count(step.axes["v"]))
         loss = _with_gradient_of(share, denominator.log_total * target.sum(axis, keepdim=True))
         loss -= (target * denominator.shifted(logits)).sum(axis, keepdim=True)
     else:
-        at_label = part(operands[-1], axis + 1, 2).sum(0)
         counted = cast(label, "int64") != attrs["ignore_index"]
+        # An ignored row may have all classes ruled out, and still has a gradient of 0.
+        is_kept = counted | (stopped(part(operands[-1], axis + 1, 0)).max(0) != -np.inf)
+        summaries = masked(operands[-1], is_kept) + cast(~is_kept, operands[-1].dtype)
+        denominator = _Denominator.of(summaries, axis)
+        at_label = part(summaries, axis + 1, 2).sum(0)
         loss = masked(-denominator.log_softmax(at_label), counted)
     softmax = logits
     if rank.uses[step.results[0]]:
@@ -170,11 +174,16 @@ def _linear_cross_entropy(rank: Rank, step: Compute, operands: list[Value]) -> l
     if isinstance(step, Summarize):
         span = rank.span(step.operands[1], step.rule.operands[1].index("v"))
         options |= {"classes_before": span.start, "classes_after": _count(step) - span.stop}
-        rank.kept[node] = [own := _ext_ops.logits_summary(*inputs, **options)]
+        x, weight, label, bias = inputs
+        if attrs["floor"] > -np.inf:  # then, as on one device, it must act as Paddle's products do
+            label = _counting_overflows(step, x, weight, label)
+        rank.kept[node] = [own := _ext_ops.logits_summary(x, weight, label, bias, **options)]
         return [own.unsqueeze(0)]
 
     levels, at_label, sums, tops = paddle.unstack(operands[-1], -1)
     top, smoothing = stopped(tops.max(0)), attrs["label_smoothing"]
+    # Where all logits are -inf, the kernel gives the lowest number as the largest. That is a NaN.
+    top = top + masked(stopped(at_label.sum(0)) * 0, top <= _LOWEST)
     loss = (levels - top).exp().sum(0).log()
     rank.kept[node] = [*rank.kept[node], top, loss]
     # A class that a bias of -inf rules out must not count where its share is 0.
@@ -184,6 +193,19 @@ def _linear_cross_entropy(rank: Rank, step: Compute, operands: list[Value]) -> l
         loss -= scaled(scaled(sums.sum(0), 1 / _count(step)) - top, smoothing)
     unprepared = [paddle.zeros([1], piece.tensor.dtype) for piece in step.results[1:]]
     return [masked(loss, inputs[2] != attrs["ignore_index"]), *unprepared]
+
+
+def _counting_overflows(step: Compute, x: Value, weight: Value, label: Value) -> Value:
+    """The kernel skips an ignored row, but its zeros times an infinity are NaN in a gradient.
+
+    So such a row gets a class here. Its loss is masked all the same.
+    """
+    ignored, whole = step.node.attrs["ignore_index"], step.operands[1].tensor.value
+    probe = stopped(wide(weight).sum())
+    if whole is None or not whole.stop_gradient:
+        probe = probe + stopped(wide(x).sum(-1)).reshape(paddle.shape(label))
+    is_counted = (label == ignored) & ~probe.isfinite()
+    return paddle._C_ops.where(is_counted, paddle.full_like(label, int(ignored == 0)), label)
 
 
 @rewrite_of("ext_linear_cross_entropy_grad", "v")
