@@ -99,6 +99,64 @@ def test_a_piece_that_the_model_reads_is_refused_a_gradient_from_elsewhere(dp, s
     assert_same_gradients(plain, model)
 
 
+class WithMethods(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.listed = nn.ParameterList([self.up.weight])
+
+    def table(self):
+        return self.up.weight
+
+    @paddle.no_grad()
+    def embed(self, ids):
+        return F.embedding(ids, self.up.weight)
+
+    def through_a_getter(self):
+        return self.table().T
+
+    def through_a_function(self):
+        return (lambda layer: layer.weight.numpy())(self.up)
+
+    def from_a_list(self):
+        return 2 * self.listed[0]
+
+    @paddle.no_grad()
+    def generate(self, x):
+        """It reads no weight's values by itself."""
+        if self.up.weight is not self.table() or self.listed[0] is None:
+            raise AssertionError  # as pytest's `assert` would keep them in variables
+        if hasattr(self.up, "weight") and getattr(self.down, "weight", None) is not None:
+            self.down.weight.stop_gradient = False
+        return self(x.astype(self.table().dtype).reshape([-1, self.up.weight.ndim + 1]))
+
+    def pieces(self):
+        return [param.numpy() for param in self.parameters()]
+
+
+@CUT
+def test_a_method_that_would_compute_with_a_piece_is_refused(dp, stage_3):
+    plain, model = twins(WithMethods, dp, shard_parameters=stage_3)
+    (x,) = own(rows(dp=dp))
+    for use in (
+        lambda: model.embed(paddle.to_tensor([0])),
+        model.through_a_getter,
+        model.through_a_function,
+        model.from_a_list,
+        lambda: model.up.forward(x),
+        lambda: model.up.apply(lambda layer: nn.initializer.XavierNormal()(layer.weight)),
+    ):
+        with paddle.no_grad(), pytest.raises(RuntimeError, match=r"'up\.weight' is used outside"):
+            use()
+
+    for _ in range(20):  # until Python has specialized the code
+        np.testing.assert_allclose(model.generate(x).item(), plain(x).item(), rtol=1e-5)
+    assert len(model.forward.reports) == 1
+    assert "in_features" in repr(model)
+    for piece in (model.up.weight.numpy(), model.table().numpy(), model.pieces()[0]):
+        np.testing.assert_array_equal(piece, piece_like(model.up.weight, plain.up.weight))
+    assert_same_weights(plain, model, atol=0)
+
+
 def test_a_hook_from_before_the_cut_is_refused():
     model = Mlp()
     model.up.weight.register_hook(lambda gradient: 2 * gradient)
@@ -147,7 +205,8 @@ def test_stage_3_survives_a_rank_that_fails_only_in_the_comparison_with_eager_mo
 
 
 @CUT
-def test_auto_cast_gives_float32_gradients_that_are_right_up_to_rounding(dp, stage_3):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_auto_cast_gives_gradients_that_are_right_up_to_rounding(dp, stage_3, dtype):
     class Bigrams(nn.Layer):
         """Its one product joins the loss, as Paddle's own has no bfloat16 on most CPUs."""
 
@@ -161,14 +220,16 @@ def test_auto_cast_gives_float32_gradients_that_are_right_up_to_rounding(dp, sta
             # In a CUDA wheel `Linear` is one op, which a CPU wheel cannot build in bfloat16.
             return F.cross_entropy(self.table(ids) @ self.head.weight + self.head.bias, labels)
 
-    plain, model = twins(Bigrams, dp, shard_parameters=stage_3)
+    plain, model = seeded(Bigrams), seeded(Bigrams).to(dtype=dtype)
+    sharding.parallelize(model, mesh_of(dp), "dp", shard_parameters=stage_3)
     sum(plain(*each) / dp for each in batches(0, dp)).backward()
     with auto_cast(dtype="bfloat16"):
         loss = model(*own(batches(0, dp)))
     loss.backward()
     for expected, param in zip(plain.parameters(), model.parameters(), strict=True):
-        assert param.grad.dtype == paddle.float32
-        error = np.abs(param.grad.numpy() - piece_like(param, expected.grad)).max()
+        assert param.grad.dtype == getattr(paddle, dtype)
+        found = param.grad.astype("float32").numpy()
+        error = np.abs(found - piece_like(param, expected.grad)).max()
         assert 1e-5 < error / expected.grad.abs().max().item() < 2e-2
 
 

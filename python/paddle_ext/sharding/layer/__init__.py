@@ -8,5 +8,6 @@ dispatch.py     chooses or makes a trace, together with the other ranks
 averaging.py    averages gradients along the data axis
 buckets.py      all-reduces small gradients together
 optimizers.py   fits Paddle's optimizers, clips and scaler to pieces
+reads.py        refuses a method that computes with a piece
 guards.py       refuses what else would take a piece for the whole
 """

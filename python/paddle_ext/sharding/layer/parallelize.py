@@ -23,7 +23,7 @@ from paddle_ext.passes.tracing.report import OPTIONS
 from paddle_ext.passes.tracing.static_function import to_static
 
 from ..mesh import Mesh
-from . import guards, optimizers
+from . import guards, optimizers, reads
 from .averaging import Averaging
 from .dispatch import Dispatcher
 from .gather import Gatherer
@@ -64,6 +64,7 @@ def parallelize(
         guards.guard_paddle()
         guards.guard_layers(model, weights)
         guards.guard_gradients(weights)
+        reads.guard_reads(model, weights)
         model.set_state_dict = model.set_dict = model.load_dict = weights.set_state_dict
     else:
         _lazy.require_reproducible(model.parameters())
