@@ -1,17 +1,17 @@
 """Watches a call's backward pass, and refuses the gradients that a trace cannot give.
 
-Those are second ones, those of a second pass, those of its inner tensors, and those recomputed
-from a changed tensor.
+Those are second ones, those of a second pass, those of its inner tensors, and those that would read
+a changed tensor.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import math
-from collections import Counter
-from collections.abc import Callable, Container, Sequence
+import weakref
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -31,12 +31,25 @@ _NO_INNER = _paddle_grad.Withheld(
 )
 
 
+@dataclass(eq=False)
+class Lease:
+    """One call's use of a scope. It lives as long as that call's node in the autograd graph."""
+
+    scope: Any
+    is_over: bool = False
+    has_run: bool = False  # whether a backward pass has gone through the call
+
+    def is_spent(self) -> bool:
+        """Whether the call has lost its activations."""
+        return self.is_over or bool(self.scope._can_reused)
+
+
 class Scopes:
     """Where a runner keeps each call's activations. A backward pass frees one for a later call."""
 
     def __init__(self, runner: Any) -> None:
         self._cache, self._find = runner._scope_cache, runner._get_scope
-        self._uses: Counter[int] = Counter()
+        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._latest: Any = None
         runner._get_scope = self._take
 
@@ -44,53 +57,83 @@ class Scopes:
         """The calls whose backward pass is yet to come. Each has executors of its own."""
         return sum(not scope._can_reused for scopes in self._cache.values() for scope in scopes)
 
-    def is_latest_spent(self) -> Callable[[], bool]:
-        """Tells at any later time whether the latest call has lost its activations."""
-        scope, use = self._latest, self._uses[id(self._latest)]
-        return lambda: scope._can_reused or self._uses[id(scope)] != use
+    def lease_latest(self) -> Lease:
+        self._leases.add(lease := Lease(self._latest))
+        return lease
 
     def _take(self, *args: Any, **options: Any) -> Any:
+        for lease in [each for each in self._leases if each.is_spent()]:
+            self._leases.remove(lease)
+            lease.is_over = True
+            # `paddle.grad` has freed it with a copy of the node. A node that has not run frees it
+            # again when it dies, so no other call may have it until then.
+            if not lease.has_run:
+                lease.scope._can_reused = False
         self._latest = self._find(*args, **options)
-        self._uses[id(self._latest)] += 1
         return self._latest
 
 
 def watch(
     results: Sequence[Any],
     used_inside: Container[int],
+    saved: Mapping[str, Any],
     read_again: Sequence[Any],
-    is_spent: Callable[[], bool],
+    lease: Lease,
+    begin: Callable[[], None],
     receive: Callable[[int], None],
     finish: Callable[[], None],
 ) -> None:
     """Just before the pass, `receive` gets the index of each result that has a gradient.
 
-    Then `finish` is called.
+    `begin` is called before that, again if a pass failed early, and `finish` after it. `saved` has
+    the tensors that the pass reads and the caller can change, by their descriptions.
     """
     watched = [index for index, result in enumerate(results) if not result.stop_gradient]
     unchanged = list(zip(read_again, _digests(read_again), strict=True)) if read_again else []
+    # Detached, since a result would keep its own hook alive.
+    versions = [(what, x.detach(), x.inplace_version) for what, x in saved.items()]
+    seen: set[int] = set()
 
     def start(index: int, gradient: Any) -> None:
-        if is_spent() and not _paddle_grad.asks_only_for(names):
+        goes_through = not _paddle_grad.asks_only_for(names)
+        if goes_through and lease.is_spent():
             raise RuntimeError(
                 "a call through paddle_ext.to_static can have only one backward pass, even with "
-                "retain_graph. Add the losses and call backward() once, or call the model again"
+                "retain_graph, and any paddle.grad of a loss that depends on it counts as one. Add "
+                "the losses and call backward() once, or call the model again"
             )
         _paddle_grad.note("", _NO_SECOND)
         if unchanged:
             _require_unchanged(unchanged)
             unchanged.clear()
+        _require_versions(versions)
+        versions.clear()
+        if index in seen:
+            seen.clear()
+            begin()
+        seen.add(index)
         if gradient is not None:
             receive(index)
-        if next(calls) % len(watched) == 0:  # Paddle calls the hooks of unused results too
+        if len(seen) == len(watched):  # Paddle calls the hooks of unused results too
+            lease.has_run |= goes_through
             finish()
 
-    calls, names = itertools.count(1), {results[index].name for index in watched}
+    names = {results[index].name for index in watched}
     for index in watched:
         _paddle_grad.watch()
         (result := results[index]).register_hook(functools.partial(start, index))
         if index in used_inside:
             result.register_hook = result.retain_grads = _NO_INNER
+
+
+def _require_versions(versions: Sequence[tuple[str, Any, int]]) -> None:
+    for what, tensor, version in versions:
+        if tensor.inplace_version != version:
+            raise RuntimeError(
+                f"{what} was changed in place between a call through paddle_ext.to_static and its "
+                "backward pass, which needs the old values. Change a clone, or change it after "
+                "backward()"
+            )
 
 
 def _require_unchanged(tensors: Sequence[tuple[Any, int]]) -> None:

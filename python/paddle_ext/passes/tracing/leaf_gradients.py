@@ -128,6 +128,10 @@ class Pass:
     # Kept here, as Paddle frees a gate's context before the leaf's hook runs.
     terms: dict[int, reserved.Term] = field(default_factory=dict)
 
+    def begin(self) -> None:
+        """Forgets an earlier attempt, since which the leaves may have got other `grad`s."""
+        self.used = 0
+
     def receive(self, result: int) -> None:
         if self.slots and not self.used:
             sums: dict[int, tuple[Any, Any]] = dict.fromkeys(self.slots.values(), (None, None))

@@ -23,7 +23,7 @@ from paddle_ext._pir.isolate import copy_detached
 from paddle_ext._pir.reach import results_reached
 
 from .. import _host_memory, fusions, pipeline
-from . import backward, cinn, control_flow, strict, unused
+from . import backward, cinn, control_flow, rollback, strict, unused
 from .leaf_gradients import LeafGradients
 from .report import Options, Reports, UntraceableError
 
@@ -52,7 +52,10 @@ class Program:
         # Parameters, buffers and the other tensors that the function reaches by itself.
         self.captured: list[Any] = list(self._runner._params)
         self.captured_values: list[_pir.Value] = list(self._runner._param_values)
+        values = (*self.inputs, *self.captured_values)
+        self._overwritten = rollback.are_overwritten(self.graph, values)
         self._read_again: list[bool] = []  # for each input and capture, whether it must not change
+        self._saved: dict[int, str] = {}  # what backward reads of the inputs, captures and results
         self._reached: list[int] = []  # by each input and capture, as `unused` has it
         self._leaves, self._is_partitioned = LeafGradients(), bool(options.partition)
         self._used_inside: set[int] = set()  # the results that others are computed from
@@ -85,7 +88,8 @@ class Program:
                 raise
             reason = describe(error)
         else:
-            _keep_elements(self._runner.program)
+            read = _keep_elements(self._runner.program)
+            self._saved = _describe_saved(self._runner.program, read) if trains else {}
             self._leaves.unshare(self._runner.program.backward_program)
             self._read_again = [name in hook.read_again for name in names]
             if not (lost := trains and self._without_gradient()):
@@ -107,10 +111,13 @@ class Program:
         results = list(self._runner.sot_call(given[: len(inputs)]))
         results = [x.detach() if i in self._leafless else x for i, x in enumerate(results)]
         self._runner._params = []  # the gates hold this call's leaves
-        is_spent = self.scopes.is_latest_spent()
-        backward.watch(
-            results, self._used_inside, read_again, is_spent, gradients.receive, gradients.agree
-        )
+        lease = self.scopes.lease_latest()
+        visible = (*inputs, *captured, *results)
+        for tensor in itertools.compress(visible, self._overwritten):
+            tensor._bump_inplace_version()  # an earlier call's gradient may need the old values
+        saved = {what: visible[index] for index, what in self._saved.items()}
+        steps = gradients.begin, gradients.receive, gradients.agree
+        backward.watch(results, self._used_inside, saved, read_again, lease, *steps)
         return results
 
     @property
@@ -146,15 +153,33 @@ class Program:
         ]
 
 
-def _keep_elements(traced: Any) -> None:
+def _keep_elements(traced: Any) -> set[str]:
     """Paddle frees a tensor if it thinks that the backward pass needs only the shape.
 
-    It would do so to a result, and it overlooks the ops inside a branch.
+    It would do so to a result, and it overlooks the ops inside a branch. Returns the names of
+    the tensors whose elements the pass reads.
     """
     names, block = traced.program_name_attr, traced.backward_program.global_block()
     inside = {_pir.key(x) for op in block.ops for x in _pir.captured(op)}
-    needed = {*names["fo"], *(name for name, x in block.kwargs().items() if _pir.key(x) in inside)}
+    read = {
+        name
+        for name, x in block.kwargs().items()
+        if _pir.key(x) in inside or not (x.use_empty() or name in names["no_need_buffers"])
+    }
+    needed = {*names["fo"], *read}
     names["no_need_buffers"] = [x for x in names["no_need_buffers"] if x not in needed]
+    return read
+
+
+def _describe_saved(traced: Any, read: set[str]) -> dict[int, str]:
+    """By position among the inputs, captures and results."""
+    inputs, captures, results = (traced.program_name_attr[kind] for kind in ("fx", "fp", "fo"))
+    described = [
+        *((name, f"tensor argument {index}") for index, name in enumerate(inputs)),
+        *((name, f"'{name}'") for name in captures),
+        *((name, f"result {index}") for index, name in enumerate(results)),
+    ]
+    return {index: what for index, (name, what) in enumerate(described) if name in read}
 
 
 def require_pir() -> None:

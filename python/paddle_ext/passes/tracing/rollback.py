@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import paddle
@@ -15,12 +15,16 @@ from paddle_ext._pir.writes import Writes
 _UPDATE_STATISTICS = ("batch_norm", "spectral_norm")
 
 
-def are_written(program: _pir.Program, values: Iterable[_pir.Value]) -> list[bool]:
+def are_overwritten(program: _pir.Program, values: Iterable[_pir.Value]) -> list[bool]:
+    """By an op that is in place by name."""
     writes = Writes(list(_pir.walk(program.global_block())))
+    return [writes.after(value, [value.get_defining_op()]) is not None for value in values]
+
+
+def are_written(program: _pir.Program, values: Sequence[_pir.Value]) -> list[bool]:
     return [
-        writes.after(value, [value.get_defining_op()]) is not None
-        or any(_pir.kind(op) in _UPDATE_STATISTICS for op in value.all_used_ops())
-        for value in values
+        is_overwritten or any(_pir.kind(op) in _UPDATE_STATISTICS for op in value.all_used_ops())
+        for value, is_overwritten in zip(values, are_overwritten(program, values), strict=True)
     ]
 
 

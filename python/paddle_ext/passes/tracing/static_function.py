@@ -94,10 +94,17 @@ class _StaticFunction(stock.ASTStaticFunction):  # type: ignore[misc]
         self._last_call: tuple[trees.Tree, list[Any]] | None = None
         self._inspected: Any = None
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """With `self`, as `paddle.Model` expects of a method when it reads the inputs' names."""
-        return inspect.signature(self._dygraph_function)
+    def __getattr__(self, name: str) -> Any:
+        """Makes `inspect` treat it as the method that it replaces.
+
+        `fleet.recompute` needs a `signature` without `self`, and `paddle.Model` a `getfullargspec`
+        with it. Only the former follows `__wrapped__`.
+        """
+        if name == "__wrapped__":
+            return self.dygraph_function
+        if name in ("__name__", "__code__", "__defaults__", "__kwdefaults__"):
+            return getattr(self._dygraph_function, name)
+        return object.__getattribute__(self, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if dispatch.is_inside_trace():
