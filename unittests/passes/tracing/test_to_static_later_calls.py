@@ -261,6 +261,13 @@ def test_a_second_pass_is_refused_and_takes_no_later_calls_activations(
     pair.step(tensor(2, 4, seed=2))
 
 
+@pytest.mark.skipif(paddle.base.core.supports_bfloat16(), reason="this processor has bfloat16")
+def test_a_missing_bfloat16_kernel_gives_eager_modes_error():
+    model = paddle_ext.to_static(nn.Linear(4, 4).to(dtype="bfloat16"))
+    with pytest.raises(RuntimeError, match=r"bfloat16\) of kernel `\w+` is not registered"):
+        model(tensor(2, 4).astype("bfloat16"))
+
+
 class Cache:
     total = None
 

@@ -24,6 +24,7 @@ from paddle_ext._pir.reach import results_reached
 
 from .. import _host_memory, fusions, pipeline
 from . import backward, cinn, control_flow, rollback, strict, unused
+from .kernels import require_kernels
 from .leaf_gradients import LeafGradients
 from .report import Options, Reports, UntraceableError
 
@@ -72,6 +73,7 @@ class Program:
         inputs = [*self.inputs, *self.captured_values]
         target = pipeline.Target(self.graph, self.results, inputs, self.captured, trains)
         run_forward_passes(self._traced, self._runner, options, reports, target)
+        require_kernels(self.graph)
         if trains:
             self._follow_gradients(options)
         hook = _AfterBackward(options, reports, self._leaves, self.captured)

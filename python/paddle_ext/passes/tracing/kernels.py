@@ -1,0 +1,29 @@
+"""Refuses a trace that would end the process for want of a kernel."""
+
+from __future__ import annotations
+
+import functools
+
+import paddle
+from paddle.base import core
+
+from paddle_ext import _pir
+
+from .report import UntraceableError
+
+
+def require_kernels(program: _pir.Program) -> None:
+    """The executor falls back on oneDNN for bfloat16, and aborts if the processor lacks that."""
+    if paddle.get_device() != "cpu" or core.supports_bfloat16():
+        return
+    for op in _pir.walk(program.global_block()):
+        dtypes = (x.dtype for x in op.results() if _pir.holds_floats(x))
+        if paddle.bfloat16 in dtypes and (kind := _pir.kind(op).rstrip("_")) in _only_in_onednn():
+            raise UntraceableError(f"Paddle has no bfloat16 kernel of {kind} for this processor")
+
+
+@functools.cache
+def _only_in_onednn() -> set[str]:
+    plain, onednn = "(CPU, Undefined(AnyLayout), bfloat16)", "(ONEDNN, ONEDNN, bfloat16)"
+    kernels = core._get_registered_phi_kernels()
+    return {name for name, keys in kernels.items() if onednn in keys and plain not in keys}
