@@ -15,10 +15,11 @@ class Net(nn.Layer):
     def __init__(self, width=4):
         super().__init__()
         self.first, self.second = nn.Linear(width, width), nn.Linear(width, width)
+        self.offset = self.create_parameter([width])  # a CUDA wheel's Linear keeps even its bias
 
     def forward(self, x, unused=None, shift=0):
         hidden = self.first(x + 1 if unused is None else x).tanh()
-        return self.second(hidden) + shift, self.second(hidden).tanh()
+        return self.second(hidden) + self.offset + shift, self.second(hidden).tanh()
 
 
 def gradients(model):
@@ -34,7 +35,7 @@ def gradients(model):
         (lambda model, given, results: given[1], None),
         (lambda model, given, results: given[2], None),
         (lambda model, given, results: results[0], None),
-        (lambda model, given, results: model.second.bias, None),
+        (lambda model, given, results: model.offset, None),
     ],
 )
 def test_a_change_in_place_is_refused_exactly_if_eager_mode_refuses_it(changed, error):
