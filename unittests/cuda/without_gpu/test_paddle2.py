@@ -12,9 +12,10 @@ FILES = (
     "init_op update_op optimizer optimizer_input mixed_precision views checkpoint state_dict norms"
 )
 
-pytestmark = pytest.mark.skipif(
-    sys.version_info >= (3, 13), reason="it has no wheel for this Python"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.version_info >= (3, 13), reason="it has no wheel for this Python"),
+]
 
 
 @pytest.fixture(scope="module")
