@@ -83,7 +83,8 @@ class Candidate:
         for name, term in (*self.inputs.items(), *(("length", x) for x in self._counts if x.op)):
             if term.value is None:
                 raise Refusal(f"its {name} is not a tensor")
-            readers = [op for op in term.value.all_used_ops() if op.id() in self.ops]
+            key = _pir.key(term.value)  # its uses may be as many as the program's layers
+            readers = [op for op in self.ops.values() if key in map(_pir.key, op.operands_source())]
             if term in self.steps or not readers:  # a step is made anew, without the write
                 readers = list(self.ops.values())
             if writer := term.terms.writes.after(term.value, readers):
