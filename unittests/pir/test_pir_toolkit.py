@@ -80,3 +80,28 @@ def test_only_a_pir_program_is_accepted():
         _pir.require_program(paddle.nn.Linear(1, 1), "f")
     with pytest.raises(TypeError, match="old IR"):
         _pir.require_program(paddle.base.framework.Program(), "f")
+
+
+@pytest.mark.parametrize(
+    "arguments_of",
+    [lambda loop: loop.block_arguments(), lambda loop: loop.body().args()],
+    ids=["of the loop", "of its block"],
+)
+def test_a_held_argument_stays_itself_when_its_block_grows(program, arguments_of):
+    x = paddle.static.data("x", [1])
+    (y,) = paddle.static.nn.while_loop(lambda i: i < 3, lambda i: [i + 1], [x])
+    loop = y.get_defining_op().as_while_op()
+    (held,) = arguments_of(loop)
+    identity = _pir.key(held)
+    for _ in range(100):
+        loop.body().add_arg(x.type())
+    assert _pir.key(held) == identity == _pir.key(arguments_of(loop)[0])
+
+
+def test_a_held_keyword_argument_is_not_taken_for_a_later_one(program):
+    block, kind = program.global_block(), paddle.static.data("x", [1]).type()
+    block.add_kwarg("first", kind)
+    held = block.kwargs()["first"]
+    block.erase_kwarg("first")
+    block.add_kwarg("second", kind)
+    assert block.kwargs()["second"] is not held

@@ -40,8 +40,8 @@ PATCHES = [
     ),
     Patch(
         IMPORT,
-        "ir_backward.append_backward_ops",
-        "Python's garbage collector waits meanwhile, or Paddle can crash on control flow.",
+        "Block.args Block.kwargs WhileOp.block_arguments",
+        "Their results point into the block. One that outlives it can crash any later trace.",
     ),
     Patch(
         IMPORT,

@@ -7,10 +7,8 @@ even with no write, `isolate` keeps Paddle from overwriting what a detached tens
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -36,6 +34,9 @@ def install() -> None:
     from paddle.jit.dy2static import program_translator
     from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer, RunnableProgram
 
+    patches.wrap(paddle.pir.Block, "args", _own_arguments)
+    patches.wrap(paddle.pir.Block, "kwargs", _own_arguments)
+    patches.wrap(core.pir.WhileOp, "block_arguments", _own_arguments)
     patches.wrap(paddle.autograd.ir_backward, "append_backward_ops", _append_backward_ops)
     patches.wrap(paddle.autograd.ir_backward, "inverse_sort_op", _inverse_sort)
     if hasattr(program_translator, "show_op_callstack"):
@@ -54,6 +55,16 @@ def install() -> None:
     )
     if hasattr(paddle.pir.Value, "contiguous"):
         patches.wrap(paddle.pir.Value, "contiguous", _contiguous)
+
+
+def _own_arguments(stock: Any, owner: Any) -> Any:
+    """Paddle's objects point into the block, and may outlive it.
+
+    pybind11 would then return one of them for any other value that passes through that address.
+    """
+    if isinstance(found := stock(owner), dict):
+        return {name: paddle.pir.Value(each) for name, each in found.items()}
+    return list(map(paddle.pir.Value, found))
 
 
 def _deserialize(stock: Any, path: Any, program: Program, *others: Any) -> Any:
@@ -140,19 +151,6 @@ def _prune(stock: Any, program: Program, feed_vars: Any, target_vars: Any) -> No
         stock(program, feed_vars, target_vars)
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Paddle crashes if Python collects earlier graphs while it differentiates control flow."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def _append_backward_ops(
     stock: Any, op: Any, inputs: Any, grads: Any, block: Any, *args: Any, **kwargs: Any
 ) -> Any:

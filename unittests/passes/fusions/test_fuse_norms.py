@@ -426,7 +426,6 @@ def test_garbage_collection_does_not_disturb_the_gradients_of_control_flow():
             test_parts_in_different_blocks()
     finally:
         gc.set_threshold(*thresholds)
-    assert gc.isenabled()
 
 
 def test_parts_in_different_blocks():
