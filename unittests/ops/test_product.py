@@ -30,7 +30,7 @@ def test_it_works_in_every_mode():
     [
         ((), (), 1, 1, 1),
         ((2, 3), (), 70, 9, 530),
-        ((), (), 1030, 260, 270),  # these two are copied in blocks, with a rest on every side
+        ((), (), 1030, 260, 270),  # these two can be copied in blocks, with a rest on every side
         ((), (), 70, 300, 530),
         ((), (3,), 4, 5, 6),
         ((2, 3), (2, 3), 40, 50, 30),

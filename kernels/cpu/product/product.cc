@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "kernels/base/errors.h"
+#include "kernels/cpu/machine.h"
 #include "kernels/cpu/parallel.h"
 
 // Not from omp.h, which clang-tidy may lack.
@@ -156,6 +157,9 @@ struct FloatProduct {
 
 bool IsFasterInBlocks(const FloatProduct& product, int threads) {
   const auto [rows, columns, depth] = product.sizes;
+  // With AVX-512, only a wide `a` slows oneDNN down, and any other copy costs up to a fifth.
+  const bool has_wide_a = product.a.transposed && rows > kMostThin;
+  if (BestVectorLevel() == VectorLevel::kAvx512 && !has_wide_a) return false;
   return !product.b.transposed && columns >= kBlockSide && std::min(rows, depth) >= kLeastShare &&
          std::min(rows, columns) <= kMostThin && std::max(rows, columns) >= threads * kLeastShare;
 }
