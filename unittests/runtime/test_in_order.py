@@ -1,6 +1,7 @@
-"""How the executor runs a program that recompute has marked, and one that it has not."""
+"""How the executor runs a program that recompute or to_static has marked, and one that it has not."""
 
 import gc
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,9 @@ import paddle
 import pytest
 from paddle.nn.functional import rrelu
 from support.modes import cpu_only
-from support.transformers import Stack, Training, batch
+from support.transformers import WIDTH, Stack, Training, batch
 
+import paddle_ext
 from paddle_ext.passes import _host_memory, recompute_layers
 
 THREADS = Path("/proc/self/task")
@@ -78,3 +80,34 @@ def test_only_the_marked_program_and_its_copies_do_without_a_thread_that_frees()
     recompute_layers(training.main)
     programs = training.main, training.main.clone(), other
     assert [freeing_threads_of(each, feed, training.scope) for each in programs] == [0, 0, 1]
+
+
+class Embedded(paddle.nn.Layer):
+    """Its last gradient is large, so the ops that end its backward pass are replaced late."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.stack = paddle.nn.Embedding(1 << 15, WIDTH), Stack(1)
+
+    def forward(self, ids):
+        return self.stack(self.embedding(ids)).square().mean()
+
+
+def times_asleep(threads):
+    statuses = "".join((thread / "status").read_text() for thread in threads)
+    return sum(map(int, re.findall(r"^voluntary_ctxt_switches:\s*(\d+)", statuses, re.MULTILINE)))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_converted_model_wakes_no_thread_to_free_its_tensors(recompute):
+    with paddle.base.dygraph.guard():
+        ids = paddle.zeros([2, 5], "int64")
+        first, model = (paddle_ext.to_static(Embedded(), recompute=recompute) for _ in range(2))
+        first(ids).backward()  # starts the threads that all models share
+        shared = set(THREADS.iterdir())
+        model(ids).backward()
+        own = set(THREADS.iterdir()) - shared
+        before, steps = times_asleep(own), 30
+        for _ in range(steps):
+            model(ids).backward()
+        assert times_asleep(own) - before < steps

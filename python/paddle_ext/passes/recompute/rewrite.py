@@ -20,8 +20,7 @@ ADDED_KINDS = frozenset({"ext_copy_after", "ext_pack_mask"})
 
 def apply(graph: TrainingGraph, plans: Sequence[Plan]) -> None:
     _host_memory.keep_compact()
-    # Apart, since `to_static` makes a program of each.
-    for part in (graph.forward, graph.backward):
+    for part in (graph.forward, graph.backward):  # so that a pruned copy has a mark too
         _host_memory.run_in_order(node.op for node in reversed(part))
     steps = sorted((step for plan in plans for step in plan.steps), key=lambda step: step.before)
     if not steps:

@@ -93,6 +93,8 @@ class Program:
             read = _keep_elements(self._runner.program)
             self._saved = _describe_saved(self._runner.program, read) if trains else {}
             self._leaves.unshare(self._runner.program.backward_program)
+            _host_memory.run_blocks_in_order(self._runner.program.forward_program)
+            _host_memory.run_blocks_in_order(self._runner.program.backward_program)
             self._read_again = [name in hook.read_again for name in names]
             if not (lost := trains and self._without_gradient()):
                 return

@@ -17,7 +17,6 @@ import paddle
 
 from paddle_ext import _ext_ops, _pir
 from paddle_ext._pir import facts, lists
-from paddle_ext.passes import _host_memory
 
 from .derived import derive_again, reads
 from .visits import Touch, Visit, find_visits
@@ -72,8 +71,6 @@ class Gathering:
         rewrite = _Rewrite(self, block.ops, end_of_forward(), inputs, cut)
         rewrite.run(gradients)
         ops, forward_end = block.ops, end_of_forward()
-        for part in (ops[:forward_end], ops[forward_end:]):  # `to_static` makes a program of each
-            _host_memory.run_in_order(reversed(part))
         return forward_end, [rewrite.calls[op.id()] for op in ops if op.id() in rewrite.calls]
 
 
