@@ -1,19 +1,14 @@
 """The CUDA kernels that `paddle-ext new` and `add` write, and the tutorial's."""
 
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from support import ROOT
-from support.gpu_build import require_program
+from gpu_packages import compile_with_nvcc, run_tests_on_emulator
 from support.installing import write_tutorial_files
 from test_behind_paddle import environment  # noqa: F401
 from test_paddle2 import python  # noqa: F401
 
-from paddle_ext_codegen.builder import build_key, find_paddle
-from paddle_ext_codegen.builder.cmake import run_cmake
-from paddle_ext_codegen.builder.package import find_package, package_key
+from paddle_ext_codegen.builder.package import find_package
 from paddle_ext_codegen.cli import main
 
 pytestmark = pytest.mark.slow
@@ -56,31 +51,13 @@ def test_gpu_kernels_are_the_ones_that_run():
 
 
 def test_on_the_emulator(project, environment, tmp_path):  # noqa: F811
-    paddle, package = find_paddle(), find_package(project)
-    cache = Path(environment["PADDLE_EXT_CACHE"])
-    settings = {
-        "PADDLE_EXT_WITH_GPU": "ON",
-        "PADDLE_EXT_RUNTIME": cache / build_key(paddle),
-        "CMAKE_PROJECT_INCLUDE": ROOT / "unittests/cuda/behind_paddle/emulated_package.cmake",
-    }
-    run_cmake(paddle, package.folder, tmp_path / "work", settings)
-    (cache / package_key(package, package.sources(), paddle)).symlink_to(tmp_path / "work" / "out")
     (project / "tests" / "test_launches.py").write_text(LAUNCHES)
-    paths = {"PYTHONPATH": f"{environment['PYTHONPATH']}:{project / 'src'}"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
-    subprocess.run(command, cwd=project, env=environment | paths, timeout=600, check=True)
+    run_tests_on_emulator(find_package(project), environment, tmp_path / "work", project / "tests")
 
 
 def test_nvcc_compiles_them_against_paddle_3(project, tmp_path):
-    settings = {
-        "PADDLE_EXT_WITH_GPU": "ON",
-        "PADDLE_EXT_GPUS": "80",
-        "PADDLE_EXT_RUNTIME": tmp_path,
-        "CMAKE_CUDA_COMPILER": require_program("nvcc"),
-    }
-    for name in ("my_ops/generated/formulas_gpu", "ops/halves"):
-        target = f"CMakeFiles/my_ops.dir/{name}.cu.o"
-        run_cmake(find_paddle(), find_package(project).folder, tmp_path / "work", settings, target)
+    for source in ("my_ops/generated/formulas_gpu", "ops/halves"):
+        compile_with_nvcc(find_package(project), tmp_path / "work", source)
 
 
 REGISTERED = """

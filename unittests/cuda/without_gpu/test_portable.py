@@ -1,19 +1,12 @@
 """The kernels of docs/guides/writing-a-kernel.md, which are one source for both devices."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-from support import ROOT
-from support.gpu_build import require_program
+from gpu_packages import compile_with_nvcc, run_tests_on_emulator
 from support.kernel_guides import create_package, philox
 from support.manual import KERNEL_GUIDES
 from test_behind_paddle import environment  # noqa: F401
 
-from paddle_ext_codegen.builder import build_key, find_paddle
-from paddle_ext_codegen.builder.cmake import run_cmake
-from paddle_ext_codegen.builder.package import find_package, package_key
+from paddle_ext_codegen.builder.package import find_package
 
 pytestmark = pytest.mark.slow
 
@@ -47,28 +40,10 @@ def package(tmp_path):
 
 
 def test_on_the_emulator(package, environment, tmp_path):  # noqa: F811
-    paddle, cache = find_paddle(), Path(environment["PADDLE_EXT_CACHE"])
-    settings = {
-        "PADDLE_EXT_WITH_GPU": "ON",
-        "PADDLE_EXT_RUNTIME": cache / build_key(paddle),
-        "CMAKE_PROJECT_INCLUDE": ROOT / "unittests/cuda/behind_paddle/emulated_package.cmake",
-    }
-    run_cmake(paddle, package.folder, tmp_path / "work", settings)
-    (cache / package_key(package, package.sources(), paddle)).symlink_to(tmp_path / "work" / "out")
     low, high, _, _ = philox((1199, 0, 0, 0), 7)
-    (tmp_path / "test_page.py").write_text(EXAMPLES.format(high << 32 | low))
-    paths = {"PYTHONPATH": f"{environment['PYTHONPATH']}:{package.folder.parent}"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "test_page.py"]
-    subprocess.run(command, cwd=tmp_path, env=environment | paths, timeout=600, check=True)
+    (tests := tmp_path / "test_page.py").write_text(EXAMPLES.format(high << 32 | low))
+    run_tests_on_emulator(package, environment, tmp_path / "work", tests)
 
 
 def test_nvcc_compiles_them(package, tmp_path):
-    settings = {
-        "PADDLE_EXT_WITH_GPU": "ON",
-        "PADDLE_EXT_GPUS": "80",
-        "PADDLE_EXT_RUNTIME": tmp_path,
-        "CMAKE_CUDA_COMPILER": require_program("nvcc"),
-        "CMAKE_CUDA_FLAGS": "--Werror=cross-execution-space-call",
-    }
-    target = "CMakeFiles/my_ops.dir/portable/ops/portable.cc.cu.o"
-    run_cmake(find_paddle(), package.folder, tmp_path / "work", settings, target)
+    compile_with_nvcc(package, tmp_path / "work", "portable/ops/portable.cc")
