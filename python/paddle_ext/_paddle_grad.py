@@ -22,9 +22,12 @@ class Limit(NamedTuple):
     error: str
 
 
-# During a call, the limits of the tensors that it has reached, by name.
-_reached: ContextVar[dict[str, Limit] | None] = ContextVar("reached", default=None)
-_inputs: ContextVar[Sequence[Any]] = ContextVar("inputs", default=())
+class _Call(NamedTuple):
+    inputs: Sequence[Any]
+    reached: dict[str, Limit]  # the limits of the tensors that it has gone through, by name
+
+
+_running: ContextVar[_Call | None] = ContextVar("running", default=None)
 
 
 @functools.cache
@@ -33,12 +36,12 @@ def watch() -> None:
 
 
 def is_running() -> bool:
-    return _reached.get() is not None
+    return _running.get() is not None
 
 
 def asks_only_for(names: Container[str]) -> bool:
     """Whether a call is running that goes no further back than the tensors with these names."""
-    return is_running() and all(each.name in names for each in _inputs.get())
+    return (call := _running.get()) is not None and all(each.name in names for each in call.inputs)
 
 
 def mark(tensor: Any, limit: Limit) -> None:
@@ -48,8 +51,8 @@ def mark(tensor: Any, limit: Limit) -> None:
 
 def note(name: str, limit: Limit, _: Any = None) -> None:
     """For a hook, which must not raise: that would break a trace's later calls."""
-    if (reached := _reached.get()) is not None:
-        reached[name] = min(limit, reached.get(name, limit))
+    if (call := _running.get()) is not None:
+        call.reached[name] = min(limit, call.reached.get(name, limit))
 
 
 class Withheld(NamedTuple):
@@ -81,12 +84,11 @@ def _differentiate(
         if isinstance(each.retain_grads, Withheld):
             each.retain_grads()
     reached: dict[str, Limit] = {}
-    token, inputs_token = _reached.set(reached), _inputs.set(inputs)
+    token = _running.set(_Call(inputs, reached))
     try:
         gradients = stock(outputs, inputs, grads, retain, create, *rest)
     finally:
-        _reached.reset(token)
-        _inputs.reset(inputs_token)
+        _running.reset(token)
     if len(inputs) == 1:  # the pass has stopped there, short of the op
         reached.pop(inputs[0].name, None)
     if not (create and reached):

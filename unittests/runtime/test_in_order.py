@@ -1,4 +1,4 @@
-"""How the executor runs a program that recompute or to_static has marked, and one that it has not."""
+"""How the executor runs a program that we have marked, and one that we have not."""
 
 import gc
 import re

@@ -152,3 +152,10 @@ def test_the_bytecode_tracer_tells_our_functions_apart():
     for function in (paddle_ext.layer_norm, paddle_ext.rms_norm, paddle.tanh):
         found = paddle.jit.to_static(Applies(function), full_graph=False)(batch(2))
         np.testing.assert_allclose(found, Applies(function)(batch(2)), atol=1e-5)
+
+
+@pytest.mark.skipif(paddle.base.core.supports_bfloat16(), reason="this processor has bfloat16")
+def test_a_missing_bfloat16_kernel_gives_eager_modes_error():
+    model = paddle_ext.to_static(paddle.nn.Linear(4, 4).to(dtype="bfloat16"))
+    with pytest.raises(RuntimeError, match=r"bfloat16\) of kernel `\w+` is not registered"):
+        model(paddle.ones([2, 4]).astype("bfloat16"))

@@ -236,38 +236,6 @@ def test_a_second_derivative_is_refused_and_a_first_is_not():
     assert_close(*pair.both(lambda model: paddle.grad(model(x).sum(), x)))
 
 
-PASSES = {
-    "backward": lambda loss, model: loss.backward(retain_graph=True),
-    "grad": lambda loss, model: paddle.grad(loss, model.linear.weight, retain_graph=True),
-}
-
-
-@pytest.mark.parametrize("calls_between", [0, 1])
-@pytest.mark.parametrize("second", PASSES)
-@pytest.mark.parametrize("first", PASSES)
-def test_a_second_pass_is_refused_and_takes_no_later_calls_activations(
-    first, second, calls_between
-):
-    pair = twins(lambda model, x: model.linear(x).tanh())
-    results = pair.call(tensor(2, 4))
-    for result, model in zip(results, pair.models, strict=True):
-        PASSES[first](result.sum(), model)
-    later = [pair.call(tensor(2, 4, seed=1)) for _ in range(calls_between)]
-    with pytest.raises(OSError, match="can have only one backward pass"):
-        PASSES[second](results[0].sum(), pair.converted)
-    assert_close(*(paddle.grad(result.square().sum(), result) for result in results))
-    for each in later:
-        pair.backward(each)
-    pair.step(tensor(2, 4, seed=2))
-
-
-@pytest.mark.skipif(paddle.base.core.supports_bfloat16(), reason="this processor has bfloat16")
-def test_a_missing_bfloat16_kernel_gives_eager_modes_error():
-    model = paddle_ext.to_static(nn.Linear(4, 4).to(dtype="bfloat16"))
-    with pytest.raises(RuntimeError, match=r"bfloat16\) of kernel `\w+` is not registered"):
-        model(tensor(2, 4).astype("bfloat16"))
-
-
 class Cache:
     total = None
 

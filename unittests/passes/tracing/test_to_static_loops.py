@@ -126,3 +126,28 @@ def test_paddles_recompute_takes_a_converted_layer(build, reentrant):
     model.clear_gradients(False)
     loss_of(model.forward.dygraph_function(x)).backward()
     assert_close(found, gradients(model))
+
+
+PASSES = {
+    "backward": lambda loss, model: loss.backward(retain_graph=True),
+    "grad": lambda loss, model: paddle.grad(loss, model[0].weight, retain_graph=True),
+}
+
+
+@pytest.mark.parametrize("calls_between", [0, 1])
+@pytest.mark.parametrize("second", PASSES)
+@pytest.mark.parametrize("first", PASSES)
+def test_a_second_pass_is_refused_and_takes_no_later_calls_activations(
+    first, second, calls_between
+):
+    pair = Twins(lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    results = pair.call(tensor(2, 4))
+    for result, model in zip(results, pair.models, strict=True):
+        PASSES[first](result.sum(), model)
+    later = [pair.call(tensor(2, 4, seed=1)) for _ in range(calls_between)]
+    with pytest.raises(OSError, match="can have only one backward pass"):
+        PASSES[second](results[0].sum(), pair.converted)
+    assert_close(*(paddle.grad(result.square().sum(), result) for result in results))
+    for each in later:
+        pair.backward(each)
+    pair.step(tensor(2, 4, seed=2))

@@ -9,15 +9,16 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import paddle
 import xxhash
 
 from paddle_ext import _paddle, _paddle_grad
+
+from .leaf_gradients import Pass
+from .scopes import Lease
 
 _NO_SECOND = _paddle_grad.Limit(
     0,
@@ -31,62 +32,17 @@ _NO_INNER = _paddle_grad.Withheld(
 )
 
 
-@dataclass(eq=False)
-class Lease:
-    """One call's use of a scope. It lives as long as that call's node in the autograd graph."""
-
-    scope: Any
-    is_over: bool = False
-    has_run: bool = False  # whether a backward pass has gone through the call
-
-    def is_spent(self) -> bool:
-        """Whether the call has lost its activations."""
-        return self.is_over or bool(self.scope._can_reused)
-
-
-class Scopes:
-    """Where a runner keeps each call's activations. A backward pass frees one for a later call."""
-
-    def __init__(self, runner: Any) -> None:
-        self._cache, self._find = runner._scope_cache, runner._get_scope
-        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
-        self._latest: Any = None
-        runner._get_scope = self._take
-
-    def count_waiting(self) -> int:
-        """The calls whose backward pass is yet to come. Each has executors of its own."""
-        return sum(not scope._can_reused for scopes in self._cache.values() for scope in scopes)
-
-    def lease_latest(self) -> Lease:
-        self._leases.add(lease := Lease(self._latest))
-        return lease
-
-    def _take(self, *args: Any, **options: Any) -> Any:
-        for lease in [each for each in self._leases if each.is_spent()]:
-            self._leases.remove(lease)
-            lease.is_over = True
-            # `paddle.grad` has freed it with a copy of the node. A node that has not run frees it
-            # again when it dies, so no other call may have it until then.
-            if not lease.has_run:
-                lease.scope._can_reused = False
-        self._latest = self._find(*args, **options)
-        return self._latest
-
-
 def watch(
     results: Sequence[Any],
     used_inside: Container[int],
     saved: Mapping[str, Any],
     read_again: Sequence[Any],
     lease: Lease,
-    begin: Callable[[], None],
-    receive: Callable[[int], None],
-    finish: Callable[[], None],
+    gradients: Pass,
 ) -> None:
-    """Just before the pass, `receive` gets the index of each result that has a gradient.
+    """Just before the pass, `gradients` learns which results have a gradient.
 
-    `begin` is called before that, again if a pass failed early, and `finish` after it. `saved` has
-    the tensors that the pass reads and the caller can change, by their descriptions.
+    `saved` has the tensors that the pass reads and the caller can change, by their descriptions.
     """
     watched = [index for index, result in enumerate(results) if not result.stop_gradient]
     unchanged = list(zip(read_again, _digests(read_again), strict=True)) if read_again else []
@@ -108,15 +64,15 @@ def watch(
             unchanged.clear()
         _require_versions(versions)
         versions.clear()
-        if index in seen:
+        if index in seen:  # an earlier pass failed before it had reached them all
             seen.clear()
-            begin()
+            gradients.begin()
         seen.add(index)
         if gradient is not None:
-            receive(index)
+            gradients.receive(index)
         if len(seen) == len(watched):  # Paddle calls the hooks of unused results too
             lease.has_run |= goes_through
-            finish()
+            gradients.agree()
 
     names = {results[index].name for index in watched}
     for index in watched:

@@ -27,6 +27,7 @@ from . import backward, cinn, control_flow, rollback, strict, unused
 from .kernels import require_kernels
 from .leaf_gradients import LeafGradients
 from .report import Options, Reports, UntraceableError
+from .scopes import Scopes
 
 try:
     from paddle.jit.dy2static import parameter_recorder
@@ -55,6 +56,7 @@ class Program:
         self.captured_values: list[_pir.Value] = list(self._runner._param_values)
         values = (*self.inputs, *self.captured_values)
         self._overwritten = rollback.are_overwritten(self.graph, values)
+        self.is_written = rollback.are_written(values, self._overwritten)
         self._read_again: list[bool] = []  # for each input and capture, whether it must not change
         self._saved: dict[int, str] = {}  # what backward reads of the inputs, captures and results
         self._reached: list[int] = []  # by each input and capture, as `unused` has it
@@ -64,7 +66,7 @@ class Program:
         self._gradient_types: list[Any] = []
         self._runner._train_program_id, self._runner._infer_program_id = next(_ids), next(_ids)
         self._runner._set_grad_type = self._note_gradient_types
-        self.scopes = backward.Scopes(self._runner)
+        self.scopes = Scopes(self._runner)
 
     @_paddle.without_casts()
     def finish(self, options: Options, trains: bool, reports: Reports) -> None:
@@ -120,8 +122,7 @@ class Program:
         for tensor in itertools.compress(visible, self._overwritten):
             tensor._bump_inplace_version()  # an earlier call's gradient may need the old values
         saved = {what: visible[index] for index, what in self._saved.items()}
-        steps = gradients.begin, gradients.receive, gradients.agree
-        backward.watch(results, self._used_inside, saved, read_again, lease, *steps)
+        backward.watch(results, self._used_inside, saved, read_again, lease, gradients)
         return results
 
     @property

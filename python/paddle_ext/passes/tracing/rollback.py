@@ -21,10 +21,11 @@ def are_overwritten(program: _pir.Program, values: Iterable[_pir.Value]) -> list
     return [writes.after(value, [value.get_defining_op()]) is not None for value in values]
 
 
-def are_written(program: _pir.Program, values: Sequence[_pir.Value]) -> list[bool]:
+def are_written(values: Sequence[_pir.Value], overwritten: Sequence[bool]) -> list[bool]:
+    """By any op. `overwritten` comes from `are_overwritten`."""
     return [
         is_overwritten or any(_pir.kind(op) in _UPDATE_STATISTICS for op in value.all_used_ops())
-        for value, is_overwritten in zip(values, are_overwritten(program, values), strict=True)
+        for value, is_overwritten in zip(values, overwritten, strict=True)
     ]
 
 

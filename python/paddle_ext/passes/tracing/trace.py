@@ -49,7 +49,6 @@ class Trace:
             not tensor.stop_gradient for tensor in (*filter(is_tensor, call.leaves), *captured)
         )
         values = (*self.program.inputs, *self.program.captured_values)
-        self._is_written = rollback.are_written(self.program.graph, values)
         self.can_run_twice = rollback.is_possible(self.program.graph)
         # Whether it leaves sizes open that the user has not declared so.
         self.guesses = is_open(sizes) and sizes != call.opened(call.sizes, ints=False)
@@ -108,11 +107,11 @@ class Trace:
 
     def leaves_no_mark(self) -> bool:
         """Whether a call may run again after it has failed halfway."""
-        return not any(self._is_written) and self.can_run_twice
+        return not any(self.program.is_written) and self.can_run_twice
 
     def written(self, call: Call, captured: list[Any]) -> list[Any]:
         given = (*(call.leaves[index] for index in self._fed), *captured)
-        written = filter(is_tensor, itertools.compress(given, self._is_written))
+        written = filter(is_tensor, itertools.compress(given, self.program.is_written))
         return [tensor for tensor in written if tensor._is_initialized()]
 
     def _run_and_confirm(self, call: Call, inputs: list[Any], captured: list[Any]) -> list[Any]:
@@ -186,7 +185,7 @@ class Trace:
             raise UntraceableError("it returns a view of an argument, a weight or a buffer")
         if not trains:
             return
-        for value in itertools.compress(self.program.inputs, self._is_written):
+        for value in itertools.compress(self.program.inputs, self.program.is_written):
             if not value.stop_gradient:
                 raise UntraceableError("it overwrites an argument that needs a gradient")
         for op in _pir.walk(self.program.graph.global_block()):

@@ -54,7 +54,7 @@ class Gatherer:
         pieces = self._pieces_of(target)
         cut = {index: piece for index, piece in pieces.items() if piece.axis is not None}
         values, results = [target.inputs[i] for i in cut], set(map(_pir.key, target.results))
-        written = rollback.are_written(target.program, values)
+        written = rollback.are_written(values, rollback.are_overwritten(target.program, values))
         for piece, value, is_written in zip(cut.values(), values, written, strict=True):
             name = self._listed[piece.number].name
             if is_written or _pir.key(value) in results:

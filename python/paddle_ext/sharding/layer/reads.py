@@ -8,9 +8,10 @@ gets the parameter itself or an error, and `parameters()` gives pieces to code t
 from __future__ import annotations
 
 import dis
+import functools
 import sys
 from collections import OrderedDict
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from paddle import nn
@@ -63,8 +64,13 @@ def _enclosing_method(frame: FrameType | None) -> str | None:
 
 def _use(frame: FrameType) -> str:
     """What it does with the value that it waits for: "return", "harmless" or else "unknown"."""
-    ops = list(dis.get_instructions(frame.f_code))
-    done = sum(op.offset <= frame.f_lasti for op in ops)
+    return _use_after(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=1024)
+def _use_after(code: CodeType, offset: int) -> str:
+    ops = list(dis.get_instructions(code))
+    done = sum(op.offset <= offset for op in ops)
     done += ops[done - 1].opname == "PRECALL"  # where Python 3.11 may make the call itself
     above = 0  # values on the stack
     for op in ops[done:]:
