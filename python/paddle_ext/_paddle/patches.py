@@ -18,6 +18,7 @@ class Patch(NamedTuple):
 IMPORT = "At import"
 LAZY = "Inside `paddle.LazyGuard`"
 TRACING = "While `paddle_ext.to_static` traces"
+EXPORTING = "While a converted model is traced or exported"
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 TENSOR_OPERATORS = [
@@ -26,6 +27,9 @@ TENSOR_OPERATORS = [
     "clone",
     "detach",
 ]
+TENSOR_WRITERS = ["__init__", "_copy_to", "_setitem_dygraph"]
+TENSOR_READERS = ["numpy", "get_tensor", "_getitem_from_offset"]
+TENSOR_CONVERSIONS = {"__float__": float, "__int__": int, "__index__": int}
 
 PATCHES = [
     Patch(
@@ -141,8 +145,8 @@ PATCHES = [
     ),
     Patch(
         TRACING,
-        " ".join(f"Tensor.{name}" for name in TENSOR_OPERATORS),
-        "Such code may compute with a tensor from outside the call, which would crash Paddle.",
+        " ".join(f"Tensor.{name}" for name in TENSOR_READERS),
+        "Such code may read a tensor from outside the call, and a graph would keep today's values.",
     ),
     Patch(
         TRACING,
@@ -160,23 +164,28 @@ PATCHES = [
         "For CINN, Paddle would decompose some ops into formulas with other results or gradients.",
     ),
     Patch(
-        "While a converted model is traced or exported",
+        EXPORTING,
+        " ".join(f"Tensor.{x}" for x in (*TENSOR_OPERATORS, *TENSOR_WRITERS, *TENSOR_CONVERSIONS)),
+        "Code that is not translated may compute with an eager tensor, which would crash Paddle.",
+    ),
+    Patch(
+        EXPORTING,
         "inplace_utils.check_view_value",
         "A write in place would be lost, so it raises instead.",
     ),
     Patch(
-        "While a converted model is traced or exported",
+        EXPORTING,
         "Value.shape Value.__iter__ Value.__hash__ Value.__str__ Value.__format__ Value.__pow__ "
         "Value.__rpow__",
         "An open size must act as the int that it is in eager mode, or raise.",
     ),
     Patch(
-        "While a converted model is traced or exported",
+        EXPORTING,
         "builtins.isinstance dy2static.Shape",
         "A value of the graph must count as the tensor or the number that it is in eager mode.",
     ),
     Patch(
-        "While a converted model is traced or exported",
+        EXPORTING,
         "random.__class__ FunctionCache._converted_static_func_caches",
         "A graph must keep neither a draw of Python's or NumPy's, nor an old value of a global.",
     ),

@@ -153,21 +153,6 @@ class Counts(nn.Layer):
         return x.sum() if count == 0 else x.sum() / count
 
 
-def test_a_lambda_may_compute_with_a_tensor_from_outside():
-    w = paddle.to_tensor([1.0, -2.0], stop_gradient=False)
-    converted = paddle_ext.to_static(
-        lambda x: (w[:] * w.clone() + 2 / w - w * x * (w.detach() > 0).astype("float32")).sum()
-    )
-    for first in (1.0, 4.0):
-        w.set_value(paddle.to_tensor([first, -2.0]))
-        w.clear_gradient()
-        result = converted(paddle.full([2], 3.0))
-        result.backward()
-        assert float(result) == first**2 + 2 / first - 3 * first + 3
-        assert w.grad.tolist() == [2 * first - 2 / first**2 - 3, -4.5]
-    assert [report.not_traced for report in converted.reports] == [None]
-
-
 def test_a_layer_that_a_lambda_calls_is_translated():
     def build():
         model = Small(lambda model, x: x * model.counts(model.spare(x)))

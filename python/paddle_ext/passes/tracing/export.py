@@ -10,7 +10,7 @@ from paddle.jit.dy2static import program_translator as stock
 from paddle_ext import _pir
 from paddle_ext._paddle import patches
 
-from . import control_flow, program, strict
+from . import control_flow, eager_tensors, program, strict
 from .report import OPTIONS, Reports
 from .snapshot import Snapshot
 
@@ -28,7 +28,11 @@ class ExportCache(stock.ProgramCache):  # type: ignore[misc]
                 translations.before.add(value)
         # Paddle's earlier translations hold copies of a function's globals, which may be stale.
         fresh = (stock._FUNCTION_CACHE, "_converted_static_func_caches", translations)
-        with patches.replacing(fresh), strict.keeping_values():
+        with (
+            patches.replacing(fresh),
+            strict.keeping_values(),
+            eager_tensors.guarded(may_read=True),
+        ):
             traced, runner = super()._build_once(cache_key)
         if reasons := list(translations.before.restore_generators()):
             raise NotImplementedError(f"{reasons[0]}, and a graph would keep one draw")

@@ -34,4 +34,4 @@ def refuse(what: str) -> NoReturn:
 
 
 def refusing(what: str) -> Callable[..., None]:
-    return lambda *_: refuse(what)
+    return lambda *_, **__: refuse(what)

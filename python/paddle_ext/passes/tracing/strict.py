@@ -12,7 +12,7 @@ import random
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from paddle_ext._paddle import patches
 from paddle_ext._pir import facts
 from paddle_ext._pir.writes import Writes, lasts, targets
 
-from . import cinn, open_sizes
+from . import cinn, eager_tensors, open_sizes
 from .intercept import is_called_by_model, refuse, refusing, replacing
 from .snapshot import DRAWS
 from .watch import is_watching
@@ -60,25 +60,14 @@ def translating(ints: Iterable[_pir.Value]) -> Iterator[None]:
         (value, "numpy", refusing("numpy()")),
         (value, "register_hook", refusing("register_hook()")),
     )
-    with replacing(*changes), _every_layer(), _operators(), _gradients(), keeping_values(ints):
+    with (
+        replacing(*changes),
+        _every_layer(),
+        eager_tensors.guarded(may_read=False),
+        _gradients(),
+        keeping_values(ints),
+    ):
         yield
-
-
-def _operators() -> contextlib.AbstractContextManager[None]:
-    """Only translated code reads an eager tensor as a value. In a lambda, `w * w` would crash."""
-
-    def traced(name: str) -> Callable[..., Any]:
-        eager = getattr(paddle.Tensor, name)
-
-        def operator(self: Any, *others: Any) -> Any:
-            if paddle.in_dynamic_mode():
-                return eager(self, *others)
-            return getattr(dy2static.Ld(self), name)(*map(dy2static.Ld, others))
-
-        return operator
-
-    names = [name for name in patches.TENSOR_OPERATORS if hasattr(paddle.Tensor, name)]
-    return replacing(*((paddle.Tensor, name, traced(name)) for name in names))
 
 
 def _every_layer() -> contextlib.AbstractContextManager[None]:
