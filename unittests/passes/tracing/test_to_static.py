@@ -154,8 +154,13 @@ def test_the_bytecode_tracer_tells_our_functions_apart():
         np.testing.assert_allclose(found, Applies(function)(batch(2)), atol=1e-5)
 
 
-@pytest.mark.skipif(paddle.base.core.supports_bfloat16(), reason="this processor has bfloat16")
-def test_a_missing_bfloat16_kernel_gives_eager_modes_error():
-    model = paddle_ext.to_static(paddle.nn.Linear(4, 4).to(dtype="bfloat16"))
+def joins(x):
+    return paddle.concat([x, x.flip(0)])  # only its gradient lacks a kernel
+
+
+@pytest.mark.parametrize("function", [paddle.nn.Linear(4, 4).to(dtype="bfloat16"), joins])
+def test_a_missing_bfloat16_kernel_gives_eager_modes_error(function):
+    x = paddle.ones([2, 4]).astype("bfloat16")
+    x.stop_gradient = False
     with pytest.raises(RuntimeError, match=r"bfloat16\) of kernel `\w+` is not registered"):
-        model(paddle.ones([2, 4]).astype("bfloat16"))
+        paddle_ext.to_static(function)(x).astype("float32").sum().backward()

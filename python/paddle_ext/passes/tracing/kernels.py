@@ -13,13 +13,13 @@ from .report import UntraceableError
 
 
 def require_kernels(program: _pir.Program) -> None:
-    """The executor falls back on oneDNN for bfloat16, and aborts if the processor lacks that."""
-    if paddle.get_device() != "cpu" or core.supports_bfloat16():
+    """Where eager mode has no bfloat16 kernel, the executor takes oneDNN's, and crashes."""
+    if paddle.get_device() != "cpu":
         return
     for op in _pir.walk(program.global_block()):
         dtypes = (x.dtype for x in op.results() if _pir.holds_floats(x))
         if paddle.bfloat16 in dtypes and (kind := _pir.kind(op).rstrip("_")) in _only_in_onednn():
-            raise UntraceableError(f"Paddle has no bfloat16 kernel of {kind} for this processor")
+            raise UntraceableError(f"Paddle has no bfloat16 kernel of {kind} for the CPU")
 
 
 @functools.cache

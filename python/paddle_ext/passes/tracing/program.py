@@ -92,6 +92,7 @@ class Program:
                 raise
             reason = describe(error)
         else:
+            require_kernels(self._runner.program.backward_program)
             read = _keep_elements(self._runner.program)
             self._saved = _describe_saved(self._runner.program, read) if trains else {}
             self._leaves.unshare(self._runner.program.backward_program)
