@@ -49,6 +49,11 @@ PATCHES = [
     ),
     Patch(
         IMPORT,
+        "WhileOp.optimize_update",
+        "It crashes on a loop that leaves a variable unchanged and also assigns it to another.",
+    ),
+    Patch(
+        IMPORT,
         "ir_backward.inverse_sort_op backward_utils.get_real_op_inputs",
         "Inside a branch, an op that leaves out an optional output would get no gradient.",
     ),

@@ -144,6 +144,24 @@ def loops_over_its_argument(model, x):
     return (y + 1).tanh() * model.spare(x)
 
 
+def same(x):
+    return x
+
+
+def loops_without_a_change(model, x):
+    last, state, left = x * 2, x + 1, x.mean()
+    while left > 0:
+        last, state, left = state, same(state), left - 0.3
+    return (last + 1).tanh() * model.spare(state)
+
+
+def keeps_its_condition(model, x):
+    y, again = x * 2, x.abs().sum() < 0
+    while again:
+        y, again = y + 1, same(again)
+    return model.spare(y)
+
+
 def writes_through_its_result(model, x):
     base = x * 2
     y = base * 5 if x.mean() > 0 else base
@@ -159,6 +177,8 @@ def writes_through_its_result(model, x):
         halves_its_argument,
         gives_one_tensor_twice,
         loops_over_its_argument,
+        loops_without_a_change,
+        keeps_its_condition,
         writes_through_its_result,
     ],
 )
