@@ -69,7 +69,7 @@ def _own_arguments(stock: Any, owner: Any) -> Any:
 
 
 def _drop_unchanged_arguments(stock: Any, loop: Any) -> Any:
-    """Paddle frees an argument that a loop leaves alone, but may still yield it in another place."""
+    """Paddle frees an argument that a loop leaves alone, but may still yield it elsewhere."""
     yielded = loop.body().back().operands()
     starts = loop.as_operation().operands_source()[1:]  # after the condition
     for place, (argument, start) in enumerate(zip(loop.block_arguments(), starts, strict=True), 1):

@@ -155,7 +155,7 @@ def test_the_bytecode_tracer_tells_our_functions_apart():
 
 
 def joins(x):
-    return paddle.concat([x, x.flip(0)])  # only its gradient lacks a kernel
+    return paddle.concat([x, paddle.ones_like(x)])  # only its gradient lacks a kernel
 
 
 @pytest.mark.parametrize("function", [paddle.nn.Linear(4, 4).to(dtype="bfloat16"), joins])

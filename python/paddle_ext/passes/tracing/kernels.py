@@ -17,7 +17,8 @@ def require_kernels(program: _pir.Program) -> None:
     if paddle.get_device() != "cpu":
         return
     for op in _pir.walk(program.global_block()):
-        dtypes = (x.dtype for x in op.results() if _pir.holds_floats(x))
+        values = (*_pir.inputs(op), *_pir.outputs(op))
+        dtypes = (x.dtype for x in values if _pir.holds_floats(x))
         if paddle.bfloat16 in dtypes and (kind := _pir.kind(op).rstrip("_")) in _only_in_onednn():
             raise UntraceableError(f"Paddle has no bfloat16 kernel of {kind} for the CPU")
 
