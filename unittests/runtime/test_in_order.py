@@ -110,4 +110,5 @@ def test_a_converted_model_wakes_no_thread_to_free_its_tensors(recompute):
         before, steps = times_asleep(own), 30
         for _ in range(steps):
             model(ids).backward()
+        assert own
         assert times_asleep(own) - before < steps

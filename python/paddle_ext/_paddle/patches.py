@@ -27,7 +27,7 @@ TENSOR_OPERATORS = [
     "clone",
     "detach",
 ]
-TENSOR_WRITERS = ["__init__", "_copy_to", "_setitem_dygraph"]
+TENSOR_WRITERS = ["__init__", "_copy_to", "copy_", "_setitem_dygraph"]
 TENSOR_READERS = ["numpy", "get_tensor", "_getitem_from_offset"]
 TENSOR_CONVERSIONS = {"__float__": float, "__int__": int, "__index__": int}
 
@@ -46,11 +46,6 @@ PATCHES = [
         IMPORT,
         "Block.args Block.kwargs WhileOp.block_arguments",
         "Their results point into the block. One that outlives it can crash any later trace.",
-    ),
-    Patch(
-        IMPORT,
-        "WhileOp.optimize_update",
-        "It crashes on a loop that leaves a variable unchanged and also assigns it to another.",
     ),
     Patch(
         IMPORT,
@@ -172,6 +167,11 @@ PATCHES = [
         EXPORTING,
         " ".join(f"Tensor.{x}" for x in (*TENSOR_OPERATORS, *TENSOR_WRITERS, *TENSOR_CONVERSIONS)),
         "Code that is not translated may compute with an eager tensor, which would crash Paddle.",
+    ),
+    Patch(
+        EXPORTING,
+        "WhileOp.optimize_update",
+        "It crashes on a loop that leaves a variable unchanged and also assigns it to another.",
     ),
     Patch(
         EXPORTING,

@@ -37,7 +37,6 @@ def install() -> None:
     patches.wrap(paddle.pir.Block, "args", _own_arguments)
     patches.wrap(paddle.pir.Block, "kwargs", _own_arguments)
     patches.wrap(core.pir.WhileOp, "block_arguments", _own_arguments)
-    patches.wrap(core.pir.WhileOp, "optimize_update", _drop_unchanged_arguments)
     patches.wrap(paddle.autograd.ir_backward, "append_backward_ops", _append_backward_ops)
     patches.wrap(paddle.autograd.ir_backward, "inverse_sort_op", _inverse_sort)
     if hasattr(program_translator, "show_op_callstack"):
@@ -66,18 +65,6 @@ def _own_arguments(stock: Any, owner: Any) -> Any:
     if isinstance(found := stock(owner), dict):
         return {name: paddle.pir.Value(each) for name, each in found.items()}
     return list(map(paddle.pir.Value, found))
-
-
-def _drop_unchanged_arguments(stock: Any, loop: Any) -> Any:
-    """Paddle frees an argument that a loop leaves alone, but may still yield it elsewhere."""
-    yielded = loop.body().back().operands()
-    starts = loop.as_operation().operands_source()[1:]  # after the condition
-    for place, (argument, start) in enumerate(zip(loop.block_arguments(), starts, strict=True), 1):
-        if yielded[place].source().is_same(argument):
-            for other in yielded[:place]:
-                if other.source().is_same(argument):
-                    other.set_source(start)
-    return stock(loop)
 
 
 def _deserialize(stock: Any, path: Any, program: Program, *others: Any) -> Any:

@@ -11,11 +11,20 @@ import paddle_ext
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 NUMBER, SINGLE, COUNT = paddle.ones([]), paddle.ones([1]), paddle.ones([], "int64")
+FIVE = paddle.full([1], 5.0)
 TABLE = {"scale": SINGLE}
 
 
 def looks_up(x):
     return x * TABLE.get("scale")
+
+
+def has_a_default(x):
+    try:
+        scale = TABLE.get("scale").item()
+    except Exception:
+        scale = 2.0
+    return x * scale
 
 
 READS = {
@@ -29,10 +38,12 @@ READS = {
     "as an operand with an axis": lambda x: x * SINGLE,
     "as an attribute": lambda x: x.clip(max=SINGLE),
     "from a call": looks_up,
+    "with a default": has_a_default,
 }
 WRITES = {
     "a new one": lambda x: x * paddle.Tensor(np.full(1, 2, "f")),
     "a copy": lambda x: x * SINGLE._copy_to(paddle.CPUPlace(), True),
+    "a copy into it": lambda x: SINGLE.copy_(FIVE, True) is None or x + 1,
     "an assignment": lambda x: SINGLE.__setitem__(0, 5.0) or x + 1,
 }
 

@@ -155,6 +155,17 @@ def loops_without_a_change(model, x):
     return (last + 1).tanh() * model.spare(state)
 
 
+def loops_with_its_own_variables(model, x):
+    last, state, left = x * 2, x + 1, x.mean()
+    while left > 0:
+        inner = left
+        while inner > 0:
+            half = inner / 2
+            last, state, inner = state, same(state), half - 0.3
+        left = left - 0.3
+    return (last + 1).tanh() * model.spare(state)
+
+
 def keeps_its_condition(model, x):
     y, again = x * 2, x.abs().sum() < 0
     while again:
@@ -178,6 +189,7 @@ def writes_through_its_result(model, x):
         gives_one_tensor_twice,
         loops_over_its_argument,
         loops_without_a_change,
+        loops_with_its_own_variables,
         keeps_its_condition,
         writes_through_its_result,
     ],

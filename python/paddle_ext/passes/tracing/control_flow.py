@@ -3,16 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import paddle
+from paddle.base import core
 
 from paddle_ext import _pir
 from paddle_ext._pir.reach import behind_leaves, reached_from, read_by
 from paddle_ext._pir.writes import Writes
 
+from .intercept import replacing
 from .report import UntraceableError
 
 _LOST = "Paddle would lose the gradient of a tensor in a branch"
+
+
+def closing_loops() -> AbstractContextManager[None]:
+    """Paddle frees the argument of a variable that a loop leaves alone, but may still yield it."""
+    stock = core.pir.WhileOp.optimize_update
+
+    def close(loop: Any) -> Any:
+        yielded = loop.body().back().operands()  # the condition comes first, here and in `starts`
+        starts = loop.as_operation().operands_source()
+        # The arguments past those are the variables that the body assigns first.
+        for place, argument in enumerate(loop.block_arguments()[: len(starts) - 1], 1):
+            if yielded[place].source().is_same(argument):
+                for earlier in yielded[:place]:
+                    if earlier.source().is_same(argument):
+                        earlier.set_source(starts[place])
+        return stock(loop)
+
+    return replacing((core.pir.WhileOp, "optimize_update", close))
 
 
 def unshare_results(graph: _pir.Program) -> None:

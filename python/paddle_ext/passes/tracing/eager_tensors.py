@@ -24,7 +24,7 @@ _ACCESS = "using an eager tensor's elements in code that Paddle does not transla
 
 @contextlib.contextmanager
 def guarded(may_read: bool) -> Iterator[None]:
-    """An export may read them, as it keeps today's values anyway."""
+    """An export may read a tensor that no op has touched, as it keeps today's values anyway."""
     numbers: list[float | None] = []
 
     def converting(kind: type) -> Callable[[Any], Any]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import paddle
@@ -13,6 +14,8 @@ import paddle
 from paddle_ext._paddle import patches
 
 from .state import LIBRARIES
+
+_refusals: ContextVar[list[str]] = ContextVar("refusals")
 
 
 def replacing(*changes: tuple[Any, str, Any]) -> AbstractContextManager[None]:
@@ -29,8 +32,26 @@ def is_called_by_model() -> bool:
     return module.partition(".")[0] not in LIBRARIES
 
 
+@contextmanager
+def insisting() -> Iterator[None]:
+    """Repeats a refusal that the model has caught, to go on as eager mode would not."""
+    refusals: list[str] = []
+    token = _refusals.set(refusals)
+    try:
+        yield
+    finally:
+        _refusals.reset(token)
+    if refusals:
+        give_up(refusals[0])
+
+
+def give_up(reason: str) -> NoReturn:
+    _refusals.get([]).append(reason)
+    raise NotImplementedError(reason)
+
+
 def refuse(what: str) -> NoReturn:
-    raise NotImplementedError(f"{what} needs eager mode")
+    give_up(f"{what} needs eager mode")
 
 
 def refusing(what: str) -> Callable[..., None]:

@@ -13,7 +13,7 @@ from .report import UntraceableError
 
 
 def require_kernels(program: _pir.Program) -> None:
-    """Where eager mode has no bfloat16 kernel, the executor takes oneDNN's, and crashes."""
+    """Where eager mode has no bfloat16 kernel, the executor takes oneDNN's, and may crash."""
     if paddle.get_device() != "cpu":
         return
     for op in _pir.walk(program.global_block()):

@@ -27,8 +27,8 @@ from paddle_ext._paddle import patches
 from paddle_ext._pir import facts
 from paddle_ext._pir.writes import Writes, lasts, targets
 
-from . import cinn, eager_tensors, open_sizes
-from .intercept import is_called_by_model, refuse, refusing, replacing
+from . import cinn, control_flow, eager_tensors, open_sizes
+from .intercept import give_up, insisting, is_called_by_model, refuse, refusing, replacing
 from .snapshot import DRAWS
 from .watch import is_watching
 
@@ -117,7 +117,9 @@ def keeping_values(ints: Iterable[_pir.Value] = ()) -> Iterator[None]:
     """The part that an export needs too."""
     in_place = (inplace_utils, "check_view_value", refusing("an in-place method such as add_()"))
     with (
+        insisting(),
         replacing(in_place),
+        control_flow.closing_loops(),
         _refusing_global_generators(),
         open_sizes.acting_as_ints(ints),
         cinn.keeping_gradient_ops(),
@@ -145,7 +147,7 @@ def _refusing_global_generators() -> Iterator[None]:
         def __getattribute__(self, name: str) -> Any:
             value = super().__getattribute__(name)
             if callable(value) and threading.get_ident() == tracing and is_called_by_model():
-                raise NotImplementedError(f"{DRAWS}, and a graph would keep one draw")
+                give_up(f"{DRAWS}, and a graph would keep one draw")
             return value
 
     with contextlib.ExitStack() as stack:
