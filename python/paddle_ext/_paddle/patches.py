@@ -134,7 +134,7 @@ PATCHES = [
     Patch(TRACING, "pir_partial_program.grad", "Gradients reach their weights as in eager mode."),
     Patch(
         TRACING,
-        "FunctionCache._code_to_ast_caches IfElseTransformer.visit_Call dy2static.AsDtype "
+        "IfElseTransformer.visit_Call dy2static.AsDtype "
         "Value.item Value.numpy Value.register_hook paddle.seed",
         "Paddle's translation would quietly change what these mean, so they raise instead.",
     ),
@@ -168,6 +168,12 @@ PATCHES = [
         " ".join(f"Tensor.{x}" for x in (*TENSOR_OPERATORS, *TENSOR_WRITERS, *TENSOR_CONVERSIONS)),
         "Code that is not translated may compute with an eager tensor, which would crash Paddle.",
     ),
+    Patch(EXPORTING, "dy2static.Call", "An eager tensor's method may have been bound earlier."),
+    Patch(
+        EXPORTING,
+        "DygraphToStaticAst.get_static_ast FunctionCache._code_to_ast_caches",
+        "It mistranslates a loop's `else`, and many a `break` or `return`.",
+    ),
     Patch(
         EXPORTING,
         "WhileOp.optimize_update",
@@ -193,6 +199,11 @@ PATCHES = [
         EXPORTING,
         "random.__class__ FunctionCache._converted_static_func_caches",
         "A graph must keep neither a draw of Python's or NumPy's, nor an old value of a global.",
+    ),
+    Patch(
+        "While a converted model is exported",
+        "Layer.__setattr__",
+        "The saved program would ignore an assignment to a buffer.",
     ),
     Patch(
         "While a program with a write of ours is differentiated or exported",

@@ -19,6 +19,13 @@ def looks_up(x):
     return x * TABLE.get("scale")
 
 
+AS_ARRAY = NUMBER.numpy
+
+
+def calls_a_bound_method(x):
+    return x * AS_ARRAY().tolist()
+
+
 def has_a_default(x):
     try:
         scale = TABLE.get("scale").item()
@@ -38,6 +45,7 @@ READS = {
     "as an operand with an axis": lambda x: x * SINGLE,
     "as an attribute": lambda x: x.clip(max=SINGLE),
     "from a call": looks_up,
+    "through a bound method": calls_a_bound_method,
     "with a default": has_a_default,
 }
 WRITES = {
@@ -87,6 +95,12 @@ def test_an_export_keeps_the_values_of_its_time(use, tmp_path):
 def test_an_export_refuses_to_write_one(use, tmp_path):
     model = paddle_ext.to_static(Applies(WRITES[use]))
     with pytest.raises(NotImplementedError, match="an eager tensor's elements"):
+        paddle.jit.save(model, str(tmp_path / "model"), [InputSpec([2, 3])])
+
+
+def test_an_export_refuses_to_return_one(tmp_path):
+    model = paddle_ext.to_static(Applies(lambda x: (x, SINGLE)))
+    with pytest.raises(NotImplementedError, match="returning a tensor from outside"):
         paddle.jit.save(model, str(tmp_path / "model"), [InputSpec([2, 3])])
 
 

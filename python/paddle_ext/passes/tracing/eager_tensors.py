@@ -8,7 +8,9 @@ no source, or a call such as `dict.get` leaves it as it is. Then `w * w` would c
 from __future__ import annotations
 
 import contextlib
+import inspect
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,10 +50,23 @@ def guarded(may_read: bool) -> Iterator[None]:
         **dict.fromkeys(refused, refusing(_ACCESS)),
     }
     present = [name for name in methods if hasattr(paddle.Tensor, name)]
-    with replacing(*((paddle.Tensor, name, _in_trace(name, methods[name])) for name in present)):
+    changes = ((paddle.Tensor, name, _in_trace(name, methods[name])) for name in present)
+    with replacing(*changes, (dy2static, "Call", _rebinding(dy2static.Call))):
         yield
     if None in numbers or (numbers and not may_read):
         refuse(_ACCESS)
+
+
+def _rebinding(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A compiled method bound before the trace, like `w.__mul__`, would pass the guards."""
+
+    def call(function: Any) -> Any:
+        is_compiled = inspect.isbuiltin(function) or type(function) is types.MethodWrapperType
+        if is_compiled and isinstance(function.__self__, paddle.Tensor):
+            function = getattr(function.__self__, function.__name__)
+        return stock(function)
+
+    return call
 
 
 def _as_value(name: str) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""The traces that `jit.save` takes, which keep Paddle's handling of attributes and buffers."""
+"""The traces that `jit.save` takes, which keep Paddle's handling of arguments and attributes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from paddle.jit.dy2static import program_translator as stock
 from paddle_ext import _pir
 from paddle_ext._paddle import patches
 
-from . import control_flow, eager_tensors, program, strict
+from . import buffers, control_flow, eager_tensors, program, strict
+from .intercept import refuse
 from .report import OPTIONS, Reports
 from .snapshot import Snapshot
 
@@ -28,14 +29,19 @@ class ExportCache(stock.ProgramCache):  # type: ignore[misc]
                 translations.before.add(value)
         # Paddle's earlier translations hold copies of a function's globals, which may be stale.
         fresh = (stock._FUNCTION_CACHE, "_converted_static_func_caches", translations)
+        assignments = buffers.Assignments()
         with (
-            patches.replacing(fresh),
+            patches.replacing(fresh, (stock._FUNCTION_CACHE, "_code_to_ast_caches", {})),
             strict.keeping_values(),
             eager_tensors.guarded(may_read=True),
+            assignments.following(),
         ):
             traced, runner = super()._build_once(cache_key)
         if reasons := list(translations.before.restore_generators()):
             raise NotImplementedError(f"{reasons[0]}, and a graph would keep one draw")
+        if any(isinstance(each, paddle.Tensor) for each in paddle.utils.flatten(traced.outputs)):
+            refuse("returning a tensor from outside the model")  # Paddle would leave it out
+        assignments.require_no_state(traced.main_program, runner._outputs.var_list)
         strict.require_fresh_views(traced.main_program, runner._outputs.var_list)
         control_flow.unshare_results(traced.main_program)
         options = cache_key.kwargs[OPTIONS].for_export()

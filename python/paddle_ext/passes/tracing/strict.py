@@ -27,7 +27,7 @@ from paddle_ext._paddle import patches
 from paddle_ext._pir import facts
 from paddle_ext._pir.writes import Writes, lasts, targets
 
-from . import cinn, control_flow, eager_tensors, open_sizes
+from . import cinn, control_flow, eager_tensors, exits, open_sizes
 from .intercept import give_up, insisting, is_called_by_model, refuse, refusing, replacing
 from .snapshot import DRAWS
 from .watch import is_watching
@@ -119,6 +119,7 @@ def keeping_values(ints: Iterable[_pir.Value] = ()) -> Iterator[None]:
     with (
         insisting(),
         replacing(in_place),
+        exits.rewriting(),
         control_flow.closing_loops(),
         _refusing_global_generators(),
         open_sizes.acting_as_ints(ints),
