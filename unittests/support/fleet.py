@@ -1,5 +1,7 @@
 """fleet on CPU ranks, and one model that it divides in every way."""
 
+import collections
+import functools
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -22,9 +24,21 @@ _stores = []  # each must outlive the slowest rank's connection
 _new_group = dist.new_group
 
 
-def _new_group_with_own_store(ranks, **options):
+def _reusing_groups():
+    """Paddle never ends a group's polling threads, and hundreds of them starve the ranks."""
+    earlier = collections.Counter()
+
+    def new_group(ranks, **_):
+        earlier[ranks := tuple(sorted(ranks))] += 1
+        return _group_with_own_store(ranks, earlier[ranks])
+
+    return new_group
+
+
+@functools.cache
+def _group_with_own_store(ranks, _number):
     """Gloo groups publish their addresses under the same keys, and would read each other's."""
-    ranks, store, port = sorted(ranks), None, launch["free_port"]()
+    store, port = None, launch["free_port"]()
     if len(ranks) > 1:
         if ranks[0] == RANK:  # first, because a client that finds no server sleeps for seconds
             store = own_store(port, serves=True)
@@ -33,7 +47,7 @@ def _new_group_with_own_store(ranks, **options):
             store = own_store(port, serves=False)
         _stores.append(store)
     with mock.patch("paddle.distributed.collective._default_store", store):
-        return _new_group(ranks, **options)
+        return _new_group(list(ranks))
 
 
 class _SumOverPieces(paddle.autograd.PyLayer):
@@ -61,7 +75,7 @@ def initialised(**degrees):
     }
     replaced = [
         (topology, "_HYBRID_PARALLEL_GROUP", None),
-        (dist, "new_group", _new_group_with_own_store),
+        (dist, "new_group", _reusing_groups()),
         (dist.ParallelEnv, "device_id", 0),  # which a PipelineLayer reads, and the CPU lacks
         (mp_ops, "_c_identity", lambda x, group, **_: _SumOverPieces.apply(x, group, False)),
         (mp_ops, "_mp_allreduce", lambda x, group, **_: _SumOverPieces.apply(x, group, True)),
