@@ -171,8 +171,9 @@ PATCHES = [
     Patch(EXPORTING, "dy2static.Call", "An eager tensor's method may have been bound earlier."),
     Patch(
         EXPORTING,
-        "DygraphToStaticAst.get_static_ast FunctionCache._code_to_ast_caches",
-        "It mistranslates a loop's `else`, and many a `break` or `return`.",
+        "DygraphToStaticAst.get_static_ast FunctionCache._code_to_ast_caches "
+        "SingleReturnTransformer.append_assign_to_return_node",
+        "They mistranslate a loop's `else`, and some uses of `break` and `return`.",
     ),
     Patch(
         EXPORTING,

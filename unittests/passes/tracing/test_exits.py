@@ -22,10 +22,11 @@ LOOPS = [
 ]
 MODULE = """
 import contextlib
+import itertools
 import paddle
 
 def f(t):
-    i = 0
+    i, turns = 0, itertools.cycle([2, 3, 4, 3, 5])  # so a test that is repeated shows
 {}
     return t * 10 + i
 
@@ -45,8 +46,8 @@ def random_source(seed):
         return [header, *block(depth, in_loop)] if draw.random() < 0.4 else []
 
     def statement(depth, in_loop):
-        step, test = f"t = (t * 3 + i + {next(numbers)}) % 1009", f"if t % {draw.randint(2, 4)}:"
-        leave = draw.choice(["return t", *["break", "break", "continue"] * in_loop])
+        step, test = f"t = (t * 3 + i + {next(numbers)}) % 1009", "if t % next(turns):"
+        leave = draw.choice(["return t // (t % 3 + 1)", *["break", "break", "continue"] * in_loop])
         if not depth:
             return draw.choice([[step], [step, leave], [test, "    " + leave, step]])
         inner, counter = depth - 1, f"n{next(numbers)}"
@@ -116,8 +117,39 @@ def leaves_an_endless_loop(t):
     return t + next(numbers)
 
 
+def first_that_divides(numbers):
+    for number in numbers:
+        try:
+            if number < 5:
+                return 12 // number
+        except ZeroDivisionError:
+            pass
+    return None
+
+
+def returns_from_a_loop(t):
+    numbers = iter([7, 0, 3, 100, 200])
+    return t * first_that_divides(numbers) + next(numbers)
+
+
+def returns_early(t):
+    if t > 4:
+        return t * 2
+    if t < 0:
+        return t - 7
+    return t + 1
+
+
 @pytest.mark.parametrize(
-    "function", [breaks_an_inner_loop, has_an_else, keeps_its_counter, leaves_an_endless_loop]
+    "function",
+    [
+        breaks_an_inner_loop,
+        has_an_else,
+        keeps_its_counter,
+        leaves_an_endless_loop,
+        returns_from_a_loop,
+        returns_early,
+    ],
 )
 def test_later_calls_and_the_export_take_each_way(function, tmp_path):
     converted, path = paddle_ext.to_static(function), str(tmp_path / "model")

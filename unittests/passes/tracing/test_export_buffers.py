@@ -80,3 +80,26 @@ def test_it_refuses_a_result_that_depends_on_the_last_call(function, reads, tmp_
     model = paddle_ext.to_static(Outer(function, reads))
     with pytest.raises(NotImplementedError, match="the buffer 'kept' from one call to the next"):
         paddle.jit.save(model, str(tmp_path / "model"), [InputSpec([1, 2])])
+
+
+def grows_its_cache(layer, y):
+    if y.shape[0] > 1:
+        stores_a_loss(layer, y)
+    return y
+
+
+def stores_at_times(layer, y):
+    if y.sum() > 0:
+        stores_a_loss(layer, y)
+    return y
+
+
+@pytest.mark.parametrize("function", [grows_its_cache, stores_at_times])
+def test_it_refuses_an_assignment_in_a_branch_and_calls_still_make_it(function, tmp_path):
+    model, eager = paddle_ext.to_static(Outer(function, True)), Outer(function, True)
+    eager.inner.linear.set_state_dict(model.inner.linear.state_dict())
+    with pytest.raises(NotImplementedError, match="the buffer 'kept' in a branch"):
+        paddle.jit.save(model, str(tmp_path / "model"), [InputSpec([None, 2])])
+    for rows, number in ((1, 1.0), (3, -1.0), (2, 2.0), (1, -2.0)):
+        x = paddle.full([rows, 2], number)
+        np.testing.assert_allclose(model(x), eager(x), 1e-5)

@@ -36,6 +36,9 @@ class Assignments:
             if buffer is None or threading.get_ident() != tracing:
                 stock_set(layer, name, value)
                 return
+            block = paddle.pir.get_current_insertion_point().block()
+            if block != block.program.global_block():
+                refuse(f"assigning the buffer '{name}' in a branch or a loop of the graph")
             vars(layer)[name] = value
             shadowed.append((layer, name))
             old = dy2static.Ld(buffer)

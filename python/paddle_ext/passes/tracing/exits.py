@@ -13,10 +13,11 @@ from typing import Any
 
 import paddle
 from paddle.jit import dy2static
+from paddle.jit.dy2static.transformers.return_transformer import SingleReturnTransformer
 from paddle.jit.dy2static.transformers.transform import DygraphToStaticAst
 from paddle.utils import gast
 
-from .intercept import replacing
+from .intercept import refuse, replacing
 
 _END = object()
 
@@ -27,7 +28,14 @@ def rewriting() -> AbstractContextManager[None]:
     def translate(translator: Any, tree: Any) -> Any:
         return stock(translator, _Exits().visit(tree))
 
-    return replacing((DygraphToStaticAst, "get_static_ast", translate))
+    def flag_return(_: Any, value: bool, _parent: Any, name: str, statements: list[Any]) -> None:
+        """Paddle does so only right under an `if`, whose test it then evaluates again."""
+        statements += _parse(f"{name} = {value}")
+
+    return replacing(
+        (DygraphToStaticAst, "get_static_ast", translate),
+        (SingleReturnTransformer, "append_assign_to_return_node", flag_return),
+    )
 
 
 def items(iterable: Any) -> tuple[Any, Any]:
@@ -41,6 +49,8 @@ def items(iterable: Any) -> tuple[Any, Any]:
         def has(index: int) -> bool:
             """Draws no further than the loop, as the iterator may be endless or be used again."""
             nonlocal drawn, item
+            if type(index) is not int:
+                refuse("leaving a Python loop on a tensor's value")
             if index == drawn:
                 drawn, item = drawn + 1, next(iterator, _END)
             return item is not _END
@@ -53,38 +63,54 @@ paddle.jit.not_to_static(items)
 
 
 class _Exits(gast.NodeTransformer):  # type: ignore[misc]
-    """Leaves `continue`, a `return` right under `if`, and a `for` that runs to its end."""
+    """Leaves `continue`, `return`, and a `for` that runs to its end."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._loops: list[str] = []  # the prefix of each enclosing loop's variables
+        # Of this function: the prefix of each enclosing loop's variables, and whether it is in one
+        # of its `try` statements.
+        self._loops: list[str] = []
+        self._in_try = False
 
     def visit(self, node: Any) -> Any:
-        if isinstance(node, gast.For | gast.While):
-            return self._loop(node)
-        if isinstance(node, gast.Break):
-            return [*_parse(f"{self._loops[-1]}_broke = True"), gast.Continue()]
-        if isinstance(node, gast.Try) and node.orelse:
-            node = _without_else(node, f"_paddle_ext_try_{next(self._numbers)}")
+        match node:
+            case gast.For() | gast.While():
+                return self._loop(node)
+            case gast.Break():
+                return [*_parse(f"{self._loops[-1]}_broke = True"), gast.Continue()]
+            case gast.Return():
+                return self._return(node)
+        around = self._loops, self._in_try
+        if isinstance(node, gast.FunctionDef):
+            self._loops, self._in_try = [], False
+        elif isinstance(node, gast.Try):
+            self._in_try = True
+            node = _without_else(node, self._name("try")) if node.orelse else node
         self.generic_visit(node)
-        if not isinstance(node, gast.If | gast.FunctionDef):
-            _put_returns_under_if(node)
+        self._loops, self._in_try = around
         return node
+
+    def _name(self, kind: str) -> str:
+        return f"_paddle_ext_{kind}_{next(self._numbers)}"
+
+    def _return(self, node: Any) -> list[Any]:
+        """It also ends the loops, before they test or draw again."""
+        before = []
+        if self._in_try and node.value:  # it counts only if its value does not raise
+            before = _parse(f"{(name := self._name('result'))} = None")
+            before[0].value, node.value = node.value, _parse(name)[0].value
+        return [*before, *_parse("\n".join(f"{x}_broke = True" for x in self._loops)), node]
 
     def _loop(self, loop: Any) -> list[Any]:
         # A `break` in its `else` belongs to the enclosing loop.
         otherwise = self.visit(gast.Module(loop.orelse, [])).body
         loop.orelse = []
-        self._loops.append(name := f"_paddle_ext_loop_{next(self._numbers)}")
-        _put_returns_under_if(self.generic_visit(loop))
+        self._loops.append(name := self._name("loop"))
+        self.generic_visit(loop)
         self._loops.pop()
-        inside = list(gast.walk(loop))
-        breaks = any(isinstance(x, gast.Name) and x.id == f"{name}_broke" for x in inside)
-        before: list[Any] = []
-        if isinstance(loop, gast.For) and (breaks or gast.Return in map(type, inside)):
-            before, loop = _as_while(loop, name)
-        if not breaks:
-            return [*before, loop, *otherwise]
+        if not any(isinstance(x, gast.Name) and x.id == f"{name}_broke" for x in gast.walk(loop)):
+            return [loop, *otherwise]
+        before, loop = _as_while(loop, name) if isinstance(loop, gast.For) else ([], loop)
         start, after = _parse(f"{name}_broke = False\nif not {name}_broke: pass")
         loop.test = gast.BoolOp(gast.And(), [copy.deepcopy(after.test), loop.test])
         after.body = otherwise
@@ -109,18 +135,9 @@ def _without_else(attempt: Any, name: str) -> Any:
         f"{name} = False\n{name} = True\nif {name}: pass\ntry: pass\nfinally: pass"
     )
     after.body = attempt.orelse
-    _put_returns_under_if(after)
     result.body = [start, gast.Try([*attempt.body, end], attempt.handlers, [], []), after]
     result.finalbody = attempt.finalbody or result.finalbody
     return result
-
-
-def _put_returns_under_if(node: Any) -> None:
-    for field in ("body", "orelse", "finalbody"):
-        if isinstance(block := getattr(node, field, None), list):
-            for index, statement in enumerate(block):
-                if isinstance(statement, gast.Return):
-                    block[index] = gast.If(gast.Constant(True, None), [statement], [])
 
 
 def _parse(source: str) -> list[Any]:
