@@ -42,7 +42,9 @@ def test_with_fused_norms(family, recompute):
 
 
 @pytest.mark.slow
-def test_dynamic_sizes_predict_as_static_ones(family):
+def test_dynamic_sizes_predict_as_static_ones(family, monkeypatch):
+    # Only fixed sizes could show that rotary has few rows, and both graphs must be the same.
+    monkeypatch.setattr("paddle_ext.passes.fusions.formula.gain._FEW_ROWS", -1)
     spec = [paddle.static.InputSpec([None, None], "int64", "ids")]
     dynamic = check(family, {"feed_shapes": {"ids": token_ids().shape}}, input_spec=spec)
     assert dynamic.peak_bytes == pytest.approx(train(family)[1].peak_bytes, rel=0.1)
