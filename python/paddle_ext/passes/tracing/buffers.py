@@ -15,11 +15,12 @@ from paddle.jit import dy2static
 from paddle.nn import Layer
 
 from paddle_ext import _pir
+from paddle_ext._pir import facts
 from paddle_ext._pir.reach import read_by
 
 from .intercept import refuse, replacing
 
-_COPIES = ("assign", "cast", "memcpy", "share_data_")
+_COPIES = ("assign", "cast", "memcpy", facts.DETACH)
 
 
 class Assignments:

@@ -6,7 +6,6 @@ after its exit. It runs on past a `break` over `zip`, and past a `return` under 
 
 from __future__ import annotations
 
-import copy
 import itertools
 from contextlib import AbstractContextManager
 from typing import Any
@@ -67,9 +66,8 @@ class _Exits(gast.NodeTransformer):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        # Of this function: the prefix of each enclosing loop's variables, and whether it is in one
-        # of its `try` statements.
-        self._loops: list[str] = []
+        # Both start afresh in a nested function.
+        self._loops: list[str] = []  # the prefix of each enclosing loop's variables
         self._in_try = False
 
     def visit(self, node: Any) -> Any:
@@ -111,8 +109,9 @@ class _Exits(gast.NodeTransformer):  # type: ignore[misc]
         if not any(isinstance(x, gast.Name) and x.id == f"{name}_broke" for x in gast.walk(loop)):
             return [loop, *otherwise]
         before, loop = _as_while(loop, name) if isinstance(loop, gast.For) else ([], loop)
-        start, after = _parse(f"{name}_broke = False\nif not {name}_broke: pass")
-        loop.test = gast.BoolOp(gast.And(), [copy.deepcopy(after.test), loop.test])
+        goes_on = f"not {name}_broke"
+        start, test, after = _parse(f"{name}_broke = False\n{goes_on}\nif {goes_on}: pass")
+        loop.test = gast.BoolOp(gast.And(), [test.value, loop.test])
         after.body = otherwise
         return [*before, start, loop, *([after] if otherwise else [])]
 

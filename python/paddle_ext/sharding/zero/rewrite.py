@@ -70,8 +70,8 @@ class Gathering:
 
         rewrite = _Rewrite(self, block.ops, end_of_forward(), inputs, cut)
         rewrite.run(gradients)
-        ops, forward_end = block.ops, end_of_forward()
-        return forward_end, [rewrite.calls[op.id()] for op in ops if op.id() in rewrite.calls]
+        calls = [rewrite.calls[op.id()] for op in block.ops if op.id() in rewrite.calls]
+        return end_of_forward(), calls
 
 
 class _Message(NamedTuple):
